@@ -1,0 +1,46 @@
+//! Bundles the benchmark for a GPU machine that has Python and CuPy, but no Rust or network.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use xshell::{Shell, cmd};
+
+const PEER_WHEELS: [&str; 3] =
+    ["kvikio-cu13==26.10.0", "libkvikio-cu13==26.10.0", "rapids-logger==0.3.0"];
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Where to put the bundle, relative to the workspace
+    #[arg(long, default_value = "target/bench")]
+    out: PathBuf,
+    /// The Python version of the machine that will run it
+    #[arg(long, default_value = "3.12")]
+    python: String,
+}
+
+pub(crate) fn run(shell: &Shell, Args { out, python }: Args) -> Result<()> {
+    cmd!(shell, "cargo build --release --package hipfile-cli --target-dir target").run()?;
+    shell.create_dir(&out)?;
+    let tool = out.join("hipfile");
+    cmd!(shell, "strip target/release/hipfile -o {tool}").run()?;
+    for script in shell.read_dir("xtask/bench")? {
+        if script.is_file() {
+            shell.copy_file(script, &out)?;
+        }
+    }
+
+    let wheels = out.join("wheels");
+    shell.remove_path(&wheels)?;
+    // pip matches a platform's glibc version exactly, so each one in use is named.
+    let platforms = [24, 27, 28].map(|minor| format!("--platform=manylinux_2_{minor}_x86_64"));
+    cmd!(shell, "python3 -m pip download --quiet --no-deps --only-binary=:all:")
+        .args(["--implementation=cp", "--python-version", &python])
+        .args(platforms)
+        .args(PEER_WHEELS)
+        .arg("--dest")
+        .arg(&wheels)
+        .run()?;
+
+    eprintln!("Copy {} to the GPU machine, and there: ./run.sh FOLDER", out.display());
+    Ok(())
+}
