@@ -1,0 +1,110 @@
+//! The result of a request, set once, and everyone who waits for it.
+
+use std::collections::BTreeMap;
+use std::sync::OnceLock;
+use std::task::Waker;
+use std::time::{Duration, Instant};
+use std::{fmt, mem};
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::error::{Error, Result};
+use crate::gpu::Gpu;
+use crate::util::thread::Task;
+
+/// How each entry of a request ended.
+#[derive(Clone, Debug, Default)]
+pub struct Outcome {
+    /// The bytes that arrived, from the start of each entry.
+    pub counts: Vec<usize>,
+    /// The entries that failed, by index.
+    pub errors: BTreeMap<usize, Error>,
+}
+
+impl Outcome {
+    /// The failure of the lowest entry that has one.
+    pub fn first_error(&self) -> Option<&Error> {
+        self.errors.values().next()
+    }
+
+    /// The bytes that all entries moved, unless one failed.
+    pub fn total(&self) -> Result<usize> {
+        self.first_error().map_or_else(|| Ok(self.counts.iter().sum()), |error| Err(error.clone()))
+    }
+}
+
+#[derive(Default)]
+struct Waiters {
+    waker: Option<Waker>,
+    continuations: Vec<Task>,
+}
+
+/// Where a request's outcome appears.
+#[derive(Default)]
+pub struct Completion {
+    outcome: OnceLock<Outcome>,
+    waiters: Mutex<Waiters>,
+    finished: Condvar,
+}
+
+impl Completion {
+    /// The outcome, if there is one yet.
+    pub fn outcome(&self) -> Option<&Outcome> {
+        self.outcome.get()
+    }
+
+    /// Blocks until there is an outcome.
+    pub fn wait(&self) -> &Outcome {
+        self.outcome.wait()
+    }
+
+    /// Blocks until there is an outcome, for at most `timeout`.
+    pub fn wait_timeout(&self, timeout: Duration) -> Option<&Outcome> {
+        let Some(deadline) = Instant::now().checked_add(timeout) else { return Some(self.wait()) };
+        self.finished.wait_while_until(
+            &mut self.waiters.lock(),
+            |_| self.outcome().is_none(),
+            deadline,
+        );
+        self.outcome()
+    }
+
+    /// The outcome, or else a promise to wake `waker` in place of any earlier one.
+    pub fn poll(&self, waker: &Waker) -> Option<&Outcome> {
+        // A waker's clone and drop are the user's code, so both run outside the lock.
+        let mut waker = Some(waker.clone());
+        let mut waiters = self.waiters.lock();
+        let outcome = self.outcome();
+        if outcome.is_none() {
+            mem::swap(&mut waiters.waker, &mut waker);
+        }
+        drop(waiters);
+        outcome
+    }
+
+    /// Runs `next` once there is an outcome. It runs on a worker, so it must not block.
+    pub fn then(&self, next: impl FnOnce() + Send + 'static) {
+        let mut waiters = self.waiters.lock();
+        if self.outcome().is_none() {
+            return waiters.continuations.push(Box::new(next));
+        }
+        drop(waiters);
+        next();
+    }
+
+    pub(crate) fn publish(&self, outcome: Outcome, gpu: &Gpu) {
+        let _ = self.outcome.set(outcome);
+        let Waiters { waker, continuations } = mem::take(&mut *self.waiters.lock());
+        self.finished.notify_all();
+        if let Some(waker) = waker {
+            gpu.notify(Box::new(move || waker.wake()));
+        }
+        continuations.into_iter().for_each(|next| next());
+    }
+}
+
+impl fmt::Debug for Completion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Completion").field("finished", &self.outcome().is_some()).finish()
+    }
+}

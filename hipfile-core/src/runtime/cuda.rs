@@ -1,0 +1,296 @@
+//! A CUDA device, through its primary context, which other libraries share.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_void};
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use hip_sys::Failure;
+use hip_sys::cuda::{
+    self as sys, CUevent_flags_enum as EventFlag, CUpointer_attribute_enum as Attribute,
+};
+
+use super::types::*;
+use super::{Driver, Refusal, Runtime, check_index, code, device_name, unless};
+use crate::error::{self, Error, Result};
+
+#[derive(Debug)]
+struct Cuda {
+    api: &'static sys::Functions,
+    /// Retained for the life of the process: releasing it would free other libraries' memory.
+    context: usize,
+    identity: Identity,
+}
+
+fn convert(api: &sys::Functions, Failure { call, code }: Failure) -> Error {
+    error::driver(Runtime::Cuda, call, code, api.error_name(code))
+}
+
+pub(super) fn open(index: usize) -> Result<Arc<dyn Driver>, Refusal> {
+    let api = sys::load().map_err(|cause| Refusal::Absent(cause.to_string()))?;
+    let mut count = 0;
+    // SAFETY: the output is a live integer.
+    unsafe { api.cuInit(0).and_then(|()| api.cuDeviceGetCount(&mut count)) }
+        .map_err(|failure| Refusal::Absent(convert(api, failure).to_string()))?;
+    let ordinal = check_index(Runtime::Cuda, index, count as usize)?;
+
+    let (mut device, mut context, mut name) = (0, null_mut(), [0u8; 256]);
+    // SAFETY: the outputs are live, and the name's buffer is longer than the length given.
+    let mut start = || unsafe {
+        api.cuDeviceGet(&mut device, ordinal)?;
+        api.cuDeviceGetName(name.as_mut_ptr().cast(), 255, device)?;
+        api.cuDevicePrimaryCtxRetain(&mut context, device)
+    };
+    start().map_err(|failure| convert(api, failure))?;
+    let identity = Identity { runtime: Runtime::Cuda, index, name: device_name(&name) };
+    Ok(Arc::new(Cuda { api, context: context as usize, identity }))
+}
+
+impl Cuda {
+    /// Runs `call` with our context current, and then puts the caller's back.
+    #[inline]
+    fn enter(&self, call: impl FnOnce(&sys::Functions) -> Result<(), Failure>) -> Result<()> {
+        let (api, ours, mut theirs) = (self.api, self.context as sys::CUcontext, null_mut());
+        // SAFETY: the output is live, our context is never released, and the other was current.
+        let result = unsafe {
+            match api.cuCtxGetCurrent(&mut theirs) {
+                Ok(()) if theirs == ours => call(api),
+                got => got.and_then(|()| api.cuCtxSetCurrent(ours)).and_then(|()| {
+                    let result = call(api);
+                    result.and(api.cuCtxSetCurrent(theirs))
+                }),
+            }
+        };
+        result.map_err(|failure| convert(api, failure))
+    }
+}
+
+/// Calls a driver function in our context.
+macro_rules! call {
+    ($cuda:ident.$function:ident($($argument:expr),* $(,)?)) => {
+        // SAFETY: outputs are live locals, and the trait's contract covers handles and addresses.
+        $cuda.enter(|api| unsafe { api.$function($($argument),*) })
+    };
+}
+
+impl Driver for Cuda {
+    fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
+    fn adopt_thread(&self) {
+        // SAFETY: our context is never released. On failure, each call sets it instead.
+        let _ = unsafe { self.api.cuCtxSetCurrent(self.context as _) };
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        let _ = call!(self.cuThreadExchangeStreamCaptureMode(&mut mode));
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        call!(self.cuCtxSynchronize())
+    }
+
+    fn memory_info(&self) -> Result<(usize, usize)> {
+        let (mut free, mut total) = (0, 0);
+        call!(self.cuMemGetInfo_v2(&mut free, &mut total)).map(|()| (free, total))
+    }
+
+    fn alloc(&self, len: usize) -> Result<usize> {
+        let mut address = 0;
+        call!(self.cuMemAlloc_v2(&mut address, len)).map(|()| address as usize)
+    }
+
+    unsafe fn free(&self, address: usize) -> Result<()> {
+        call!(self.cuMemFree_v2(address as u64))
+    }
+
+    unsafe fn pin(&self, address: usize, len: usize) -> Result<usize> {
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+        call!(self.cuMemHostRegister_v2(address as _, len, flags))?;
+        let mut view = 0;
+        call!(self.cuMemHostGetDevicePointer_v2(&mut view, address as _, 0))
+            .inspect_err(|_| _ = call!(self.cuMemHostUnregister(address as _)))?;
+        Ok(view as usize)
+    }
+
+    unsafe fn unpin(&self, address: usize) -> Result<()> {
+        call!(self.cuMemHostUnregister(address as _))
+    }
+
+    fn locate(&self, address: usize) -> Result<Location> {
+        let mut wanted = [
+            Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+            Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+            Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+            Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+            Attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED,
+        ];
+        // No answer is wider than a word, and a narrower one lands in its low bytes.
+        let mut answers = [0usize; 5];
+        let mut outputs = answers.each_mut().map(|answer| std::ptr::from_mut(answer).cast());
+        call!(self.cuPointerGetAttributes(
+            5,
+            wanted.as_mut_ptr(),
+            outputs.as_mut_ptr(),
+            address as u64
+        ))?;
+        let [kind, index, start, size, managed] = answers;
+        Ok(match sys::CUmemorytype_enum(kind as u32) {
+            sys::CUmemorytype_enum(0) => Location::Pageable,
+            sys::CUmemorytype_enum::CU_MEMORYTYPE_HOST => Location::Pinned,
+            _ => Location::Device { index, end: start + size, managed: managed != 0 },
+        })
+    }
+
+    fn create_stream(&self, high_priority: bool) -> Result<RawStream> {
+        let (mut least, mut greatest, mut stream) = (0, 0, null_mut());
+        if high_priority {
+            call!(self.cuCtxGetStreamPriorityRange(&mut least, &mut greatest))?;
+        }
+        let flags = sys::CUstream_flags_enum::CU_STREAM_NON_BLOCKING.0;
+        call!(self.cuStreamCreateWithPriority(&mut stream, flags, greatest))?;
+        Ok(RawStream(stream as usize))
+    }
+
+    unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
+        call!(self.cuStreamDestroy_v2(stream.0 as _))
+    }
+
+    unsafe fn owns_stream(&self, stream: RawStream) -> Result<bool> {
+        let mut context = null_mut();
+        call!(self.cuStreamGetCtx(stream.0 as _, &mut context))?;
+        Ok(context as usize == self.context)
+    }
+
+    unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()> {
+        call!(self.cuStreamSynchronize(stream.0 as _))
+    }
+
+    unsafe fn query_stream(&self, stream: RawStream) -> Result<bool> {
+        unless(code::NOT_READY, call!(self.cuStreamQuery(stream.0 as _)))
+    }
+
+    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+        let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let mut status = none;
+        let asked = call!(self.cuStreamIsCapturing(stream.0 as _, &mut status));
+        Ok(!unless(code::CAPTURE_IMPLICIT, asked)? || status != none)
+    }
+
+    unsafe fn copy(&self, stream: RawStream, copy: RawCopy) -> Result<()> {
+        let (RawCopy { way, to, from, len }, stream) = (copy, stream.0 as _);
+        match way {
+            Way::ToDevice => call!(self.cuMemcpyHtoDAsync_v2(to as u64, from as _, len, stream)),
+            Way::ToHost => call!(self.cuMemcpyDtoHAsync_v2(to as _, from as u64, len, stream)),
+            Way::OnDevice => call!(self.cuMemcpyDtoDAsync_v2(to as u64, from as u64, len, stream)),
+        }
+    }
+
+    unsafe fn fill(
+        &self,
+        stream: RawStream,
+        address: usize,
+        pattern: [u8; 4],
+        len: usize,
+    ) -> Result<()> {
+        let (address, word, stream) = (address as u64, u32::from_ne_bytes(pattern), stream.0 as _);
+        match single_byte(pattern) {
+            Some(byte) => call!(self.cuMemsetD8Async(address, byte, len, stream)),
+            None => call!(self.cuMemsetD32Async(address, word, len / 4, stream)),
+        }
+    }
+
+    unsafe fn wait_word(&self, stream: RawStream, word: usize, value: u64) -> Result<()> {
+        let at_least = sys::CUstreamWaitValue_flags_enum::CU_STREAM_WAIT_VALUE_GEQ.0;
+        call!(self.cuStreamWaitValue64_v2(stream.0 as _, word as u64, value, at_least))
+    }
+
+    unsafe fn write_word(&self, stream: RawStream, word: usize, value: u64) -> Result<()> {
+        call!(self.cuStreamWriteValue64_v2(stream.0 as _, word as u64, value, 0))
+    }
+
+    unsafe fn call_host(
+        &self,
+        stream: RawStream,
+        function: HostFn,
+        data: *mut c_void,
+    ) -> Result<()> {
+        call!(self.cuLaunchHostFunc(stream.0 as _, Some(function), data))
+    }
+
+    fn create_event(&self, kind: EventKind) -> Result<RawEvent> {
+        // CUDA has no release scopes: each record releases to the system.
+        let flags = u32::from(!kind.timed) * EventFlag::CU_EVENT_DISABLE_TIMING.0
+            + u32::from(kind.blocking) * EventFlag::CU_EVENT_BLOCKING_SYNC.0;
+        let mut event = null_mut();
+        call!(self.cuEventCreate(&mut event, flags)).map(|()| RawEvent(event as usize))
+    }
+
+    unsafe fn destroy_event(&self, event: RawEvent) -> Result<()> {
+        call!(self.cuEventDestroy_v2(event.0 as _))
+    }
+
+    unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {
+        call!(self.cuEventRecord(event.0 as _, stream.0 as _))
+    }
+
+    unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()> {
+        call!(self.cuStreamWaitEvent(stream.0 as _, event.0 as _, 0))
+    }
+
+    unsafe fn query_event(&self, event: RawEvent) -> Result<bool> {
+        unless(code::NOT_READY, call!(self.cuEventQuery(event.0 as _)))
+    }
+
+    unsafe fn synchronize_event(&self, event: RawEvent) -> Result<()> {
+        call!(self.cuEventSynchronize(event.0 as _))
+    }
+
+    unsafe fn elapsed_ms(&self, start: RawEvent, end: RawEvent) -> Result<f32> {
+        let mut ms = 0.0;
+        call!(self.cuEventElapsedTime(&mut ms, start.0 as _, end.0 as _)).map(|()| ms)
+    }
+
+    unsafe fn load_module(&self, image: &[u8]) -> Result<RawModule> {
+        let mut module = null_mut();
+        call!(self.cuModuleLoadData(&mut module, image.as_ptr().cast()))?;
+        Ok(RawModule(module as usize))
+    }
+
+    unsafe fn unload_module(&self, module: RawModule) -> Result<()> {
+        call!(self.cuModuleUnload(module.0 as _))
+    }
+
+    unsafe fn function(&self, module: RawModule, name: &CStr) -> Result<Option<RawFunction>> {
+        let mut function = null_mut();
+        let asked = call!(self.cuModuleGetFunction(&mut function, module.0 as _, name.as_ptr()));
+        Ok(unless(code::NOT_FOUND, asked)?.then_some(RawFunction(function as usize)))
+    }
+
+    unsafe fn launch(
+        &self,
+        stream: RawStream,
+        function: RawFunction,
+        shape: Shape,
+        arguments: &[u8],
+    ) -> Result<()> {
+        let Shape { grid: [gx, gy, gz], block: [bx, by, bz], shared_bytes } = shape;
+        let size = arguments.len();
+        // CU_LAUNCH_PARAM_BUFFER_POINTER, _BUFFER_SIZE and _END are casts, which bindgen skips.
+        let mut extra = [1, arguments.as_ptr() as usize, 2, &raw const size as usize, 0];
+        let extra = if size == 0 { null_mut() } else { extra.as_mut_ptr().cast() };
+        let (function, stream) = (function.0 as _, stream.0 as _);
+        call!(self.cuLaunchKernel(
+            function,
+            gx,
+            gy,
+            gz,
+            bx,
+            by,
+            bz,
+            shared_bytes,
+            stream,
+            null_mut(),
+            extra
+        ))
+    }
+}

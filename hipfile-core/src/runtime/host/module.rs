@@ -1,0 +1,43 @@
+//! The host device's modules: shared objects, whose kernels are plain C functions.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_void};
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use crate::error::{self, Result};
+use crate::runtime::Shape;
+
+/// Called once for a launch, with its packed arguments. It loops over the grid itself.
+pub(super) type Kernel = unsafe extern "C" fn(*const Shape, *const c_void);
+
+/// # Safety
+/// The image is whole, and its initialisers are safe to run.
+pub(super) unsafe fn load(image: &[u8]) -> Result<Library> {
+    let memory = memfd_create("hipfile-module", MemfdFlags::CLOEXEC);
+    let mut file = File::from(memory.map_err(|cause| error::os("memfd_create", cause))?);
+    file.write_all(image).map_err(|cause| error::os("write", cause))?;
+
+    // The loader takes an equal path for the same library, and descriptor numbers come round
+    // again. So each load spells the path differently, with a counter's bits as "./" and "/".
+    static LOADS: AtomicU64 = AtomicU64::new(0);
+    let serial = format!("{:b}", LOADS.fetch_add(1, Ordering::Relaxed));
+    let detour = serial.replace('1', "./").replace('0', "/");
+    let path = format!("/proc/self/fd/{detour}{}", file.as_raw_fd());
+    // SAFETY: the caller vouches for the image.
+    unsafe { Library::open(Some(&path), RTLD_NOW | RTLD_LOCAL) }.map_err(|cause| {
+        let detail = std::error::Error::source(&cause).map(ToString::to_string).unwrap_or_default();
+        let detail = detail.trim_start_matches(&path).trim_start_matches(": ");
+        error::invalid("module image", format!("the host device needs a shared object ({detail})"))
+    })
+}
+
+pub(super) fn kernel(library: &Library, name: &CStr) -> Option<Kernel> {
+    // SAFETY: the pointer is only called by a launch, whose caller vouches for its type.
+    unsafe { library.get::<Kernel>(name) }.ok().map(|symbol| *symbol)
+}

@@ -1,0 +1,213 @@
+//! What a device can do: one trait over HIP, CUDA and the host-memory device.
+//!
+//! The drivers are thin. They validate nothing, own nothing, and leave the calling thread's
+//! current device as they found it.
+#![allow(unsafe_code)]
+
+mod cuda;
+mod hip;
+pub mod host;
+mod types;
+
+use std::ffi::{CStr, c_void};
+use std::fmt;
+use std::sync::Arc;
+
+pub use self::types::*;
+use crate::config::Config;
+use crate::engine::direct::DirectIo;
+use crate::error::{Error, Result};
+use crate::util::process;
+
+/// What drives a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Runtime {
+    /// AMD's HIP runtime, from ROCm 6 or later.
+    Hip,
+    /// NVIDIA's CUDA driver.
+    Cuda,
+    /// Ordinary memory and threads that stand in for a GPU.
+    Host,
+}
+
+impl Runtime {
+    pub(crate) const ALL: [Self; 3] = [Self::Hip, Self::Cuda, Self::Host];
+}
+
+/// The name that `HIPFILE_RUNTIME` takes: `hip`, `cuda` or `host`.
+impl fmt::Display for Runtime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Hip => "hip",
+            Self::Cuda => "cuda",
+            Self::Host => "host",
+        })
+    }
+}
+
+/// One device of one runtime.
+///
+/// # Safety of the methods
+/// Each handle must be live and this device's. Each address range must be mapped, and stay so
+/// until the queued work that names it has run.
+#[allow(clippy::missing_safety_doc)]
+pub trait Driver: fmt::Debug + Send + Sync {
+    /// Which device this is.
+    fn identity(&self) -> &Identity;
+    /// Makes the calling thread, one of our own, cheap to call from and harmless to the graph
+    /// captures of other threads.
+    fn adopt_thread(&self) {}
+    /// Waits for every stream.
+    fn synchronize(&self) -> Result<()>;
+
+    /// The direct storage path, if the runtime has one. This may be slow, and is called once.
+    fn direct(&self) -> Option<Box<dyn DirectIo>> {
+        None
+    }
+
+    /// Free and total device memory, in bytes.
+    fn memory_info(&self) -> Result<(usize, usize)>;
+    /// Allocates `len > 0` bytes of device memory.
+    fn alloc(&self, len: usize) -> Result<usize>;
+    /// Frees an allocation. This may wait for every stream.
+    unsafe fn free(&self, address: usize) -> Result<()>;
+    /// Pins host memory, and returns the address at which the device sees it.
+    unsafe fn pin(&self, address: usize, len: usize) -> Result<usize>;
+    /// Undoes [`pin`](Self::pin). This may wait for every stream.
+    unsafe fn unpin(&self, address: usize) -> Result<()>;
+    /// What the runtime knows of an address.
+    fn locate(&self, address: usize) -> Result<Location>;
+
+    /// Creates a stream that does not synchronise with the default one.
+    fn create_stream(&self, high_priority: bool) -> Result<RawStream>;
+    /// Destroys an idle stream.
+    unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()>;
+    /// Whether another library's stream is on this device.
+    unsafe fn owns_stream(&self, stream: RawStream) -> Result<bool>;
+    /// Waits for a stream.
+    unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()>;
+    /// Whether a stream is idle.
+    unsafe fn query_stream(&self, stream: RawStream) -> Result<bool>;
+    /// Whether work queued now would be captured into a graph, or break a capture.
+    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool>;
+
+    /// Queues a copy. Pageable memory has been read, or written, when this returns.
+    unsafe fn copy(&self, stream: RawStream, copy: RawCopy) -> Result<()>;
+    /// Queues a fill of `len` bytes. Unless the pattern's bytes are all equal, `address` and `len`
+    /// are multiples of four.
+    unsafe fn fill(
+        &self,
+        stream: RawStream,
+        address: usize,
+        pattern: [u8; 4],
+        len: usize,
+    ) -> Result<()>;
+    /// Holds a stream until the pinned word that the device sees at `word` is at least `value`.
+    unsafe fn wait_word(&self, stream: RawStream, word: usize, value: u64) -> Result<()>;
+    /// Queues a store to such a word, after the effects of all earlier work.
+    unsafe fn write_word(&self, stream: RawStream, word: usize, value: u64) -> Result<()>;
+    /// Queues a host function, which must not call the driver.
+    unsafe fn call_host(
+        &self,
+        stream: RawStream,
+        function: HostFn,
+        data: *mut c_void,
+    ) -> Result<()>;
+
+    /// Creates an event.
+    fn create_event(&self, kind: EventKind) -> Result<RawEvent>;
+    /// Destroys an event. Queued records and waits are not affected.
+    unsafe fn destroy_event(&self, event: RawEvent) -> Result<()>;
+    /// Makes an event stand for a stream's work so far.
+    unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()>;
+    /// Holds a stream until an event's latest record.
+    unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()>;
+    /// Whether the latest record, if any, has been reached.
+    unsafe fn query_event(&self, event: RawEvent) -> Result<bool>;
+    /// Waits for the latest record, if any.
+    unsafe fn synchronize_event(&self, event: RawEvent) -> Result<()>;
+    /// The time between two timed records that have been reached.
+    unsafe fn elapsed_ms(&self, start: RawEvent, end: RawEvent) -> Result<f32>;
+
+    /// Loads a whole, trusted image. One in text form ends with a zero byte.
+    unsafe fn load_module(&self, image: &[u8]) -> Result<RawModule>;
+    /// Unloads a module whose launches have ended. This may wait for every stream.
+    unsafe fn unload_module(&self, module: RawModule) -> Result<()>;
+    /// Looks up a kernel.
+    unsafe fn function(&self, module: RawModule, name: &CStr) -> Result<Option<RawFunction>>;
+    /// Queues a kernel. `arguments` has the layout of a C struct of its parameters.
+    unsafe fn launch(
+        &self,
+        stream: RawStream,
+        function: RawFunction,
+        shape: Shape,
+        arguments: &[u8],
+    ) -> Result<()>;
+}
+
+/// Why a runtime gave no device.
+enum Refusal {
+    /// It is not installed or sees no GPU, so the next one is worth trying.
+    Absent(String),
+    Failed(Error),
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+fn check_index(runtime: Runtime, index: usize, count: usize) -> Result<i32, Refusal> {
+    match count {
+        0 => Err(Refusal::Absent("it has no device".into())),
+        _ if index >= count => Err(Error::NoSuchDevice { runtime, index, count }.into()),
+        _ => Ok(index as i32),
+    }
+}
+
+/// Opens the device that `config` names. With no runtime named, that is a GPU.
+pub fn open(config: &Config) -> Result<Arc<dyn Driver>> {
+    process::check()?;
+    let mut tried = Vec::new();
+    for runtime in config.runtime.map_or(vec![Runtime::Hip, Runtime::Cuda], |named| vec![named]) {
+        let opened = match runtime {
+            Runtime::Hip => hip::open(config.index),
+            Runtime::Cuda => cuda::open(config.index),
+            Runtime::Host => check_index(runtime, config.index, 1)
+                .map(|_| Arc::new(host::Host::new(config.host_limits)) as _),
+        };
+        match opened {
+            Ok(driver) => {
+                process::watch(runtime);
+                return Ok(driver);
+            }
+            Err(Refusal::Absent(reason)) => tried.push(format!("{runtime}: {reason}")),
+            Err(Refusal::Failed(error)) => return Err(error),
+        }
+    }
+    Err(Error::NoGpu { tried: tried.join("; ") })
+}
+
+/// Status codes that HIP and CUDA number alike.
+pub(crate) mod code {
+    pub(crate) const INVALID_VALUE: u32 = 1;
+    pub(crate) const OUT_OF_MEMORY: u32 = 2;
+    pub(crate) const NOT_FOUND: u32 = 500;
+    pub(crate) const NOT_READY: u32 = 600;
+    pub(crate) const NOT_SUPPORTED: u32 = 801;
+    pub(crate) const CAPTURE_IMPLICIT: u32 = 906;
+}
+
+/// Turns the one status that is an answer, not a failure, into `false`.
+fn unless(answer: u32, result: Result<()>) -> Result<bool> {
+    match result {
+        Err(Error::Driver { code, .. }) if code == answer => Ok(false),
+        other => other.map(|()| true),
+    }
+}
+
+fn device_name(buffer: &[u8]) -> String {
+    CStr::from_bytes_until_nul(buffer).unwrap_or_default().to_string_lossy().into_owned()
+}

@@ -1,0 +1,43 @@
+//! Pacing for loops that poll: quick while things move, cheap once they have stalled.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+/// A sleep and its wake-up cost about this much, so a shorter stall is not worth one.
+const SPIN: Duration = Duration::from_micros(100);
+
+/// The longest sleep. It keeps a stream that is held for minutes under 1 % of a CPU.
+const LONGEST: Duration = Duration::from_millis(1);
+
+#[derive(Debug)]
+pub(crate) struct Backoff(Instant);
+
+impl Backoff {
+    pub(crate) fn new() -> Self {
+        Self(Instant::now())
+    }
+
+    pub(crate) fn stalled_for(&self) -> Duration {
+        self.0.elapsed()
+    }
+
+    /// How long to sleep now, if at all: an eighth of the stall so far, which bounds the delay
+    /// that polling adds to the same share.
+    pub(crate) fn sleep_time(&self) -> Option<Duration> {
+        let stalled = self.stalled_for();
+        (stalled > SPIN).then(|| (stalled / 8).min(LONGEST))
+    }
+
+    /// Waits a little. Unparking the thread cuts it short.
+    pub(crate) fn pause(&self) {
+        self.sleep_time().map_or_else(thread::yield_now, thread::park_timeout);
+    }
+}
+
+/// Returns once `ready` is true.
+pub(crate) fn poll(mut ready: impl FnMut() -> bool) {
+    let backoff = Backoff::new();
+    while !ready() {
+        backoff.pause();
+    }
+}
