@@ -1,0 +1,197 @@
+//! Many ranges as one request.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use hipfile_core::engine::Handle;
+use hipfile_core::order::completion::Outcome;
+use hipfile_core::request::{Item, Request, Rows};
+
+use crate::{
+    Completion, Destination, Device, Direction, Priority, RegisteredFile, Result, Source, Stream,
+};
+
+/// Any number of reads, from many files into many buffers of one device.
+///
+/// Neighbours are merged and small ranges packed, so the cost follows the bytes and not the count.
+/// Each entry has its own result, and a bad one fails alone. Entries run in any order.
+///
+/// ```
+/// # let mut scratch = tempfile::tempfile()?;
+/// # std::io::Write::write_all(&mut scratch, b"abcdef")?;
+/// # let file = hipfile::RegisteredFile::from_fd(scratch)?;
+/// let gpu = hipfile::Device::auto()?;
+/// let buffer = gpu.alloc::<u8>(4)?;
+/// let mut batch = hipfile::ReadBatch::new(&gpu);
+/// batch.read_exact_at(&file, buffer.slice(..2)?, 4);
+/// batch.read_exact_at(&file, buffer.slice(2..)?, 0);
+/// assert_eq!(batch.run()?.total()?, 4);
+/// assert_eq!(buffer.to_vec()?, b"efab");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[must_use = "a batch does nothing until it is run"]
+pub struct ReadBatch<'a> {
+    request: Request,
+    /// A pinned buffer must not be looked at between being named and being filled.
+    buffers: PhantomData<&'a ()>,
+}
+
+/// Any number of writes, from many buffers of one device to many files. It works as a
+/// [`ReadBatch`] does.
+///
+/// ```
+/// # let file = hipfile::RegisteredFile::from_fd(tempfile::tempfile()?)?;
+/// let gpu = hipfile::Device::auto()?;
+/// let pages = gpu.alloc::<u8>(3 * 4096)?;
+/// let mut batch = hipfile::WriteBatch::new(&gpu);
+/// batch.write_at(&file, pages.slice(8192..)?, 0);
+/// batch.write_at(&file, pages.slice(..4096)?, 4096);
+/// batch.run_background()?.wait()?.total()?;
+/// assert_eq!(file.len()?, 8192);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[must_use = "a batch does nothing until it is run"]
+pub struct WriteBatch<'a> {
+    request: Request,
+    buffers: PhantomData<&'a ()>,
+}
+
+impl<'a> ReadBatch<'a> {
+    /// Adds a read like [`RegisteredFile::read_at`], and returns its index.
+    pub fn read_at(
+        &mut self,
+        file: &RegisteredFile,
+        buffer: impl Destination<'a>,
+        offset: u64,
+    ) -> usize {
+        self.request.push(file.item(buffer.into_view(), offset, false))
+    }
+
+    /// Adds a read like [`RegisteredFile::read_exact_at`], and returns its index.
+    pub fn read_exact_at(
+        &mut self,
+        file: &RegisteredFile,
+        buffer: impl Destination<'a>,
+        offset: u64,
+    ) -> usize {
+        self.request.push(file.item(buffer.into_view(), offset, true))
+    }
+
+    /// Adds a read like [`RegisteredFile::read_strided_at`], and returns its index.
+    pub fn read_strided_at(
+        &mut self,
+        file: &RegisteredFile,
+        buffer: impl Destination<'a>,
+        offset: u64,
+        row_bytes: usize,
+        pitch: u64,
+    ) -> usize {
+        let rows = Some(Rows { len: row_bytes, pitch });
+        self.request.push(Item { rows, ..file.item(buffer.into_view(), offset, true) })
+    }
+}
+
+impl<'a> WriteBatch<'a> {
+    /// Adds a write like [`RegisteredFile::write_at`], and returns its index.
+    pub fn write_at(
+        &mut self,
+        file: &RegisteredFile,
+        buffer: impl Source<'a>,
+        offset: u64,
+    ) -> usize {
+        self.request.push(file.item(buffer.into_view(), offset, false))
+    }
+}
+
+fn completion(handle: Handle) -> Completion<BatchResults> {
+    Completion::new(handle, |outcome| Ok(BatchResults(outcome.clone())))
+}
+
+macro_rules! batch_methods {
+    ($batch:ident, $direction:expr) => {
+        impl $batch<'_> {
+            /// An empty batch for `device`'s buffers.
+            pub fn new(device: &Device) -> Self {
+                Self { request: Request::new(&device.engine, $direction), buffers: PhantomData }
+            }
+
+            /// Sets the whole batch's priority. Those of its files do not count.
+            pub fn set_priority(&mut self, priority: Priority) {
+                self.request.priority = priority;
+            }
+
+            /// How many entries it has.
+            pub fn len(&self) -> usize {
+                self.request.entry_count()
+            }
+
+            /// Whether it has none.
+            pub fn is_empty(&self) -> bool {
+                self.len() == 0
+            }
+
+            /// Runs it to its end, after earlier work on the same bytes.
+            ///
+            /// # Errors
+            /// Only what stops the whole batch before any byte moves, such as
+            /// [destinations that overlap](crate::Error::Overlap). The rest is in the results.
+            pub fn run(self) -> Result<BatchResults> {
+                Arc::clone(self.request.engine()).run(self.request).map(BatchResults)
+            }
+
+            /// Runs it without blocking the caller or any stream.
+            ///
+            /// # Errors
+            /// As for [`run`](Self::run).
+            pub fn run_background(self) -> Result<Completion<BatchResults>> {
+                Arc::clone(self.request.engine()).spawn(self.request).map(completion)
+            }
+
+            /// Runs it in order on `stream`, where any entry's failure counts as one.
+            ///
+            /// # Errors
+            /// As for [`run`](Self::run), or it cannot be queued on that stream.
+            pub fn run_async(self, stream: &Stream) -> Result<Completion<BatchResults>> {
+                Arc::clone(self.request.engine())
+                    .enqueue(self.request, &stream.inner, None)
+                    .map(completion)
+            }
+        }
+
+        impl fmt::Debug for $batch<'_> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_struct(stringify!($batch)).field("len", &self.len()).finish_non_exhaustive()
+            }
+        }
+    };
+}
+
+batch_methods!(ReadBatch, Direction::Read);
+batch_methods!(WriteBatch, Direction::Write);
+
+/// How each entry of a batch ended.
+#[derive(Clone, Debug)]
+#[must_use = "entries may have failed: call `total`, or look at each"]
+pub struct BatchResults(Outcome);
+
+impl BatchResults {
+    /// The bytes that all entries moved.
+    ///
+    /// # Errors
+    /// That of the first entry that failed.
+    pub fn total(&self) -> Result<usize> {
+        self.0.total()
+    }
+
+    /// One entry's count of bytes or its error, or `None` if there is no such entry.
+    pub fn get(&self, index: usize) -> Option<Result<usize>> {
+        let count = *self.0.counts.get(index)?;
+        Some(self.0.errors.get(&index).cloned().map_or(Ok(count), Err))
+    }
+
+    /// Each entry's result, in the order that they were added.
+    pub fn iter(&self) -> impl Iterator<Item = Result<usize>> {
+        (0..).map_while(|index| self.get(index))
+    }
+}

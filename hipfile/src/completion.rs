@@ -1,0 +1,117 @@
+//! The caller's handle on a request that runs without it.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use hipfile_core::engine::Handle;
+use hipfile_core::order::completion::{self, Outcome};
+use hipfile_core::util::process;
+
+use crate::Result;
+
+type Extract<T> = Box<dyn Fn(&Outcome) -> Result<T> + Send + Sync>;
+
+/// The result of a background or stream-ordered request, to be waited for, polled or `.await`ed on
+/// any executor. For a read or a write, that is the count of bytes.
+///
+/// Dropping it lets the request run on. A failure is then reported by the stream's
+/// [`synchronize`](crate::Stream::synchronize), or by the [device's](crate::Device::synchronize).
+///
+/// ```
+/// # use std::time::Duration;
+/// # let mut scratch = tempfile::tempfile()?;
+/// # std::io::Write::write_all(&mut scratch, &[1; 100])?;
+/// # let file = hipfile::RegisteredFile::from_fd(scratch)?;
+/// let buffer = hipfile::Device::auto()?.alloc::<u8>(4096)?;
+/// let read = file.read_at_background(&buffer, 0)?;
+/// if read.wait_timeout(Duration::from_secs(60)).is_none() {
+///     read.cancel();
+/// }
+/// assert_eq!(pollster::block_on(read)?, 100);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Completion<T = usize> {
+    handle: Handle,
+    extract: Extract<T>,
+    seen: AtomicBool,
+}
+
+impl<T> Completion<T> {
+    pub(crate) fn new(
+        handle: Handle,
+        extract: impl Fn(&Outcome) -> Result<T> + Send + Sync + 'static,
+    ) -> Self {
+        Self { handle, extract: Box::new(extract), seen: AtomicBool::new(false) }
+    }
+
+    fn look(
+        &self,
+        how: impl FnOnce(&completion::Completion) -> Option<&Outcome>,
+    ) -> Option<Result<T>> {
+        if process::forked() {
+            return Some(Err(crate::Error::Forked));
+        }
+        let outcome = how(self.handle.completion())?;
+        self.seen.store(true, Relaxed);
+        Some((self.extract)(outcome))
+    }
+
+    /// Blocks until the request has ended.
+    ///
+    /// # Errors
+    /// The request's own.
+    pub fn wait(self) -> Result<T> {
+        loop {
+            if let Some(result) = self.look(|completion| Some(completion.wait())) {
+                return result;
+            }
+        }
+    }
+
+    /// Blocks until the request has ended, or gives `None` after `timeout`.
+    #[must_use]
+    pub fn wait_timeout(&self, timeout: Duration) -> Option<Result<T>> {
+        self.look(|completion| completion.wait_timeout(timeout))
+    }
+
+    /// The result, if the request has ended.
+    #[must_use]
+    pub fn try_wait(&self) -> Option<Result<T>> {
+        self.look(completion::Completion::outcome)
+    }
+
+    /// Stops the request at its next piece, with [`Error::Cancelled`](crate::Error::Cancelled),
+    /// unless it is already too far along. This does not wait.
+    ///
+    /// A stream-ordered request still ends in its turn, and counts as a failure on its stream. Its
+    /// copies are already queued, so a read leaves zeros where it did not read.
+    pub fn cancel(&self) {
+        self.handle.cancel();
+    }
+}
+
+impl<T> Future for Completion<T> {
+    type Output = Result<T>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        self.look(|completion| completion.poll(context.waker())).map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+impl<T> Drop for Completion<T> {
+    fn drop(&mut self) {
+        if !*self.seen.get_mut() {
+            self.handle.detach();
+        }
+    }
+}
+
+impl<T> fmt::Debug for Completion<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.handle.fmt(f)
+    }
+}

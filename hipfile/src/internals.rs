@@ -1,0 +1,30 @@
+//! Doors to the engine, for this workspace's tests and benchmark. They may change in any release.
+
+use std::sync::Arc;
+
+pub use hipfile_core as core;
+use hipfile_core::disk::File;
+use hipfile_core::engine::Engine;
+use hipfile_core::memory::View;
+
+use crate::{Device, RegisteredFile, Source};
+
+/// A device over any engine.
+pub fn device(engine: Arc<Engine>) -> Device {
+    Device { engine }
+}
+
+/// A device's engine.
+pub fn engine(device: &Device) -> &Arc<Engine> {
+    &device.engine
+}
+
+/// A registered file over any disk.
+pub fn file(file: File) -> RegisteredFile {
+    RegisteredFile::new(file)
+}
+
+/// A buffer's bytes, as the engine sees them.
+pub fn view<'a>(buffer: impl Source<'a>) -> View<'a> {
+    buffer.into_view()
+}

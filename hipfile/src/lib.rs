@@ -1,0 +1,78 @@
+//! GPU-direct storage I/O: open a file and a GPU buffer, and move bytes between them at the speed
+//! of the hardware, with no tuning.
+//!
+//! ```
+//! use hipfile::{Device, RegisteredFile};
+//!
+//! # let folder = tempfile::tempdir()?;
+//! # let (input, output) = (folder.path().join("in"), folder.path().join("out"));
+//! # std::fs::write(&input, vec![7; 1 << 20])?;
+//! let gpu = Device::auto()?;
+//! let buffer = gpu.alloc::<u8>(1 << 20)?;
+//! let (source, target) = (RegisteredFile::open(&input)?, RegisteredFile::create(&output)?);
+//!
+//! source.read_exact_at(&buffer, 0)?; // blocks
+//!
+//! let stream = gpu.stream()?;
+//! let write = target.write_at_async(buffer.slice(..4096)?, 0, &stream)?; // returns at once
+//! stream.synchronize()?;
+//! assert_eq!(write.wait()?, 4096);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! # The model
+//!
+//! A [`Device`] is an AMD GPU, an NVIDIA GPU, or host memory that stands in for one. It makes
+//! [`DeviceBuffer`]s, [`PinnedBuffer`]s, [`Stream`]s, [`Event`]s and [`Module`]s. A
+//! [`RegisteredFile`] reads into and writes from those buffers, at any offset and length. A
+//! [`ReadBatch`] or [`WriteBatch`] does so for many ranges at once. Each runs in one of three ways:
+//!
+//! | Method ends in | It starts after | It gives | For |
+//! |---|---|---|---|
+//! | nothing | earlier work on the same bytes | the result | simple programs |
+//! | `_background` | earlier work on the same bytes | a [`Completion`] | servers |
+//! | `_async` | its stream's earlier work | a [`Completion`] | pipelines with kernels |
+//!
+//! - **Success means every byte arrived.** Only the end of a file makes a count short. An
+//!   [`Error`] names the file, the range, the cause and the bytes done.
+//! - **Work in flight owns what it uses.** Drop or forget anything, in any order.
+//! - **A race is not undefined behaviour.** Device memory is never a Rust reference, so two streams
+//!   that write the same bytes leave unspecified values there, and nothing worse.
+//! - **The path is chosen for you:** directly between the disk and the GPU where the system can,
+//!   and through pinned memory otherwise. [`RegisteredFile::explain`] says which, and why.
+
+mod batch;
+mod buffer;
+mod completion;
+mod device;
+mod event;
+mod file;
+mod foreign;
+#[cfg(feature = "__internals")]
+#[doc(hidden)]
+pub mod internals;
+mod module;
+mod operand;
+mod pinned;
+mod stream;
+
+pub use bytemuck::Pod;
+pub use hipfile_core::config::DirectMode;
+pub use hipfile_core::disk::CachePolicy;
+pub use hipfile_core::engine::route::{Assessment, Explanation};
+pub use hipfile_core::error::{Direction, Error, Result};
+pub use hipfile_core::request::Priority;
+pub use hipfile_core::runtime::Runtime;
+pub use hipfile_core::score::{Backend, Reason};
+pub use hipfile_core::stats::{Stats, Totals};
+
+pub use self::batch::{BatchResults, ReadBatch, WriteBatch};
+pub use self::buffer::{DeviceBuffer, DeviceSlice};
+pub use self::completion::Completion;
+pub use self::device::{Device, DeviceBuilder};
+pub use self::event::{Event, EventFlags, EventHandle};
+pub use self::file::RegisteredFile;
+pub use self::module::{ByValue, Function, KernelArg, KernelArgs, Launch, Module};
+pub use self::operand::{Destination, Source};
+pub use self::pinned::{PinnedBuffer, PinnedSlice, PinnedSliceMut};
+pub use self::stream::Stream;
