@@ -54,6 +54,8 @@ pub mod internals;
 mod module;
 mod operand;
 mod pinned;
+#[cfg(feature = "safetensors")]
+pub mod safetensors;
 mod stream;
 
 pub use bytemuck::Pod;

@@ -1,12 +1,18 @@
-//! Bundles the benchmark for a GPU machine that has Python and CuPy, but no Rust or network.
+//! Bundles the benchmark for a GPU machine that has Python, PyTorch and CuPy, but no Rust or network.
 
 use std::path::PathBuf;
 
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-const PEER_WHEELS: [&str; 3] =
-    ["kvikio-cu13==26.10.0", "libkvikio-cu13==26.10.0", "rapids-logger==0.3.0"];
+const PEER_WHEELS: [&str; 6] = [
+    "kvikio-cu13==26.10.0",
+    "libkvikio-cu13==26.10.0",
+    "rapids-logger==0.3.0",
+    "fastsafetensors==0.5.0",
+    "instanttensor==0.2.2",
+    "runai-model-streamer==0.18.0",
+];
 
 #[derive(clap::Args)]
 pub(crate) struct Args {

@@ -2,6 +2,7 @@
 
 mod bench;
 mod bindings;
+mod kernels;
 
 use std::path::Path;
 
@@ -16,6 +17,8 @@ enum Task {
     Bindgen(bindings::Args),
     /// Bundle the benchmark and its peers for a machine with no Rust
     Bench(bench::Args),
+    /// Build the kernels again (needs clang 17 or later)
+    Kernels(kernels::Args),
 }
 
 fn main() -> Result<()> {
@@ -24,5 +27,6 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Bindgen(args) => bindings::run(&shell, args),
         Task::Bench(args) => bench::run(&shell, args),
+        Task::Kernels(args) => kernels::run(&shell, args),
     }
 }

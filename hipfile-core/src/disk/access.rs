@@ -12,8 +12,9 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, fallocate};
 
+use super::mapped::Extension;
 use super::residency::{self, Window};
-use super::{CachePolicy, File};
+use super::{CachePolicy, File, Scattered};
 use crate::error::{self, Direction, Error};
 use crate::util::racy;
 use crate::util::region::Region;
@@ -50,13 +51,22 @@ pub(crate) struct Access {
     /// The sum of their lengths.
     bytes: u64,
     window: OnceLock<Option<Window>>,
+    extension: OnceLock<Option<Extension>>,
     reserved_to: Mutex<u64>,
 }
 
 impl Access {
     pub(crate) fn new(file: &Arc<File>, policy: CachePolicy) -> Self {
-        let (window, reserved_to) = Default::default();
-        Self { file: Arc::clone(file), policy, hull: 0..0, bytes: 0, window, reserved_to }
+        let (window, extension, reserved_to) = Default::default();
+        Self {
+            file: Arc::clone(file),
+            policy,
+            hull: 0..0,
+            bytes: 0,
+            window,
+            extension,
+            reserved_to,
+        }
     }
 
     /// Declares that the request moves `bytes` bytes inside `range`.
@@ -104,6 +114,13 @@ impl Access {
 
         let direct = (middle_end > head && self.avoids_cache(direction, offset, len))
             .then(|| self.file.direct());
+        if direction == Direction::Write
+            && let Some(extension) = self.extension()
+            && self.reserve(offset + len as u64)
+        {
+            // SAFETY: passed on from the caller.
+            run.done = unsafe { extension.fill(offset, address, len) };
+        }
         // SAFETY: the caller vouches for `len` bytes, and each step ends inside them.
         let mut steps = || unsafe {
             if let Some(direct) = direct.flatten() {
@@ -122,21 +139,58 @@ impl Access {
         }
     }
 
-    /// Allocates blocks ahead of a large write with no gaps. A failure here is the write's to find.
-    pub(crate) fn reserve(&self, needed_to: u64) {
-        if self.bytes < LARGE_REQUEST || self.bytes != self.hull.end - self.hull.start {
-            return;
+    fn is_large_and_whole(&self) -> bool {
+        self.bytes >= LARGE_REQUEST && self.bytes == self.hull.end - self.hull.start
+    }
+
+    fn extension(&self) -> Option<&Extension> {
+        let suits = self.policy == CachePolicy::Use
+            && self.is_large_and_whole()
+            && self.file.disk.allows_short_cuts();
+        self.extension
+            .get_or_init(|| suits.then(|| Extension::new(&self.file, self.hull.clone()))?)
+            .as_ref()
+    }
+
+    /// Allocates blocks ahead of a large write with no gaps, and says whether it has. A failure
+    /// here is the write's to find.
+    pub(crate) fn reserve(&self, needed_to: u64) -> bool {
+        const FAILED: u64 = u64::MAX;
+        if !self.is_large_and_whole() {
+            return false;
         }
         let mut reserved_to = self.reserved_to.lock();
         if *reserved_to < needed_to {
-            let from = self.hull.start.max(*reserved_to);
-            *reserved_to = self.hull.end.min(needed_to + RESERVE_AHEAD);
-            if fallocate(self.file.buffered(), FallocateFlags::empty(), from, *reserved_to - from)
-                .is_err()
-            {
-                *reserved_to = u64::MAX;
-            }
+            let (from, to) =
+                (self.hull.start.max(*reserved_to), self.hull.end.min(needed_to + RESERVE_AHEAD));
+            *reserved_to =
+                fallocate(self.file.buffered(), FallocateFlags::empty(), from, to - from)
+                    .map_or(FAILED, |()| to);
         }
+        *reserved_to != FAILED
+    }
+
+    /// Describes one small read of many, for [`read_scattered`](super::read_scattered). `cold` says that none of them
+    /// seems to be cached.
+    pub(crate) fn scattered(
+        &self,
+        offset: u64,
+        address: usize,
+        len: usize,
+        cold: bool,
+    ) -> Scattered<'_> {
+        let alignment = self.file.alignment;
+        let wanted = match self.policy {
+            CachePolicy::Auto => cold && self.bytes >= LARGE_REQUEST,
+            policy => policy == CachePolicy::Bypass,
+        };
+        let aligned = (offset as usize | len).is_multiple_of(alignment.read)
+            && address.is_multiple_of(alignment.memory);
+        let fd = (wanted && aligned)
+            .then(|| self.file.direct())
+            .flatten()
+            .unwrap_or(self.file.buffered());
+        Scattered { fd, offset, address, len, done: false }
     }
 }
 

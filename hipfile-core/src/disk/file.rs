@@ -163,6 +163,10 @@ impl File {
         self.flags.contains(OFlags::DIRECT)
     }
 
+    pub(super) fn is_synchronous(&self) -> bool {
+        self.flags.intersects(OFlags::SYNC | OFlags::DSYNC)
+    }
+
     pub(crate) fn is_readable(&self) -> bool {
         self.flags & OFlags::RWMODE != OFlags::WRONLY
     }

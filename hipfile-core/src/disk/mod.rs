@@ -3,13 +3,17 @@
 
 mod access;
 mod file;
+mod mapped;
+mod mapping;
 mod residency;
+mod uring;
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::{fmt, io};
 
 pub(crate) use self::access::{Access, Stopped};
 pub use self::file::File;
+pub(crate) use self::uring::read_scattered;
 
 /// Whether transfers use the kernel's page cache.
 ///
@@ -27,12 +31,28 @@ pub enum CachePolicy {
     Bypass,
 }
 
+/// One of many small reads.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Scattered<'a> {
+    fd: BorrowedFd<'a>,
+    offset: u64,
+    address: usize,
+    len: usize,
+    /// Whether all of it has been read.
+    pub(crate) done: bool,
+}
+
 /// The system calls that move a file's bytes. Tests put failing ones in their place.
 ///
 /// # Safety of the methods
 /// `len` bytes at `address` are mapped, and no Rust reference forbids the access.
 #[allow(clippy::missing_safety_doc)]
 pub trait Disk: fmt::Debug + Send + Sync {
+    /// Whether bytes may also take the short cuts that go around these two calls: io_uring, and
+    /// mapped writes.
+    fn allows_short_cuts(&self) -> bool {
+        false
+    }
     /// One `pread`.
     unsafe fn read(
         &self,
@@ -61,6 +81,10 @@ fn count(returned: isize) -> io::Result<usize> {
 }
 
 impl Disk for Kernel {
+    fn allows_short_cuts(&self) -> bool {
+        true
+    }
+
     unsafe fn read(
         &self,
         fd: BorrowedFd<'_>,

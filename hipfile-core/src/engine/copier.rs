@@ -1,12 +1,39 @@
 //! Queues the copies between staging memory and device memory.
+//!
+//! A driver copy costs microseconds whatever its size. So many small ranges go to a kernel instead,
+//! which reads or writes the pinned block across the link itself.
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+
+use bytemuck::Zeroable;
 
 use crate::error::Result;
 use crate::gpu::{Gpu, Staging};
 use crate::plan::Extent;
-use crate::runtime::{RawCopy, RawStream, Way};
+use crate::runtime::table::{Row, Table};
+use crate::runtime::{RawCopy, RawFunction, RawStream, Shape, Way};
+use crate::util::{process, thread};
+
+/// From this size on, a driver copy is as fast as the kernel, and leaves the GPU's cores alone.
+const KERNEL_BELOW: usize = 1 << 20;
+
+/// The same where the two ends differ in alignment, so that the kernel's loads are narrow.
+const KERNEL_BELOW_MISALIGNED: usize = 16 << 10;
+
+/// A launch costs about as much as two copies.
+const FEW: usize = 3;
+
+/// Loading the kernel takes as long as about this many small copies.
+const WORTH_LOADING: usize = 2048;
+
+/// At 16 bytes each, one block's threads move a page at a time.
+const THREADS: u32 = 256;
+
+/// This many blocks have a MiB in flight, which fills the link.
+const BLOCKS: u32 = 256;
 
 /// Bytes that are contiguous both in a block of staging memory and on the device.
 #[derive(Clone, Copy, Debug)]
@@ -46,11 +73,37 @@ impl Segments {
 #[derive(Debug)]
 pub(super) struct Copier {
     gpu: Arc<Gpu>,
+    kernel: Arc<OnceLock<Option<RawFunction>>>,
+    /// Small copies that went to the driver for want of the kernel.
+    missed: AtomicUsize,
 }
 
 impl Copier {
     pub(super) fn new(gpu: &Arc<Gpu>) -> Self {
-        Self { gpu: Arc::clone(gpu) }
+        Self { gpu: Arc::clone(gpu), kernel: Arc::default(), missed: AtomicUsize::new(0) }
+    }
+
+    /// Loads the kernel now, and says whether there is one.
+    pub(super) fn load_kernel(&self) -> bool {
+        self.kernel.get_or_init(|| self.gpu.driver().copy_kernel()).is_some()
+    }
+
+    /// The kernel, for `count` copies. Loading may wait for every stream, so it is done on a thread
+    /// of its own, while the driver goes on with the copies.
+    fn kernel(&self, count: usize) -> Option<RawFunction> {
+        if let Some(kernel) = self.kernel.get() {
+            return *kernel;
+        }
+        let before = self.missed.fetch_add(count, Relaxed);
+        if before < WORTH_LOADING && before + count >= WORTH_LOADING {
+            let (gpu, kernel) = (Arc::clone(&self.gpu), Arc::clone(&self.kernel));
+            let load = move || {
+                gpu.driver().adopt_thread();
+                Ok(*kernel.get_or_init(|| gpu.driver().copy_kernel()))
+            };
+            let _ = thread::spawn("load", || _ = process::unless_exiting(load));
+        }
+        None
     }
 
     /// # Safety
@@ -62,12 +115,53 @@ impl Copier {
         block: &Staging,
         segments: &Segments,
     ) -> Result<()> {
-        segments.0.iter().try_for_each(|&Segment { staged_at, address, len }| {
-            let staged = block.address() + staged_at;
-            let (to, from) =
-                if way == Way::ToDevice { (address, staged) } else { (staged, address) };
+        let suits_kernel = |segment: &&Segment| {
+            let in_step = (segment.address ^ segment.staged_at).is_multiple_of(16);
+            segment.len < if in_step { KERNEL_BELOW } else { KERNEL_BELOW_MISALIGNED }
+        };
+        let small = segments.0.iter().filter(suits_kernel).count();
+        let kernel = block
+            .view()
+            .filter(|_| small >= FEW)
+            .and_then(|view| Some((view, self.kernel(small)?)));
+        for segment in
+            segments.0.iter().filter(|segment| kernel.is_none() || !suits_kernel(segment))
+        {
+            let (staged, len) = (block.address() + segment.staged_at, segment.len);
+            let (to, from) = if way == Way::ToDevice {
+                (segment.address, staged)
+            } else {
+                (staged, segment.address)
+            };
             // SAFETY: passed on from the caller.
-            unsafe { self.gpu.driver().copy(stream, RawCopy { way, to, from, len }) }
-        })
+            unsafe { self.gpu.driver().copy(stream, RawCopy { way, to, from, len }) }?;
+        }
+        let Some((view, kernel)) = kernel else { return Ok(()) };
+
+        let mut table = Table {
+            block: view as u64,
+            to_device: u64::from(way == Way::ToDevice),
+            ..Zeroable::zeroed()
+        };
+        let mut rest = segments.0.iter().filter(suits_kernel);
+        let launches = small.div_ceil(Table::ROWS);
+        for _ in 0..launches {
+            let (mut rows, mut longest) = (0, 0);
+            for (row, segment) in
+                table.rows.iter_mut().take(small.div_ceil(launches)).zip(&mut rest)
+            {
+                *row = Row {
+                    address: segment.address as u64,
+                    staged_at: segment.staged_at as u32,
+                    len: segment.len as u32,
+                };
+                (rows, longest) = (rows + 1, row.len.max(longest));
+            }
+            let depth = longest.div_ceil(16 * THREADS).min(BLOCKS.div_ceil(rows));
+            let shape = Shape { grid: [rows, depth, 1], block: [THREADS, 1, 1], shared_bytes: 0 };
+            // SAFETY: the kernel takes a table, and the caller vouches for the ranges in it.
+            unsafe { self.gpu.driver().launch(stream, kernel, shape, bytemuck::bytes_of(&table)) }?;
+        }
+        Ok(())
     }
 }

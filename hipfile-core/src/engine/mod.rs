@@ -157,6 +157,11 @@ impl Engine {
         self.ordered.prepare(self, view.size())
     }
 
+    /// Loads the copy kernel now, not once it has proved worth it. Says whether there is one.
+    pub fn load_copy_kernel(&self) -> bool {
+        self.copier.load_kernel()
+    }
+
     /// The device's default stream.
     pub fn default_stream(&self) -> &Arc<Stream> {
         &self.default_stream

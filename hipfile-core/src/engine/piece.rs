@@ -2,12 +2,18 @@
 #![allow(unsafe_code)]
 
 use super::transfer::Transfer;
-use crate::disk::Stopped;
+use crate::disk::{self, CachePolicy, Stopped};
 use crate::error::{Direction, Error};
 use crate::plan::Extent;
 use crate::request::Store;
 use crate::score::Backend;
 use crate::util::{racy, thread};
+
+/// With fewer separate reads than this, a piece is large reads, which need no deep queue.
+const MANY_RUNS: usize = 8;
+
+/// How many of a piece's reads are looked up in the page cache, to speak for all of them.
+const SAMPLES: usize = 4;
 
 /// Where a piece's bytes are in host memory.
 #[derive(Clone, Copy, Debug)]
@@ -42,7 +48,12 @@ pub(super) unsafe fn run(transfer: &Transfer, extents: &[Extent], host: Host) {
                 && host.address(a) + a.len as usize == host.address(b)
                 && transfer.wanted(a) == a.len as usize
         };
-        for neighbours in extents.chunk_by(joins) {
+        let mut runs: Vec<_> = extents.chunk_by(joins).collect();
+        if transfer.direction() == Direction::Read && runs.len() >= MANY_RUNS {
+            // SAFETY: passed on from the caller.
+            *moved += unsafe { read_cold_runs(transfer, &mut runs, host) };
+        }
+        for neighbours in runs {
             // SAFETY: passed on from the caller.
             *moved += unsafe { run_together(transfer, neighbours, host) };
         }
@@ -60,11 +71,48 @@ pub(super) unsafe fn run(transfer: &Transfer, extents: &[Extent], host: Host) {
     }
 }
 
+/// The bytes of neighbouring extents that still count.
+fn wanted(transfer: &Transfer, run: &[Extent]) -> usize {
+    let ([first, ..], [.., last]) = (run, run) else { return 0 };
+    (last.offset - first.offset) as usize + transfer.wanted(last)
+}
+
+/// If the disk must serve these runs, keeps many in flight, and takes those that were read off the
+/// list. Cached ones are faster by `pread`. Returns the bytes read.
+unsafe fn read_cold_runs(transfer: &Transfer, runs: &mut Vec<&[Extent]>, host: Host) -> usize {
+    let access = |run: &[Extent]| match &transfer.request.stores[run[0].store as usize] {
+        Store::File(access) if access.file.disk.allows_short_cuts() => Some(access),
+        _ => None,
+    };
+    let is_cached = |run: &&[Extent]| {
+        let range = run[0].offset..run[0].offset + u64::from(run[0].len);
+        access(run)
+            .is_none_or(|access| access.policy != CachePolicy::Bypass && access.is_cached(range))
+    };
+    let cached =
+        (0..SAMPLES).map(|sample| runs[sample * runs.len() / SAMPLES]).filter(is_cached).count();
+    if cached == SAMPLES {
+        return 0;
+    }
+    let lens: Vec<_> = runs.iter().map(|run| wanted(transfer, run)).collect();
+    let describe = |(run, len): (&&[Extent], &usize)| {
+        Some(access(run)?.scattered(run[0].offset, host.address(&run[0]), *len, cached == 0))
+    };
+    let Some(mut reads) = runs.iter().zip(&lens).map(describe).collect::<Option<Vec<_>>>() else {
+        return 0;
+    };
+    // SAFETY: as in `run_together`.
+    unsafe { disk::read_scattered(&mut reads) };
+    let mut undone = reads.iter().map(|read| !read.done);
+    runs.retain(|_| undone.next().unwrap_or(true));
+    reads.iter().zip(lens).filter(|(read, _)| read.done).map(|(_, len)| len).sum()
+}
+
 /// Moves neighbours in one call. Returns the bytes moved.
 unsafe fn run_together(transfer: &Transfer, extents: &[Extent], host: Host) -> usize {
-    let ([first, ..], [.., last]) = (extents, extents) else { return 0 };
-    let (address, direction) = (host.address(first), transfer.direction());
-    let len = (last.offset - first.offset) as usize + transfer.wanted(last);
+    let first = &extents[0];
+    let (address, len, direction) =
+        (host.address(first), wanted(transfer, extents), transfer.direction());
     let result = match &transfer.request.stores[first.store as usize] {
         _ if len == 0 => Ok(0),
         // SAFETY: staging memory is the caller's, and the request owns its buffers. A pinned one

@@ -10,6 +10,8 @@ use hip_sys::cuda::{
     self as sys, CUevent_flags_enum as EventFlag, CUpointer_attribute_enum as Attribute,
 };
 
+use parking_lot::Mutex;
+
 use super::types::*;
 use super::{Driver, Refusal, Runtime, check_index, code, device_name, unless};
 use crate::error::{self, Error, Result};
@@ -248,6 +250,24 @@ impl Driver for Cuda {
     unsafe fn elapsed_ms(&self, start: RawEvent, end: RawEvent) -> Result<f32> {
         let mut ms = 0.0;
         call!(self.cuEventElapsedTime(&mut ms, start.0 as _, end.0 as _)).map(|()| ms)
+    }
+
+    fn copy_kernel(&self) -> Option<RawFunction> {
+        /// Each context's kernel. Like the context, it is kept for the life of the process.
+        static LOADED: Mutex<Vec<(usize, Option<RawFunction>)>> = Mutex::new(Vec::new());
+        const PTX: &str = concat!(include_str!("../../kernels/copy.ptx"), "\0");
+        let mut loaded = LOADED.lock();
+        if let Some((_, kernel)) = loaded.iter().find(|(context, _)| *context == self.context) {
+            return *kernel;
+        }
+        // SAFETY: the image is our own, and its module is never unloaded.
+        let kernel = unsafe {
+            self.load_module(PTX.as_bytes())
+                .and_then(|module| self.function(module, c"hipfile_copy"))
+        };
+        let kernel = kernel.ok().flatten();
+        loaded.push((self.context, kernel));
+        kernel
     }
 
     unsafe fn load_module(&self, image: &[u8]) -> Result<RawModule> {

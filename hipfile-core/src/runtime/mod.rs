@@ -7,6 +7,7 @@
 mod cuda;
 mod hip;
 pub mod host;
+pub(crate) mod table;
 mod types;
 
 use std::ffi::{CStr, c_void};
@@ -130,6 +131,11 @@ pub trait Driver: fmt::Debug + Send + Sync {
     /// The time between two timed records that have been reached.
     unsafe fn elapsed_ms(&self, start: RawEvent, end: RawEvent) -> Result<f32>;
 
+    /// Loads the kernel that copies many small ranges, if this runtime has one. This may be slow,
+    /// and may wait for every stream.
+    fn copy_kernel(&self) -> Option<RawFunction> {
+        None
+    }
     /// Loads a whole, trusted image. One in text form ends with a zero byte.
     unsafe fn load_module(&self, image: &[u8]) -> Result<RawModule>;
     /// Unloads a module whose launches have ended. This may wait for every stream.

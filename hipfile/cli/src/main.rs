@@ -1,1 +1,83 @@
-fn main(){}
+//! The `hipfile` tool.
+
+mod bench;
+
+use std::io::{ErrorKind, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use hipfile::{Device, Runtime};
+
+/// Moves bytes between files and GPU memory
+#[derive(Parser)]
+#[command(name = "hipfile", version)]
+struct Cli {
+    /// The GPU's index. HIPFILE_RUNTIME=hip|cuda|host chooses the runtime
+    #[arg(long, global = true, default_value_t = 0, value_name = "INDEX")]
+    device: usize,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Measure the workloads beside this machine's own link and disk limits
+    Bench(bench::Args),
+}
+
+/// Opens the GPU, or the host device with a word to the user.
+fn open(index: usize) -> Result<Device> {
+    let device = Device::builder().index(index).allow_host(true).open()?;
+    if device.runtime() == Runtime::Host {
+        eprintln!("hipfile: no GPU in use; running on the host device");
+    }
+    Ok(device)
+}
+
+/// Writes to standard output. A reader that has left, as `head` does, is no error.
+fn print(text: &str) -> Result<()> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+/// Takes `4G`, `4GiB` and `512k` as powers of 1024, and `4GB` as powers of 1000.
+fn size(text: &str) -> Result<usize, String> {
+    let unit = text.trim().trim_start_matches(|letter: char| !letter.is_ascii_alphabetic());
+    let decimal = unit.len() == 2 && unit.ends_with(['b', 'B']);
+    let config =
+        if decimal { parse_size::Config::new() } else { parse_size::Config::new().with_binary() };
+    let bytes = config.parse_size(text.trim()).ok().and_then(|bytes| usize::try_from(bytes).ok());
+    bytes.ok_or_else(|| "expected a size such as 4G, 4GiB or 512k".into())
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let result = match cli.command {
+        Command::Bench(args) => bench::run(cli.device, &args),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("hipfile: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+#[test]
+fn sizes_are_taken_as_people_type_them() {
+    for (text, bytes) in [
+        ("4G", 4 << 30),
+        ("4GiB", 4 << 30),
+        ("512k", 512 << 10),
+        (" 1.5 m ", 3 << 19),
+        ("2MB", 2_000_000),
+        ("77", 77),
+    ] {
+        assert_eq!(size(text), Ok(bytes), "{text}");
+    }
+    assert!(size("lots").is_err() && size("-1").is_err() && size("").is_err());
+}

@@ -322,6 +322,10 @@ impl Driver for Host {
         Ok(((end - start).as_secs_f32() - (start - end).as_secs_f32()) * 1e3)
     }
 
+    fn copy_kernel(&self) -> Option<RawFunction> {
+        Some(RawFunction(module::copy_kernel as module::Kernel as usize))
+    }
+
     unsafe fn load_module(&self, image: &[u8]) -> Result<RawModule> {
         // SAFETY: the caller vouches for the image.
         let library = unsafe { module::load(image) }?;

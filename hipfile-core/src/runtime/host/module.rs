@@ -12,6 +12,8 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::error::{self, Result};
 use crate::runtime::Shape;
+use crate::runtime::table::Table;
+use crate::util::racy;
 
 /// Called once for a launch, with its packed arguments. It loops over the grid itself.
 pub(super) type Kernel = unsafe extern "C" fn(*const Shape, *const c_void);
@@ -40,4 +42,17 @@ pub(super) unsafe fn load(image: &[u8]) -> Result<Library> {
 pub(super) fn kernel(library: &Library, name: &CStr) -> Option<Kernel> {
     // SAFETY: the pointer is only called by a launch, whose caller vouches for its type.
     unsafe { library.get::<Kernel>(name) }.ok().map(|symbol| *symbol)
+}
+
+/// Does what `kernels/copy.c` does on a GPU.
+pub(super) unsafe extern "C" fn copy_kernel(shape: *const Shape, arguments: *const c_void) {
+    // SAFETY: a launch passes its shape, and an aligned copy of its arguments.
+    let (shape, table) = unsafe { (&*shape, &*arguments.cast::<Table>()) };
+    for row in table.rows.iter().take(shape.grid[0] as usize) {
+        let (device, staged) =
+            (row.address as usize, table.block as usize + row.staged_at as usize);
+        let (to, from) = if table.to_device != 0 { (device, staged) } else { (staged, device) };
+        // SAFETY: whoever launched this keeps both ranges until it has run.
+        unsafe { racy::copy(to, from, row.len as usize) };
+    }
 }

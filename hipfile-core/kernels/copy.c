@@ -1,0 +1,48 @@
+/* Copies many small ranges between pinned memory and device memory in one launch.
+ * `cargo xtask kernels` turns this into copy.ptx. src/runtime/table.rs has the same layout. */
+
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef u32 wide __attribute__((ext_vector_type(4)));
+
+#define GLOBAL __attribute__((address_space(1)))
+
+struct table {
+    u64 block;
+    u64 to_device;
+    struct {
+        u64 address;
+        u32 staged_at;
+        u32 len;
+    } rows[255];
+};
+
+/* Copies the units of `type` from byte `done` on, and moves `done` past them. */
+#define COPY_AS(type, count)                                                     \
+    for (u32 unit = first; unit < (count); unit += step)                         \
+        ((GLOBAL type *)(to + done))[unit] = ((GLOBAL type *)(from + done))[unit]; \
+    done += (count) * sizeof(type);
+
+/* The grid's x picks the row, and the threads of its y share that row. */
+void __attribute__((nvptx_kernel)) hipfile_copy(const struct table table) {
+    u32 row = __nvvm_read_ptx_sreg_ctaid_x(), threads = __nvvm_read_ptx_sreg_ntid_x();
+    u32 first = __nvvm_read_ptx_sreg_ctaid_y() * threads + __nvvm_read_ptx_sreg_tid_x();
+    u32 step = __nvvm_read_ptx_sreg_nctaid_y() * threads;
+
+    u64 staged = table.block + table.rows[row].staged_at, device = table.rows[row].address;
+    u64 to = table.to_device ? device : staged, from = table.to_device ? staged : device;
+    u32 len = table.rows[row].len, done = 0;
+
+    u32 width = (to ^ from) % 16 == 0 ? 16 : (to ^ from) % 4 == 0 ? 4 : 1;
+    u32 head = -(u32)to & (width - 1);
+    head = head < len ? head : len;
+    u32 units = (len - head) / width;
+    COPY_AS(char, head)
+    if (width == 16) {
+        COPY_AS(wide, units)
+    } else if (width == 4) {
+        COPY_AS(u32, units)
+    }
+    u32 tail = len - done;
+    COPY_AS(char, tail)
+}

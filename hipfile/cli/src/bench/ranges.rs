@@ -1,0 +1,116 @@
+//! Batches of equal blocks, from shuffled places in the file to shuffled places on the device.
+
+use anyhow::Result;
+use hipfile::ReadBatch;
+use hipfile::internals::engine;
+
+use super::data::{cpus, in_parallel, shuffled};
+use super::report::Row;
+use super::report::Target::{AtLeast, AtMost};
+use super::{Bench, gigabytes, limits, medians, time};
+
+const PAGE: usize = 4096;
+const KV_BLOCK: usize = 144 << 10;
+
+/// Which block of the file goes to which block of the buffer.
+struct Scatter {
+    block: usize,
+    sources: Vec<usize>,
+    targets: Vec<usize>,
+}
+
+impl Bench<'_> {
+    /// `count` is for the default size, and is scaled to the one in use.
+    fn scatter(&self, block: usize, count: usize) -> Scatter {
+        let count = (count * (self.size >> 20) / 4096).max(1);
+        let places = |seed| shuffled(self.size / block, seed)[..count].to_vec();
+        Scatter { block, sources: places(2), targets: places(3) }
+    }
+
+    /// The seconds to build the batch and run it.
+    fn read(&self, Scatter { block, sources, targets }: &Scatter) -> Result<f64> {
+        self.buffer.fill(0)?;
+        time(|| {
+            let mut batch = ReadBatch::new(&self.gpu);
+            for (source, target) in sources.iter().zip(targets) {
+                batch.read_exact_at(
+                    &self.file,
+                    self.buffer.slice(target * block..(target + 1) * block)?,
+                    (source * block) as u64,
+                );
+            }
+            batch.run()?.total()
+        })
+    }
+
+    fn check(&self, Scatter { block, sources, targets }: &Scatter) -> Result<()> {
+        let found = self.buffer.to_vec()?;
+        let check = |(): &mut (), index: usize| {
+            self.data
+                .check_bytes(sources[index] * block, &found[targets[index] * block..][..*block])
+        };
+        in_parallel(cpus(), sources.len(), || Ok(()), check)
+    }
+
+    pub(super) fn cached_ranges(&self) -> Result<Vec<Row>> {
+        engine(&self.gpu).load_copy_kernel();
+        let blocks = self.scatter(KV_BLOCK, 23_829);
+        let block_bytes = gigabytes(blocks.sources.len() * KV_BLOCK);
+        let [rate, link] = medians(self.cached_rounds(), || {
+            Ok([block_bytes / self.read(&blocks)?, self.link.rate()?])
+        })?;
+        self.check(&blocks)?;
+
+        let (pages, tenth) = (self.scatter(PAGE, 262_144), self.scatter(PAGE, 26_214));
+        let [few, preads, many] = medians(self.cached_rounds(), || {
+            Ok([
+                self.read(&tenth)?,
+                limits::page_reads(self.data.path(), &pages.sources, None)?,
+                self.read(&pages)?,
+            ])
+        })?;
+        self.check(&pages)?;
+        let count = pages.sources.len();
+        let thousands = count as f64 / 1e3;
+        Ok(vec![
+            Row::new(
+                "blocks",
+                format!("{} cached, shuffled blocks of 144 KiB", blocks.sources.len()),
+                rate,
+                "GB/s",
+            )
+            .against("link", link, AtLeast(0.8))
+            .peers(2.5),
+            Row::new(
+                "pages",
+                format!("{count} cached, random 4 KiB ranges"),
+                thousands / many,
+                "k/s",
+            )
+            .against("pread on every CPU, no GPU", thousands / preads, AtLeast(0.7))
+            .peers(25.0),
+            Row::new("scaling", "The time of that batch", many * 1e3, "ms").against(
+                "a tenth of the entries",
+                few * 1e3,
+                AtMost(11.0),
+            ),
+        ])
+    }
+
+    pub(super) fn cold_ranges(&self) -> Result<Vec<Row>> {
+        engine(&self.gpu).load_copy_kernel();
+        let pages = self.scatter(PAGE, 65_536);
+        let disk = |threads| limits::page_reads(self.data.path(), &pages.sources, Some(threads));
+        let seconds = medians(self.rounds, || {
+            self.data.evict()?;
+            Ok([disk(64)?, disk(256)?, self.read(&pages)?])
+        })?;
+        self.check(&pages)?;
+        let [some, many, ours] = seconds.map(|seconds| pages.sources.len() as f64 / 1e3 / seconds);
+        Ok(vec![Row::new("cold_pages", "Cold random 4 KiB ranges", ours, "k/s").against(
+            "disk",
+            some.max(many),
+            AtLeast(0.9),
+        )])
+    }
+}

@@ -1,0 +1,130 @@
+//! Saving tensors as a file that is whole or absent.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
+use std::io::Write;
+use std::path::Path;
+
+use atomic_write_file::AtomicWriteFile;
+use hipfile_core::error;
+use hipfile_core::memory::View;
+use safetensors::tensor::{Metadata, TensorInfo};
+
+use super::Dtype;
+use super::header::{MAX_HEADER, PREFIX};
+use crate::{Device, DeviceSlice, Error, RegisteredFile, Result, Source, WriteBatch};
+
+/// The header is padded with spaces to this, so that the data can be moved with direct I/O.
+const DATA_ALIGN: usize = 4096;
+
+/// Tensors to be saved together, from device or pinned memory.
+#[derive(Debug)]
+pub struct Checkpoint<'a> {
+    device: Device,
+    tensors: BTreeMap<String, (Dtype, Vec<usize>, View<'a>)>,
+    metadata: HashMap<String, String>,
+}
+
+impl<'a> Checkpoint<'a> {
+    /// An empty checkpoint for `device`'s buffers.
+    pub fn new(device: &Device) -> Self {
+        Self { device: device.clone(), tensors: BTreeMap::new(), metadata: HashMap::new() }
+    }
+
+    /// Adds a tensor, whose bytes are in row-major order.
+    ///
+    /// # Errors
+    /// The name is taken, or the data's size is not that of the shape and type.
+    pub fn add(
+        &mut self,
+        name: impl Into<String>,
+        dtype: Dtype,
+        shape: &[usize],
+        data: impl Source<'a>,
+    ) -> Result<()> {
+        let (name, view) = (name.into(), data.into_view());
+        if name == "__metadata__" || self.tensors.contains_key(&name) {
+            return Err(error::invalid("tensor name", format!("{name:?} is taken")));
+        }
+        let bits = shape.iter().try_fold(dtype.bits(), |bits, side| bits.checked_mul(*side));
+        if bits != view.size().checked_mul(8) {
+            return Err(error::invalid(
+                "tensor",
+                format!("{name:?} has {} bytes, which is not {shape:?} of {dtype}", view.size()),
+            ));
+        }
+        self.tensors.insert(name, (dtype, shape.to_vec(), view));
+        Ok(())
+    }
+
+    /// Sets an entry of the file's `__metadata__`.
+    pub fn set_metadata(&mut self, key: impl Into<String>, value: impl Into<String>) {
+        self.metadata.insert(key.into(), value.into());
+    }
+
+    /// The file's first bytes, and each tensor with its place after them.
+    fn layout(&self) -> Result<(Vec<u8>, Vec<(usize, View<'a>)>)> {
+        // The widest types go first, which leaves every tensor aligned for its own.
+        let mut order: Vec<_> = self.tensors.iter().collect();
+        order.sort_by_key(|(_, (dtype, ..))| Reverse(dtype.bits()));
+        let (mut end, mut infos, mut places) = (0, Vec::new(), Vec::new());
+        for (name, (dtype, shape, view)) in order {
+            infos.push((
+                name.clone(),
+                TensorInfo {
+                    dtype: dtype.0,
+                    shape: shape.clone(),
+                    data_offsets: (end, end + view.size()),
+                },
+            ));
+            places.push((end, *view));
+            end += view.size();
+        }
+        let refuse = |reason: String| error::invalid("checkpoint", reason);
+        let metadata = Some(self.metadata.clone()).filter(|metadata| !metadata.is_empty());
+        let header = Metadata::new(metadata, infos).map_err(|cause| refuse(cause.to_string()))?;
+        let mut json = serde_json::to_vec(&header).map_err(|cause| refuse(cause.to_string()))?;
+        json.resize(
+            (PREFIX as usize + json.len()).next_multiple_of(DATA_ALIGN) - PREFIX as usize,
+            b' ',
+        );
+        if json.len() as u64 > MAX_HEADER {
+            return Err(refuse(format!(
+                "its header has {} bytes, past the format's limit of 100 MB",
+                json.len()
+            )));
+        }
+        Ok(([&(json.len() as u64).to_le_bytes()[..], &json].concat(), places))
+    }
+
+    /// Writes the file, syncs it, and only then puts it in the place of whatever `path` names.
+    /// After a crash, a kill or an error, the old file is whole. This waits for earlier work on the
+    /// tensors, and needs room for both files.
+    ///
+    /// # Errors
+    /// The folder cannot be written to, or the disk is full or failed.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        let save = || {
+            let (header, places) = self.layout()?;
+            if path.exists() {
+                // Found now, and not after all has been written: a folder or a device in the way.
+                RegisteredFile::open(path).map(drop).or_else(|error| match error.root_cause() {
+                    cause @ Error::NotAFile { .. } => Err(cause.clone()),
+                    _ => Ok(()),
+                })?;
+            }
+            let mut draft = AtomicWriteFile::open(path)
+                .map_err(|cause| error::os("creating a temporary file", cause))?;
+            draft.write_all(&header).map_err(|cause| error::os("write", cause))?;
+            let (file, mut batch) =
+                (RegisteredFile::duplicate(draft.as_file())?, WriteBatch::new(&self.device));
+            for (place, view) in places {
+                batch.write_at(&file, DeviceSlice::<u8>::new(view), (header.len() + place) as u64);
+            }
+            batch.run()?.total().map_err(|error| error.root_cause().clone())?;
+            draft.commit().map_err(|cause| error::os("syncing and renaming", cause))
+        };
+        save().map_err(|cause| error::file("save", path, cause))
+    }
+}

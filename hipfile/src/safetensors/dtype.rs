@@ -1,0 +1,50 @@
+//! Element types. The `safetensors` crate's own enum stays out of our API, so that we can follow it.
+
+use std::fmt;
+use std::str::FromStr;
+
+use hipfile_core::error;
+
+use crate::{Error, Result};
+
+/// A tensor's element type. Those with no constant here, such as `F4`, parse from their names.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Dtype(pub(super) safetensors::Dtype);
+
+macro_rules! constants {
+    ($($name:ident)*) => {$(
+        #[doc = concat!("The format's `", stringify!($name), "`.")]
+        pub const $name: Self = Self(safetensors::Dtype::$name);
+    )*};
+}
+
+impl Dtype {
+    constants!(BOOL U8 I8 U16 I16 U32 I32 U64 I64 F8_E4M3 F8_E5M2 F16 BF16 F32 F64);
+
+    /// The size of an element in bits, which can be under 8.
+    pub fn bits(self) -> usize {
+        self.0.bitsize()
+    }
+}
+
+/// Its name in the format.
+impl fmt::Display for Dtype {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0.to_string())
+    }
+}
+
+impl fmt::Debug for Dtype {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl FromStr for Dtype {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let unknown = |_| error::invalid("dtype", format!("safetensors has none named {name:?}"));
+        serde_json::from_value(name.trim().to_ascii_uppercase().into()).map(Self).map_err(unknown)
+    }
+}

@@ -1,0 +1,31 @@
+//! Loading and saving models in the safetensors format. Needs the `safetensors` feature.
+//!
+//! ```
+//! use hipfile::safetensors::{Checkpoint, Dtype, LoadOptions, Model};
+//!
+//! # let folder = tempfile::tempdir()?;
+//! # let path = folder.path().join("model.safetensors");
+//! let gpu = hipfile::Device::auto()?;
+//! let weight = gpu.alloc_from(&[1.0f32, 2.0, 3.0, 4.0])?;
+//! let mut checkpoint = Checkpoint::new(&gpu);
+//! checkpoint.add("weight", Dtype::F32, &[2, 2], &weight)?;
+//! checkpoint.save(&path)?;
+//!
+//! // The second of two ranks takes the second column.
+//! let options = LoadOptions::new().split(1, 2, |_| Some(1));
+//! let tensors = Model::open(&path)?.load_with(&gpu, &options)?;
+//! assert_eq!(tensors["weight"].shape(), [2, 1]);
+//! assert_eq!(tensors["weight"].data().cast::<f32>()?.to_vec()?, [2.0, 4.0]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod checkpoint;
+mod dtype;
+mod header;
+mod load;
+mod model;
+
+pub use self::checkpoint::Checkpoint;
+pub use self::dtype::Dtype;
+pub use self::load::{LoadOptions, Tensor};
+pub use self::model::{Model, TensorInfo};

@@ -1,0 +1,267 @@
+//! Batches and strided reads.
+
+use std::fs;
+
+use hipfile::{BatchResults, CachePolicy, Error, ReadBatch, RegisteredFile, WriteBatch};
+
+use crate::support::*;
+
+cases![
+    scattered_ranges_arrive_with_and_without_the_copy_kernel,
+    cold_small_ranges_arrive,
+    a_batch_spans_files_buffers_and_kinds_of_memory,
+    one_bad_entry_fails_alone,
+    overlapping_destinations_are_refused_with_both_named,
+    neighbours_are_merged_into_few_calls,
+    strided_reads_gather_columns,
+    batches_on_different_bytes_of_one_buffer_do_not_wait_for_each_other,
+];
+
+macro_rules! run {
+    ($fx:expr, $way:expr, $batch:expr) => {
+        match $way {
+            Way::Blocking => $batch.run(),
+            Way::Background => $batch.run_background().and_then(hipfile::Completion::wait),
+            Way::Ordered => $batch.run_async(&$fx.stream).and_then(|batch| {
+                let (results, reported) = (batch.wait()?, $fx.stream.synchronize());
+                assert_eq!(results.total().is_ok(), reported.is_ok());
+                Ok(results)
+            }),
+        }
+    };
+}
+
+pub(crate) use run;
+
+/// Ranges of `len` bytes or a few fewer: a file offset, a buffer offset and a length for each.
+fn scatter(len: usize, count: usize, ragged: bool) -> Vec<(usize, usize, usize)> {
+    let mut random = Random(len as u64);
+    let places = random.shuffled(2 * count).into_iter().zip(random.shuffled(2 * count)).take(count);
+    let range = |(from, to): (usize, usize)| {
+        let [a, b, short] =
+            [(); 3].map(|()| if ragged { random.below(len.min(40) / 3 + 1) } else { 0 });
+        (from * len + a, to * len + b, len - a.max(b) - short)
+    };
+    places.map(range).collect()
+}
+
+fn read_scattered(
+    fx: &Fixture,
+    way: Way,
+    file: &RegisteredFile,
+    data: &[u8],
+    ranges: &[(usize, usize, usize)],
+) -> Outcome {
+    let (buffer, mut expected, mut batch) =
+        (fx.buffer(data.len())?, vec![UNTOUCHED; data.len()], ReadBatch::new(&fx.gpu));
+    for &(offset, at, len) in ranges {
+        batch.read_exact_at(file, buffer.slice(at..at + len)?, offset as u64);
+        expected[at..at + len].copy_from_slice(&data[offset..offset + len]);
+    }
+    let results: BatchResults = run!(fx, way, batch)?;
+    assert!(results.iter().map(Result::ok).eq(ranges.iter().map(|range| Some(range.2))));
+    assert_same(&buffer.to_vec()?, &expected);
+    Ok(())
+}
+
+fn scattered_ranges_arrive_with_and_without_the_copy_kernel(fx: &Fixture) -> Outcome {
+    let shapes = [
+        (7, 2000, true),
+        (512, 1500, false),
+        (4096, 700, true),
+        (4096, 700, false),
+        (144 * KIB, 30, false),
+        (100_000, 30, true),
+    ];
+    for (round, (len, count, ragged)) in [(4096, 50, true)].into_iter().chain(shapes).enumerate() {
+        if round == 1 {
+            assert!(fx.engine().load_copy_kernel() || fx.gpu.runtime() == hipfile::Runtime::Hip);
+        }
+        let (data, ranges) = (pattern(len, 2 * len * count), scatter(len, count, ragged));
+        let ((source, _), buffer) = (fx.file_with(&data)?, fx.gpu.alloc_from(&data)?);
+        for way in WAYS {
+            read_scattered(fx, way, &source, &data, &ranges)?;
+
+            let mut expected = vec![UNTOUCHED; data.len()];
+            let ((target, path), mut batch) = (fx.file_with(&expected)?, WriteBatch::new(&fx.gpu));
+            for &(offset, at, len) in &ranges {
+                batch.write_at(&target, buffer.slice(at..at + len)?, offset as u64);
+                expected[offset..offset + len].copy_from_slice(&data[at..at + len]);
+            }
+            run!(fx, way, batch)?.total()?;
+            assert_same(&fs::read(path)?, &expected);
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn cold_small_ranges_arrive(fx: &Fixture) -> Outcome {
+    let data = pattern(1, 2 * 4096 * 1500);
+    let (file, path) = fx.file_with(&data)?;
+    for (way, policy) in
+        WAYS.into_iter().zip([CachePolicy::Auto, CachePolicy::Use, CachePolicy::Bypass])
+    {
+        for ragged in [false, true] {
+            evict(&path)?;
+            read_scattered(
+                fx,
+                way,
+                &file.with_cache_policy(policy),
+                &data,
+                &scatter(4096, 1500, ragged),
+            )?;
+        }
+    }
+    Ok(())
+}
+
+fn a_batch_spans_files_buffers_and_kinds_of_memory(fx: &Fixture) -> Outcome {
+    let lens = [0, 1, 5000, 3 * MIB + 1];
+    let files = lens.map(|len| fx.file_with(&pattern(len, len)).unwrap().0);
+    for way in WAYS {
+        let buffers = lens.map(|len| fx.buffer(len + 10).unwrap());
+        let (mut pinned, mut batch) = (fx.gpu.alloc_pinned::<u8>(200)?, ReadBatch::new(&fx.gpu));
+        files.iter().zip(&buffers).for_each(|(file, buffer)| _ = batch.read_at(file, buffer, 0));
+        let both = pinned.slice_mut(..)?;
+        batch.read_exact_at(&files[2], both.slice(..100)?, 0);
+        assert_eq!(batch.read_exact_at(&files[3], both.slice(100..)?, 0), 5);
+        assert_eq!(
+            run!(fx, way, batch)?.iter().collect::<Result<Vec<_>, _>>()?,
+            [&lens[..], &[100, 100]].concat()
+        );
+        for (len, buffer) in lens.into_iter().zip(&buffers) {
+            assert_same(&buffer.to_vec()?, &[pattern(len, len), vec![UNTOUCHED; 10]].concat());
+        }
+        assert_same(pinned.as_slice()?, &[pattern(lens[2], 100), pattern(lens[3], 100)].concat());
+        assert_eq!(run!(fx, way, ReadBatch::new(&fx.gpu))?.total()?, 0);
+    }
+    Ok(())
+}
+
+fn one_bad_entry_fails_alone(fx: &Fixture) -> Outcome {
+    let data = pattern(2, 10_000);
+    let (file, path) = fx.file_on(SlowDisk::failing_at(3500, libc::EIO), &data)?;
+    let (write_only, theirs) = (
+        RegisteredFile::from_fd(fs::File::options().write(true).open(path)?)?,
+        fx.other_device(|_| {})?.alloc::<u8>(1)?,
+    );
+    for way in WAYS {
+        let (buffer, mut batch) = (fx.buffer(13_000)?, ReadBatch::new(&fx.gpu));
+        let part = |index: usize| buffer.slice(index * 1000..(index + 1) * 1000).unwrap();
+        // These are neighbours, so they start out as one system call.
+        (0..11).for_each(|index| _ = batch.read_exact_at(&file, part(index), index as u64 * 1000));
+        batch.read_at(&write_only, part(11), 0);
+        batch.read_at(&file, part(12), u64::MAX);
+        batch.read_at(&file, &theirs, 0);
+        let (results, found) = (run!(fx, way, batch)?, buffer.to_vec()?);
+        let result = |index| results.get(index).unwrap();
+        assert_eq!(assert_fails!(result(3), Error::Os { .. }, "at offset 3000").bytes_done(), 500);
+        assert_fails!(result(10), Error::UnexpectedEof);
+        assert_fails!(result(11), Error::WriteOnly);
+        assert_fails!(result(12), Error::OffsetOverflow);
+        assert_fails!(result(13), Error::DeviceMismatch(_));
+        assert!(results.get(14).is_none() && results.iter().filter(Result::is_ok).count() == 9);
+        assert_same(&found[..3500], &data[..3500]);
+        assert_same(&found[4000..], &[&data[4000..], &[UNTOUCHED; 3000]].concat());
+    }
+    Ok(())
+}
+
+fn overlapping_destinations_are_refused_with_both_named(fx: &Fixture) -> Outcome {
+    let ((file, path), buffer) = (fx.file_with(&[1; 100])?, fx.buffer(100)?);
+    let opened_again = open(&path, 0)?;
+    for way in WAYS {
+        let (mut reads, mut writes) = (ReadBatch::new(&fx.gpu), WriteBatch::new(&fx.gpu));
+        for (file, range) in [
+            (&file, 50..60),
+            (&file, 0..10),
+            (&file, 10..20),
+            (&file, 55..55),
+            (&opened_again, 41..51),
+        ] {
+            reads.read_at(file, buffer.slice(range.clone())?, 0);
+            writes.write_at(file, buffer.slice(..range.len())?, range.start as u64);
+        }
+        assert_fails!(
+            run!(fx, way, reads),
+            Error::Overlap { first: 0, second: 4, .. },
+            "entries 0 and 4"
+        );
+        assert_fails!(run!(fx, way, writes), Error::Overlap { first: 0, second: 4, .. });
+    }
+    assert_eq!((fs::read(path)?, buffer.to_vec()?), (vec![1; 100], vec![UNTOUCHED; 100]));
+    Ok(())
+}
+
+fn neighbours_are_merged_into_few_calls(fx: &Fixture) -> Outcome {
+    let (disk, data) = (SlowDisk::stalled(), pattern(3, 4000 * 100));
+    disk.resume();
+    let ranges: Vec<_> = Random(1)
+        .shuffled(4000)
+        .into_iter()
+        .enumerate()
+        .map(|(to, from)| (from * 100, to * 100, 100))
+        .collect();
+    read_scattered(fx, Way::Blocking, &fx.file_on(disk.clone(), &data)?.0, &data, &ranges)?;
+    assert!(disk.calls.load(std::sync::atomic::Ordering::SeqCst) <= 40);
+    Ok(())
+}
+
+fn strided_reads_gather_columns(fx: &Fixture) -> Outcome {
+    let data = pattern(4, 4 * MIB);
+    let (file, _) = fx.file_with(&data)?;
+    for (way, (row, pitch, rows)) in WAYS.into_iter().flat_map(|way| {
+        [(3, 10, 5000), (4096, 8192, 500), (100_001, 400_000, 10), (64, 64, 7)]
+            .map(|shape| (way, shape))
+    }) {
+        let (buffer, mut batch) = (fx.buffer(row * rows)?, ReadBatch::new(&fx.gpu));
+        batch.read_strided_at(&file, &buffer, 5, row, pitch as u64);
+        assert_eq!(run!(fx, way, batch)?.total()?, row * rows);
+        assert_same(
+            &buffer.to_vec()?,
+            &data[5..]
+                .chunks(pitch)
+                .take(rows)
+                .flat_map(|line| &line[..row])
+                .copied()
+                .collect::<Vec<_>>(),
+        );
+    }
+    let buffer = fx.buffer(30)?;
+    assert_eq!(
+        assert_fails!(
+            file.read_strided_at(&buffer, data.len() as u64 - 104, 10, 100),
+            Error::UnexpectedEof
+        )
+        .bytes_done(),
+        14
+    );
+    for (row, pitch) in [(7, 100), (10, 9), (0, 10)] {
+        assert_fails!(
+            file.read_strided_at(&buffer, 0, row, pitch),
+            Error::Invalid { .. },
+            "stride"
+        );
+    }
+    assert_fails!(file.read_strided_at(&buffer, 0, 10, u64::MAX), Error::OffsetOverflow);
+    Ok(())
+}
+
+fn batches_on_different_bytes_of_one_buffer_do_not_wait_for_each_other(fx: &Fixture) -> Outcome {
+    let (gpu, disk) = (fx.other_device(|config| config.workers = Some(4))?, SlowDisk::stalled());
+    let ((slow, _), (quick, _), buffer) =
+        (fx.file_on(disk.clone(), &[1; 10])?, fx.file_with(&[2; 10])?, gpu.alloc::<u8>(4)?);
+    let interleaved = |file, first: usize| {
+        let mut batch = ReadBatch::new(&gpu);
+        [first, first + 2]
+            .into_iter()
+            .for_each(|at| _ = batch.read_at(file, buffer.slice(at..=at).unwrap(), 0));
+        batch.run_background()
+    };
+    let stalled = interleaved(&slow, 0)?;
+    interleaved(&quick, 1)?.wait()?.total()?;
+    disk.resume();
+    stalled.wait()?.total()?;
+    assert_eq!(buffer.to_vec()?, [1, 2, 1, 2]);
+    Ok(())
+}

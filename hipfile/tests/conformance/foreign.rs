@@ -1,0 +1,109 @@
+//! Other libraries' memory, streams and events. The bare driver plays the other library.
+#![allow(unsafe_code)]
+
+use hipfile::internals::core::runtime::{EventKind, RawCopy, RawStream, Way as CopyWay};
+use hipfile::{Error, Runtime};
+
+use crate::support::*;
+
+cases![
+    borrowed_objects_work_and_stay_their_owners,
+    bad_pointers_and_handles_are_refused,
+    our_objects_can_be_lent,
+    the_callers_current_context_is_left_as_it_was
+];
+
+fn borrowed_objects_work_and_stay_their_owners(fx: &Fixture) -> Outcome {
+    let (theirs, data) = (fx.engine().gpu().driver(), pattern(1, MIB));
+    let ((file, _), mut found) = (fx.file_with(&data)?, vec![0u8; MIB]);
+    let (address, raw_stream, raw_event) = (
+        theirs.alloc(MIB + 8)?,
+        theirs.create_stream(false)?,
+        theirs.create_event(EventKind::default())?,
+    );
+    // SAFETY: the three outlive their borrows, and are freed once the work on them has ended.
+    unsafe {
+        let buffer = fx.gpu.borrow_buffer((address + 8) as *mut u64, MIB / 8)?;
+        let (stream, event) =
+            (fx.gpu.borrow_stream(raw_stream.0 as _)?, fx.gpu.borrow_event(raw_event.0 as _)?);
+        theirs.fill(raw_stream, address, [9; 4], MIB + 8)?;
+        file.read_exact_at_async(&buffer, 0, &stream)?;
+        event.record(&stream)?;
+        drop((buffer, stream, event));
+
+        theirs.synchronize_event(raw_event)?;
+        fx.engine().gpu().flush_reaper();
+        theirs.copy(
+            raw_stream,
+            RawCopy {
+                way: CopyWay::ToHost,
+                to: found.as_mut_ptr() as usize,
+                from: address + 8,
+                len: MIB,
+            },
+        )?;
+        theirs.synchronize_stream(raw_stream)?;
+        theirs
+            .destroy_event(raw_event)
+            .and(theirs.destroy_stream(raw_stream))
+            .and(theirs.free(address))?;
+    }
+    assert_same(&found, &data);
+    Ok(())
+}
+
+fn bad_pointers_and_handles_are_refused(fx: &Fixture) -> Outcome {
+    let (buffer, mut pageable) = (fx.gpu.alloc::<u32>(1024)?, [0u32; 4]);
+    // SAFETY: each is refused, or is the default stream.
+    unsafe {
+        assert_fails!(
+            fx.gpu.borrow_buffer(pageable.as_mut_ptr(), 4),
+            Error::Invalid { .. },
+            "not device memory"
+        );
+        assert_fails!(fx.gpu.borrow_buffer(std::ptr::null_mut::<u32>(), 4), Error::Invalid { .. });
+        assert_fails!(
+            fx.gpu.borrow_buffer(buffer.as_ptr(), 1 << 30),
+            Error::Invalid { .. },
+            "allocation ends"
+        );
+        assert_fails!(
+            fx.gpu.borrow_buffer(buffer.as_ptr().wrapping_byte_add(1), 1),
+            Error::Invalid { .. },
+            "aligned"
+        );
+        assert_fails!(fx.gpu.borrow_stream(2 as _), Error::Invalid { .. }, "per-thread");
+        assert_fails!(fx.gpu.borrow_event(std::ptr::null_mut()), Error::Invalid { .. });
+        assert!(fx.gpu.borrow_stream(std::ptr::null_mut())?.as_raw().is_null());
+    }
+    Ok(())
+}
+
+fn our_objects_can_be_lent(fx: &Fixture) -> Outcome {
+    let ((file, path), buffer) = (fx.file_with(&[])?, fx.buffer(4096)?);
+    // SAFETY: the stream and the buffer outlive the fill, which the write is ordered behind.
+    unsafe {
+        fx.engine().gpu().driver().fill(
+            RawStream(fx.stream.as_raw() as usize),
+            buffer.as_ptr() as usize,
+            [4; 4],
+            4096,
+        )
+    }?;
+    Way::Ordered.write(fx, &file, &buffer, 0)?;
+    assert_eq!(std::fs::read(path)?, [4; 4096]);
+    assert!(fx.gpu.event()?.as_raw().is_some());
+    Ok(())
+}
+
+fn the_callers_current_context_is_left_as_it_was(fx: &Fixture) -> Outcome {
+    skip_unless(fx.gpu.runtime() == Runtime::Cuda, "only CUDA has contexts")?;
+    let ((file, _), mut current) = (fx.file_with(&pattern(2, MIB))?, std::ptr::null_mut());
+    WAYS.into_iter().try_for_each(|way| {
+        anyhow::Ok(assert_eq!(way.read(fx, &file, &fx.buffer(MIB)?, 0)?, MIB))
+    })?;
+    // SAFETY: the output is a live pointer.
+    unsafe { hip_sys::cuda::load()?.cuCtxGetCurrent(&mut current) }?;
+    assert!(current.is_null());
+    Ok(())
+}

@@ -1,0 +1,130 @@
+//! Modules and launches.
+#![allow(unsafe_code)]
+
+use hipfile::{ByValue, Error, Launch};
+
+use crate::kernels;
+use crate::support::*;
+
+cases![
+    typed_and_packed_arguments_reach_the_kernel,
+    transfers_and_kernels_keep_stream_order,
+    a_launch_keeps_its_buffers_and_module,
+    five_hundred_and_twelve_threads_load_launch_and_check,
+    bad_images_names_and_launches_are_errors,
+];
+
+fn typed_and_packed_arguments_reach_the_kernel(fx: &Fixture) -> Outcome {
+    fx.kernels()?;
+    let (values, launch) =
+        (fx.gpu.alloc_from(&[1u32, 2, 3])?, Launch::new_3d([2, 1, 1], [32, 1, 1]).shared_bytes(16));
+    let packed = [1, values.as_ptr() as u64, 2, 3];
+    // SAFETY: the image is our own, and each launch has the kernel's parameters.
+    unsafe {
+        let affine = fx
+            .gpu
+            .load_module_file(fx.path_with(&kernels::image(&fx.gpu)?)?)?
+            .function("affine")?;
+        affine.launch(&fx.stream, launch, (5u8, values.slice(1..)?, 10u32, 2usize))?;
+        affine.launch_packed(
+            &fx.stream,
+            launch,
+            bytemuck::bytes_of(&packed),
+            &[values.as_bytes()],
+        )?;
+        affine.launch(&fx.stream, launch, (0u8, &values, ByValue([3u32]), 1u64))?;
+    }
+    assert_eq!(values.to_vec()?, [9, 51, 71]);
+    Ok(())
+}
+
+fn transfers_and_kernels_keep_stream_order(fx: &Fixture) -> Outcome {
+    const LEN: usize = 1 << 16;
+    const ROUNDS: u64 = 300;
+    let (stir, values) = (fx.kernels()?.function("stir")?, (0..4 * LEN as u32).collect::<Vec<_>>());
+    let expected: Vec<_> =
+        values.iter().step_by(61).map(|value| kernels::stirred(*value, ROUNDS)).collect();
+    let (input, buffer) = (fx.path_with(bytemuck::cast_slice(&values))?, fx.gpu.alloc::<u32>(LEN)?);
+    for flags in [0, libc::O_DIRECT] {
+        let output = fx.path_with(&[])?;
+        let (source, target) = (open(&input, flags)?, open(&output, flags)?);
+        for offset in (0..4).map(|chunk| chunk * LEN as u64 * 4) {
+            source.read_exact_at_async(&buffer, offset, &fx.stream)?;
+            // SAFETY: these are the kernel's parameters. One small block makes it slow.
+            unsafe { stir.launch(&fx.stream, Launch::new(1, 32), (&buffer, LEN, ROUNDS)) }?;
+            target.write_at_async(&buffer, offset, &fx.stream)?;
+        }
+        fx.stream.synchronize()?;
+        let found: Vec<u32> = bytemuck::pod_collect_to_vec(&std::fs::read(output)?);
+        assert!(found.iter().step_by(61).eq(&expected));
+    }
+    Ok(())
+}
+
+fn a_launch_keeps_its_buffers_and_module(fx: &Fixture) -> Outcome {
+    let (add, sum) = (fx.kernels()?.function("add")?, fx.gpu.alloc::<u32>(MIB)?);
+    let (left, right) =
+        (fx.gpu.alloc_from(&vec![2u32; MIB])?, fx.gpu.alloc_from(&vec![3u32; MIB])?);
+    let gate = Gate::hold(&fx.stream)?;
+    // SAFETY: these are the kernel's parameters, and the three buffers are that long.
+    unsafe { add.launch(&fx.stream, Launch::new(64, 256), (&sum, &left, &right, MIB)) }?;
+    drop((add, left, right));
+    gate.open_soon();
+    assert!(sum.to_vec()? == vec![5; MIB]);
+    Ok(())
+}
+
+fn five_hundred_and_twelve_threads_load_launch_and_check(fx: &Fixture) -> Outcome {
+    fx.kernels()?;
+    let (image, start) = (kernels::image(&fx.gpu)?, std::sync::Barrier::new(512));
+    let run = |number: u32| {
+        start.wait();
+        let (values, stream) = (fx.gpu.alloc_from(&[number; 64])?, fx.gpu.stream()?);
+        // SAFETY: the image is our own, and these are the kernel's parameters.
+        unsafe {
+            fx.gpu.load_module(&image)?.function("affine")?.launch(
+                &stream,
+                Launch::new(1, 64),
+                (1u8, &values, 3u32, 64u64),
+            )
+        }?;
+        stream.synchronize()?;
+        assert_eq!(values.to_vec()?, [3 * number + 1; 64]);
+        anyhow::Ok(())
+    };
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..512).map(|number| scope.spawn(move || run(number))).collect();
+        threads.into_iter().try_for_each(|thread| thread.join().unwrap())
+    })
+}
+
+fn bad_images_names_and_launches_are_errors(fx: &Fixture) -> Outcome {
+    let (module, image) = (fx.kernels()?, kernels::image(&fx.gpu)?);
+    for name in ["absent", "", "a\0b", "malloc"] {
+        assert_fails!(module.function(name), Error::NoSuchKernel(_));
+    }
+    let add = module.function("add")?;
+    // SAFETY: none of these images loads, and none of these launches is made.
+    unsafe {
+        assert_fails!(fx.gpu.load_module(&[]), Error::Invalid { .. }, "empty");
+        for bad in
+            [&image[..3], &image[..image.len() / 2], &image[..image.len() - 20], b"plain text"]
+        {
+            assert_fails!(fx.gpu.load_module(bad), Error::Invalid { .. }, "module image");
+        }
+        assert_fails!(fx.gpu.load_module_file(fx.path()), Error::Os { .. });
+        assert_fails!(fx.gpu.load_module_file(fx.folder()), Error::NotAFile { .. });
+        assert_fails!(add.launch(&fx.stream, Launch::new(0, 1), ()), Error::Invalid { .. }, "grid");
+        assert_fails!(
+            add.launch(&fx.stream, Launch::new(1, 1025), ()),
+            Error::Invalid { .. },
+            "1024"
+        );
+        assert_fails!(
+            add.launch_packed(&fx.stream, Launch::new(1, 1), &[0; 4097], &[]),
+            Error::Invalid { .. },
+            "4096"
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,139 @@
+//! Holding up a stream, or a file's reads and writes, until the test says so.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::sync::{Arc, Condvar, Mutex};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use hipfile::Stream;
+use hipfile::internals::core::disk::{Disk, Kernel};
+use hipfile::internals::core::memory::{Use, View};
+use hipfile::internals::core::runtime::RawStream;
+use hipfile::internals::engine;
+
+use super::Outcome;
+
+/// A test that is itself stuck behind a gate gets through after this long, and then fails.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Stands for a long kernel.
+pub(crate) struct Gate {
+    open: Sender<()>,
+    keeper: JoinHandle<bool>,
+}
+
+impl Gate {
+    pub(crate) fn hold(stream: &Stream) -> anyhow::Result<Self> {
+        let (engine, raw) = (engine(stream.device()), RawStream(stream.as_raw() as usize));
+        let word = engine.alloc_pinned(8)?;
+        // SAFETY: the stream is live, and the mark keeps the word until it has been passed.
+        unsafe {
+            engine.gpu().driver().wait_word(raw, word.device_view().expect("it is pinned"), 1)?;
+            View::new(engine, &word).mark(&*engine.borrow_stream(raw)?, Use::Shared);
+        }
+        let (open, opened) = mpsc::channel();
+        let keeper = std::thread::spawn(move || {
+            let in_time = opened.recv_timeout(PATIENCE) != Err(RecvTimeoutError::Timeout);
+            // SAFETY: the word is aligned, and this thread keeps it.
+            unsafe { AtomicU64::from_ptr(word.address() as *mut u64) }.store(1, SeqCst);
+            in_time
+        });
+        Ok(Self { open, keeper })
+    }
+
+    pub(crate) fn open(self) -> Outcome {
+        drop(self.open);
+        anyhow::ensure!(
+            self.keeper.join().is_ok_and(|in_time| in_time),
+            "something waited for the held stream"
+        );
+        Ok(())
+    }
+
+    /// Opens it a moment from now, for a test that is about to block.
+    pub(crate) fn open_soon(self) {
+        std::thread::spawn(move || {
+            std::thread::sleep(Duration::from_millis(30));
+            drop(self.open);
+        });
+    }
+}
+
+/// A disk that lets calls through one permit at a time, and fails those that touch a bad offset.
+#[derive(Debug, Default)]
+pub(crate) struct SlowDisk {
+    permits: Mutex<usize>,
+    granted: Condvar,
+    pub(crate) calls: AtomicUsize,
+    bad: Option<(u64, i32)>,
+}
+
+impl SlowDisk {
+    pub(crate) fn stalled() -> Arc<Self> {
+        Arc::default()
+    }
+
+    pub(crate) fn failing_at(offset: u64, errno: i32) -> Arc<Self> {
+        Arc::new(Self {
+            permits: Mutex::new(usize::MAX),
+            bad: Some((offset, errno)),
+            ..Self::default()
+        })
+    }
+
+    pub(crate) fn allow(&self, calls: usize) {
+        *self.permits.lock().unwrap() = calls;
+        self.granted.notify_all();
+    }
+
+    pub(crate) fn resume(&self) {
+        self.allow(usize::MAX);
+    }
+
+    /// How many bytes the call may move.
+    fn admit(&self, offset: u64, len: usize) -> io::Result<usize> {
+        self.calls.fetch_add(1, SeqCst);
+        let (mut permits, wait) = self
+            .granted
+            .wait_timeout_while(self.permits.lock().unwrap(), PATIENCE, |left| *left == 0)
+            .unwrap();
+        if wait.timed_out() {
+            return Err(io::Error::from_raw_os_error(libc::ETIMEDOUT));
+        }
+        *permits -= 1;
+        match self.bad {
+            Some((bad, errno)) if bad == offset => Err(io::Error::from_raw_os_error(errno)),
+            Some((bad, _)) if bad > offset => Ok(len.min((bad - offset) as usize)),
+            _ => Ok(len),
+        }
+    }
+}
+
+impl Disk for SlowDisk {
+    unsafe fn read(
+        &self,
+        fd: BorrowedFd<'_>,
+        address: usize,
+        len: usize,
+        offset: u64,
+    ) -> io::Result<usize> {
+        // SAFETY: passed on from the caller.
+        unsafe { Kernel.read(fd, address, self.admit(offset, len)?, offset) }
+    }
+
+    unsafe fn write(
+        &self,
+        fd: BorrowedFd<'_>,
+        address: usize,
+        len: usize,
+        offset: u64,
+    ) -> io::Result<usize> {
+        // SAFETY: passed on from the caller.
+        unsafe { Kernel.write(fd, address, self.admit(offset, len)?, offset) }
+    }
+}

@@ -1,0 +1,106 @@
+//! Runs each case on each target, under a time limit: a deadlock must fail, not hang.
+
+use std::process::ExitCode;
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::time::Duration;
+
+use hipfile::internals::core::config::{Config, MIN_PINNED_LIMIT};
+use hipfile::internals::core::runtime::host::Limits;
+use hipfile::internals::core::runtime::{self};
+use hipfile::{Error, Runtime};
+use libtest_mimic::{Arguments, Completion, Failed, Trial};
+
+use super::{Case, Fixture, Skip};
+
+const TIME_LIMIT: Duration = Duration::from_secs(300);
+
+/// Names the target and the case that this process is the child of.
+pub(super) const CHILD: &str = "HIPFILE_TEST_CHILD";
+
+#[derive(Clone)]
+pub(crate) struct Target {
+    pub(crate) name: &'static str,
+    pub(crate) config: Config,
+}
+
+fn targets() -> Vec<Target> {
+    let base = Config::from_env().expect("the HIPFILE_* variables are valid");
+    let on = |runtime| Config { runtime: Some(runtime), ..base.clone() };
+    let strict = Config { host_limits: Limits::DRIVER, ..on(Runtime::Host) };
+    let meagre = Config {
+        force_callbacks: true,
+        workers: Some(1),
+        pinned_limit: MIN_PINNED_LIMIT,
+        ..strict.clone()
+    };
+    let all = [
+        ("host", on(Runtime::Host)),
+        ("host-strict", strict),
+        ("host-meagre", meagre),
+        ("hip", on(Runtime::Hip)),
+        ("cuda", on(Runtime::Cuda)),
+    ];
+    let chosen = all
+        .into_iter()
+        .filter(|(_, config)| base.runtime.is_none() || base.runtime == config.runtime);
+    chosen.map(|(name, config)| Target { name, config }).collect()
+}
+
+fn run(target: &Target, case: Case) -> Result<Completion, Failed> {
+    // A test that holds a stream would hold up another's frees and synchronisations.
+    static GPU: Mutex<()> = Mutex::new(());
+    let on_gpu = target.config.runtime != Some(Runtime::Host);
+    let _turn = on_gpu.then(|| GPU.lock().unwrap_or_else(PoisonError::into_inner));
+
+    let ((sender, receiver), fixture) = (mpsc::channel(), Fixture::new(target.clone(), case.name)?);
+    let name = format!("{}::{}", target.name, case.name);
+    std::thread::Builder::new().name(name.clone()).spawn(move || {
+        let (result, gpu) = ((case.run)(&fixture), Arc::clone(fixture.engine().gpu()));
+        drop(fixture);
+        gpu.flush_reaper();
+        sender.send(result)
+    })?;
+    match receiver.recv_timeout(TIME_LIMIT) {
+        Ok(Ok(())) => Ok(Completion::Completed),
+        Ok(Err(error)) => match error.downcast::<Skip>() {
+            Ok(Skip(reason)) => Ok(Completion::ignored_with(reason)),
+            Err(error) => Err(format!("{error:?}").into()),
+        },
+        Err(mpsc::RecvTimeoutError::Disconnected) => Err("it panicked; see above".into()),
+        Err(mpsc::RecvTimeoutError::Timeout) => {
+            eprintln!("{name} hangs");
+            std::process::abort()
+        }
+    }
+}
+
+pub(crate) fn main(cases: &[Case]) -> ExitCode {
+    if let Ok(parent) = std::env::var(CHILD) {
+        let (target, case) = parent.split_once("::").expect("a test's full name");
+        let target = targets().into_iter().find(|known| known.name == target).expect("a target");
+        let case = cases.iter().find(|known| known.name == case).expect("a case");
+        let result = Fixture::new(target, case.name).and_then(|fixture| (case.run)(&fixture));
+        return result
+            .inspect_err(|error| eprintln!("{error:?}"))
+            .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
+
+    let (targets, mut trials) = (targets(), Vec::new());
+    for target in &targets {
+        match runtime::open(&target.config) {
+            Err(absent @ Error::NoGpu { .. }) if targets.len() > 1 => {
+                trials.push(Trial::ignorable_test(
+                    format!("{}::everything", target.name),
+                    move || Ok(Completion::ignored_with(absent)),
+                ));
+            }
+            _ => trials.extend(cases.iter().map(|&case| {
+                let target = target.clone();
+                Trial::ignorable_test(format!("{}::{}", target.name, case.name), move || {
+                    run(&target, case)
+                })
+            })),
+        }
+    }
+    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+}
