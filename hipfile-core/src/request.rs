@@ -94,7 +94,7 @@ pub(crate) enum Store {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Entry {
     pub(crate) store: u32,
-    memory: u32,
+    pub(crate) memory: u32,
     pub(crate) offset: u64,
     pub(crate) address: usize,
     pub(crate) len: usize,

@@ -13,6 +13,7 @@ use bytemuck::Zeroable;
 use crate::error::Result;
 use crate::gpu::{Gpu, Staging};
 use crate::plan::Extent;
+use crate::request::Request;
 use crate::runtime::table::{Row, Table};
 use crate::runtime::{RawCopy, RawFunction, RawStream, Shape, Way};
 use crate::util::{process, thread};
@@ -37,11 +38,13 @@ const BLOCKS: u32 = 256;
 
 /// Bytes that are contiguous both in a block of staging memory and on the device.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Segment {
+struct Segment {
     /// From the start of the block.
-    pub(super) staged_at: usize,
-    pub(super) address: usize,
-    pub(super) len: usize,
+    staged_at: usize,
+    address: usize,
+    len: usize,
+    /// Which of the request's buffers. Two can be neighbours, and no driver copy may span both.
+    memory: u32,
 }
 
 /// A list of segments, with neighbours joined.
@@ -50,14 +53,19 @@ pub(super) struct Segments(Vec<Segment>);
 
 impl Segments {
     /// Adds the first `len` bytes of an extent whose piece is staged at `base` in its block.
-    pub(super) fn push(&mut self, base: usize, extent: &Extent, len: usize) {
-        let next =
-            Segment { staged_at: base + extent.staged_at as usize, address: extent.address, len };
+    pub(super) fn push(&mut self, request: &Request, base: usize, extent: &Extent, len: usize) {
+        let memory = request.entries[extent.entry as usize].memory;
+        let next = Segment {
+            staged_at: base + extent.staged_at as usize,
+            address: extent.address,
+            len,
+            memory,
+        };
         match self.0.last_mut() {
             _ if len == 0 => {}
             Some(last)
-                if (last.staged_at + last.len, last.address + last.len)
-                    == (next.staged_at, next.address) =>
+                if (last.staged_at + last.len, last.address + last.len, last.memory)
+                    == (next.staged_at, next.address, memory) =>
             {
                 last.len += len;
             }

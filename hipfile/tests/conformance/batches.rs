@@ -11,6 +11,7 @@ cases![
     cold_small_ranges_arrive,
     a_batch_spans_files_buffers_and_kinds_of_memory,
     one_bad_entry_fails_alone,
+    neighbouring_allocations_are_not_copied_as_one,
     overlapping_destinations_are_refused_with_both_named,
     neighbours_are_merged_into_few_calls,
     strided_reads_gather_columns,
@@ -134,6 +135,28 @@ fn a_batch_spans_files_buffers_and_kinds_of_memory(fx: &Fixture) -> Outcome {
         }
         assert_same(pinned.as_slice()?, &[pattern(lens[2], 100), pattern(lens[3], 100)].concat());
         assert_eq!(run!(fx, way, ReadBatch::new(&fx.gpu))?.total()?, 0);
+    }
+    Ok(())
+}
+
+fn neighbouring_allocations_are_not_copied_as_one(fx: &Fixture) -> Outcome {
+    const LEN: usize = 64 * KIB;
+    let data = pattern(5, 32 * LEN);
+    let mut buffers = (0..32).map(|_| fx.buffer(LEN)).collect::<Result<Vec<_>>>()?;
+    buffers.sort_by_key(|buffer| buffer.as_ptr());
+    let touch = buffers.array_windows().any(|[a, b]| a.as_ptr().wrapping_add(LEN) == b.as_ptr());
+    skip_unless(touch, "no two allocations are neighbours")?;
+    for way in WAYS {
+        let ((source, _), (target, path)) = (fx.file_with(&data)?, fx.file_with(&[])?);
+        let (mut reads, mut writes) = (ReadBatch::new(&fx.gpu), WriteBatch::new(&fx.gpu));
+        for (offset, buffer) in (0..).step_by(LEN).zip(&buffers) {
+            buffer.fill(0)?;
+            reads.read_exact_at(&source, buffer, offset);
+            writes.write_at(&target, buffer, offset);
+        }
+        run!(fx, way, reads)?.total()?;
+        run!(fx, way, writes)?.total()?;
+        assert_same(&fs::read(path)?, &data);
     }
     Ok(())
 }

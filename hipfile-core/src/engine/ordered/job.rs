@@ -114,7 +114,12 @@ impl OrderedJob {
         let mut segments = Segments::default();
         for piece in self.pieces_of(chunk) {
             for extent in self.plan.piece(piece).iter().filter(|extent| include(extent)) {
-                segments.push(self.base(piece), extent, extent.len as usize);
+                segments.push(
+                    &self.transfer.request,
+                    self.base(piece),
+                    extent,
+                    extent.len as usize,
+                );
             }
         }
         segments

@@ -68,7 +68,7 @@ impl Staged {
     fn copy(self: Arc<Self>, way: Way, index: usize, slot: Slot, next: fn(&Self, usize, Slot)) {
         let mut segments = Segments::default();
         for extent in self.plan.piece(index) {
-            segments.push(0, extent, self.transfer.wanted(extent));
+            segments.push(&self.transfer.request, 0, extent, self.transfer.wanted(extent));
         }
         let transfer = Arc::clone(&self.transfer);
         let done = Box::new(move |slot, result: Result<()>| {

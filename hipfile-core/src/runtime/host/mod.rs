@@ -145,6 +145,20 @@ impl Host {
         if self.is_strict() { self.synchronize() } else { Ok(()) }
     }
 
+    /// Refuses, as a driver does, a range on the wrong side of the link or across two allocations.
+    fn check_range(&self, address: usize, len: usize, on_device: bool) -> Result<()> {
+        match self.locate(address)? {
+            Location::Device { end, .. } if on_device && address + len <= end => Ok(()),
+            Location::Pageable | Location::Pinned if !on_device => Ok(()),
+            _ => Err(error::driver(
+                Runtime::Host,
+                "copy",
+                code::INVALID_VALUE,
+                Some("invalid range"),
+            )),
+        }
+    }
+
     fn is_pinned(&self, address: usize) -> bool {
         self.pinned.read().range(..=address).next_back().is_some_and(|(_, end)| address < *end)
     }
@@ -231,6 +245,11 @@ impl Driver for Host {
     }
 
     unsafe fn copy(&self, stream: RawStream, copy: RawCopy) -> Result<()> {
+        for (address, on_device) in
+            [(copy.to, copy.way != Way::ToHost), (copy.from, copy.way != Way::ToDevice)]
+        {
+            self.check_range(address, copy.len, on_device)?;
+        }
         // SAFETY: the caller keeps both ranges mapped until the entry has run.
         self.enqueue(stream, move || unsafe { racy::copy(copy.to, copy.from, copy.len) })?;
         let pageable = match copy.way {
@@ -249,6 +268,7 @@ impl Driver for Host {
         pattern: [u8; 4],
         len: usize,
     ) -> Result<()> {
+        self.check_range(address, len, true)?;
         // SAFETY: the caller keeps the range mapped until the entry has run.
         self.enqueue(stream, move || unsafe { racy::fill(address, pattern, len) })
     }

@@ -177,7 +177,7 @@ pub(crate) fn run(index: usize, args: &Args) -> Result<()> {
         .iter()
         .copied()
         .filter(|group| args.only.is_empty() || args.only.contains(group));
-    for group in groups {
+    let measure = |group| {
         eprintln!("hipfile: measuring {}", name(group));
         bench.data.warm()?;
         let rows = match group {
@@ -192,11 +192,15 @@ pub(crate) fn run(index: usize, args: &Args) -> Result<()> {
         if let Some(program) = &args.peers {
             report.add_peers(peers::measure(program, &name(group), bench.data.path(), size)?);
         }
-    }
+        anyhow::Ok(())
+    };
+    // What was measured before a failure is still worth having.
+    let measured = { groups }.try_for_each(measure);
     report.rows.extend(bench.resources());
     crate::print(&if args.json {
         serde_json::to_string_pretty(&report)? + "\n"
     } else {
         report.to_string()
-    })
+    })?;
+    measured
 }
