@@ -14,7 +14,7 @@ use rustix::fs::{FallocateFlags, fallocate};
 
 use super::mapped::Extension;
 use super::residency::{self, Window};
-use super::{CachePolicy, File, Scattered};
+use super::{CachePolicy, File, Scattered, Spare};
 use crate::error::{self, Direction, Error};
 use crate::util::racy;
 use crate::util::region::Region;
@@ -28,6 +28,9 @@ const LARGE_RUN: usize = 64 << 10;
 /// How far ahead of a large direct write its blocks are allocated. ext4 and XFS run direct writes
 /// that extend a file one at a time, and those inside it together.
 const RESERVE_AHEAD: u64 = 256 << 20;
+
+/// A mapped write costs more CPU time than `pwrite`, which this many threads more than repay.
+const MAPPING_THREADS: usize = 8;
 
 /// A transfer that failed, after `done` bytes.
 #[derive(Debug)]
@@ -46,6 +49,8 @@ impl From<Error> for Stopped {
 pub(crate) struct Access {
     pub(crate) file: Arc<File>,
     pub(crate) policy: CachePolicy,
+    /// How many threads share the request.
+    threads: usize,
     /// Covers every range of the request.
     hull: Range<u64>,
     /// The sum of their lengths.
@@ -56,11 +61,12 @@ pub(crate) struct Access {
 }
 
 impl Access {
-    pub(crate) fn new(file: &Arc<File>, policy: CachePolicy) -> Self {
+    pub(crate) fn new(file: &Arc<File>, policy: CachePolicy, threads: usize) -> Self {
         let (window, extension, reserved_to) = Default::default();
         Self {
             file: Arc::clone(file),
             policy,
+            threads,
             hull: 0..0,
             bytes: 0,
             window,
@@ -101,12 +107,20 @@ impl Access {
     /// The memory is mapped, and no Rust reference forbids the access.
     pub(crate) unsafe fn transfer(
         &self,
+        spare: Option<&Spare<'_>>,
         direction: Direction,
         offset: u64,
         address: usize,
         len: usize,
     ) -> Result<usize, Stopped> {
-        let mut run = Run { file: &self.file, direction, offset, address, done: 0 };
+        let mut run = Run {
+            file: &self.file,
+            buffered: spare.and_then(|spare| spare.of(&self.file)).unwrap_or(self.file.buffered()),
+            direction,
+            offset,
+            address,
+            done: 0,
+        };
         let alignment = self.file.alignment;
         let align = if direction == Direction::Read { alignment.read } else { alignment.write };
         let head = (offset.next_multiple_of(align as u64) - offset) as usize;
@@ -144,7 +158,8 @@ impl Access {
     }
 
     fn extension(&self) -> Option<&Extension> {
-        let suits = self.policy == CachePolicy::Use
+        let suits = self.threads >= MAPPING_THREADS
+            && self.policy == CachePolicy::Use
             && self.is_large_and_whole()
             && self.file.disk.allows_short_cuts();
         self.extension
@@ -197,6 +212,7 @@ impl Access {
 /// A contiguous transfer in progress.
 struct Run<'a> {
     file: &'a File,
+    buffered: BorrowedFd<'a>,
     direction: Direction,
     offset: u64,
     address: usize,
@@ -230,9 +246,7 @@ impl Run<'_> {
     unsafe fn buffered(&mut self, end: usize) -> Result<bool, Error> {
         while self.done < end {
             // SAFETY: the caller vouches for the memory up to `end`.
-            match unsafe {
-                self.call(self.file.buffered(), self.address + self.done, end - self.done)
-            }? {
+            match unsafe { self.call(self.buffered, self.address + self.done, end - self.done) }? {
                 0 => return Ok(false),
                 count => self.done += count,
             }

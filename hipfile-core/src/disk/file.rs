@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, SeekFrom, StatxFlags};
 use rustix::io::{Errno, retry_on_intr};
 
+use super::spare::Spares;
 use super::{Disk, Kernel};
 use crate::error::{self, Direction, Error, Result};
 use crate::order::ledger::{EVERYTHING, Ledger, Use};
@@ -46,6 +47,7 @@ pub struct File {
     buffered: OwnedFd,
     direct: OnceLock<OwnedFd>,
     direct_refused: AtomicBool,
+    pub(super) spares: Spares,
     pub(crate) alignment: Alignment,
     pub(crate) disk: Arc<dyn Disk>,
     pub(crate) ledger: Arc<Ledger>,
@@ -142,6 +144,7 @@ impl File {
             direct,
             direct_refused: alignment.is_none().into(),
             alignment: alignment.unwrap_or(Alignment { read: page, write: page, memory: page }),
+            spares: Spares::default(),
             disk: Arc::new(Kernel),
             ledger: Arc::default(),
             shows_residency: OnceLock::new(),
@@ -194,7 +197,7 @@ impl File {
             return None;
         }
         if self.direct.get().is_none() {
-            match reopen(self.buffered(), self.flags, true) {
+            match self.reopen(true) {
                 Ok(fd) => _ = self.direct.set(fd),
                 // A shortage may pass.
                 Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => {}
@@ -202,6 +205,10 @@ impl File {
             }
         }
         self.direct.get().map(AsFd::as_fd)
+    }
+
+    pub(super) fn reopen(&self, direct: bool) -> Result<OwnedFd, Errno> {
+        reopen(self.buffered(), self.flags, direct)
     }
 
     pub(super) fn refuse_direct(&self) {
@@ -225,7 +232,7 @@ impl File {
     pub(crate) fn current_len(&self) -> Result<u64> {
         if self.is_block_device {
             // Seeking needs a descriptor whose position the caller does not share.
-            let own = reopen(self.buffered(), self.flags, false);
+            let own = self.reopen(false);
             return own
                 .and_then(|fd| fs::seek(fd, SeekFrom::End(0)))
                 .map_err(|errno| error::os("lseek", errno));

@@ -6,6 +6,7 @@ mod file;
 mod mapped;
 mod mapping;
 mod residency;
+mod spare;
 mod uring;
 
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -13,6 +14,7 @@ use std::{fmt, io};
 
 pub(crate) use self::access::{Access, Stopped};
 pub use self::file::File;
+pub(crate) use self::spare::Spare;
 pub(crate) use self::uring::read_scattered;
 
 /// Whether transfers use the kernel's page cache.

@@ -29,7 +29,7 @@ pub(super) struct Budget {
     /// keeps 4 GiB within a hardware queue's depth.
     pub(super) rings: [Share; 4],
     /// For blocking and background requests. A 2 MiB piece stays in a CPU's cache until it is
-    /// copied, and two for each worker keep the link busy.
+    /// copied, and there are enough for every worker and for three joined copies besides.
     pub(super) slots: Share,
     /// For small blocking requests, which run on the caller's thread.
     pub(super) scratch: Share,
@@ -45,8 +45,8 @@ impl Budget {
             Share { size, count: (bytes / size as u128) as usize }
         };
         Self {
-            rings: [share(64 * KIB, 64), share(MIB, 14), share(8 * MIB, 5), share(64 * MIB, 2)],
-            slots: share(2 * MIB, 32),
+            rings: [share(64 * KIB, 64), share(MIB, 14), share(8 * MIB, 3), share(64 * MIB, 2)],
+            slots: share(2 * MIB, 40),
             scratch: share(256 * KIB, 16),
             used: Arc::default(),
         }

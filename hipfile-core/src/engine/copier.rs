@@ -43,8 +43,8 @@ struct Segment {
     staged_at: usize,
     address: usize,
     len: usize,
-    /// Which of the request's buffers. Two can be neighbours, and no driver copy may span both.
-    memory: u32,
+    /// Which buffer of which request. Two can be neighbours, and no driver copy may span both.
+    buffer: (usize, u32),
 }
 
 /// A list of segments, with neighbours joined.
@@ -54,23 +54,33 @@ pub(super) struct Segments(Vec<Segment>);
 impl Segments {
     /// Adds the first `len` bytes of an extent whose piece is staged at `base` in its block.
     pub(super) fn push(&mut self, request: &Request, base: usize, extent: &Extent, len: usize) {
-        let memory = request.entries[extent.entry as usize].memory;
-        let next = Segment {
+        let buffer =
+            (std::ptr::from_ref(request) as usize, request.entries[extent.entry as usize].memory);
+        self.add(Segment {
             staged_at: base + extent.staged_at as usize,
             address: extent.address,
             len,
-            memory,
-        };
+            buffer,
+        });
+    }
+
+    fn add(&mut self, next: Segment) {
         match self.0.last_mut() {
-            _ if len == 0 => {}
+            _ if next.len == 0 => {}
             Some(last)
-                if (last.staged_at + last.len, last.address + last.len, last.memory)
-                    == (next.staged_at, next.address, memory) =>
+                if (last.staged_at + last.len, last.address + last.len, last.buffer)
+                    == (next.staged_at, next.address, next.buffer) =>
             {
-                last.len += len;
+                last.len += next.len;
             }
             _ => self.0.push(next),
         }
+    }
+
+    pub(super) fn join(mut lists: impl Iterator<Item = Self>) -> Self {
+        let mut joined = lists.next().unwrap_or_default();
+        lists.flat_map(|list| list.0).for_each(|segment| joined.add(segment));
+        joined
     }
 
     pub(super) fn is_empty(&self) -> bool {

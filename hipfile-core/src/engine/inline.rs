@@ -108,12 +108,12 @@ impl Engine {
         let _span =
             tracing::debug_span!("request", %direction, entries = 1, bytes = len, ordered = false)
                 .entered();
-        let access = Access::new(file, policy);
+        let access = Access::new(file, policy, 1);
         let on_disk = |host: usize, len: usize| {
             self.counters.operation(backend, direction);
             self.counters.measure(backend, direction, |moved| {
                 // SAFETY: `host` is our scratch memory, or a pinned buffer that the caller borrows.
-                let result = unsafe { access.transfer(direction, offset, host, len) };
+                let result = unsafe { access.transfer(None, direction, offset, host, len) };
                 *moved = *result.as_ref().unwrap_or_else(|stopped| &stopped.done);
                 result
             })

@@ -2,15 +2,18 @@
 #![allow(unsafe_code)]
 
 use super::transfer::Transfer;
-use crate::disk::{self, CachePolicy, Stopped};
+use crate::disk::{self, CachePolicy, Spare, Stopped};
 use crate::error::{Direction, Error};
 use crate::plan::Extent;
 use crate::request::Store;
 use crate::score::Backend;
-use crate::util::{racy, thread};
+use crate::util::thread;
 
 /// With fewer separate reads than this, a piece is large reads, which need no deep queue.
 const MANY_RUNS: usize = 8;
+
+/// With this many, they are so small that a descriptor of the worker's own pays.
+const SPARE_RUNS: usize = 64;
 
 /// How many of a piece's reads are looked up in the page cache, to speak for all of them.
 const SAMPLES: usize = 4;
@@ -53,9 +56,20 @@ pub(super) unsafe fn run(transfer: &Transfer, extents: &[Extent], host: Host) {
             // SAFETY: passed on from the caller.
             *moved += unsafe { read_cold_runs(transfer, &mut runs, host) };
         }
+        let spare = match runs
+            .get(runs.len() / 2)
+            .map(|run| &transfer.request.stores[run[0].store as usize])
+        {
+            Some(Store::File(access))
+                if runs.len() >= SPARE_RUNS && transfer.direction() == Direction::Read =>
+            {
+                Some(Spare::take(&access.file))
+            }
+            _ => None,
+        };
         for neighbours in runs {
             // SAFETY: passed on from the caller.
-            *moved += unsafe { run_together(transfer, neighbours, host) };
+            *moved += unsafe { run_together(transfer, neighbours, host, spare.as_ref()) };
         }
     };
     let backend = if matches!(host, Host::InPlace) { Backend::InPlace } else { Backend::Staged };
@@ -109,7 +123,12 @@ unsafe fn read_cold_runs(transfer: &Transfer, runs: &mut Vec<&[Extent]>, host: H
 }
 
 /// Moves neighbours in one call. Returns the bytes moved.
-unsafe fn run_together(transfer: &Transfer, extents: &[Extent], host: Host) -> usize {
+unsafe fn run_together(
+    transfer: &Transfer,
+    extents: &[Extent],
+    host: Host,
+    spare: Option<&Spare<'_>>,
+) -> usize {
     let first = &extents[0];
     let (address, len, direction) =
         (host.address(first), wanted(transfer, extents), transfer.direction());
@@ -117,7 +136,9 @@ unsafe fn run_together(transfer: &Transfer, extents: &[Extent], host: Host) -> u
         _ if len == 0 => Ok(0),
         // SAFETY: staging memory is the caller's, and the request owns its buffers. A pinned one
         // is not lent out while a claim on it stands.
-        Store::File(access) => unsafe { access.transfer(direction, first.offset, address, len) },
+        Store::File(access) => unsafe {
+            access.transfer(spare, direction, first.offset, address, len)
+        },
         Store::Pageable => {
             let pageable = first.offset as usize;
             let (to, from) = if direction == Direction::Read {
@@ -125,8 +146,8 @@ unsafe fn run_together(transfer: &Transfer, extents: &[Extent], host: Host) -> u
             } else {
                 (pageable, address)
             };
-            // SAFETY: as above, and the submitter keeps the pageable memory until we settle.
-            unsafe { racy::copy(to, from, len) };
+            // SAFETY: as above, and the submitter lends us the pageable memory until we settle.
+            unsafe { std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, len) };
             Ok(len)
         }
     };
@@ -135,7 +156,7 @@ unsafe fn run_together(transfer: &Transfer, extents: &[Extent], host: Host) -> u
         // One bad entry must not take its neighbours with it.
         // SAFETY: passed on from the caller.
         _ if extents.len() > 1 => {
-            extents.chunks(1).map(|one| unsafe { run_together(transfer, one, host) }).sum()
+            extents.chunks(1).map(|one| unsafe { run_together(transfer, one, host, spare) }).sum()
         }
         // The length was cut to the file's when the request began.
         Ok(done) => {

@@ -9,6 +9,7 @@ use crate::error::{Direction, Error, Result};
 use crate::plan::Span;
 use crate::request::{Request, Store};
 use crate::score::{self, Backend, Facts, Pairing, Reason, Reasons};
+use crate::util::sort_by_key;
 
 /// Each backend's ranges.
 #[derive(Debug, Default)]
@@ -124,9 +125,10 @@ impl Routes {
         }
         // In file order, neighbours merge and the disk seeks least.
         for spans in &mut routes.spans {
-            spans.sort_unstable_by_key(|span| {
-                u128::from(span.store) << 64 | u128::from(span.offset)
-            });
+            if !spans.is_sorted_by_key(|span| (span.store, span.offset)) {
+                sort_by_key(spans, |span| span.offset);
+                sort_by_key(spans, |span| span.store.into());
+            }
         }
         routes
     }

@@ -116,19 +116,23 @@ fn fences(request: &Request, footprints: &[Footprint]) -> Result<Vec<Fence>> {
 }
 
 impl Engine {
-    fn admit(&self, request: &Request) -> Result<Vec<Footprint>> {
+    fn admit(&self, request: &Request) -> Result<()> {
         process::check()?;
         if request.entries.iter().any(|entry| entry.is_live()) {
             self.workers.start()?;
             self.pump.start(self)?;
         }
-        request.footprints()
+        request.refuse_overlap()
     }
 
     /// Runs a request to its end, after the work we know of that conflicts with it.
     pub fn run(&self, request: Request) -> Result<Outcome> {
         let wait = || {
-            let (footprints, now) = (self.admit(&request)?, crate::order::next_serial());
+            self.admit(&request)?;
+            let (mut footprints, now) = (request.footprints(false), crate::order::next_serial());
+            if footprints.iter().any(|footprint| footprint.blocker(now).is_some()) {
+                footprints = request.footprints(true);
+            }
             for footprint in &footprints {
                 while let Some(blocker) = footprint.blocker(now) {
                     blocker.wait();
@@ -145,7 +149,8 @@ impl Engine {
     /// Starts a request that waits, as a blocking one would, without its caller.
     pub fn spawn(&self, request: Request) -> Result<Handle> {
         let admit = || {
-            let footprints = self.admit(&request)?;
+            self.admit(&request)?;
+            let footprints = request.footprints(true);
             let fences = fences(&request, &footprints)?;
             let one_more = |count| (count < MAX_BACKGROUND).then_some(count + 1);
             self.background_count

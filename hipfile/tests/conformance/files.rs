@@ -27,6 +27,7 @@ cases![
     a_duplicate_leaves_the_callers_descriptor_alone,
     a_renamed_or_unlinked_file_is_still_the_one_used,
     cache_policy_decides_what_stays_in_the_page_cache,
+    many_workers_extend_a_file_through_the_page_cache,
     unaligned_neighbours_from_many_threads_never_damage_each_other,
     a_thread_that_never_touched_the_gpu_can_do_everything,
 ];
@@ -389,6 +390,22 @@ fn a_thread_that_never_touched_the_gpu_can_do_everything(fx: &Fixture) -> Outcom
             scope.spawn(|| way.read(fx, &file, &buffer, 0)).join().unwrap()
         })?;
         assert_same(&std::thread::spawn(move || buffer.to_vec()).join().unwrap()?, &data[..len]);
+    }
+    Ok(())
+}
+
+fn many_workers_extend_a_file_through_the_page_cache(fx: &Fixture) -> Outcome {
+    let (gpu, data) =
+        (fx.other_device(|config| config.workers = Some(8))?, pattern(16, 21 * MIB + 5));
+    let buffer = gpu.alloc_from(&data)?;
+    for (old_len, offset) in [(0, 0), (5 * MIB + 3, 1001), (100, 9000)] {
+        let mut expected = pattern(17, old_len);
+        let (file, path) = fx.file_with(&expected)?;
+        file.with_cache_policy(CachePolicy::Use).write_at(&buffer, offset as u64)?;
+        expected.resize(offset, 0);
+        // What is read back has been to the disk.
+        evict(&path)?;
+        assert_same(&fs::read(path)?, &[&expected[..], &data].concat());
     }
     Ok(())
 }

@@ -93,9 +93,10 @@ impl Engine {
             if live {
                 stream.refuse_capture()?;
             }
-            request.footprints()
+            request.refuse_overlap()
         };
-        let mut footprints = admit().map_err(|cause| request.refusal(cause))?;
+        admit().map_err(|cause| request.refusal(cause))?;
+        let mut footprints = request.footprints(true);
         footprints.extend([&self.ledger, &stream.ledger].map(Footprint::whole));
 
         // The serial is taken under this lock, so that serials follow the stream's order.

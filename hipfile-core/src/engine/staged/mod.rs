@@ -7,6 +7,8 @@ mod slots;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
@@ -39,13 +41,21 @@ struct Staged {
     plan: Plan,
     pieces: Countdown,
     ahead: Mutex<Ahead>,
+    /// The slot after the one taken last.
+    next_slot: AtomicUsize,
 }
 
 /// Starts a part of `transfer`. The workers and the pump are running.
 pub(super) fn start(transfer: &Arc<Transfer>, plan: Plan) {
     transfer.add_part();
     let pieces = Countdown::new(plan.piece_count());
-    let job = Staged { transfer: Arc::clone(transfer), plan, pieces, ahead: Mutex::default() };
+    let job = Staged {
+        transfer: Arc::clone(transfer),
+        plan,
+        pieces,
+        ahead: Mutex::default(),
+        next_slot: 0.into(),
+    };
     transfer.engine().workers.submit(Arc::new(job), transfer.request.priority);
 }
 
@@ -59,8 +69,13 @@ impl Staged {
     /// The next piece and a slot for it. With no slot ever to be had, the request is stopped.
     fn take(&self) -> Option<(usize, Slot)> {
         self.pieces.next().filter(|_| self.transfer.stopped().is_none())?;
-        let slot = self.transfer.engine().slots.take(self.transfer.request.priority);
+        let slot = self
+            .transfer
+            .engine()
+            .slots
+            .take(self.transfer.request.priority, self.next_slot.load(Relaxed));
         let slot = slot.map_err(|cause| self.transfer.stop(cause)).ok().flatten()?;
+        self.next_slot.store(slot.number + 1, Relaxed);
         Some((self.pieces.take_one(), slot))
     }
 
@@ -68,7 +83,12 @@ impl Staged {
     fn copy(self: Arc<Self>, way: Way, index: usize, slot: Slot, next: fn(&Self, usize, Slot)) {
         let mut segments = Segments::default();
         for extent in self.plan.piece(index) {
-            segments.push(&self.transfer.request, 0, extent, self.transfer.wanted(extent));
+            segments.push(
+                &self.transfer.request,
+                slot.offset,
+                extent,
+                self.transfer.wanted(extent),
+            );
         }
         let transfer = Arc::clone(&self.transfer);
         let done = Box::new(move |slot, result: Result<()>| {

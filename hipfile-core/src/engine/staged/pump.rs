@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
+use std::mem;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
 use std::sync::{Arc, OnceLock};
 
@@ -85,15 +86,48 @@ impl Pump {
     }
 }
 
+/// One side stream.
 #[derive(Default)]
 struct Lane {
     stream: Option<SideStream>,
-    in_flight: VecDeque<(OwnedEvent, Load)>,
+    /// Loads that wait for the link, oldest first. Waiting here and not on the stream lets
+    /// neighbours join.
+    held: Vec<Load>,
+    in_flight: VecDeque<(OwnedEvent, Vec<Load>)>,
 }
 
-/// One lane for urgent copies, and two for each way: the second fills the link while the first
-/// goes from one copy to the next.
-const LANES: usize = 5;
+/// One lane for each way, and again for urgent copies.
+const LANES: usize = 4;
+
+/// The link is kept this many slots ahead, besides the copy that it is making: enough to cover a
+/// late wake-up of the pump.
+const AHEAD: usize = 2;
+
+impl Lane {
+    fn is_busy(&self) -> bool {
+        !self.in_flight.is_empty() || !self.held.is_empty()
+    }
+
+    /// If the link wants more: the oldest held load, and those in the slots around it.
+    fn next_run(&mut self) -> Option<Vec<Load>> {
+        let ahead: usize = self.in_flight.iter().skip(1).map(|(_, loads)| loads.len()).sum();
+        if self.held.is_empty() || ahead >= AHEAD {
+            return None;
+        }
+        let mut run = vec![self.held.remove(0)];
+        while let Some(before) =
+            self.held.iter().position(|load| load.slot.is_followed_by(&run[0].slot))
+        {
+            run.insert(0, self.held.remove(before));
+        }
+        while let Some(after) =
+            self.held.iter().position(|load| run[run.len() - 1].slot.is_followed_by(&load.slot))
+        {
+            run.push(self.held.remove(after));
+        }
+        Some(run)
+    }
+}
 
 struct Running {
     gpu: Arc<Gpu>,
@@ -114,8 +148,7 @@ impl Running {
         });
         let mut backoff = Backoff::new();
         loop {
-            let busy =
-                !self.fenced.is_empty() || self.lanes.iter().any(|lane| !lane.in_flight.is_empty());
+            let busy = !self.fenced.is_empty() || self.lanes.iter().any(Lane::is_busy);
             let command = match (commands.try_recv(), backoff.sleep_time()) {
                 (Err(TryRecvError::Empty), None) => {
                     std::thread::yield_now();
@@ -127,12 +160,16 @@ impl Running {
             };
             let mut progressed = command.is_ok();
             match command {
-                Ok(command) => self.obey(command),
+                Ok(command) => [command]
+                    .into_iter()
+                    .chain(commands.try_iter().take(32))
+                    .for_each(|command| self.obey(command)),
                 Err(RecvTimeoutError::Timeout) => {}
                 // Pending work keeps the engine, and so the sender, alive.
                 Err(RecvTimeoutError::Disconnected) => return,
             }
-            progressed |= self.collect_copies() | self.collect_fences();
+            progressed |= (0..LANES).fold(false, |any, lane| any | self.advance(lane));
+            progressed |= self.collect_fences();
             if progressed {
                 backoff = Backoff::new();
             }
@@ -141,18 +178,10 @@ impl Running {
 
     fn obey(&mut self, command: Command) {
         match command {
-            Command::Copy(load) if load.segments.is_empty() => self.finish(load, Ok(())),
-            Command::Copy(mut load) => {
-                let first = if load.way == Way::ToDevice { 1 } else { 3 };
-                let shorter = first
-                    + usize::from(
-                        self.lanes[first].in_flight.len() > self.lanes[first + 1].in_flight.len(),
-                    );
-                let lane = if load.urgent { 0 } else { shorter };
-                match process::unless_exiting(|| self.enqueue(lane, &mut load)) {
-                    Ok(event) => self.lanes[lane].in_flight.push_back((event, load)),
-                    Err(cause) => self.abandon(lane, load, cause),
-                }
+            Command::Copy(load) if load.segments.is_empty() => self.finish(vec![load], &Ok(())),
+            Command::Copy(load) => {
+                let lane = 2 * usize::from(load.urgent) + usize::from(load.way == Way::ToHost);
+                self.lanes[lane].held.push(load);
             }
             Command::After(fences, then) if fences.is_empty() => {
                 _ = thread::contain(|| then(Ok(())))
@@ -172,56 +201,65 @@ impl Running {
         }
     }
 
-    fn enqueue(&mut self, lane: usize, load: &mut Load) -> Result<OwnedEvent> {
+    /// Queues the copies of loads in neighbouring slots, and an event behind them.
+    fn enqueue(&mut self, lane: usize, run: &mut [Load]) -> Result<OwnedEvent> {
         let stream = match &mut self.lanes[lane].stream {
             Some(stream) => stream.raw,
             none => none.insert(SideStream::new(&self.gpu)?).raw,
         };
-        let staging = load.slot.staging();
-        self.pinning = self.pinning && staging.pin().is_ok();
+        let segments = Segments::join(run.iter_mut().map(|load| mem::take(&mut load.segments)));
+        let mut slab = run[0].slot.slab();
+        self.pinning = self.pinning && slab.pin().is_ok();
         let event = self
             .spare_events
             .pop()
             .map_or_else(|| OwnedEvent::new(&self.gpu, EventKind::default()), Ok)?;
-        // SAFETY: the stream and event are ours. The load keeps its slot and its request, which
+        // SAFETY: the stream and event are ours. Each load keeps its slot and its request, which
         // keeps the buffers, until the event is reached or the stream has been waited for.
         unsafe {
-            self.copier.enqueue(stream, load.way, staging, &load.segments)?;
+            self.copier.enqueue(stream, run[0].way, &slab, &segments)?;
             self.gpu.driver().record_event(event.raw, stream)?;
         }
         Ok(event)
     }
 
-    /// Fails a load, once whatever it had queued has ended.
-    fn abandon(&self, lane: usize, load: Load, cause: Error) {
+    /// Fails loads, once whatever they had queued has ended.
+    fn abandon(&self, lane: usize, run: Vec<Load>, cause: Error) {
         if let Some(stream) = &self.lanes[lane].stream {
             let _ = process::unless_exiting(|| stream.run(|_| Ok(())));
         }
-        self.finish(load, Err(cause));
+        self.finish(run, &Err(cause));
     }
 
-    fn finish(&self, Load { slot, done, .. }: Load, result: Result<()>) {
-        let _ = thread::contain(|| done(slot, result));
+    fn finish(&self, run: Vec<Load>, result: &Result<()>) {
+        for Load { slot, done, .. } in run {
+            let _ = thread::contain(|| done(slot, result.clone()));
+        }
         self.workers.dispatch();
     }
 
-    fn collect_copies(&mut self) -> bool {
-        let mut any = false;
-        for lane in 0..LANES {
-            while let Some((event, _)) = self.lanes[lane].in_flight.front() {
-                let reached = process::unless_exiting(|| event.is_reached());
-                let ended =
-                    self.lanes[lane].in_flight.pop_front_if(|_| !matches!(reached, Ok(false)));
-                let Some((event, load)) = ended else { break };
-                any = true;
-                self.spare_events.push(event);
-                match reached {
-                    Ok(_) => self.finish(load, Ok(())),
-                    Err(cause) => self.abandon(lane, load, cause),
-                }
+    /// Keeps a lane's stream fed, and ends its oldest copy if that has been made.
+    fn advance(&mut self, lane: usize) -> bool {
+        let reached = self.lanes[lane]
+            .in_flight
+            .front()
+            .map(|(event, _)| process::unless_exiting(|| event.is_reached()));
+        let ended =
+            self.lanes[lane].in_flight.pop_front_if(|_| !matches!(reached, Some(Ok(false))));
+        // The link comes first: waking workers takes a while.
+        while let Some(mut run) = self.lanes[lane].next_run() {
+            match process::unless_exiting(|| self.enqueue(lane, &mut run)) {
+                Ok(event) => self.lanes[lane].in_flight.push_back((event, run)),
+                Err(cause) => self.abandon(lane, run, cause),
             }
         }
-        any
+        let Some((event, run)) = ended else { return false };
+        self.spare_events.push(event);
+        match reached {
+            Some(Err(cause)) => self.abandon(lane, run, cause),
+            _ => self.finish(run, &Ok(())),
+        }
+        true
     }
 
     /// Polls a few of the waits, in rotation, so that thousands of them do not slow the copies.

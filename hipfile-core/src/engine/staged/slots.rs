@@ -1,11 +1,12 @@
 //! The slots of blocking and background requests.
 //!
-//! A new slot is only mapped. Its first `pread` faults it in, on as many threads as there are
-//! workers, and the pump pins it afterwards, so a first call spends no time apart on start-up.
+//! Slots lie side by side in slabs, and a request's next piece gets the slot after its last one if
+//! it can, so that the pump can copy several at once. A new slab is only mapped. Its first `pread`s
+//! fault it in, on as many threads as there are workers, and the pump pins it afterwards.
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::engine::budget::Budget;
 use crate::error::Result;
@@ -13,11 +14,22 @@ use crate::gpu::{Gpu, Staging};
 use crate::request::Priority;
 use crate::util::region::Region;
 
+/// A copy of eight slots comes within 2 % of the link's rate, where one of a single slot loses 10 %.
+const SLAB_SLOTS: usize = 8;
+
+#[derive(Debug)]
+struct Slab {
+    address: usize,
+    /// Workers need only the address, so this lock may be held across a driver call.
+    staging: Mutex<Staging>,
+}
+
 #[derive(Debug, Default)]
 struct Pool {
-    /// The most recently used is last, and goes first.
-    free: Vec<Staging>,
-    made: usize,
+    slabs: Vec<Arc<Slab>>,
+    /// One for each slot of those slabs.
+    free: Vec<bool>,
+    taken: usize,
 }
 
 #[derive(Debug)]
@@ -30,7 +42,10 @@ pub(in crate::engine) struct Slots {
 /// Goes back to the pool when dropped. Whoever drops it then prods the scheduler.
 #[derive(Debug)]
 pub(super) struct Slot {
-    staging: Option<Staging>,
+    pub(super) number: usize,
+    /// Where it starts in its slab.
+    pub(super) offset: usize,
+    slab: Arc<Slab>,
     pool: Arc<Mutex<Pool>>,
 }
 
@@ -39,54 +54,75 @@ impl Slots {
         Self { gpu: Arc::clone(gpu), budget: budget.clone(), pool: Arc::default() }
     }
 
-    /// A slot, or `None` until one comes back. It is an error if none ever will.
-    pub(super) fn take(&self, priority: Priority) -> Result<Option<Slot>> {
+    fn grow(&self, pool: &mut Pool) -> Result<()> {
+        let share = self.budget.slots;
+        let count = SLAB_SLOTS.min(share.count - pool.free.len());
+        let staging = Staging::unpinned(&self.gpu, Region::new(count * share.size)?);
+        pool.slabs
+            .push(Arc::new(Slab { address: staging.address(), staging: Mutex::new(staging) }));
+        pool.free.extend((0..count).map(|_| true));
+        self.budget.spend(count * share.size);
+        Ok(())
+    }
+
+    /// The first free slot from number `wanted` on, or `None` until one comes back. It is an error
+    /// if none ever will.
+    pub(super) fn take(&self, priority: Priority, wanted: usize) -> Result<Option<Slot>> {
         let (mut pool, share) = (self.pool.lock(), self.budget.slots);
-        let reserved = if priority == Priority::High { 0 } else { share.count / 8 };
-        if pool.made - pool.free.len() + reserved >= share.count {
+        let reserved = if priority == Priority::High { 0 } else { share.count / 10 };
+        if pool.taken + reserved >= share.count {
             return Ok(None);
         }
-        if pool.free.is_empty() {
-            match Region::new(share.size) {
-                Ok(region) => pool.free.push(Staging::unpinned(&self.gpu, region)),
-                Err(cause) if pool.made == 0 => return Err(cause),
-                Err(_) => return Ok(None),
-            }
-            pool.made += 1;
-            self.budget.spend(share.size);
+        if pool.taken == pool.free.len()
+            && let Err(cause) = self.grow(&mut pool)
+        {
+            return if pool.taken == 0 { Err(cause) } else { Ok(None) };
         }
-        Ok(Some(Slot { staging: pool.free.pop(), pool: Arc::clone(&self.pool) }))
+        let mut numbers = (wanted..pool.free.len()).chain(0..pool.free.len());
+        Ok(numbers.find(|number| pool.free[*number]).map(|number| {
+            pool.free[number] = false;
+            pool.taken += 1;
+            let slab = Arc::clone(&pool.slabs[number / SLAB_SLOTS]);
+            Slot {
+                number,
+                offset: number % SLAB_SLOTS * share.size,
+                slab,
+                pool: Arc::clone(&self.pool),
+            }
+        }))
     }
 
     /// Pins enough slots for a transfer of `len` bytes.
     pub(in crate::engine) fn prepare(&self, len: usize) -> Result<()> {
-        let share = self.budget.slots;
-        let wanted = share.count.min(len.div_ceil(share.size / 8));
-        while self.pool.lock().made < wanted {
-            let staging = Staging::pinned(&self.gpu, share.size, 1)?;
-            let mut pool = self.pool.lock();
-            if pool.made < share.count {
-                pool.free.push(staging);
-                pool.made += 1;
-                self.budget.spend(share.size);
-            }
+        let (mut pool, share) = (self.pool.lock(), self.budget.slots);
+        while pool.free.len() < share.count.min(len.div_ceil(share.size / 8)) {
+            self.grow(&mut pool)?;
         }
-        Ok(())
+        let slabs = pool.slabs.clone();
+        drop(pool);
+        slabs.iter().try_for_each(|slab| slab.staging.lock().pin())
     }
 }
 
 impl Slot {
-    pub(super) fn staging(&mut self) -> &mut Staging {
-        self.staging.as_mut().expect("only drop empties a slot")
+    /// The memory of the slot's whole slab.
+    pub(super) fn slab(&self) -> MutexGuard<'_, Staging> {
+        self.slab.staging.lock()
     }
 
     pub(super) fn address(&self) -> usize {
-        self.staging.as_ref().expect("only drop empties a slot").address()
+        self.slab.address + self.offset
+    }
+
+    pub(super) fn is_followed_by(&self, next: &Self) -> bool {
+        self.number + 1 == next.number && Arc::ptr_eq(&self.slab, &next.slab)
     }
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.pool.lock().free.extend(self.staging.take());
+        let mut pool = self.pool.lock();
+        pool.free[self.number] = true;
+        pool.taken -= 1;
     }
 }

@@ -8,6 +8,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use hipfile::internals::core::runtime::{RawCopy, RawStream, Way};
+use hipfile::internals::core::util::region::Region;
 use hipfile::internals::{engine, view};
 use hipfile::{Device, DeviceBuffer, PinnedBuffer, Stream};
 use rustix::fs::{FallocateFlags, Mode, OFlags, fallocate};
@@ -58,17 +59,19 @@ impl Link {
     }
 }
 
-/// Memory that suits `O_DIRECT`.
-struct Aligned(Vec<u8>, usize);
+/// Memory that suits `O_DIRECT`, in huge pages where it is large enough: a disk is faster with them.
+struct Aligned(Region);
 
 impl Aligned {
     fn new(len: usize) -> Result<Self> {
-        Ok(Self(vec![0x5a; len + 4096], len))
+        let mut memory = Self(Region::new(len)?);
+        memory.get().fill(0x5a);
+        Ok(memory)
     }
 
     fn get(&mut self) -> &mut [u8] {
-        let start = self.0.as_ptr().align_offset(4096);
-        &mut self.0[start..start + self.1]
+        // SAFETY: the region is mapped and ours alone.
+        unsafe { std::slice::from_raw_parts_mut(self.0.address() as *mut u8, self.0.size()) }
     }
 }
 
@@ -119,33 +122,30 @@ pub(super) fn cache_write(path: &Path, size: usize, from: &[u8]) -> Result<f64> 
     })
 }
 
-/// The seconds to read these 4 KiB pages into host memory: on every CPU from the cache, or with
-/// `O_DIRECT` on `direct_threads`.
-pub(super) fn page_reads(
-    path: &Path,
-    pages: &[usize],
-    direct_threads: Option<usize>,
-) -> Result<f64> {
+/// How plain code reads random pages.
+#[derive(Clone, Copy)]
+pub(super) enum PageReader {
+    /// From the cache on every CPU, all through one descriptor.
+    Shared,
+    /// The same with a descriptor for each, which is much faster.
+    Separate,
+    /// With `O_DIRECT`, on this many threads.
+    Direct(usize),
+}
+
+/// The seconds to `pread` these 4 KiB pages into host memory.
+pub(super) fn page_reads(path: &Path, pages: &[usize], reader: PageReader) -> Result<f64> {
     const SHARE: usize = 64;
-    // A descriptor for each thread, so that they do not fight over its reference count.
-    let open = || {
-        if direct_threads.is_some() {
-            open_direct(path, OFlags::RDONLY)
-        } else {
-            Ok(File::open(path)?)
-        }
+    let (shared, shares) = (File::open(path)?, pages.chunks(SHARE).collect::<Vec<_>>());
+    let open = || match reader {
+        PageReader::Shared => Ok(shared.try_clone()?),
+        PageReader::Separate => Ok(File::open(path)?),
+        PageReader::Direct(_) => open_direct(path, OFlags::RDONLY),
     };
-    let shares: Vec<_> = pages.chunks(SHARE).collect();
     let read = |(file, memory): &mut (File, Aligned), index: usize| {
         let mut reads = shares[index].iter().zip(memory.get().chunks_mut(4096));
         Ok(reads.try_for_each(|(page, to)| file.read_exact_at(to, *page as u64 * 4096))?)
     };
-    time(|| {
-        in_parallel(
-            direct_threads.unwrap_or_else(cpus),
-            shares.len(),
-            || Ok((open()?, Aligned::new(SHARE * 4096)?)),
-            read,
-        )
-    })
+    let threads = if let PageReader::Direct(threads) = reader { threads } else { cpus() };
+    time(|| in_parallel(threads, shares.len(), || Ok((open()?, Aligned::new(SHARE * 4096)?)), read))
 }

@@ -5,6 +5,7 @@ use hipfile::ReadBatch;
 use hipfile::internals::engine;
 
 use super::data::{cpus, in_parallel, shuffled};
+use super::limits::PageReader;
 use super::report::Row;
 use super::report::Target::{AtLeast, AtMost};
 use super::{Bench, gigabytes, limits, medians, time};
@@ -62,10 +63,12 @@ impl Bench<'_> {
         self.check(&blocks)?;
 
         let (pages, tenth) = (self.scatter(PAGE, 262_144), self.scatter(PAGE, 26_214));
-        let [few, preads, many] = medians(self.cached_rounds(), || {
+        let preads = |reader| limits::page_reads(self.data.path(), &pages.sources, reader);
+        let [few, shared, separate, many] = medians(self.cached_rounds(), || {
             Ok([
                 self.read(&tenth)?,
-                limits::page_reads(self.data.path(), &pages.sources, None)?,
+                preads(PageReader::Shared)?,
+                preads(PageReader::Separate)?,
                 self.read(&pages)?,
             ])
         })?;
@@ -87,7 +90,8 @@ impl Bench<'_> {
                 thousands / many,
                 "k/s",
             )
-            .against("pread on every CPU, no GPU", thousands / preads, AtLeast(0.7))
+            .against("pread on every CPU, one descriptor", thousands / shared, AtLeast(0.7))
+            .against("the same, a descriptor for each", thousands / separate, AtLeast(0.7))
             .peers(25.0),
             Row::new("scaling", "The time of that batch", many * 1e3, "ms").against(
                 "a tenth of the entries",
@@ -100,7 +104,9 @@ impl Bench<'_> {
     pub(super) fn cold_ranges(&self) -> Result<Vec<Row>> {
         engine(&self.gpu).load_copy_kernel();
         let pages = self.scatter(PAGE, 65_536);
-        let disk = |threads| limits::page_reads(self.data.path(), &pages.sources, Some(threads));
+        let disk = |threads| {
+            limits::page_reads(self.data.path(), &pages.sources, PageReader::Direct(threads))
+        };
         let seconds = medians(self.rounds, || {
             self.data.evict()?;
             Ok([disk(64)?, disk(256)?, self.read(&pages)?])

@@ -31,7 +31,7 @@ pub(super) struct Row {
     workload: String,
     unit: &'static str,
     hipfile: f64,
-    limit: Option<Comparison>,
+    limits: Vec<Comparison>,
     peers: Vec<Comparison>,
     #[serde(skip)]
     peer_target: Option<Target>,
@@ -49,7 +49,7 @@ impl Row {
             workload: workload.into(),
             unit,
             hipfile,
-            limit: None,
+            limits: Vec::new(),
             peers: Vec::new(),
             peer_target: None,
         }
@@ -64,8 +64,9 @@ impl Row {
         Comparison { with, value, ratio, target, met }
     }
 
-    pub(super) fn against(self, limit: &str, value: f64, target: Target) -> Self {
-        Self { limit: Some(self.compare(limit.into(), value, Some(target))), ..self }
+    pub(super) fn against(mut self, limit: &str, value: f64, target: Target) -> Self {
+        self.limits.push(self.compare(limit.into(), value, Some(target)));
+        self
     }
 
     /// Sets the multiple of every peer's figure that ours should reach.
@@ -115,7 +116,8 @@ impl fmt::Display for Report {
         )?;
         for row in &self.rows {
             writeln!(f, "{:<50} {:>9.2} {}", row.workload, row.hipfile, row.unit)?;
-            for Comparison { with, value, ratio, target, met } in row.limit.iter().chain(&row.peers)
+            for Comparison { with, value, ratio, target, met } in
+                row.limits.iter().chain(&row.peers)
             {
                 write!(f, "  {with:<48} {value:>9.2} {:<5} {ratio:>6.2}x", row.unit)?;
                 match target {

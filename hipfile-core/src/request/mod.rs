@@ -2,6 +2,8 @@
 //!
 //! Each entry is validated as it is added. Nothing below this checks again.
 
+mod footprints;
+
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
@@ -10,7 +12,7 @@ use crate::disk::{Access, CachePolicy, File};
 use crate::engine::Engine;
 use crate::error::{self, Direction, Error, Result};
 use crate::memory::{Memory, Place, View};
-use crate::order::ledger::{Footprint, Use, normalize};
+use crate::order::ledger::Use;
 
 /// The most ranges in a request, counting each row of a strided entry. Its plan then takes 2 GiB.
 pub const MAX_RANGES: usize = 1 << 26;
@@ -228,7 +230,11 @@ impl Request {
     pub fn push(&mut self, item: Item<'_>) -> usize {
         let store =
             self.store_numbers.number((Arc::as_ptr(item.file) as usize, item.policy as u8), || {
-                self.stores.push(Store::File(Access::new(item.file, item.policy)));
+                self.stores.push(Store::File(Access::new(
+                    item.file,
+                    item.policy,
+                    self.engine.worker_count(),
+                )));
                 self.stores.len() - 1
             });
         let mut entry = Entry { exact: item.exact, ..self.entry(store, item.offset, item.view) };
@@ -291,73 +297,5 @@ impl Request {
             Direction::Read => (Use::Exclusive, Use::Shared),
             Direction::Write => (Use::Shared, Use::Exclusive),
         }
-    }
-
-    /// The bytes used of each buffer, in the order of `memories`, and then of each file.
-    ///
-    /// # Errors
-    /// Two entries have destinations that overlap, so which bytes arrive there would be chance.
-    pub(crate) fn footprints(&self) -> Result<Vec<Footprint>> {
-        let (memory_use, file_use) = Self::uses(self.direction);
-        let mut ledgers: Vec<_> =
-            self.memories.iter().map(|memory| (&memory.ledger, memory_use, Vec::new())).collect();
-        // A file is two stores if it is named with two cache policies.
-        let mut files = Numbering::default();
-        let mut ledger_of = Vec::new();
-        for store in &self.stores {
-            ledger_of.push(match store {
-                Store::File(access) => {
-                    Some(files.number((Arc::as_ptr(&access.file) as usize, 0), || {
-                        ledgers.push((&access.file.ledger, file_use, Vec::new()));
-                        ledgers.len() - 1
-                    }))
-                }
-                Store::Pageable => None,
-            });
-        }
-        for entry in self.entries.iter().filter(|entry| entry.is_live()) {
-            ledgers[entry.memory as usize]
-                .2
-                .push(entry.address as u64..(entry.address + entry.len) as u64);
-            if let Some(file) = ledger_of[entry.store as usize] {
-                ledgers[file as usize].2.push(entry.hull());
-            }
-        }
-        self.refuse_overlap()?;
-        let footprint = |(ledger, kind, ranges)| Footprint {
-            ledger: Arc::clone(ledger),
-            ranges: normalize(ranges),
-            kind,
-        };
-        Ok(ledgers.into_iter().map(footprint).collect())
-    }
-
-    fn refuse_overlap(&self) -> Result<()> {
-        if self.entries.len() < 2 {
-            return Ok(());
-        }
-        // Files are told apart by inode, so that two opens of one are one.
-        let destination = |entry: &Entry| match (self.direction, &self.stores[entry.store as usize])
-        {
-            (Direction::Write, Store::File(access)) => (access.file.inode, entry.offset),
-            _ => ((0, 0), entry.address as u64),
-        };
-        let mut order: Vec<u32> = (0..)
-            .zip(&self.entries)
-            .filter(|(_, entry)| entry.is_live())
-            .map(|(index, _)| index)
-            .collect();
-        let entry = |index: u32| &self.entries[index as usize];
-        if !order.is_sorted_by_key(|index| destination(entry(*index))) {
-            order.sort_by_cached_key(|index| destination(entry(*index)));
-        }
-        let overlap = order.array_windows().find(|[a, b]| {
-            let ((space, start), (next_space, next_start)) =
-                (destination(entry(*a)), destination(entry(*b)));
-            space == next_space && start + entry(*a).len as u64 > next_start
-        });
-        overlap.map_or(Ok(()), |&[a, b]| {
-            Err(Error::Overlap { first: a.min(b) as usize, second: a.max(b) as usize })
-        })
     }
 }
