@@ -51,6 +51,8 @@ pub struct Config {
     pub host_limits: Limits,
     /// Order streams with host callbacks even where the runtime has stream memory operations.
     pub force_callbacks: bool,
+    /// Use cuFile for the direct path, whatever the runtime and the kernel have.
+    pub force_cufile: bool,
 }
 
 impl Default for Config {
@@ -65,6 +67,7 @@ impl Default for Config {
             stats: true,
             host_limits: Limits::NONE,
             force_callbacks: false,
+            force_cufile: false,
         }
     }
 }

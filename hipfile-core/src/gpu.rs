@@ -32,6 +32,10 @@ impl Gpu {
         &*self.driver
     }
 
+    pub(crate) fn shared_driver(&self) -> &Arc<dyn Driver> {
+        &self.driver
+    }
+
     /// Runs `release` on the reaper. Where it cannot run, what it owns is leaked: the device may
     /// still be using that.
     pub(crate) fn reap(&self, release: impl FnOnce(&dyn Driver) + Send + 'static) {

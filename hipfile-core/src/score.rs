@@ -11,7 +11,7 @@ use crate::memory::Place;
 pub const MIN_DIRECT_ALIGN: usize = 4096;
 
 /// The most bytes in one direct call. Early drivers fail past it.
-pub const MAX_DIRECT_CALL: usize = 0x7fff_f000;
+pub const MAX_DIRECT_CALL: usize = hip_sys::ais::MAX_CALL;
 
 /// Up to this size the page cache and its readahead serve a file better than the disk itself.
 const SMALL: usize = 256 << 10;
@@ -94,6 +94,8 @@ reasons! {
         "open the file with O_DIRECT, or use CachePolicy::Bypass";
     Unproven: "no direct transfer could be tried on this file before a stream relied on one",
         "make one blocking transfer first";
+    Ordered: "cuFile copies on streams of its own, which a stream must not wait for",
+        "use a blocking or background request";
     NotHostMemory: "the buffer is not host memory", "nothing: this backend is for pinned buffers";
     HostMemory: "the buffer is host memory, which needs no staging", "nothing";
     Strict: "falling back from the direct path is turned off",

@@ -44,6 +44,8 @@
 mod batch;
 mod buffer;
 mod completion;
+#[cfg(feature = "cudarc")]
+pub mod cudarc;
 mod device;
 mod event;
 mod file;

@@ -1,35 +1,38 @@
 //! Generates `hip-sys/src/bindings/`: declarations only, and only those that we call.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use xshell::{Shell, cmd};
+use xshell::Shell;
 
-/// The one package that carries both vendors' headers: HIP 7.1 and CUDA 13.
-const HEADER_WHEEL: &str = "triton==3.9.0";
+use crate::headers;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The folder that holds hip/hip_runtime_api.h [default: from the triton wheel]
-    #[arg(long)]
-    hip_include: Option<PathBuf>,
-    /// The folder that holds cuda.h [default: from the triton wheel]
-    #[arg(long)]
-    cuda_include: Option<PathBuf>,
+    /// Folders to find headers in before the pinned wheels', such as /opt/rocm/include
+    #[arg(long, value_name = "FOLDER")]
+    include: Vec<PathBuf>,
 }
 
 struct Vendor {
     module: &'static str,
     header: &'static str,
-    wheel_folder: &'static str,
     /// Patterns of the names to keep, separated by white space.
     names: &'static str,
 }
 
+const HSA: Vendor =
+    Vendor { module: "hsa", header: "hsa/hsa_ext_amd.h", names: "hsa_amd_ais_file_(read|write)" };
+
+const CUFILE: Vendor = Vendor {
+    module: "cufile",
+    header: "cufile.h",
+    names: "cuFileDriverOpen cuFileHandleRegister cuFileHandleDeregister cuFileRead cuFileWrite",
+};
+
 const HIP: Vendor = Vendor {
     module: "hip",
     header: "hip/hip_runtime_api.h",
-    wheel_folder: "amd",
     names: "
         hipInit hipRuntimeGetVersion hipGetErrorName hipGetDeviceCount hipGetDevice hipSetDevice
         hipDeviceGetName hipDeviceGetStreamPriorityRange hipDeviceSynchronize
@@ -52,7 +55,6 @@ const HIP: Vendor = Vendor {
 const CUDA: Vendor = Vendor {
     module: "cuda",
     header: "cuda.h",
-    wheel_folder: "nvidia",
     names: "
         cuInit cuGetErrorName cuDeviceGetCount cuDeviceGet cuDeviceGetName
         cuDevicePrimaryCtxRetain cuCtxGetCurrent cuCtxSetCurrent cuCtxGetStreamPriorityRange
@@ -63,19 +65,19 @@ const CUDA: Vendor = Vendor {
         cuStreamIsCapturing cuStreamWaitEvent cuStreamWaitValue64_v2 cuStreamWriteValue64_v2
         cuLaunchHostFunc
         cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventQuery cuEventSynchronize
-        cuMemGetInfo_v2 cuPointerGetAttributes cuMemcpyDtoDAsync_v2 cuMemsetD32Async cuStreamGetCtx
+        cuMemGetInfo_v2 cuPointerGetAttributes cuMemcpyDtoDAsync_v2 cuMemsetD32Async cuStreamGetCtx cuCtxGetDevice
         cuEventElapsedTime
         cuModuleLoadData cuModuleUnload cuModuleGetFunction cuLaunchKernel CUmemorytype_enum
         CU_MEMHOSTREGISTER_PORTABLE CU_MEMHOSTREGISTER_DEVICEMAP
         CUstream_flags_enum CUevent_flags_enum CUstreamWaitValue_flags_enum",
 };
 
-pub(crate) fn run(shell: &Shell, args: Args) -> Result<()> {
-    for (vendor, include) in [(HIP, args.hip_include), (CUDA, args.cuda_include)] {
-        let include = match include {
-            Some(folder) => folder,
-            None => wheel_headers(shell)?.join(vendor.wheel_folder).join("include"),
-        };
+pub(crate) fn run(shell: &Shell, Args { mut include }: Args) -> Result<()> {
+    for vendor in ["amd", "nvidia"] {
+        include.push(headers::include(shell, headers::CURRENT, vendor)?);
+    }
+    include.push(headers::unpack(shell, headers::CUFILE)?.join("nvidia/cu13/include"));
+    for vendor in [HIP, HSA, CUDA, CUFILE] {
         let path = format!("hip-sys/src/bindings/{}.rs", vendor.module);
         shell.write_file(&path, generate(&vendor, &include)?)?;
         eprintln!("wrote {path}");
@@ -83,24 +85,18 @@ pub(crate) fn run(shell: &Shell, args: Args) -> Result<()> {
     Ok(())
 }
 
-fn wheel_headers(shell: &Shell) -> Result<PathBuf> {
-    let folder = shell.current_dir().join("target/headers").join(HEADER_WHEEL);
-    if !folder.exists() {
-        cmd!(shell, "python3 -m pip install --quiet --no-deps --no-compile")
-            .args(["--only-binary=:all:", HEADER_WHEEL, "--target"])
-            .arg(&folder)
-            .run()?;
-    }
-    Ok(folder.join("triton/backends"))
-}
-
-fn generate(vendor: &Vendor, include: &Path) -> Result<String> {
-    let header = include.join(vendor.header);
+fn generate(vendor: &Vendor, include: &[PathBuf]) -> Result<String> {
+    let mut candidates = include.iter().map(|folder| folder.join(vendor.header));
+    let header = candidates
+        .find(|path| path.exists())
+        .with_context(|| format!("found no {}", vendor.header))?;
     let names = vendor.names.split_whitespace();
     let declarations = names
         .fold(bindgen::builder(), |builder, name| builder.allowlist_item(name))
         .header(header.to_string_lossy())
-        .clang_arg(format!("-I{}", include.display()))
+        .clang_args(include.iter().map(|folder| format!("-I{}", folder.display())))
+        // cuFile's header brings these in, and we never look inside them.
+        .opaque_type(if vendor.module == "cufile" { "CUfileFSOps.*|CUresult" } else { "^$" })
         .clang_arg("-D__HIP_PLATFORM_AMD__")
         // Declares the first version of each function too, which older drivers have.
         .clang_arg("-D__CUDA_API_VERSION_INTERNAL")

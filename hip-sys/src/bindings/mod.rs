@@ -1,6 +1,6 @@
 //! The generated declarations, and the macro that turns their functions into a table.
 #![allow(unsafe_code, missing_docs, non_camel_case_types, non_snake_case, non_upper_case_globals)]
-#![allow(clippy::missing_safety_doc, clippy::too_many_arguments)]
+#![allow(clippy::missing_safety_doc, clippy::too_many_arguments, unused_parens)]
 
 use core::ffi::c_char;
 
@@ -12,10 +12,23 @@ pub trait Status {
     fn check(self, call: &'static str) -> Result<Self::Value, Failure>;
 }
 
-impl Status for *const c_char {
-    type Value = Self;
-    fn check(self, _: &'static str) -> Result<Self, Failure> {
-        Ok(self)
+macro_rules! never_fails {
+    ($($value:ty),*) => {$(
+        impl Status for $value {
+            type Value = Self;
+            fn check(self, _: &'static str) -> Result<Self, Failure> {
+                Ok(self)
+            }
+        }
+    )*};
+}
+
+never_fails!(*const c_char, isize, ());
+
+impl Status for cufile::CUfileError_t {
+    type Value = ();
+    fn check(self, call: &'static str) -> Result<(), Failure> {
+        self.err.check(call)
     }
 }
 
@@ -31,14 +44,14 @@ macro_rules! zero_is_success {
     )*};
 }
 
-zero_is_success!(hip::hipError_t, cuda::CUresult);
+zero_is_success!(hip::hipError_t, hsa::hsa_status_t, cuda::CUresult, cufile::CUfileOpError);
 
 macro_rules! function_table {
-    ($(pub fn $name:ident($($arg:ident: $type:ty),* $(,)?) -> $status:ty;)*) => {
+    ($(pub fn $name:ident($($arg:ident: $type:ty),* $(,)?) $(-> $status:ty)?;)*) => {
         /// A library's functions. One that it lacks fails with [`crate::Failure::MISSING`].
         #[derive(Debug)]
         pub struct Functions {
-            $($name: Option<unsafe extern "C" fn($($type),*) -> $status>,)*
+            $($name: Option<unsafe extern "C" fn($($type),*) $(-> $status)?>,)*
         }
 
         impl Functions {
@@ -60,7 +73,7 @@ macro_rules! function_table {
                 pub unsafe fn $name(
                     &self,
                     $($arg: $type),*
-                ) -> Result<<$status as super::Status>::Value, crate::Failure> {
+                ) -> Result<<($($status)?) as super::Status>::Value, crate::Failure> {
                     let call = stringify!($name);
                     let missing = crate::Failure { call, code: crate::Failure::MISSING };
                     let function = self.$name.ok_or(missing)?;
@@ -76,3 +89,9 @@ macro_rules! function_table {
 pub(crate) mod cuda;
 #[rustfmt::skip]
 pub(crate) mod hip;
+#[rustfmt::skip]
+#[allow(missing_debug_implementations)]
+pub(crate) mod cufile;
+#[rustfmt::skip]
+#[allow(dead_code, unreachable_pub)]
+pub(crate) mod hsa;

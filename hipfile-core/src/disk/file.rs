@@ -13,6 +13,7 @@ use rustix::io::{Errno, retry_on_intr};
 
 use super::spare::Spares;
 use super::{Disk, Kernel};
+use crate::engine::direct::cufile::Registration;
 use crate::error::{self, Direction, Error, Result};
 use crate::order::ledger::{EVERYTHING, Ledger, Use};
 use crate::util::process;
@@ -44,6 +45,8 @@ pub struct File {
     /// What each engine, by its serial, has learnt of direct transfers: true if one has worked,
     /// and false if one was refused.
     pub(crate) verdicts: Mutex<Vec<(u64, bool)>>,
+    /// Its cuFile handle, or `None` if cuFile has refused it.
+    pub(crate) cufile: OnceLock<Option<Registration>>,
     buffered: OwnedFd,
     direct: OnceLock<OwnedFd>,
     direct_refused: AtomicBool,
@@ -140,6 +143,7 @@ impl File {
             is_block_device,
             inode: (status.st_dev, status.st_ino),
             verdicts: Mutex::default(),
+            cufile: OnceLock::new(),
             buffered,
             direct,
             direct_refused: alignment.is_none().into(),

@@ -154,8 +154,8 @@ unsafe fn run_together(
     match result {
         Ok(done) if done == len => len,
         // One bad entry must not take its neighbours with it.
-        // SAFETY: passed on from the caller.
         _ if extents.len() > 1 => {
+            // SAFETY: passed on from the caller.
             extents.chunks(1).map(|one| unsafe { run_together(transfer, one, host, spare) }).sum()
         }
         // The length was cut to the file's when the request began.

@@ -88,7 +88,7 @@ impl Routes {
                 }
                 let mut direct = score::score(Backend::Direct, &facts(*pairing));
                 // A stream that waits for a direct transfer has nothing to fall back on.
-                if ordered && direct.value.is_some() && !pairing.strict {
+                if ordered && direct.value.is_some() {
                     pairing.obstacles = engine.prove_direct(&access.file);
                     direct = score::score(Backend::Direct, &facts(*pairing));
                 }

@@ -17,7 +17,7 @@ use crate::score::Backend;
 use crate::util::{process, thread};
 
 /// The most unfinished background requests on a device. Each costs about a kilobyte.
-pub const MAX_BACKGROUND: usize = 1 << 18;
+pub const MAX_BACKGROUND: usize = 1 << 16;
 
 /// A piece is not made smaller than this to find work for more threads: waking one costs as much
 /// as reading that much from the cache.

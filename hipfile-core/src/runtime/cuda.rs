@@ -91,6 +91,13 @@ impl Driver for Cuda {
         call!(self.cuCtxSynchronize())
     }
 
+    fn while_current(&self, work: &mut dyn FnMut()) -> Result<()> {
+        self.enter(|_| {
+            work();
+            Ok(())
+        })
+    }
+
     fn memory_info(&self) -> Result<(usize, usize)> {
         let (mut free, mut total) = (0, 0);
         call!(self.cuMemGetInfo_v2(&mut free, &mut total)).map(|()| (free, total))

@@ -85,6 +85,13 @@ impl Driver for Hip {
         call!(self.hipDeviceSynchronize())
     }
 
+    fn while_current(&self, work: &mut dyn FnMut()) -> Result<()> {
+        self.enter(|_| {
+            work();
+            Ok(())
+        })
+    }
+
     fn memory_info(&self) -> Result<(usize, usize)> {
         let mut info = (0, 0);
         call!(self.hipMemGetInfo(&mut info.0, &mut info.1)).map(|()| info)

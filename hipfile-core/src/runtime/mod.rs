@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 pub use self::types::*;
 use crate::config::Config;
-use crate::engine::direct::DirectIo;
+
 use crate::error::{Error, Result};
 use crate::util::process;
 
@@ -62,9 +62,10 @@ pub trait Driver: fmt::Debug + Send + Sync {
     /// Waits for every stream.
     fn synchronize(&self) -> Result<()>;
 
-    /// The direct storage path, if the runtime has one. This may be slow, and is called once.
-    fn direct(&self) -> Option<Box<dyn DirectIo>> {
-        None
+    /// Runs `work`, which calls another of the vendor's libraries, with this device current.
+    fn while_current(&self, work: &mut dyn FnMut()) -> Result<()> {
+        work();
+        Ok(())
     }
 
     /// Free and total device memory, in bytes.

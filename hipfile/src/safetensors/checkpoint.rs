@@ -17,6 +17,8 @@ use crate::{Device, DeviceSlice, Error, RegisteredFile, Result, Source, WriteBat
 /// The header is padded with spaces to this, so that the data can be moved with direct I/O.
 const DATA_ALIGN: usize = 4096;
 
+type Places<'a> = Vec<(usize, View<'a>)>;
+
 /// Tensors to be saved together, from device or pinned memory.
 #[derive(Debug)]
 pub struct Checkpoint<'a> {
@@ -63,7 +65,7 @@ impl<'a> Checkpoint<'a> {
     }
 
     /// The file's first bytes, and each tensor with its place after them.
-    fn layout(&self) -> Result<(Vec<u8>, Vec<(usize, View<'a>)>)> {
+    fn layout(&self) -> Result<(Vec<u8>, Places<'a>)> {
         // The widest types go first, which leaves every tensor aligned for its own.
         let mut order: Vec<_> = self.tensors.iter().collect();
         order.sort_by_key(|(_, (dtype, ..))| Reverse(dtype.bits()));

@@ -51,7 +51,10 @@ fn a_waker_that_blocks_holds_up_no_transfer(fx: &Fixture) -> Outcome {
     assert!(read.poll(&mut Context::from_waker(&waker)).is_pending());
     disk.resume();
     was_woken.recv()?;
-    WAYS.into_iter().try_for_each(|way| Ok(assert_eq!(way.read(fx, &file, &buffer, 0)?, MIB)))
+    for way in WAYS {
+        assert_eq!(way.read(fx, &file, &buffer, 0)?, MIB);
+    }
+    Ok(())
 }
 
 fn a_stalled_read_holds_up_no_stream(fx: &Fixture) -> Outcome {

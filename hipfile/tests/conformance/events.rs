@@ -156,7 +156,7 @@ fn an_importer_outlives_an_exporter_that_is_killed(fx: &Fixture) -> Outcome {
     let ((mut exporter, event), (file, _), buffer) =
         (Exporter::start(fx)?, fx.file_with(&[])?, fx.buffer(100)?);
     exporter.step()?;
-    let waits_on_stream = !fx.target.config.force_callbacks;
+    let waits_on_stream = !fx.target.config.force_callbacks && !double::plays("no-wait-value");
     let write = waits_on_stream
         .then(|| {
             fx.stream.wait_event(&event).and_then(|()| file.write_at_async(&buffer, 0, &fx.stream))

@@ -83,7 +83,11 @@ fn writes_at_any_offset_length_and_address(fx: &Fixture) -> Outcome {
             // The write lies inside the file, or extends it, by turns.
             let mut expected = pattern(
                 3,
-                if (round + way as usize) % 2 == 0 { offset + len + 5000 } else { offset / 2 },
+                if (round + way as usize).is_multiple_of(2) {
+                    offset + len + 5000
+                } else {
+                    offset / 2
+                },
             );
             fs::write(&path, &expected)?;
             assert_eq!(way.write(fx, file, buffer.slice(at..at + len)?, offset)?, len);
@@ -394,7 +398,7 @@ fn a_thread_that_never_touched_the_gpu_can_do_everything(fx: &Fixture) -> Outcom
     Ok(())
 }
 
-fn many_workers_extend_a_file_through_the_page_cache(fx: &Fixture) -> Outcome {
+pub(crate) fn many_workers_extend_a_file_through_the_page_cache(fx: &Fixture) -> Outcome {
     let (gpu, data) =
         (fx.other_device(|config| config.workers = Some(8))?, pattern(16, 21 * MIB + 5));
     let buffer = gpu.alloc_from(&data)?;

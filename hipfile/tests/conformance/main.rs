@@ -5,15 +5,21 @@ mod background;
 mod bad_input;
 mod batches;
 mod copies;
+mod direct;
 mod events;
 mod files;
 mod foreign;
+mod injection;
 #[path = "../../../examples/kernels/mod.rs"]
 mod kernels;
+mod lifetimes;
 mod model;
 mod modules;
 mod order;
+mod safetensors;
+mod soak;
 mod support;
+mod system;
 
 use support::Case;
 
@@ -28,6 +34,12 @@ const SUITE: &[&[Case]] = &[
     modules::CASES,
     foreign::CASES,
     batches::CASES,
+    direct::CASES,
+    safetensors::CASES,
+    injection::CASES,
+    system::CASES,
+    lifetimes::CASES,
+    soak::CASES,
 ];
 
 fn main() -> std::process::ExitCode {

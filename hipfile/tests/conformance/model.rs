@@ -61,11 +61,9 @@ fn run(fx: &Fixture, steps: &[Step]) -> Outcome {
         let (file, part, position) = (&handles[handle], buffer.slice(at..at + len)?, offset as u64);
         // The one wait that is the user's to make: streams do not wait for background requests.
         if way == Way::Ordered {
-            in_background.drain(..).try_for_each(
-                |(request, count): (hipfile::Completion, _)| {
-                    Ok::<_, hipfile::Error>(assert_eq!(request.wait()?, count))
-                },
-            )?;
+            for (request, count) in in_background.drain(..) {
+                assert_eq!(hipfile::Completion::wait(request)?, count);
+            }
         }
         match action {
             Action::Read => {

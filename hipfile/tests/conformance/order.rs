@@ -119,7 +119,10 @@ fn a_held_stream_delays_no_other_stream_or_call(fx: &Fixture) -> Outcome {
         assert_same(&buffers[2].to_vec()?, &data);
     }
     gates.into_iter().try_for_each(Gate::open)?;
-    buffers.iter().try_for_each(|buffer| Ok(assert_same(&buffer.to_vec()?, &data)))
+    for buffer in &buffers {
+        assert_same(&buffer.to_vec()?, &data);
+    }
+    Ok(())
 }
 
 fn more_streams_than_queues_and_rings_all_finish(fx: &Fixture) -> Outcome {
@@ -160,7 +163,8 @@ fn a_blocking_call_waits_for_pending_work_on_its_bytes(fx: &Fixture) -> Outcome 
         let behind_gate = |queue: &dyn Fn() -> hipfile::Result<()>| {
             let gate = Gate::hold(&fx.stream)?;
             queue()?;
-            anyhow::Ok(gate.open_soon())
+            gate.open_soon();
+            anyhow::Ok(())
         };
         behind_gate(&|| buffer.fill_async(3, &fx.stream))?;
         way.write(fx, &target, &buffer, 0)?;

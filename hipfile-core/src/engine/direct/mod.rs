@@ -4,6 +4,8 @@
 //! is the request's error, and is never tried again another way.
 #![allow(unsafe_code)]
 
+mod ais;
+pub(crate) mod cufile;
 mod mounts;
 
 use std::collections::HashMap;
@@ -24,6 +26,7 @@ use crate::error::{self, Direction, Error};
 use crate::memory::Memory;
 use crate::plan::{Extent, Span};
 use crate::request::Store;
+use crate::runtime::{Driver, Runtime};
 use crate::score::{Backend, MIN_DIRECT_ALIGN, Pairing, Reason, Reasons};
 use crate::util::{process, thread};
 
@@ -65,6 +68,20 @@ pub trait DirectIo: fmt::Debug + Send + Sync {
     /// # Safety
     /// The range lies inside one live allocation on this device.
     unsafe fn transfer(&self, call: Call<'_>) -> Result<usize, Setback>;
+
+    /// Whether a transfer queues work on streams of its own. A stream must never wait for such a
+    /// one, which could be queued behind that very wait.
+    fn uses_streams(&self) -> bool {
+        false
+    }
+}
+
+fn while_current<T>(driver: &dyn Driver, work: impl FnOnce() -> T) -> Result<T, Setback> {
+    let (mut work, mut result) = (Some(work), None);
+    driver
+        .while_current(&mut || result = work.take().map(|work| work()))
+        .map_err(Setback::Failed)?;
+    result.ok_or(Setback::Unsupported)
 }
 
 #[derive(Debug)]
@@ -99,13 +116,13 @@ impl Direct {
             .map(|(_, works)| *works)
     }
 
-    /// Remembers what a call showed. A refusal outweighs any success.
-    fn learn<T>(&self, file: &File, result: &Result<T, Setback>) {
+    /// Remembers what a call for `len` bytes showed. A refusal outweighs any success.
+    fn learn(&self, file: &File, len: usize, result: &Result<usize, Setback>) {
         let works = match result {
-            Ok(_) => true,
+            Ok(moved) if *moved == len => true,
             Err(Setback::Refused) => false,
             Err(Setback::Unsupported) => return self.unsupported.store(true, Relaxed),
-            Err(Setback::Failed(_)) => return,
+            Ok(_) | Err(Setback::Failed(_)) => return,
         };
         let mut verdicts = file.verdicts.lock();
         match verdicts.iter_mut().find(|(engine, _)| *engine == self.serial) {
@@ -145,13 +162,23 @@ fn alignment(file: &File) -> usize {
 }
 
 impl Engine {
+    fn open_direct(&self) -> Option<Box<dyn DirectIo>> {
+        let driver = self.gpu.shared_driver();
+        match driver.identity().runtime {
+            _ if self.config.force_cufile => cufile::open(driver),
+            Runtime::Hip => ais::open(driver),
+            Runtime::Cuda if cufile::has_kernel_module() => cufile::open(driver),
+            _ => None,
+        }
+    }
+
     #[inline]
     fn direct_obstacles(&self, file: &File) -> Reasons {
         let (direct, none) = (&self.direct, Reasons::default());
         if self.config.direct == DirectMode::Off {
             return none.with(Reason::DirectDisabled, true);
         }
-        if direct.io.get_or_init(|| self.gpu.driver().direct()).is_none() {
+        if direct.io.get_or_init(|| self.open_direct()).is_none() {
             return none.with(Reason::NoDirectIo, true);
         }
         let supported = self.config.any_file_system
@@ -180,12 +207,17 @@ impl Engine {
         }
     }
 
-    /// Tries a direct transfer for `file`, unless one has been tried. Returns what is in the way.
+    /// What keeps a stream from relying on the direct path for `file`. This tries a direct transfer,
+    /// unless one has been tried, or strict mode leaves nothing to decide.
     pub(super) fn prove_direct(&self, file: &File) -> Reasons {
+        let uses_streams = matches!(self.direct.io.get(), Some(Some(io)) if io.uses_streams());
+        if uses_streams || self.config.direct == DirectMode::Strict {
+            return Reasons::default().with(Reason::Ordered, uses_streams);
+        }
         if self.direct.verdict(file).is_none()
             && let Some(result) = self.probe(file)
         {
-            self.direct.learn(file, &result);
+            self.direct.learn(file, alignment(file), &result);
         }
         let refusal = self.direct.refusal(file);
         refusal.with(Reason::Unproven, refusal.is_empty() && self.direct.verdict(file).is_none())
@@ -252,7 +284,7 @@ fn move_extent(transfer: &Arc<Transfer>, extent: &Extent, done: &mut usize) {
                 wanted - *done,
             )
         };
-        engine.direct.learn(file, &result);
+        engine.direct.learn(file, wanted - *done, &result);
         match result {
             Ok(0) if direction == Direction::Read => {
                 return transfer.fail(extent, *done, &Error::FileShrank);
@@ -265,6 +297,13 @@ fn move_extent(transfer: &Arc<Transfer>, extent: &Extent, done: &mut usize) {
                 );
             }
             Ok(count) => *done += count.min(wanted - *done),
+            // This is how an early driver says that the file has been cut short.
+            Err(Setback::Failed(_))
+                if direction == Direction::Read
+                    && file.current_len().is_ok_and(|len| len < extent.offset + wanted as u64) =>
+            {
+                return transfer.fail(extent, *done, &Error::FileShrank);
+            }
             Err(Setback::Failed(cause)) => return transfer.fail(extent, *done, &cause),
             Err(Setback::Refused | Setback::Unsupported) => {}
         }

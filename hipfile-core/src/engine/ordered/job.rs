@@ -176,10 +176,7 @@ impl Job for OrderedJob {
     fn offer(self: Arc<Self>) -> Offer {
         let Some(piece) = self.pieces.next() else { return Offer::Exhausted };
         let chunk = piece / self.per_chunk;
-        // The second test only fails once a failed stream's signals have been skipped.
-        if self.lane.reached() < self.protocol.opens(chunk)
-            || chunk >= self.progress.lock().whole() + self.protocol.slots
-        {
+        if !self.protocol.is_open(chunk, self.lane.reached(), &self.progress.lock()) {
             return Offer::Later;
         }
         self.pieces.take_one();

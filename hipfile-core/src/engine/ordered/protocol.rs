@@ -59,6 +59,12 @@ impl Protocol {
         self.arrival() + 1 + passed as u64
     }
 
+    /// Whether workers may start on `chunk`. The second test only matters once a failed stream's
+    /// signals have been skipped.
+    pub fn is_open(&self, chunk: usize, reached: u64, progress: &Progress) -> bool {
+        reached >= self.opens(chunk) && chunk < progress.whole + self.slots
+    }
+
     /// `released` once workers have finished the first `chunks` chunks.
     pub fn released(&self, chunks: usize) -> u64 {
         self.released_before + chunks as u64
@@ -117,11 +123,6 @@ impl Progress {
     pub fn new(pieces: usize, per_chunk: usize) -> Self {
         let left = (0..pieces).step_by(per_chunk).map(|first| per_chunk.min(pieces - first) as u32);
         Self { left: left.collect(), whole: 0 }
-    }
-
-    /// How many chunks, from the first, have no piece left.
-    pub fn whole(&self) -> usize {
-        self.whole
     }
 
     /// Ends a piece of `chunk`. Returns how many chunks can now be released, if that has risen.

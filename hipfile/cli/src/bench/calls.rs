@@ -47,7 +47,9 @@ fn planning() -> Result<Row> {
         );
         black_box(Plan::new(black_box(&[span]), cut));
     };
-    let [seconds] = medians(9, || Ok([time(|| anyhow::Ok((0..10_000).for_each(|_| once())))?]))?;
+    let [seconds] = medians(9, || {
+        Ok([time(|| anyhow::Ok(std::iter::repeat_with(once).take(10_000).count()))?])
+    })?;
     Ok(Row::new("plan", "Scoring and planning a small request", seconds * 1e5, "ns").against(
         "one microsecond",
         1000.0,

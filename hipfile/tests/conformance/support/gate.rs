@@ -21,6 +21,13 @@ use super::Outcome;
 /// A test that is itself stuck behind a gate gets through after this long, and then fails.
 const PATIENCE: Duration = Duration::from_secs(10);
 
+unsafe extern "C" fn wait_for_word(word: *mut std::ffi::c_void) {
+    // SAFETY: the word is aligned, and is kept until its stream has passed this.
+    while unsafe { AtomicU64::from_ptr(word.cast()) }.load(SeqCst) == 0 {
+        std::thread::sleep(Duration::from_micros(200));
+    }
+}
+
 /// Stands for a long kernel.
 pub(crate) struct Gate {
     open: Sender<()>,
@@ -33,7 +40,10 @@ impl Gate {
         let word = engine.alloc_pinned(8)?;
         // SAFETY: the stream is live, and the mark keeps the word until it has been passed.
         unsafe {
-            engine.gpu().driver().wait_word(raw, word.device_view().expect("it is pinned"), 1)?;
+            let driver = engine.gpu().driver();
+            if driver.wait_word(raw, word.device_view().expect("it is pinned"), 1).is_err() {
+                driver.call_host(raw, wait_for_word, word.address() as _)?;
+            }
             View::new(engine, &word).mark(&*engine.borrow_stream(raw)?, Use::Shared);
         }
         let (open, opened) = mpsc::channel();

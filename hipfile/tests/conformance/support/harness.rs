@@ -10,12 +10,15 @@ use hipfile::internals::core::runtime::{self};
 use hipfile::{Error, Runtime};
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 
-use super::{Case, Fixture, Skip};
+use super::{Case, Fixture, Skip, double};
 
 const TIME_LIMIT: Duration = Duration::from_secs(300);
 
 /// Names the target and the case that this process is the child of.
 pub(super) const CHILD: &str = "HIPFILE_TEST_CHILD";
+
+/// What a child says first if it cannot run here.
+pub(super) const SKIPPED: &str = "skipped: ";
 
 #[derive(Clone)]
 pub(crate) struct Target {
@@ -33,11 +36,12 @@ fn targets() -> Vec<Target> {
         pinned_limit: MIN_PINNED_LIMIT,
         ..strict.clone()
     };
+    let hip = if double::is_loaded() { "double" } else { "hip" };
     let all = [
         ("host", on(Runtime::Host)),
         ("host-strict", strict),
         ("host-meagre", meagre),
-        ("hip", on(Runtime::Hip)),
+        (hip, on(Runtime::Hip)),
         ("cuda", on(Runtime::Cuda)),
     ];
     let chosen = all
@@ -60,7 +64,7 @@ fn run(target: &Target, case: Case) -> Result<Completion, Failed> {
         gpu.flush_reaper();
         sender.send(result)
     })?;
-    match receiver.recv_timeout(TIME_LIMIT) {
+    match receiver.recv_timeout(TIME_LIMIT + crate::soak::duration()) {
         Ok(Ok(())) => Ok(Completion::Completed),
         Ok(Err(error)) => match error.downcast::<Skip>() {
             Ok(Skip(reason)) => Ok(Completion::ignored_with(reason)),
@@ -79,16 +83,23 @@ pub(crate) fn main(cases: &[Case]) -> ExitCode {
         let (target, case) = parent.split_once("::").expect("a test's full name");
         let target = targets().into_iter().find(|known| known.name == target).expect("a target");
         let case = cases.iter().find(|known| known.name == case).expect("a case");
+        // A child that hangs must not outlive its parent.
+        let _ =
+            rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL));
         let result = Fixture::new(target, case.name).and_then(|fixture| (case.run)(&fixture));
-        return result
-            .inspect_err(|error| eprintln!("{error:?}"))
-            .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+        let Err(error) = result else { return ExitCode::SUCCESS };
+        match error.downcast_ref::<Skip>() {
+            Some(reason) => eprintln!("{SKIPPED}{reason}"),
+            None => eprintln!("{error:?}"),
+        }
+        return ExitCode::FAILURE;
     }
 
     let (targets, mut trials) = (targets(), Vec::new());
+    let everything = std::env::var_os("HIPFILE_RUNTIME").is_none();
     for target in &targets {
         match runtime::open(&target.config) {
-            Err(absent @ Error::NoGpu { .. }) if targets.len() > 1 => {
+            Err(absent @ Error::NoGpu { .. }) if everything => {
                 trials.push(Trial::ignorable_test(
                     format!("{}::everything", target.name),
                     move || Ok(Completion::ignored_with(absent)),
@@ -101,6 +112,13 @@ pub(crate) fn main(cases: &[Case]) -> ExitCode {
                 })
             })),
         }
+    }
+    if everything {
+        trials.extend(
+            double::SUITES
+                .iter()
+                .map(|suite| Trial::test(format!("double::{}", suite.name), || suite.run())),
+        );
     }
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
 }

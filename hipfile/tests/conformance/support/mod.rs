@@ -1,5 +1,7 @@
 //! What the cases share: a device and a folder each, data, and ways to run a transfer.
 
+pub(crate) mod double;
+pub(crate) mod flaky;
 pub(crate) mod gate;
 pub(crate) mod harness;
 
@@ -100,7 +102,8 @@ impl Fixture {
     /// For a case in which one stream must move while another is held.
     pub(crate) fn needs_separate_queues(&self) -> Outcome {
         skip_unless(
-            self.target.config.host_limits.shared_queues.is_none(),
+            self.target.config.host_limits.shared_queues.is_none()
+                && self.gpu.runtime() != Runtime::Hip,
             "streams share queues here",
         )
     }
@@ -108,8 +111,8 @@ impl Fixture {
     /// For a case that is slow, and gains nothing from the host device's variants.
     pub(crate) fn only_once_per_runtime(&self) -> Outcome {
         skip_unless(
-            self.gpu.runtime() != Runtime::Host || self.target.name == "host",
-            "run on the plain host device",
+            ["host", "hip", "cuda"].contains(&self.target.name) || double::plays("thorough"),
+            "run once for each runtime",
         )
     }
 
@@ -166,6 +169,29 @@ impl Fixture {
         command.env(harness::CHILD, format!("{}::{}", self.target.name, self.case)).env(ROLE, role);
         Ok(command)
     }
+}
+
+/// In the parent, runs this case in a child, checks that it passes, and returns true.
+pub(crate) fn delegated(fx: &Fixture) -> Result<bool> {
+    if role().is_some() {
+        return Ok(false);
+    }
+    let output = fx.child("alone")?.output()?;
+    let said = String::from_utf8_lossy(&output.stderr);
+    if let Some(reason) = said.strip_prefix(harness::SKIPPED) {
+        return Err(Skip(reason.trim().into()).into());
+    }
+    ensure!(
+        output.status.success() && output.stdout.is_empty(),
+        "the child ended with {}: {said}",
+        output.status
+    );
+    Ok(true)
+}
+
+/// How many threads (`task`) or descriptors (`fd`) this process has.
+pub(crate) fn count_own(what: &str) -> usize {
+    fs::read_dir(format!("/proc/self/{what}")).map_or(0, Iterator::count)
 }
 
 const ROLE: &str = "HIPFILE_TEST_ROLE";

@@ -1,0 +1,60 @@
+//! The direct backend over AMD's AIS.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use hip_sys::ais::{Ais, AisError, DeviceRange};
+use hip_sys::hip::Hip;
+
+use super::{Call, DirectIo, Setback};
+use crate::error::{self, Direction};
+use crate::runtime::{Driver, Runtime};
+
+#[derive(Debug)]
+struct Backend {
+    hip: &'static Hip,
+    ais: Ais,
+    driver: Arc<dyn Driver>,
+}
+
+pub(super) fn open(driver: &Arc<dyn Driver>) -> Option<Box<dyn DirectIo>> {
+    let hip = Hip::load().ok()?;
+    let ais = Ais::through_hip(hip).or_else(|| Ais::through_hsa(hip))?;
+    Some(Box::new(Backend { hip, ais, driver: Arc::clone(driver) }))
+}
+
+impl DirectIo for Backend {
+    unsafe fn transfer(
+        &self,
+        Call { direction, fd, offset, address, len, .. }: Call<'_>,
+    ) -> Result<usize, Setback> {
+        // SAFETY: passed on from the caller.
+        let range = unsafe { DeviceRange::new(address, len) };
+        let (call, transfer): (_, fn(&_, _, _, _) -> _) = match direction {
+            Direction::Read => ("the direct read", Ais::read),
+            Direction::Write => ("the direct write", Ais::write),
+        };
+        let result =
+            super::while_current(&*self.driver, || transfer(&self.ais, fd, range, offset as i64))?;
+        result.map_err(|cause| {
+            // SAFETY: it has no arguments. It clears what the caller's own checks would find.
+            let _ = unsafe { self.hip.hipGetLastError() };
+            match cause {
+                AisError::Unsupported | AisError::Os(libc::ENOTTY) => Setback::Unsupported,
+                // No disk with a peer-to-peer route is behind the file.
+                AisError::Os(libc::ENODEV | libc::EREMOTEIO) => Setback::Refused,
+                AisError::Os(errno) => Setback::Failed(error::Error::Os { call, errno }),
+                AisError::Runtime(failure) => {
+                    let name =
+                        failure.call.starts_with("hip").then(|| self.hip.error_name(failure.code));
+                    Setback::Failed(error::driver(
+                        Runtime::Hip,
+                        failure.call,
+                        failure.code,
+                        name.unwrap_or(Some("an HSA status")),
+                    ))
+                }
+            }
+        })
+    }
+}

@@ -1,0 +1,341 @@
+//! The direct path: which bytes take it, how it falls back, and what the user is told.
+#![allow(unsafe_code)]
+
+use std::fs;
+use std::os::unix::process::ExitStatusExt;
+
+use hipfile::Direction::{Read, Write};
+use hipfile::{
+    Backend, CachePolicy, Device, DirectMode, Direction, Error, Reason, RegisteredFile, Runtime,
+};
+
+use crate::support::*;
+
+cases![
+    explain_and_counters_agree_on_what_carried_the_bytes,
+    the_environment_is_obeyed_and_checked,
+    an_aligned_middle_goes_direct_and_only_edges_are_staged,
+    cached_data_is_staged_unless_the_file_was_opened_direct,
+    a_stream_proves_the_path_for_a_new_write_only_file,
+    a_late_refusal_is_finished_by_staging_and_remembered,
+    a_stream_learns_of_a_refusal_from_its_probe,
+    a_refusal_after_the_probe_is_an_error_and_remembered,
+    real_errors_are_reported_and_never_retried,
+    strict_mode_fails_instead_of_falling_back,
+    cufile_carries_bytes_but_never_holds_a_stream,
+    nothing_is_created_on_a_device_not_asked_for,
+    the_doubles_device_memory_faults_and_rocm_5_is_refused,
+];
+
+const LEN: usize = 12 * MIB;
+
+/// The bytes that the direct and the staged backend have carried.
+fn carried(gpu: &Device, direction: Direction) -> [usize; 2] {
+    [Backend::Direct, Backend::Staged]
+        .map(|backend| gpu.stats().totals(backend, direction).bytes as usize)
+}
+
+fn fallbacks(gpu: &Device, direction: Direction) -> Vec<(Reason, u64)> {
+    gpu.stats().fallbacks(direction).collect()
+}
+
+/// For a case that scripts the double. It gives the data, and a file of it opened with `O_DIRECT`.
+fn scripted(fx: &Fixture) -> Result<(Vec<u8>, RegisteredFile)> {
+    skip_unless(double::plays("ais"), "needs the double's direct path")?;
+    double::fail(0, 0, 0);
+    let data = pattern(1, LEN);
+    let file = open(&fx.path_with(&data)?, libc::O_DIRECT)?;
+    Ok((data, file))
+}
+
+fn explain_and_counters_agree_on_what_carried_the_bytes(fx: &Fixture) -> Outcome {
+    let (file, buffer) = (open(&fx.path_with(&pattern(1, LEN))?, libc::O_DIRECT)?, fx.buffer(LEN)?);
+    // The first transfer is what finds out that a driver refuses.
+    file.read_exact_at(&buffer, 0)?;
+    let (before, explanation) = (carried(&fx.gpu, Read), file.explain(Read, &buffer, 0)?);
+    file.read_exact_at(&buffer, 0)?;
+    let after = carried(&fx.gpu, Read);
+    assert_eq!(
+        [after[0] - before[0], after[1] - before[1]],
+        [Backend::Direct, Backend::Staged].map(|backend| explanation.of(backend).bytes)
+    );
+    assert_eq!(after[0] + after[1], 2 * LEN);
+    assert!(
+        fx.gpu.stats().totals(explanation.chosen().unwrap(), Read).time > std::time::Duration::ZERO
+    );
+
+    let expected = match fx.target.name {
+        "double" if double::plays("ais") => None,
+        "double" if double::plays("stock-kernel") => Some(Reason::NoKernelSupport),
+        "double" if double::plays("midway") => Some(Reason::Refused),
+        "hip" | "cuda" => explanation.of(Backend::Direct).reasons.first().copied(),
+        _ => Some(Reason::NoDirectIo),
+    };
+    assert_eq!(explanation.of(Backend::Direct).reasons.first(), expected.as_ref());
+    assert_eq!(
+        explanation.chosen(),
+        Some(if expected.is_some() { Backend::Staged } else { Backend::Direct })
+    );
+    if let Some(reason) = expected {
+        assert!(explanation.to_string().contains(reason.remedy()));
+        assert!(fallbacks(&fx.gpu, Read).contains(&(reason, 2)));
+    }
+    assert_eq!(
+        file.explain(Write, &fx.gpu.alloc_pinned::<u8>(10)?, 0)?.chosen(),
+        Some(Backend::InPlace)
+    );
+    Ok(())
+}
+
+fn the_environment_is_obeyed_and_checked(fx: &Fixture) -> Outcome {
+    let Some(role) = role() else {
+        fx.only_once_per_runtime()?;
+        for (role, name, value) in [
+            ("off", "FORCE_COMPAT_MODE", "ON"),
+            ("strict", "ALLOW_COMPAT_MODE", "0"),
+            ("uncounted", "STATS_LEVEL", "0"),
+        ] {
+            assert!(
+                fx.child(role)?.env(format!("HIPFILE_{name}"), value).status()?.success(),
+                "{name}"
+            );
+        }
+        let refusal = fx.child("none")?.env("HIPFILE_ALLOW_COMPAT_MODE", "perhaps").output()?;
+        assert!(
+            !refusal.status.success()
+                && String::from_utf8(refusal.stderr)?.contains("HIPFILE_ALLOW_COMPAT_MODE")
+        );
+        return Ok(());
+    };
+    let gpu = Device::builder().runtime(fx.gpu.runtime()).open()?;
+    let result = fx.file_with(b"data")?.0.read_exact_at(&gpu.alloc::<u8>(4)?, 0);
+    match &*role {
+        "strict" => _ = assert_fails!(result, Error::NotDirect(_), "remedy"),
+        "off" => {
+            assert!(result.is_ok() && fallbacks(&gpu, Read).contains(&(Reason::DirectDisabled, 1)))
+        }
+        _ => assert!(result.is_ok() && carried(&gpu, Read) == [0, 0]),
+    }
+    Ok(())
+}
+
+fn an_aligned_middle_goes_direct_and_only_edges_are_staged(fx: &Fixture) -> Outcome {
+    let (data, file) = scripted(fx)?;
+    for (round, way) in (1..).zip(WAYS) {
+        let (buffer, path) = (fx.buffer(LEN + MIB)?, fx.path_with(&[])?);
+        // The read passes the end of the file, which no direct call may.
+        assert_eq!(way.read(fx, &file, buffer.slice(100..)?, 100)?, LEN - 100);
+        way.write(fx, &open(&path, libc::O_DIRECT)?, buffer.slice(100..LEN - 1)?, 100)?;
+        assert_same(&fs::read(path)?[100..], &data[100..LEN - 1]);
+        assert_eq!(carried(&fx.gpu, Read), [LEN - 4096, 3996].map(|bytes| bytes * round));
+        assert_eq!(carried(&fx.gpu, Write), [LEN - 8192, 3996 + 4095].map(|bytes| bytes * round));
+    }
+    assert_eq!(fx.gpu.stats().totals(Backend::Direct, Write).operations, 3);
+    let explanation = file.explain(Read, fx.buffer(MIB)?.slice(512..)?, 0)?;
+    assert_eq!(explanation.of(Backend::Direct).reasons[0], Reason::Misaligned);
+    Ok(())
+}
+
+fn cached_data_is_staged_unless_the_file_was_opened_direct(fx: &Fixture) -> Outcome {
+    let (data, _) = scripted(fx)?;
+    let ((file, path), buffer) = (fx.file_with(&data)?, fx.buffer(LEN)?);
+    file.read_exact_at(&buffer, 0)?;
+    assert_eq!(
+        (carried(&fx.gpu, Read), fallbacks(&fx.gpu, Read)),
+        ([0, LEN], vec![(Reason::Cached, 1)])
+    );
+    open(&path, libc::O_DIRECT)?.read_exact_at(&buffer, 0)?;
+    assert_eq!(carried(&fx.gpu, Read), [LEN, LEN]);
+    evict(&path)?;
+    skip_unless(
+        file.explain(Read, &buffer, 0)?.of(Backend::Direct).reasons != [Reason::Cached],
+        "this file system's cache cannot be emptied",
+    )?;
+    file.read_exact_at(&buffer, 0)?;
+    file.with_cache_policy(CachePolicy::Use).read_exact_at(&buffer, 0)?;
+    assert_eq!(carried(&fx.gpu, Read), [2 * LEN, 2 * LEN]);
+    Ok(())
+}
+
+fn a_stream_proves_the_path_for_a_new_write_only_file(fx: &Fixture) -> Outcome {
+    use std::os::unix::fs::OpenOptionsExt;
+    let ((data, _), path) = (scripted(fx)?, fx.path());
+    let file = RegisteredFile::from_fd(
+        fs::File::options()
+            .write(true)
+            .create_new(true)
+            .custom_flags(libc::O_DIRECT)
+            .open(&path)?,
+    )?;
+    Way::Ordered.write(fx, &file, &fx.gpu.alloc_from(&data)?, 0)?;
+    assert_same(&fs::read(path)?, &data);
+    assert_eq!(fs::read_dir(fx.folder())?.count(), 2, "the probe leaves no file");
+    skip_unless(
+        fallbacks(&fx.gpu, Write) != [(Reason::Unproven, 1)],
+        "this file system has no O_TMPFILE",
+    )?;
+    assert_eq!(carried(&fx.gpu, Write), [LEN, 0]);
+    Ok(())
+}
+
+fn a_late_refusal_is_finished_by_staging_and_remembered(fx: &Fixture) -> Outcome {
+    for (errno, reason) in [
+        (libc::ENODEV, Reason::Refused),
+        (libc::EREMOTEIO, Reason::Refused),
+        (libc::ENOTTY, Reason::NoKernelSupport),
+    ] {
+        let ((data, file), gpu) =
+            (scripted(fx)?, fx.other_device(|config| config.workers = Some(4))?);
+        let buffer = gpu.alloc::<u8>(LEN)?;
+        double::fail(1, u32::MAX, errno);
+        file.read_exact_at(&buffer, 0)?;
+        assert_same(&buffer.to_vec()?, &data);
+        assert_eq!(
+            (carried(&gpu, Read), fallbacks(&gpu, Read)),
+            ([LEN / 4, 3 * LEN / 4], vec![(reason, 1)])
+        );
+
+        // Another attempt on this file would now be an I/O error.
+        double::fail(0, 1, libc::EIO);
+        file.write_at(&buffer, 0)?;
+        assert_eq!(carried(&gpu, Write), [0, LEN]);
+        let (_, other) = scripted(fx)?;
+        assert_eq!(
+            other.explain(Read, &buffer, 0)?.chosen() == Some(Backend::Direct),
+            reason == Reason::Refused
+        );
+    }
+    Ok(())
+}
+
+fn a_stream_learns_of_a_refusal_from_its_probe(fx: &Fixture) -> Outcome {
+    let ((data, file), buffer) = (scripted(fx)?, fx.buffer(LEN)?);
+    double::fail(0, 1, libc::ENODEV);
+    Way::Ordered.read(fx, &file, &buffer, 0)?;
+    assert_same(&buffer.to_vec()?, &data);
+    assert_eq!(
+        (carried(&fx.gpu, Read), fallbacks(&fx.gpu, Read)),
+        ([0, LEN], vec![(Reason::Refused, 1)])
+    );
+    Ok(())
+}
+
+fn a_refusal_after_the_probe_is_an_error_and_remembered(fx: &Fixture) -> Outcome {
+    let ((data, file), buffer) = (scripted(fx)?, fx.buffer(LEN)?);
+    double::fail(1, 1, libc::EREMOTEIO);
+    assert_fails!(Way::Ordered.read(fx, &file, &buffer, 0), Error::NotDirect(Reason::Refused));
+    Way::Ordered.read(fx, &file, &buffer, 0)?;
+    assert_same(&buffer.to_vec()?, &data);
+    Ok(())
+}
+
+fn real_errors_are_reported_and_never_retried(fx: &Fixture) -> Outcome {
+    let ((_, file), buffer) = (scripted(fx)?, fx.buffer(MIB)?);
+    file.read_exact_at(&buffer, 0)?;
+    for (way, errno) in WAYS.into_iter().flat_map(|way| {
+        [libc::EIO, libc::EINVAL, libc::EBADF, libc::ESRCH, libc::ENOMEM, libc::ENOSPC]
+            .map(|errno| (way, errno))
+    }) {
+        double::fail(0, 2, errno);
+        assert_eq!(
+            assert_fails!(way.read(fx, &file, &buffer, 0), Error::Os { .. }).raw_os_error(),
+            Some(errno)
+        );
+        assert_eq!(
+            assert_fails!(way.write(fx, &file, &buffer, 0), Error::Os { .. }).raw_os_error(),
+            Some(errno)
+        );
+    }
+    double::fail(0, 1, 0);
+    assert_fails!(file.read_at(&buffer, 0), Error::Driver { code: 999 | 0x1000, .. });
+    file.read_exact_at(&buffer, 0)?;
+    assert_eq!((carried(&fx.gpu, Read), carried(&fx.gpu, Write)), ([2 * MIB, 0], [0, 0]));
+    Ok(())
+}
+
+fn strict_mode_fails_instead_of_falling_back(fx: &Fixture) -> Outcome {
+    let ((data, file), gpu) =
+        (scripted(fx)?, fx.other_device(|config| config.direct = DirectMode::Strict)?);
+    let buffer = gpu.alloc::<u8>(LEN)?;
+    assert_fails!(file.read_at(buffer.slice(..5000)?, 0), Error::NotDirect(Reason::PartialBlock));
+    assert_fails!(
+        file.write_at_background(&buffer, 1)?.wait(),
+        Error::NotDirect(Reason::Misaligned)
+    );
+    assert_eq!((carried(&gpu, Read), carried(&gpu, Write)), ([0, 0], [0, 0]));
+
+    // It goes direct though it is cached, and only the file's last, partial block is staged.
+    assert_eq!(fx.file_with(&data[..MIB + 5])?.0.read_at(&buffer, 0)?, MIB + 5);
+    assert_eq!(carried(&gpu, Read), [MIB, 5]);
+    double::fail(0, 1, libc::ENODEV);
+    assert_fails!(file.read_at(&buffer, 0), Error::NotDirect(Reason::Refused));
+    Ok(())
+}
+
+fn cufile_carries_bytes_but_never_holds_a_stream(fx: &Fixture) -> Outcome {
+    skip_unless(double::plays("thorough"), "needs the double's cuFile")?;
+    let ((data, file), gpu) =
+        (scripted(fx)?, fx.other_device(|config| config.force_cufile = true)?);
+    let (buffer, path) = (gpu.alloc::<u8>(LEN)?, fx.path_with(&[])?);
+    file.read_exact_at(&buffer, 0)?;
+    open(&path, libc::O_DIRECT)?.write_at_background(&buffer, 0)?.wait()?;
+    assert_same(&fs::read(path)?, &data);
+    file.read_exact_at_async(&buffer, 0, &gpu.stream()?)?.wait()?;
+    assert_eq!((carried(&gpu, Read), carried(&gpu, Write)), ([LEN, LEN], [LEN, 0]));
+
+    double::fail(0, 1, libc::EIO);
+    assert_fails!(file.read_at(&buffer, 0), Error::Os { .. }, "cuFileRead");
+    double::fail(0, 1, 5030);
+    assert_fails!(file.read_at(&buffer, 0), Error::Driver { code: 5030, .. });
+    double::fail(0, 1, 5008);
+    buffer.fill(0)?;
+    file.read_exact_at(&buffer, 0)?;
+    assert_same(&buffer.to_vec()?, &data);
+    assert_eq!(fallbacks(&gpu, Read), [(Reason::Refused, 1), (Reason::Ordered, 1)]);
+    Ok(())
+}
+
+fn nothing_is_created_on_a_device_not_asked_for(fx: &Fixture) -> Outcome {
+    let (data, file) = scripted(fx)?;
+    // The fixture has used device 0, so the caller's own is 1.
+    double::call(c"hipSetDevice", [1, 0, 0]);
+    let gpu = Device::open(3)?;
+    let (buffer, stream, mut current) = (gpu.alloc::<u8>(LEN)?, gpu.stream()?, -1);
+    file.read_exact_at(buffer.slice(1..)?, 0)?;
+    file.read_exact_at_async(&buffer, 0, &stream)?.wait()?;
+    assert_same(&buffer.to_vec()?, &data);
+    // SAFETY: both are refused.
+    unsafe {
+        assert_fails!(
+            fx.gpu.borrow_buffer(buffer.as_ptr(), 1),
+            Error::Invalid { .. },
+            "on device 3"
+        );
+        assert_fails!(fx.gpu.borrow_stream(stream.as_raw()), Error::DeviceMismatch(_));
+    }
+    double::call(c"hipGetDevice", [&raw mut current as usize, 0, 0]);
+    assert_eq!(
+        (
+            current,
+            double::call(c"hip_double_devices_used", [0; 3]),
+            double::call(c"hipGetLastError", [0; 3])
+        ),
+        (1, 0b1001, 0)
+    );
+    Ok(())
+}
+
+fn the_doubles_device_memory_faults_and_rocm_5_is_refused(fx: &Fixture) -> Outcome {
+    skip_unless(fx.gpu.runtime() == Runtime::Hip && double::plays("thorough"), "needs the double")?;
+    if role().is_some() {
+        let buffer = fx.buffer(1)?;
+        rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
+        // SAFETY: this is meant to end the process.
+        unsafe { buffer.as_ptr().read_volatile() };
+        return Ok(());
+    }
+    assert_eq!(fx.child("touch")?.output()?.status.signal(), Some(libc::SIGSEGV));
+    let refusal = String::from_utf8(fx.child("old")?.env("HIP_DOUBLE", "rocm5").output()?.stderr)?;
+    assert!(refusal.contains("found version 5.7.31921, and need 6.0"), "{refusal}");
+    Ok(())
+}

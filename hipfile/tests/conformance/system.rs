@@ -1,0 +1,377 @@
+//! Real faults: limits, filters, fork, exit and kill, each in a child process of its own.
+#![allow(unsafe_code)]
+
+use std::fs::{self, File};
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use hipfile::safetensors::{Checkpoint, Dtype, Model};
+use hipfile::{CachePolicy, Error, RegisteredFile};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use seccompiler::{
+    SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+};
+
+use crate::support::*;
+
+cases![
+    a_size_limit_gives_an_error_with_the_bytes_done,
+    transfers_go_on_with_no_descriptor_to_spare,
+    transfers_go_on_with_no_lockable_memory,
+    a_file_cut_short_during_a_read_is_an_error,
+    threads_take_over_where_io_uring_is_denied,
+    a_file_system_that_refuses_o_direct_is_buffered,
+    a_hundred_thousand_opens_leak_no_descriptor,
+    a_file_can_be_descriptor_zero,
+    use_after_fork_is_an_error_and_never_a_hang,
+    exit_with_work_in_flight_is_clean_and_silent,
+    a_killed_checkpoint_leaves_a_whole_file,
+    too_many_background_requests_are_refused,
+    an_idle_device_has_no_thread_awake,
+];
+
+fn limit(resource: Resource, value: u64) -> Outcome {
+    Ok(setrlimit(resource, Rlimit { current: Some(value), ..getrlimit(resource) })?)
+}
+
+/// Writes a large, unaligned range each way, and reads it back from the disk.
+fn round_trips(fx: &Fixture, file: &RegisteredFile) -> Outcome {
+    let data = pattern(1, 5 * MIB + 1);
+    for way in WAYS {
+        let (source, target) = (fx.gpu.alloc_from(&data)?, fx.buffer(data.len())?);
+        file.set_len(0)?;
+        way.write(fx, file, &source, 0)?;
+        assert_eq!(way.read(fx, file, &target, 0)?, data.len());
+        assert_same(&target.to_vec()?, &data);
+    }
+    Ok(())
+}
+
+fn a_size_limit_gives_an_error_with_the_bytes_done(fx: &Fixture) -> Outcome {
+    const LIMIT: usize = 3 * MIB + 100;
+    if delegated(fx)? {
+        return Ok(());
+    }
+    let (gpu, data) = (fx.other_device(|config| config.workers = Some(8))?, pattern(2, 9 * MIB));
+    let (buffer, wide, saved) =
+        (fx.gpu.alloc_from(&data)?, gpu.alloc_from(&data)?, fx.path_with(b"the old checkpoint")?);
+    // SAFETY: ignoring a signal runs no code. It is the program's to choose, as with `pwrite`.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+    limit(Resource::Fsize, LIMIT as u64)?;
+    let check = |result: hipfile::Result<usize>, path| {
+        let error = assert_fails!(result, Error::Os { .. }, "cannot write 9437184 bytes");
+        // A direct call is refused whole, with EINVAL, if the limit would cut it inside a block.
+        assert!(
+            error.bytes_done() == LIMIT && error.raw_os_error() == Some(libc::EFBIG)
+                || double::plays("ais"),
+            "{error}"
+        );
+        assert_same(&fs::read(path).unwrap()[..error.bytes_done()], &data[..error.bytes_done()]);
+    };
+    for way in WAYS {
+        let (file, path) = fx.file_with(&[])?;
+        check(
+            way.write(
+                fx,
+                &file.with_cache_policy(if double::plays("midway") {
+                    CachePolicy::Use
+                } else {
+                    CachePolicy::Auto
+                }),
+                &buffer,
+                0,
+            ),
+            path,
+        );
+    }
+    let (file, path) = fx.file_with(&[])?;
+    check(file.with_cache_policy(CachePolicy::Use).write_at(&wide, 0), path);
+
+    let (mut checkpoint, files) = (Checkpoint::new(&fx.gpu), fs::read_dir(fx.folder())?.count());
+    checkpoint.add("weight", Dtype::U8, &[data.len()], &buffer)?;
+    assert_fails!(checkpoint.save(&saved), Error::Os { .. }, "cannot save");
+    assert_eq!(
+        (fs::read(saved)?, fs::read_dir(fx.folder())?.count()),
+        (b"the old checkpoint".into(), files)
+    );
+    Ok(())
+}
+
+fn transfers_go_on_with_no_descriptor_to_spare(fx: &Fixture) -> Outcome {
+    if delegated(fx)? {
+        return Ok(());
+    }
+    let (file, path) = fx.file_with(&[])?;
+    // A GPU driver needs descriptors of its own to start things, so let it do that first.
+    round_trips(fx, &fx.file_with(&[])?.0)?;
+    limit(Resource::Nofile, 256)?;
+    let hoard: Vec<_> = std::iter::from_fn(|| File::open(&path).ok()).collect();
+    assert_fails!(RegisteredFile::open(&path), Error::Os { .. }, "Too many open files");
+    round_trips(fx, &file)?;
+    drop(hoard);
+    round_trips(fx, &file)
+}
+
+fn transfers_go_on_with_no_lockable_memory(fx: &Fixture) -> Outcome {
+    if delegated(fx)? {
+        return Ok(());
+    }
+    limit(Resource::Memlock, 0)?;
+    round_trips(fx, &fx.file_with(&[])?.0)?;
+    crate::batches::cold_small_ranges_arrive(fx)
+}
+
+fn a_file_cut_short_during_a_read_is_an_error(fx: &Fixture) -> Outcome {
+    for way in WAYS {
+        let (disk, data) = (SlowDisk::stalled(), pattern(3, 4 * MIB));
+        let ((file, path), buffer) = (fx.file_on(disk.clone(), &data)?, fx.buffer(data.len())?);
+        let result = std::thread::scope(|scope| {
+            let read = scope.spawn(|| way.read(fx, &file, &buffer, 0));
+            eventually("the read has started", || disk.calls.load(SeqCst) > 0)?;
+            File::options().write(true).open(path)?.set_len(MIB as u64 + 7)?;
+            disk.resume();
+            anyhow::Ok(read.join().unwrap())
+        })?;
+        assert_eq!(assert_fails!(result, Error::FileShrank).bytes_done(), MIB + 7);
+        assert_same(&buffer.to_vec()?[..MIB + 7], &data[..MIB + 7]);
+    }
+    Ok(())
+}
+
+/// Makes these system calls fail with `errno` in this process, where the rules, if any, match.
+fn deny(calls: impl IntoIterator<Item = (i64, Vec<SeccompRule>)>, errno: i32) -> Outcome {
+    let (allow, fail) = (SeccompAction::Allow, SeccompAction::Errno(errno as u32));
+    let filter = SeccompFilter::new(
+        calls.into_iter().collect(),
+        allow,
+        fail,
+        std::env::consts::ARCH.try_into()?,
+    )?;
+    skip_unless(
+        seccompiler::apply_filter_all_threads(&seccompiler::BpfProgram::try_from(filter)?).is_ok(),
+        "seccomp is not available",
+    )
+}
+
+fn threads_take_over_where_io_uring_is_denied(fx: &Fixture) -> Outcome {
+    if delegated(fx)? {
+        return Ok(());
+    }
+    // The first workers have rings and lose the use of them. Later ones never get any.
+    crate::batches::cold_small_ranges_arrive(fx)?;
+    deny(
+        [libc::SYS_io_uring_enter, libc::SYS_io_uring_setup, libc::SYS_process_vm_readv]
+            .map(|call| (call, vec![])),
+        libc::EPERM,
+    )?;
+    crate::batches::cold_small_ranges_arrive(fx)?;
+    crate::files::many_workers_extend_a_file_through_the_page_cache(fx)
+}
+
+fn a_file_system_that_refuses_o_direct_is_buffered(fx: &Fixture) -> Outcome {
+    if delegated(fx)? {
+        return Ok(());
+    }
+    let direct = libc::O_DIRECT as u64;
+    let has_flag = |argument| {
+        SeccompRule::new(vec![SeccompCondition::new(
+            argument,
+            SeccompCmpArgLen::Dword,
+            SeccompCmpOp::MaskedEq(direct),
+            direct,
+        )?])
+    };
+    #[cfg(target_arch = "x86_64")]
+    deny([(libc::SYS_open, vec![has_flag(1)?])], libc::EINVAL)?;
+    deny([(libc::SYS_openat, vec![has_flag(2)?])], libc::EINVAL)?;
+    let (file, path) = fx.file_with(&[])?;
+    assert!(open(&path, libc::O_DIRECT).is_err());
+    round_trips(fx, &file.with_cache_policy(CachePolicy::Bypass))
+}
+
+fn a_hundred_thousand_opens_leak_no_descriptor(fx: &Fixture) -> Outcome {
+    fx.only_once_per_runtime()?;
+    if delegated(fx)? {
+        return Ok(());
+    }
+    let (path, buffer) = (fx.path_with(&pattern(4, 8192))?, fx.buffer(4096)?);
+    let read = |file: RegisteredFile, round: usize| {
+        WAYS[round % 3].read(fx, &file.with_cache_policy(CachePolicy::Bypass), &buffer, 0)
+    };
+    (0..3).try_for_each(|round| read(RegisteredFile::open(&path)?, round).map(drop))?;
+    let before = count_own("fd");
+    for round in 0..25_000 {
+        let files = [RegisteredFile::open(&path)?, open(&path, libc::O_DIRECT)?];
+        assert!(
+            RegisteredFile::open(fx.folder()).is_err()
+                && RegisteredFile::open(fx.folder().join("absent")).is_err()
+        );
+        files
+            .into_iter()
+            .filter(|_| round % 100 == 0)
+            .try_for_each(|file| read(file, round).map(drop))?;
+    }
+    eventually("every descriptor is closed", || count_own("fd") <= before)
+}
+
+fn a_file_can_be_descriptor_zero(fx: &Fixture) -> Outcome {
+    if delegated(fx)? {
+        return Ok(());
+    }
+    let path = fx.path_with(&[])?;
+    // SAFETY: nothing in this process reads standard input.
+    unsafe { libc::close(0) };
+    let own = File::options().read(true).write(true).open(&path)?;
+    assert_eq!(own.as_raw_fd(), 0);
+    round_trips(fx, &RegisteredFile::duplicate(&own)?)?;
+    assert!(own.metadata()?.len() > 0, "it is still open");
+    let file = RegisteredFile::from_fd(own)?;
+    assert_eq!(file.as_fd().as_raw_fd(), 0);
+    round_trips(fx, &file)
+}
+
+fn use_after_fork_is_an_error_and_never_a_hang(fx: &Fixture) -> Outcome {
+    if delegated(fx)? {
+        return Ok(());
+    }
+    let (disk, data) = (SlowDisk::stalled(), pattern(5, MIB));
+    let ((file, _), buffer, stream) =
+        (fx.file_on(disk.clone(), &data)?, fx.buffer(MIB)?, fx.gpu.stream()?);
+    let (pinned, event) = (fx.gpu.alloc_pinned::<u8>(8)?, fx.gpu.event()?);
+    let pending = file.read_at_async(&buffer, 0, &stream)?;
+    // SAFETY: the child only calls the library under test, and then exits without unwinding.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        pending.cancel();
+        let results = [
+            pending.wait().map(drop),
+            file.read_at(&buffer, 0).map(drop),
+            file.read_at_async(&buffer, 0, &stream).map(drop),
+            file.write_at_background(&buffer, 0).map(drop),
+            file.sync_data(),
+            buffer.fill(0),
+            buffer.to_vec().map(drop),
+            pinned.as_slice().map(drop),
+            event.record(&stream),
+            stream.synchronize(),
+            fx.gpu.synchronize(),
+            fx.gpu.alloc::<u8>(1).map(drop),
+            hipfile::Device::auto().map(drop),
+        ];
+        let refused = results.iter().all(
+            |result| matches!(result, Err(error) if matches!(error.root_cause(), Error::Forked)),
+        );
+        drop((file, buffer, stream, pinned, event));
+        std::process::exit(i32::from(!refused));
+    }
+    let mut status = -1;
+    // SAFETY: the output is a live integer.
+    unsafe { libc::waitpid(child, &mut status, 0) };
+    assert_eq!(status, 0);
+    disk.resume();
+    pending.wait()?;
+    assert_same(&buffer.to_vec()?, &data);
+    Ok(())
+}
+
+fn exit_with_work_in_flight_is_clean_and_silent(fx: &Fixture) -> Outcome {
+    let Some(path) = role() else {
+        let path = fx.path_with(&pattern(6, 16 * MIB))?;
+        for _ in 0..3 {
+            let output = fx.child(path.to_str().unwrap())?.current_dir(fx.folder()).output()?;
+            assert!(
+                output.status.success() && output.stdout.is_empty() && output.stderr.is_empty(),
+                "{output:?}"
+            );
+        }
+        assert_eq!(fs::read_dir(fx.folder())?.count(), 1, "no log file is left");
+        return Ok(());
+    };
+    fs::remove_dir(fx.folder())?;
+    let file = open(path.as_ref(), 0)?;
+    for _ in 0..4 {
+        let (buffer, stream) = (fx.gpu.alloc::<u8>(16 * MIB)?, fx.gpu.stream()?);
+        file.read_at_async(&buffer, 0, &stream)?;
+        file.write_at_background(&buffer, 0)?;
+        file.read_at_background(&fx.gpu.alloc::<u8>(16 * MIB)?, 0)?;
+    }
+    std::process::exit(0)
+}
+
+fn a_killed_checkpoint_leaves_a_whole_file(fx: &Fixture) -> Outcome {
+    const LEN: usize = 12 * MIB;
+    fx.only_once_per_runtime()?;
+    if let Some(path) = role() {
+        fs::remove_dir(fx.folder())?;
+        let weight = fx.gpu.alloc::<u8>(LEN)?;
+        for step in (1..=255).cycle() {
+            weight.fill(step)?;
+            let mut checkpoint = Checkpoint::new(&fx.gpu);
+            checkpoint.set_metadata("step", step.to_string());
+            checkpoint.add("weight", Dtype::U8, &[LEN], &weight)?;
+            checkpoint.save(&path)?;
+        }
+    }
+    for delay in [0, 3, 7, 13] {
+        let path = fx.path();
+        let mut child = fx.child(path.to_str().unwrap())?.spawn()?;
+        eventually("a first checkpoint is there", || path.exists())?;
+        std::thread::sleep(Duration::from_millis(delay));
+        child.kill()?;
+        child.wait()?;
+        let model = Model::open(&path)?;
+        assert_same(
+            &model.load(&fx.gpu)?["weight"].data().to_vec()?,
+            &vec![model.metadata()["step"].parse()?; LEN],
+        );
+    }
+    Ok(())
+}
+
+fn too_many_background_requests_are_refused(fx: &Fixture) -> Outcome {
+    skip_unless(fx.target.name == "host", "the limit is the same everywhere")?;
+    const LIMIT: usize = 1 << 16;
+    let disk = SlowDisk::stalled();
+    let ((file, _), mut pinned) =
+        (fx.file_on(disk.clone(), &[1])?, fx.gpu.alloc_pinned::<u8>(LIMIT + 1)?);
+    let all = pinned.slice_mut(..)?;
+    let read = |at: usize| file.read_at_background(all.slice(at..=at)?, 0);
+    (0..LIMIT).try_for_each(|at| read(at).map(drop))?;
+    assert_fails!(read(LIMIT), Error::Busy { limit: LIMIT, .. });
+    disk.resume();
+    fx.gpu.synchronize()?;
+    read(LIMIT)?.wait()?;
+    assert_same(pinned.as_slice()?, &vec![1; LIMIT + 1]);
+    Ok(())
+}
+
+fn an_idle_device_has_no_thread_awake(fx: &Fixture) -> Outcome {
+    if delegated(fx)? {
+        return Ok(());
+    }
+    round_trips(fx, &fx.file_with(&[])?.0)?;
+    // A thread that is never scheduled has counts of context switches that never change.
+    let ours = || {
+        let statuses = fs::read_dir("/proc/self/task")
+            .unwrap()
+            .filter_map(|task| fs::read_to_string(task.ok()?.path().join("status")).ok());
+        let telling = |status: String| {
+            status
+                .lines()
+                .filter(|line| line.starts_with("State") || line.contains("ctxt_switches"))
+                .collect::<String>()
+        };
+        statuses
+            .filter(|status| status.starts_with("Name:\thipfile-"))
+            .map(telling)
+            .collect::<Vec<_>>()
+    };
+    eventually("our threads all sleep", || {
+        let before = ours();
+        std::thread::sleep(Duration::from_millis(300));
+        before.len() >= 3
+            && before.iter().all(|thread| thread.contains("sleeping"))
+            && before == ours()
+    })
+}

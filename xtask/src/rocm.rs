@@ -1,0 +1,57 @@
+//! Checks against AMD's real software: its runtime with no GPU, and everything on an AMD card.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use xshell::{Shell, cmd};
+
+const RUNTIME: &str = "hip-runtime-amd=6.3.3";
+
+/// Installs the real HIP runtime under `target/`, and loads it.
+pub(crate) fn without_gpu(shell: &Shell) -> Result<()> {
+    let prefix = shell.create_dir("target")?.join("rocm");
+    if !prefix.join("lib/libamdhip64.so.6").exists() {
+        cmd!(shell, "micromamba create --yes --quiet --prefix {prefix} --channel conda-forge --override-channels {RUNTIME}")
+            .run()
+            .context("this needs micromamba")?;
+    }
+    // Only the test gets that library path: the folder has its own C++ runtime, and more.
+    let runner =
+        format!("target.'cfg(unix)'.runner=['env', 'LD_LIBRARY_PATH={}/lib']", prefix.display());
+    Ok(cmd!(
+        shell,
+        "cargo test --config {runner} --all-features --test real_hip -- --ignored --nocapture"
+    )
+    .run()?)
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// A folder on the disk to measure, with 9 GB free
+    folder: PathBuf,
+}
+
+/// The first GPU's architecture. The kernel writes gfx90a as 90010, and gfx1100 as 110000.
+fn architecture(shell: &Shell) -> Result<String> {
+    let nodes =
+        shell.read_dir("/sys/class/kfd/kfd/topology/nodes").context("found no AMD GPU driver")?;
+    let version = |properties: String| {
+        let line = properties.lines().find_map(|line| line.strip_prefix("gfx_target_version "))?;
+        line.parse::<u32>().ok().filter(|version| *version > 0)
+    };
+    let version = nodes
+        .iter()
+        .find_map(|node| version(shell.read_file(node.join("properties")).ok()?))
+        .context("found no AMD GPU")?;
+    Ok(format!("gfx{}{:x}{:x}", version / 10_000, version / 100 % 100, version % 100))
+}
+
+/// Runs the conformance suite and the benchmark on an AMD card.
+pub(crate) fn with_gpu(shell: &Shell, Args { folder }: Args) -> Result<()> {
+    let folder = std::path::absolute(folder)?;
+    shell.set_var("HIPFILE_KERNELS", crate::kernels::build_amd(shell, &architecture(shell)?)?);
+    shell.set_var("HIPFILE_RUNTIME", "hip");
+    cmd!(shell, "cargo run --release --bin hipfile -- check {folder}").run()?;
+    cmd!(shell, "cargo test --test conformance").run()?;
+    Ok(cmd!(shell, "cargo run --release --bin hipfile -- bench {folder}").run()?)
+}
