@@ -10,11 +10,12 @@ typedef u32 wide __attribute__((ext_vector_type(4)));
 struct table {
     u64 block;
     u64 to_device;
+    u64 late;
     struct {
         u64 address;
         u32 staged_at;
         u32 len;
-    } rows[255];
+    } rows[254];
 };
 
 /* Copies the units of `type` from byte `done` on, and moves `done` past them. */
@@ -30,8 +31,14 @@ void __attribute__((nvptx_kernel)) hipfile_copy(const struct table table) {
     u32 step = __nvvm_read_ptx_sreg_nctaid_y() * threads;
 
     u64 staged = table.block + table.rows[row].staged_at, device = table.rows[row].address;
-    u64 to = table.to_device ? device : staged, from = table.to_device ? staged : device;
     u32 len = table.rows[row].len, done = 0;
+    if (table.late) {
+        GLOBAL volatile u64 *late = (GLOBAL volatile u64 *)table.late;
+        u64 end = late[1], left = end > device ? end - device : 0;
+        len = left < len ? left : len;
+        device += late[0];
+    }
+    u64 to = table.to_device ? device : staged, from = table.to_device ? staged : device;
 
     u32 width = (to ^ from) % 16 == 0 ? 16 : (to ^ from) % 4 == 0 ? 4 : 1;
     u32 head = -(u32)to & (width - 1);

@@ -45,6 +45,8 @@ pub struct Config {
     pub direct: DirectMode,
     /// Try the direct path on file systems that are not known to support it.
     pub any_file_system: bool,
+    /// The most bytes in one direct call, before rounding up to whole blocks.
+    pub largest_direct_call: usize,
     /// Keep counters.
     pub stats: bool,
     /// Which of a GPU driver's limits the host device imitates.
@@ -64,6 +66,8 @@ impl Default for Config {
             pinned_limit: DEFAULT_PINNED_LIMIT,
             direct: DirectMode::Auto,
             any_file_system: false,
+            // Longer calls would keep an urgent request waiting.
+            largest_direct_call: 16 << 20,
             stats: true,
             host_limits: Limits::NONE,
             force_callbacks: false,

@@ -96,6 +96,8 @@ reasons! {
         "make one blocking transfer first";
     Ordered: "cuFile copies on streams of its own, which a stream must not wait for",
         "use a blocking or background request";
+    Late: "the size and offsets are only read at the stream's turn",
+        "register the stream with the three HIPFILE_STREAM_FIXED flags";
     NotHostMemory: "the buffer is not host memory", "nothing: this backend is for pinned buffers";
     HostMemory: "the buffer is host memory, which needs no staging", "nothing";
     Strict: "falling back from the direct path is turned off",
@@ -238,13 +240,17 @@ pub fn score(backend: Backend, facts: &Facts) -> Score {
 }
 
 /// Cuts the range that the direct backend takes into calls for `threads` threads. One MiB hides a
-/// call's fixed cost, and 16 MiB keeps an urgent request from waiting long.
+/// call's fixed cost.
 pub fn direct_calls(
     takes: Range<usize>,
     align: usize,
     threads: usize,
+    largest: usize,
 ) -> impl Iterator<Item = Range<usize>> {
-    let step = (takes.len() / threads).clamp(1 << 20, 16 << 20).next_multiple_of(align);
+    let step = (takes.len() / threads)
+        .max(1 << 20)
+        .min(largest.clamp(1, MAX_DIRECT_CALL / 2))
+        .next_multiple_of(align);
     takes.clone().step_by(step).map(move |start| start..takes.end.min(start + step))
 }
 
@@ -301,6 +307,7 @@ mod tests {
             room in prop_oneof![Just(u64::MAX / 2), 0..1u64 << 34],
             align in (9..17usize).prop_map(|bits| 1 << bits),
             threads in 1..17usize,
+            largest in prop_oneof![Just(usize::MAX), 1usize << 20..1 << 25],
             direction in prop_oneof![Just(Direction::Read), Just(Direction::Write)],
         ) {
             let mut facts = Facts { direction, ..facts(offset, offset as usize + shift, len) };
@@ -311,7 +318,7 @@ mod tests {
             prop_assert!(takes.len() == len || !reasons.is_empty());
 
             let (block, mut next) = (align.max(4096), takes.start);
-            for call in direct_calls(takes.clone(), block, threads) {
+            for call in direct_calls(takes.clone(), block, threads, largest) {
                 prop_assert_eq!(call.start, next);
                 next = call.end;
                 prop_assert!((1..=MAX_DIRECT_CALL).contains(&call.len()));

@@ -71,6 +71,11 @@ impl Stream {
         }
     }
 
+    /// Waits for the stream, and reports nothing.
+    pub fn wait_for_driver(&self) -> Result<()> {
+        self.refuse_capture().and_then(|()| self.drain())
+    }
+
     /// Waits for the driver to finish the stream's work.
     pub(crate) fn drain(&self) -> Result<()> {
         // SAFETY: the handle is live while `self` is.
@@ -85,6 +90,11 @@ impl Stream {
         unsafe { self.gpu.driver().query_stream(self.raw) }
     }
 
+    /// Whether any file operation on it is unfinished.
+    pub fn has_requests(&self) -> bool {
+        !self.ledger.is_empty()
+    }
+
     /// Takes the first failure that has not been reported.
     pub fn take_error(&self) -> Option<Error> {
         process::check().err().or_else(|| self.faults.report())
@@ -93,7 +103,9 @@ impl Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        if self.raw == RawStream::DEFAULT || process::check().is_err() {
+        // With no mark on its timeline, a borrowed handle is not touched again.
+        let unused = !self.owned && Arc::strong_count(&self.timeline) == 1;
+        if unused || self.raw == RawStream::DEFAULT || process::check().is_err() {
             return;
         }
         let (end, raw, owned) = (self.timeline.close(), self.raw, self.owned);

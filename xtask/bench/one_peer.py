@@ -3,6 +3,7 @@
 As for hipfile, imports and the GPU's context are ready before the clock starts.
 """
 
+import ctypes
 import json
 import os
 import random
@@ -10,6 +11,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from ctypes import byref, c_int64, c_void_p
 from typing import Any
 
 Tensors = dict[str, Any]
@@ -78,6 +80,33 @@ def run_kvikio(group: str, path: str, size: int) -> dict[str, float]:
     return {"first": rates[0], "cached": later, "ordered": size / 1e9 / ordered}
 
 
+def run_libhipfile(path: str, size: int) -> dict[str, float]:
+    """Our own C ABI: a blocking read, and one on a stream that is registered as fixed."""
+    import cupy
+
+    library = ctypes.CDLL(os.path.join(os.path.dirname(__file__), "libhipfile.so"))
+    buffer, stream = cupy.zeros(size, dtype="uint8"), cupy.cuda.Stream(non_blocking=True)
+    handle, memory, raw_stream = c_void_p(), c_void_p(buffer.data.ptr), c_void_p(stream.ptr)
+    library.hipFileHandleRegister(byref(handle), (c_int64 * 3)(1, os.open(path, os.O_RDONLY), 0))
+    library.hipFileStreamRegister(raw_stream, 7)
+    length, zero, result = c_int64(size), c_int64(0), c_int64(0)
+
+    def ordered() -> None:
+        arguments = byref(length), byref(zero), byref(zero), byref(result)
+        library.hipFileReadAsync(handle, memory, *arguments, raw_stream)
+        stream.synchronize()
+
+    def rate(read: Callable[[], object]) -> float:
+        buffer.fill(0)
+        cupy.cuda.Device().synchronize()
+        median = statistics.median(seconds(read) for _ in range(9))
+        check(buffer[-4096:].get().tobytes(), path, size - 4096)
+        return size / 1e9 / median
+
+    blocking = rate(lambda: library.hipFileRead(handle, memory, length, zero, zero))
+    return {"cached": blocking, "ordered": rate(ordered)}
+
+
 def loader(library: str) -> Callable[[str], Tensors]:
     if library == "safetensors":
         from safetensors.torch import load_file
@@ -139,6 +168,8 @@ def main() -> None:
     library, group, path, size = sys.argv[1:]
     if library == "KvikIO":
         print(json.dumps(run_kvikio(group, path, int(size))))
+    elif library == "libhipfile":
+        print(json.dumps(run_libhipfile(path, int(size))))
     else:
         print(json.dumps(run_loader(library, group, path)))
 

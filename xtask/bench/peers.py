@@ -30,10 +30,12 @@ def kvikio(threads: int, mib: int, direct: bool = False) -> Setting:
     return Setting("KvikIO", f"{threads} x {mib} MiB" + ", direct" * direct, environment)
 
 
+OWN = Setting("libhipfile", "C ABI")
+
 LOADERS = [Setting(name) for name in ("safetensors", "fastsafetensors", "InstantTensor", "Run:ai")]
 
 SETTINGS = {
-    "cached": [Setting("KvikIO"), kvikio(8, 4), kvikio(16, 2), kvikio(16, 4)],
+    "cached": [Setting("KvikIO"), kvikio(8, 4), kvikio(16, 2), kvikio(16, 4), OWN],
     "ranges": [Setting("KvikIO"), kvikio(8, 4), kvikio(16, 4)],
     "model": [
         *LOADERS,
@@ -71,7 +73,8 @@ def main() -> None:
             key = (row, setting.library, bool(setting.environment))
             found[key] = max(found.get(key, (0.0, "")), (value, setting.label))
     for (row, library, _), (value, label) in found.items():
-        print(json.dumps({"id": row, "peer": f"{library} ({label})", "value": value}))
+        peer, own = f"{library} ({label})", library == OWN.library
+        print(json.dumps({"id": row, "peer": peer, "value": value, "own": own}))
 
 
 if __name__ == "__main__":

@@ -84,6 +84,11 @@ impl Access {
         self.bytes += bytes as u64;
     }
 
+    /// For a request that may yet move: nothing is then allocated ahead, or mapped.
+    pub(crate) fn forget_range(&mut self) {
+        (self.hull, self.bytes) = (0..0, 0);
+    }
+
     pub(crate) fn is_cached(&self, range: Range<u64>) -> bool {
         let window = self.window.get_or_init(|| Window::new(&self.file, self.hull.clone()));
         residency::is_cached(&self.file, window.as_ref(), range)

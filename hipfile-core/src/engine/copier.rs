@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 
 use bytemuck::Zeroable;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::gpu::{Gpu, Staging};
 use crate::plan::Extent;
 use crate::request::Request;
@@ -124,6 +124,8 @@ impl Copier {
         None
     }
 
+    /// `late` is where the device sees a late request's two words.
+    ///
     /// # Safety
     /// The stream is live, and both ends of each segment stay valid until it has run the copies.
     pub(super) unsafe fn enqueue(
@@ -132,16 +134,21 @@ impl Copier {
         way: Way,
         block: &Staging,
         segments: &Segments,
+        late: Option<usize>,
     ) -> Result<()> {
         let suits_kernel = |segment: &&Segment| {
             let in_step = (segment.address ^ segment.staged_at).is_multiple_of(16);
-            segment.len < if in_step { KERNEL_BELOW } else { KERNEL_BELOW_MISALIGNED }
+            late.is_some()
+                || segment.len < if in_step { KERNEL_BELOW } else { KERNEL_BELOW_MISALIGNED }
         };
         let small = segments.0.iter().filter(suits_kernel).count();
         let kernel = block
             .view()
-            .filter(|_| small >= FEW)
+            .filter(|_| small >= FEW || late.is_some())
             .and_then(|view| Some((view, self.kernel(small)?)));
+        if late.is_some() && kernel.is_none() {
+            return Err(Error::Internal("a late request needs the copy kernel".into()));
+        }
         for segment in
             segments.0.iter().filter(|segment| kernel.is_none() || !suits_kernel(segment))
         {
@@ -158,6 +165,7 @@ impl Copier {
 
         let mut table = Table {
             block: view as u64,
+            late: late.unwrap_or(0) as u64,
             to_device: u64::from(way == Way::ToDevice),
             ..Zeroable::zeroed()
         };

@@ -113,7 +113,9 @@ impl Engine {
             self.counters.operation(backend, direction);
             self.counters.measure(backend, direction, |moved| {
                 // SAFETY: `host` is our scratch memory, or a pinned buffer that the caller borrows.
-                let result = unsafe { access.transfer(None, direction, offset, host, len) };
+                let transfer = || unsafe { access.transfer(None, direction, offset, host, len) };
+                let result = crate::util::thread::contain(transfer)
+                    .unwrap_or_else(|panic| Err(panic.into()));
                 *moved = *result.as_ref().unwrap_or_else(|stopped| &stopped.done);
                 result
             })

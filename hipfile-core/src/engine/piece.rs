@@ -1,6 +1,7 @@
 //! A worker's job: moves one piece between its files and host memory, and records what failed.
 #![allow(unsafe_code)]
 
+use super::ordered::late::Late;
 use super::transfer::Transfer;
 use crate::disk::{self, CachePolicy, Spare, Stopped};
 use crate::error::{Direction, Error};
@@ -132,13 +133,16 @@ unsafe fn run_together(
     let first = &extents[0];
     let (address, len, direction) =
         (host.address(first), wanted(transfer, extents), transfer.direction());
+    let (further, higher) = transfer.late().map_or((0, 0), Late::shift);
+    let (offset, address) = (
+        first.offset.wrapping_add(further),
+        if matches!(host, Host::InPlace) { address.wrapping_add(higher) } else { address },
+    );
     let result = match &transfer.request.stores[first.store as usize] {
         _ if len == 0 => Ok(0),
         // SAFETY: staging memory is the caller's, and the request owns its buffers. A pinned one
         // is not lent out while a claim on it stands.
-        Store::File(access) => unsafe {
-            access.transfer(spare, direction, first.offset, address, len)
-        },
+        Store::File(access) => unsafe { access.transfer(spare, direction, offset, address, len) },
         Store::Pageable => {
             let pageable = first.offset as usize;
             let (to, from) = if direction == Direction::Read {

@@ -30,6 +30,7 @@ impl Routes {
             lengths,
             |entry| transfer.tally.limit(entry),
             transfer.turn.is_some(),
+            transfer.late().is_some(),
         );
         for &(entry, reason) in &routes.refused {
             transfer.tally.fail(entry, 0, &Error::NotDirect(reason));
@@ -51,9 +52,13 @@ impl Routes {
         lengths: &[Result<u64>],
         limit: impl Fn(usize) -> usize,
         ordered: bool,
+        late: bool,
     ) -> Self {
         let engine = &*request.engine;
         let mut pairings: Vec<_> = pairings(request, lengths).collect();
+        for pairing in pairings.iter_mut().flatten() {
+            pairing.obstacles = pairing.obstacles.with(Reason::Late, late);
+        }
         let mut routes = Self::default();
         for (index, entry) in request.entries.iter().enumerate() {
             let before = routes.spans.each_ref().map(Vec::len);
@@ -110,6 +115,7 @@ impl Routes {
                     direct.takes,
                     pairing.direct_align(),
                     engine.direct.workers.size(),
+                    engine.config.largest_direct_call,
                 ) {
                     let cached = weighs_cache
                         && access.is_cached(offset + call.start as u64..offset + call.end as u64);
@@ -223,7 +229,7 @@ impl Engine {
         let lengths = transfer::lengths(request);
         let file_len = lengths[0].clone().map_err(|cause| request.refusal(cause))?;
         let entry = &request.entries[0];
-        let routes = Routes::new(request, &lengths, |_| entry.available(file_len), false);
+        let routes = Routes::new(request, &lengths, |_| entry.available(file_len), false, false);
         let pairing = pairings(request, &lengths)
             .flatten()
             .next()

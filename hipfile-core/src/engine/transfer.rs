@@ -12,6 +12,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use super::Engine;
+use super::ordered::late::Late;
 use super::tally::Tally;
 use crate::error::{Direction, Error, Result};
 use crate::memory::Memory;
@@ -30,6 +31,7 @@ pub(super) struct Turn {
     pub(super) upstream: Upstream,
     /// Each file's length. A read's copies inside it are queued as certain.
     pub(super) lengths: Vec<Result<u64>>,
+    pub(super) late: Option<Late>,
 }
 
 #[derive(Default)]
@@ -72,6 +74,7 @@ pub(super) fn lengths(request: &Request) -> Vec<Result<u64>> {
 impl Transfer {
     /// It starts with one part, its submitter's.
     pub(super) fn new(mut request: Request, turn: Option<Turn>, background: bool) -> Arc<Self> {
+        request.entries.shrink_to_fit();
         let (direction, entries) = (request.direction, request.entries.len());
         let bytes = || request.entries.iter().map(|entry| entry.len).sum::<usize>();
         Arc::new(Self {
@@ -99,6 +102,10 @@ impl Transfer {
         &self.request.engine
     }
 
+    pub(super) fn late(&self) -> Option<&Late> {
+        self.turn.as_ref()?.late.as_ref()
+    }
+
     pub(super) fn direction(&self) -> Direction {
         self.request.direction
     }
@@ -117,6 +124,10 @@ impl Transfer {
                 self.stop(Error::Poisoned(Arc::new(cause)));
             }
             let lengths = lengths(&self.request);
+            if let Some(late) = self.late() {
+                late.resolve(&self.request, &self.tally, &lengths[0]);
+                return lengths;
+            }
             for (index, entry) in
                 self.request.entries.iter().enumerate().filter(|(_, entry)| entry.is_live())
             {

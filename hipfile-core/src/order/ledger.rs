@@ -119,6 +119,10 @@ impl Ledger {
         }
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.count.load(Acquire) == 0
+    }
+
     pub(crate) fn wait_all(&self) {
         self.wait(EVERYTHING, Use::Exclusive);
     }

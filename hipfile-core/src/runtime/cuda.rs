@@ -48,6 +48,43 @@ pub(super) fn open(index: usize) -> Result<Arc<dyn Driver>, Refusal> {
     Ok(Arc::new(Cuda { api, context: context as usize, identity }))
 }
 
+fn locate(api: &sys::Functions, address: usize) -> Result<Location> {
+    let mut wanted = [
+        Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+        Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+        Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+        Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+        Attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED,
+    ];
+    // No answer is wider than a word, and a narrower one lands in its low bytes.
+    let mut answers = [0usize; 5];
+    let mut outputs = answers.each_mut().map(|answer| std::ptr::from_mut(answer).cast());
+    // SAFETY: there is an output for each attribute. The call needs no context.
+    unsafe {
+        api.cuPointerGetAttributes(5, wanted.as_mut_ptr(), outputs.as_mut_ptr(), address as u64)
+    }
+    .map_err(|failure| convert(api, failure))?;
+    let [kind, index, start, size, managed] = answers;
+    Ok(match sys::CUmemorytype_enum(kind as u32) {
+        sys::CUmemorytype_enum(0) => Location::Pageable,
+        sys::CUmemorytype_enum::CU_MEMORYTYPE_HOST => Location::Pinned,
+        _ => Location::Device { index, end: start + size, managed: managed != 0 },
+    })
+}
+
+/// See [`super::survey`].
+pub(super) fn survey() -> Option<impl Fn(usize) -> Result<(Location, usize)> + Send + Sync> {
+    let api = sys::load().ok()?;
+    // SAFETY: zero is the only valid argument.
+    unsafe { api.cuInit(0) }.ok()?;
+    Some(move |address| {
+        let mut current = 0;
+        // SAFETY: the output is a live integer. With no context, it stays 0.
+        let _ = unsafe { api.cuCtxGetDevice(&mut current) };
+        Ok((locate(api, address)?, current as usize))
+    })
+}
+
 impl Cuda {
     /// Runs `call` with our context current, and then puts the caller's back.
     #[inline]
@@ -126,28 +163,7 @@ impl Driver for Cuda {
     }
 
     fn locate(&self, address: usize) -> Result<Location> {
-        let mut wanted = [
-            Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-            Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-            Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-            Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE,
-            Attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED,
-        ];
-        // No answer is wider than a word, and a narrower one lands in its low bytes.
-        let mut answers = [0usize; 5];
-        let mut outputs = answers.each_mut().map(|answer| std::ptr::from_mut(answer).cast());
-        call!(self.cuPointerGetAttributes(
-            5,
-            wanted.as_mut_ptr(),
-            outputs.as_mut_ptr(),
-            address as u64
-        ))?;
-        let [kind, index, start, size, managed] = answers;
-        Ok(match sys::CUmemorytype_enum(kind as u32) {
-            sys::CUmemorytype_enum(0) => Location::Pageable,
-            sys::CUmemorytype_enum::CU_MEMORYTYPE_HOST => Location::Pinned,
-            _ => Location::Device { index, end: start + size, managed: managed != 0 },
-        })
+        locate(self.api, address)
     }
 
     fn create_stream(&self, high_priority: bool) -> Result<RawStream> {

@@ -43,6 +43,20 @@ pub(super) fn open(index: usize) -> Result<Arc<dyn Driver>, Refusal> {
     Ok(Arc::new(Hip { api, ordinal, identity }))
 }
 
+/// See [`super::survey`].
+pub(super) fn survey() -> Option<impl Fn(usize) -> Result<(Location, usize)> + Send + Sync> {
+    let api = sys::Hip::load().ok()?;
+    open(0).ok()?;
+    Some(move |address| {
+        let mut ordinal = 0;
+        // SAFETY: the output is a live integer.
+        unsafe { api.hipGetDevice(&mut ordinal) }.map_err(|failure| convert(api, failure))?;
+        let identity =
+            Identity { runtime: Runtime::Hip, index: ordinal as usize, name: String::new() };
+        Ok((Hip { api, ordinal, identity }.locate(address)?, ordinal as usize))
+    })
+}
+
 impl Hip {
     /// Runs `call` with our device current, and then puts the caller's back.
     #[inline]

@@ -197,6 +197,16 @@ pub fn open(config: &Config) -> Result<Arc<dyn Driver>> {
     Err(Error::NoGpu { tried: tried.join("; ") })
 }
 
+/// Says where an address is, and which device is the calling thread's current one.
+pub type Survey = Box<dyn Fn(usize) -> Result<(Location, usize)> + Send + Sync>;
+
+/// The runtime that has a GPU, and a way to ask it about addresses that opens none of its devices.
+pub fn survey(only: Option<Runtime>) -> Option<(Runtime, Survey)> {
+    let allowed = |runtime| only.is_none_or(|only| only == runtime).then_some(runtime);
+    let hip = || Some((allowed(Runtime::Hip)?, Box::new(hip::survey()?) as Survey));
+    hip().or_else(|| Some((allowed(Runtime::Cuda)?, Box::new(cuda::survey()?) as Survey)))
+}
+
 /// Status codes that HIP and CUDA number alike.
 pub(crate) mod code {
     pub(crate) const INVALID_VALUE: u32 = 1;

@@ -21,12 +21,15 @@ pub(crate) struct Table {
     /// Where the device sees the pinned block.
     pub(crate) block: u64,
     pub(crate) to_device: u64,
+    /// Zero, or where the device sees two words: what to add to each address, and the address,
+    /// before that is added, at which to stop.
+    pub(crate) late: u64,
     pub(crate) rows: [Row; Table::ROWS],
 }
 
 impl Table {
     /// As many as fit in the 4 KiB that a launch carries.
-    pub(crate) const ROWS: usize = 255;
+    pub(crate) const ROWS: usize = 254;
 }
 
-const _: () = assert!(size_of::<Table>() == 4096);
+const _: () = assert!(size_of::<Table>() == 4088);

@@ -1,6 +1,8 @@
 //! The `hipfile` tool.
 
 mod bench;
+mod check;
+mod cp;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
@@ -22,6 +24,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Show the runtimes, the file system, and the path that a transfer would take; then try one
+    Check(check::Args),
+    /// Copy a file through device memory. On failure, an existing DST is left as it was
+    Cp(cp::Args),
     /// Measure the workloads beside this machine's own link and disk limits
     Bench(bench::Args),
 }
@@ -54,8 +60,29 @@ fn size(text: &str) -> Result<usize, String> {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error)
+            if error.use_stderr()
+                && error.kind()
+                    != clap::error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand =>
+        {
+            let message = error.to_string();
+            let words: Vec<_> = message
+                .split("\n\n")
+                .next()
+                .unwrap_or_default()
+                .split_whitespace()
+                .skip(1)
+                .collect();
+            eprintln!("hipfile: {} (see --help)", words.join(" "));
+            return ExitCode::from(2);
+        }
+        Err(help) => help.exit(),
+    };
     let result = match cli.command {
+        Command::Check(args) => check::run(cli.device, &args),
+        Command::Cp(args) => cp::run(cli.device, &args),
         Command::Bench(args) => bench::run(cli.device, &args),
     };
     match result {

@@ -4,7 +4,12 @@ use std::fs;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use hipfile::Error;
+use hipfile::internals::core::disk::File;
+use hipfile::internals::core::engine::ordered::late::Placement;
+use hipfile::internals::core::memory::Place;
+use hipfile::internals::core::request::{Item, Request};
+use hipfile::internals::core::runtime::RawStream;
+use hipfile::{CachePolicy, Direction, Error, Priority};
 
 use crate::support::*;
 
@@ -24,6 +29,7 @@ cases![
     a_file_cut_short_before_a_reads_turn_is_an_error,
     the_device_reports_a_dropped_streams_failure,
     host_callbacks_give_the_same_order,
+    a_late_request_is_placed_at_its_turn,
 ];
 
 fn a_transfer_waits_for_earlier_work_and_later_work_sees_it(fx: &Fixture) -> Outcome {
@@ -300,5 +306,60 @@ fn host_callbacks_give_the_same_order(fx: &Fixture) -> Outcome {
     }
     gpu.synchronize()?;
     assert_same(&fs::read(path)?, &data);
+    Ok(())
+}
+
+/// What the C ABI's asynchronous calls are made of.
+#[allow(unsafe_code)]
+fn a_late_request_is_placed_at_its_turn(fx: &Fixture) -> Outcome {
+    const ROOM: usize = 12 * MIB;
+    skip_unless(fx.engine().takes_late(Place::Device), "this runtime has no copy kernel")?;
+    let (mut memory, mut disk) = (pattern(14, ROOM), pattern(15, ROOM - 100));
+    let (path, buffer) = (fx.path_with(&disk)?, fx.gpu.alloc_from(&memory)?);
+    let file = std::sync::Arc::new(File::open(&path, rustix::fs::OFlags::RDWR)?);
+    let (read, write) = (Direction::Read, Direction::Write);
+    for (direction, offset, at, len) in [
+        (read, 4096, 16, 9 * MIB),
+        (write, 7, MIB, 5 * MIB + 1),
+        (read, ROOM - 300, 3, 1000),
+        (write, 0, 0, 0),
+        (read, 0, 0, 10 * MIB + 1),
+    ] {
+        let view = hipfile::internals::view(buffer.slice(MIB..11 * MIB)?);
+        let item = Item {
+            file: &file,
+            policy: CachePolicy::Auto,
+            offset: 1 << 30,
+            view,
+            rows: None,
+            exact: false,
+        };
+        let placement =
+            Placement { offset: offset as u64, address: buffer.as_ptr() as usize + at, len };
+        // SAFETY: each placement is inside the buffer, and the request is waited for.
+        let handle = unsafe {
+            let (request, stream) = (
+                Request::single(direction, item, Priority::Normal)?,
+                fx.engine().borrow_stream(RawStream(fx.stream.as_raw() as usize))?,
+            );
+            fx.engine().enqueue_late(
+                request,
+                &stream,
+                Box::new(|_| {}),
+                Box::new(move || Ok(placement)),
+            )?
+        };
+        match handle.completion().wait().total() {
+            grown if len > view.size() => _ = assert_fails!(grown, Error::Invalid { .. }, "grown"),
+            count if direction == read => {
+                let there = &disk[offset..disk.len().min(offset + len)];
+                assert_eq!(count?, there.len());
+                memory[at..at + there.len()].copy_from_slice(there);
+            }
+            count => disk[offset..offset + count?].copy_from_slice(&memory[at..at + len]),
+        }
+        assert_same(&buffer.to_vec()?, &memory);
+        assert_same(&fs::read(&path)?, &disk);
+    }
     Ok(())
 }

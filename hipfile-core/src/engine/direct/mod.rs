@@ -6,7 +6,7 @@
 
 mod ais;
 pub(crate) mod cufile;
-mod mounts;
+pub mod mounts;
 
 use std::collections::HashMap;
 use std::fmt;
@@ -183,11 +183,9 @@ impl Engine {
         }
         let supported = self.config.any_file_system
             || file.is_block_device
-            || *direct
-                .file_systems
-                .lock()
-                .entry(file.inode.0)
-                .or_insert_with(|| mounts::is_supported(file.inode.0));
+            || *direct.file_systems.lock().entry(file.inode.0).or_insert_with(|| {
+                mounts::describe(file.inode.0).is_some_and(mounts::is_supported)
+            });
         direct
             .refusal(file)
             .with(Reason::FileSystem, !supported)

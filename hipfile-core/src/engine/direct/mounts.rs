@@ -2,23 +2,26 @@
 
 use rustix::fs::{major, minor};
 
-pub(super) fn is_supported(device: u64) -> bool {
-    let table = std::fs::read("/proc/self/mountinfo").unwrap_or_default();
-    supported_in(&String::from_utf8_lossy(&table), &format!("{}:{}", major(device), minor(device)))
+/// The type and the options of the file system on a device.
+pub fn describe(device: u64) -> Option<(String, String)> {
+    let table = std::fs::read("/proc/self/mountinfo").ok()?;
+    find(&String::from_utf8_lossy(&table), &format!("{}:{}", major(device), minor(device)))
 }
 
 /// The format is that of proc_pid_mountinfo(5).
-fn supported_in(table: &str, device: &str) -> bool {
-    let mount = table.lines().find(|line| line.split(' ').nth(2) == Some(device));
-    let Some((_, tail)) = mount.and_then(|line| line.split_once(" - ")) else { return false };
-    match tail.split(' ').collect::<Vec<_>>()[..] {
-        ["xfs", ..] => true,
-        // Ordered is the default, which the kernel may leave unsaid.
-        ["ext4", _, options, ..] => options
-            .split(',')
-            .all(|option| option.strip_prefix("data=").is_none_or(|mode| mode == "ordered")),
-        _ => false,
-    }
+fn find(table: &str, device: &str) -> Option<(String, String)> {
+    let mount = table.lines().find(|line| line.split(' ').nth(2) == Some(device))?;
+    let mut tail = mount.split_once(" - ")?.1.split(' ');
+    Some((tail.next()?.into(), tail.nth(1)?.into()))
+}
+
+pub(super) fn is_supported((kind, options): (String, String)) -> bool {
+    // Ordered is the default, which the kernel may leave unsaid.
+    let ordered = options
+        .split(',')
+        .filter_map(|option| option.strip_prefix("data="))
+        .all(|mode| mode == "ordered");
+    kind == "xfs" || (kind == "ext4" && ordered)
 }
 
 #[test]
@@ -30,6 +33,6 @@ fn only_xfs_and_ordered_ext4_are_supported() {
         24 21 259:4 / /d rw shared:4 master:2 - xfs /dev/nvme1n1 rw,inode64\n\
         25 21 0:40 / /e rw - nfs4 files:/e rw\n";
     let supported = ["259:1", "259:2", "259:3", "259:4", "0:40", "8:0"]
-        .map(|device| supported_in(table, device));
+        .map(|device| find(table, device).is_some_and(is_supported));
     assert_eq!(supported, [true, true, false, true, false, false]);
 }

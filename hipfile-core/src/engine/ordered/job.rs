@@ -34,10 +34,13 @@ pub(super) struct OrderedJob {
     pieces: Countdown,
     progress: Mutex<Progress>,
     settled: AtomicBool,
+    /// It moves nothing, and only places a late request for the job behind it.
+    prelude: bool,
 }
 
 impl OrderedJob {
-    /// Plans a part of `transfer`, and takes the lane's next values for it.
+    /// Plans a part of `transfer`, and takes the lane's next values for it. With no spans, it is a
+    /// late request's prelude.
     pub(super) fn new(
         transfer: &Arc<Transfer>,
         lane: &Arc<Lane>,
@@ -62,6 +65,12 @@ impl OrderedJob {
                     ring.staging.size() / slot,
                 )
             }
+            None if spans.is_empty() => (
+                Plan::one_each(&[Span { entry: 0, store: 0, offset: 0, address: 0, len: 0 }]),
+                0,
+                1,
+                1,
+            ),
             None if backend == Backend::Direct => (Plan::one_each(spans), 0, usize::MAX, 1),
             None => {
                 (Plan::new(spans, engine.cut(&transfer.request, spans, largest)), 0, usize::MAX, 1)
@@ -86,6 +95,7 @@ impl OrderedJob {
             pieces: Countdown::new(count),
             progress: Mutex::new(Progress::new(count, per_chunk)),
             settled: AtomicBool::new(false),
+            prelude: spans.is_empty(),
         })
     }
 
@@ -106,7 +116,8 @@ impl OrderedJob {
             .turn
             .as_ref()
             .and_then(|turn| turn.lengths[extent.store as usize].as_ref().ok());
-        length.is_none_or(|length| extent.offset + u64::from(extent.len) > *length)
+        self.transfer.late().is_none()
+            && length.is_none_or(|length| extent.offset + u64::from(extent.len) > *length)
     }
 
     /// A chunk's copies, for the extents that `include` picks.
@@ -146,6 +157,11 @@ impl OrderedJob {
     fn run(&self, piece: usize) {
         match &self.lease {
             Some(lease) => self.run_staged(piece, lease.ring.staging.address()),
+            None if self.prelude => {
+                self.transfer.begin();
+                let end = self.transfer.request.entries[0].address + self.transfer.tally.limit(0);
+                self.lane.set_late(self.transfer.late().map_or(0, |late| late.shift().1), end);
+            }
             None => unstaged::run_piece(&self.transfer, self.backend, self.plan.piece(piece)),
         }
         let whole = self.progress.lock().end_piece(piece / self.per_chunk);

@@ -182,7 +182,7 @@ pub(crate) struct Lane {
 
 impl Lane {
     fn atomic(&self, word: Word) -> &AtomicU64 {
-        // SAFETY: both of our words are inside the block that `self` keeps.
+        // SAFETY: all of our words are inside the block that `self` keeps.
         unsafe { word.atomic() }
     }
 
@@ -193,6 +193,24 @@ impl Lane {
             Protocol { flow, chunks, slots, reached_before: planned.0, released_before: planned.1 };
         *planned = (protocol.end(), protocol.released(chunks));
         protocol
+    }
+
+    /// The two words after `released`, which the copy kernel reads for a late request.
+    fn late_words(&self) -> [Word; 2] {
+        [8, 16].map(|after| Word {
+            address: self.released.address + after,
+            view: self.released.view + after,
+        })
+    }
+
+    pub(super) fn late_view(&self) -> usize {
+        self.late_words()[0].view
+    }
+
+    pub(super) fn set_late(&self, shift: usize, end: usize) {
+        for (word, value) in self.late_words().into_iter().zip([shift, end]) {
+            self.atomic(word).store(value as u64, Release);
+        }
     }
 
     pub(super) fn reached(&self) -> u64 {

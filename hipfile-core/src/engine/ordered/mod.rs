@@ -5,6 +5,7 @@
 
 mod job;
 mod lane;
+pub mod late;
 pub mod protocol;
 mod rings;
 mod watcher;
@@ -16,12 +17,14 @@ use parking_lot::Mutex;
 use self::job::OrderedJob;
 pub(crate) use self::lane::Lane;
 use self::lane::{Signals, Words};
+use self::late::{Late, Resolver};
 use self::protocol::{Flow, Step};
 use super::route::Routes;
 use super::transfer::{self, Hook, Transfer, Turn};
 use super::{Engine, Handle, budget};
-use crate::config::Config;
+use crate::config::{Config, DirectMode};
 use crate::error::{Direction, Result};
+use crate::memory::Place;
 use crate::order::faults::Upstream;
 use crate::order::ledger::Footprint;
 use crate::plan::Span;
@@ -87,6 +90,41 @@ impl Engine {
 
     /// Puts a request on a stream. It blocks only when the stream's queue, or every ring, is full.
     pub fn enqueue(&self, request: Request, stream: &Stream, hook: Option<Hook>) -> Result<Handle> {
+        self.enqueue_with(request, stream, hook, None)
+    }
+
+    /// Whether a late request can use memory in `place`. Device memory takes the copy kernel,
+    /// which this loads, and staging, which strict mode forbids.
+    pub fn takes_late(&self, place: Place) -> bool {
+        place == Place::Host
+            || (self.config.direct != DirectMode::Strict && self.load_copy_kernel())
+    }
+
+    /// Puts a request of one entry on a stream, to be placed by `resolver` at its turn. Ask
+    /// [`takes_late`](Self::takes_late) first.
+    ///
+    /// # Safety
+    /// Each placement is memory of the entry's kind, that stays valid until the request has ended.
+    pub unsafe fn enqueue_late(
+        &self,
+        mut request: Request,
+        stream: &Stream,
+        hook: Hook,
+        resolver: Resolver,
+    ) -> Result<Handle> {
+        if let [Store::File(access)] = &mut request.stores[..] {
+            access.forget_range();
+        }
+        self.enqueue_with(request, stream, Some(hook), Some(Late::new(resolver)))
+    }
+
+    fn enqueue_with(
+        &self,
+        request: Request,
+        stream: &Stream,
+        hook: Option<Hook>,
+        late: Option<Late>,
+    ) -> Result<Handle> {
         let live = request.entries.iter().any(|entry| entry.is_live());
         let admit = || {
             stream.check_device(&self.gpu, "stream and buffer")?;
@@ -108,6 +146,7 @@ impl Engine {
             faults: Arc::clone(&stream.faults),
             upstream,
             lengths: transfer::lengths(&request),
+            late,
         };
         let transfer = Transfer::new(request, Some(turn), false);
         transfer.held.lock().hook = hook;
@@ -131,8 +170,16 @@ impl Engine {
     ) -> Result<()> {
         let lengths = transfer.turn.as_ref().map_or(&[][..], |turn| &turn.lengths);
         let routes = Routes::of(transfer, lengths)?;
-        for (backend, spans) in routes.parts() {
-            let lane = self.ordered.lane(self, lane)?;
+        let prelude = routes
+            .parts()
+            .next()
+            .filter(|(backend, _)| *backend == Backend::Staged && transfer.late().is_some());
+        // All of the parts share one lane, even if the first has ended before the next is queued.
+        let lane = routes.parts().next().map(|_| self.ordered.lane(self, lane)).transpose()?;
+        let Some(lane) = lane else { return Ok(()) };
+        for (backend, spans) in
+            prelude.map(|_| (Backend::InPlace, &[][..])).into_iter().chain(routes.parts())
+        {
             let bytes = spans.iter().map(|span: &Span| span.len).sum();
             let lease = (backend == Backend::Staged)
                 .then(|| self.ordered.rings.lease(self, &lane, bytes))
@@ -164,10 +211,11 @@ impl Engine {
             (&self.gpu, &self.ordered.signals, &job.lane, &job.protocol);
         let handover =
             job.lease.as_ref().and_then(|lease| Some((lease, lease.ring.event.as_ref()?.raw)));
+        let late = job.transfer.late().map(|_| lane.late_view());
         let copy = |way, segments: &dyn Fn() -> _| match &job.lease {
             // SAFETY: passed on from the caller.
             Some(lease) => unsafe {
-                self.copier.enqueue(stream, way, &lease.ring.staging, &segments())
+                self.copier.enqueue(stream, way, &lease.ring.staging, &segments(), late)
             },
             None => Ok(()),
         };

@@ -217,7 +217,7 @@ impl Running {
         // SAFETY: the stream and event are ours. Each load keeps its slot and its request, which
         // keeps the buffers, until the event is reached or the stream has been waited for.
         unsafe {
-            self.copier.enqueue(stream, run[0].way, &slab, &segments)?;
+            self.copier.enqueue(stream, run[0].way, &slab, &segments, None)?;
             self.gpu.driver().record_event(event.raw, stream)?;
         }
         Ok(event)

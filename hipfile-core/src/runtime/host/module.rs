@@ -48,11 +48,17 @@ pub(super) fn kernel(library: &Library, name: &CStr) -> Option<Kernel> {
 pub(super) unsafe extern "C" fn copy_kernel(shape: *const Shape, arguments: *const c_void) {
     // SAFETY: a launch passes its shape, and an aligned copy of its arguments.
     let (shape, table) = unsafe { (&*shape, &*arguments.cast::<Table>()) };
+    // SAFETY: whoever launched this keeps the two words, and wrote them before releasing us.
+    let [shift, end] =
+        unsafe { (table.late as *const [usize; 2]).as_ref() }.copied().unwrap_or([0, usize::MAX]);
     for row in table.rows.iter().take(shape.grid[0] as usize) {
-        let (device, staged) =
-            (row.address as usize, table.block as usize + row.staged_at as usize);
+        let len = end.saturating_sub(row.address as usize).min(row.len as usize);
+        let (device, staged) = (
+            (row.address as usize).wrapping_add(shift),
+            table.block as usize + row.staged_at as usize,
+        );
         let (to, from) = if table.to_device != 0 { (device, staged) } else { (staged, device) };
         // SAFETY: whoever launched this keeps both ranges until it has run.
-        unsafe { racy::copy(to, from, row.len as usize) };
+        unsafe { racy::copy(to, from, len) };
     }
 }

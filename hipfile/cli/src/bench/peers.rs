@@ -11,6 +11,9 @@ pub(super) struct Peer {
     pub(super) id: String,
     pub(super) peer: String,
     pub(super) value: f64,
+    /// It is our own C library, which should keep up with the Rust API.
+    #[serde(default)]
+    pub(super) own: bool,
 }
 
 pub(super) fn measure(program: &Path, group: &str, file: &Path, size: usize) -> Result<Vec<Peer>> {

@@ -96,9 +96,13 @@ impl Report {
     }
 
     pub(super) fn add_peers(&mut self, peers: Vec<Peer>) {
-        for Peer { id, peer, value } in peers {
+        for Peer { id, peer, value, own } in peers {
             if let Some(row) = self.rows.iter_mut().find(|row| row.id == id) {
-                row.peers.push(row.compare(peer, value, row.peer_target));
+                row.peers.push(row.compare(
+                    peer,
+                    value,
+                    if own { Some(Target::AtMost(1.05)) } else { row.peer_target },
+                ));
             }
         }
     }

@@ -1,0 +1,14 @@
+//! hipFile's C ABI over our engine. It takes device pointers of whichever runtime is present, and
+//! host pointers too. docs/migrating.md says where it differs from AMD's library.
+//!
+//! # Safety
+//! For each function: a pointer argument is null, or valid for what the header says of it.
+#![allow(unsafe_code, non_camel_case_types, non_snake_case, clippy::missing_safety_doc)]
+
+pub mod abi;
+pub mod batch;
+pub mod failure;
+pub mod registry;
+pub mod settings;
+pub mod stream;
+pub mod transfer;

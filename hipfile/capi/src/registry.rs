@@ -1,0 +1,164 @@
+//! The driver's state: its use count, and the files and buffers registered with it.
+//!
+//! A handle is a number that is never used twice, so a stale one is an error and not a crash. The
+//! lock is never held across a transfer.
+
+use std::collections::HashMap;
+use std::ffi::{c_int, c_void};
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock};
+
+use hipfile_core::disk::File;
+use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use crate::abi::hipFileOpError_t::*;
+use crate::abi::hipFileSizeTConfigParameter_t::hipFileParamPropertiesMaxDevicePinnedMemSizeKB;
+use crate::abi::*;
+use crate::failure::{Failure, INVALID, Result, guard, require, status};
+use crate::settings::Settings;
+use crate::transfer::Buffer;
+
+pub(crate) struct State {
+    pub(crate) use_count: i64,
+    pub(crate) settings: Settings,
+    /// Each file with the caller's descriptor, by its handle.
+    pub(crate) files: HashMap<usize, (c_int, Arc<File>)>,
+    /// Each buffer's length, by its base.
+    pub(crate) buffers: HashMap<usize, usize>,
+}
+
+static STATE: LazyLock<Result<RwLock<State>>> = LazyLock::new(|| {
+    Ok(RwLock::new(State {
+        use_count: 0,
+        settings: Settings::new()?,
+        files: HashMap::new(),
+        buffers: HashMap::new(),
+    }))
+});
+
+pub(crate) fn read() -> Result<RwLockReadGuard<'static, State>> {
+    STATE.as_ref().map(RwLock::read).map_err(|failure| *failure)
+}
+
+pub(crate) fn write() -> Result<RwLockWriteGuard<'static, State>> {
+    STATE.as_ref().map(RwLock::write).map_err(|failure| *failure)
+}
+
+/// The state, with the driver opened if it was closed.
+pub(crate) fn opened() -> Result<RwLockWriteGuard<'static, State>> {
+    let mut state = write()?;
+    state.use_count = state.use_count.max(1);
+    Ok(state)
+}
+
+pub(crate) fn new_handle() -> usize {
+    static NEXT: AtomicUsize = AtomicUsize::new(0x1000);
+    NEXT.fetch_add(0x10, Ordering::Relaxed)
+}
+
+/// Adds one to the use count. This needs no GPU.
+#[unsafe(no_mangle)]
+pub extern "C" fn hipFileDriverOpen() -> hipFileError_t {
+    status(|| write().map(|mut state| state.use_count += 1))
+}
+
+/// Takes one from the use count. At zero, all files and buffers are deregistered.
+#[unsafe(no_mangle)]
+pub extern "C" fn hipFileDriverClose() -> hipFileError_t {
+    status(|| {
+        let mut state = write()?;
+        require(state.use_count > 0, hipFileDriverNotInitialized)?;
+        state.use_count -= 1;
+        if state.use_count == 0 {
+            state.files.clear();
+            state.buffers.clear();
+            drop(state);
+            crate::transfer::release_engines();
+        }
+        Ok(())
+    })
+}
+
+/// Gives the use count.
+#[unsafe(no_mangle)]
+pub extern "C" fn hipFileUseCount() -> i64 {
+    guard(|| Ok(read()?.use_count)).unwrap_or(0)
+}
+
+/// Registers a descriptor, with or without `O_DIRECT`. It is duplicated, and stays the caller's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hipFileHandleRegister(
+    fh: *mut hipFileHandle_t,
+    descr: *mut hipFileDescr_t,
+) -> hipFileError_t {
+    status(|| {
+        // SAFETY: the caller passes a description or null.
+        let descr = unsafe { descr.as_ref() }.filter(|_| !fh.is_null()).ok_or(INVALID)?;
+        require(
+            descr.r#type == hipFileFileHandleType_t::hipFileHandleTypeOpaqueFD as AnyHandleType,
+            hipFileIONotSupported,
+        )?;
+        // SAFETY: the type says which member it is. Any number can be duplicated, or refused.
+        let (fd, duplicate) =
+            unsafe { (descr.handle.fd, libc::fcntl(descr.handle.fd, libc::F_DUPFD_CLOEXEC, 3)) };
+        if duplicate < 0 {
+            return Err(Failure::Errno(
+                std::io::Error::last_os_error().raw_os_error().unwrap_or(0),
+            ));
+        }
+        // SAFETY: the duplicate is new, and ours alone.
+        let file = Arc::new(File::from_fd(unsafe { OwnedFd::from_raw_fd(duplicate) })?);
+        let (mut state, handle) = (opened()?, new_handle());
+        require(
+            state.files.values().all(|(known, _)| *known != fd),
+            hipFileHandleAlreadyRegistered,
+        )?;
+        state.files.insert(handle, (fd, file));
+        // SAFETY: the caller passes a writable handle.
+        unsafe { fh.write(handle as hipFileHandle_t) };
+        Ok(())
+    })
+}
+
+/// Deregisters a file. Transfers in flight go on to their end.
+#[unsafe(no_mangle)]
+pub extern "C" fn hipFileHandleDeregister(fh: hipFileHandle_t) {
+    let _ = guard(|| Ok(write()?.files.remove(&(fh as usize))));
+}
+
+/// Registers a buffer, and sets up what transfers of its size need. This is optional.
+#[unsafe(no_mangle)]
+pub extern "C" fn hipFileBufRegister(
+    buffer_base: *const c_void,
+    length: usize,
+    _flags: c_int,
+) -> hipFileError_t {
+    status(|| {
+        let base = buffer_base as usize;
+        let known = opened()?.buffers.contains_key(&base);
+        require(!known, hipFileMemoryAlreadyRegistered)?;
+        let buffer = Buffer::at(base)?;
+        require(length <= buffer.len, hipFileHipPointerRangeError)?;
+        let mut state = write()?;
+        let total = state.buffers.values().fold(length, |total, len| total.saturating_add(*len));
+        require(
+            total >> 10 <= state.settings.number(hipFileParamPropertiesMaxDevicePinnedMemSizeKB),
+            hipFileGPUMemoryPinningFailed,
+        )?;
+        require(state.buffers.insert(base, length).is_none(), hipFileMemoryAlreadyRegistered)?;
+        drop(state);
+        buffer.prepare(length);
+        Ok(())
+    })
+}
+
+/// Deregisters a buffer.
+#[unsafe(no_mangle)]
+pub extern "C" fn hipFileBufDeregister(buffer_base: *const c_void) -> hipFileError_t {
+    status(|| {
+        let mut state = write()?;
+        require(state.use_count > 0, hipFileDriverClosing)?;
+        require(state.buffers.remove(&(buffer_base as usize)).is_some(), hipFileMemoryNotRegistered)
+    })
+}
