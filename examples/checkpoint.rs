@@ -1,44 +1,56 @@
 //! Saves device tensors as a safetensors checkpoint, loads it again, and compares.
 //!
-//! Usage: `checkpoint [FILE]`. The file is replaced, atomically; with none, a temporary one is used.
+//! Usage: `checkpoint [FILE [MODEL]]`. FILE is replaced, atomically; with none, a temporary one is
+//! used. The tensors are MODEL's, or else made up.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use hipfile::Device;
 use hipfile::safetensors::{Checkpoint, Dtype, Model};
 
-const SHAPE: [usize; 2] = [1023, 1025];
+/// Saves a few layers of weights, to stand for a model.
+fn make_up(gpu: &Device, path: &Path) -> Result<()> {
+    const SHAPE: [usize; 2] = [1023, 1025];
+    let weights = gpu.alloc::<f32>(SHAPE[0] * SHAPE[1])?;
+    weights.fill(0.5)?;
+    let mut checkpoint = Checkpoint::new(gpu);
+    checkpoint.set_metadata("step", "1000");
+    for layer in 0..8 {
+        checkpoint.add(format!("layer.{layer}.weight"), Dtype::F32, &SHAPE, &weights)?;
+    }
+    Ok(checkpoint.save(path)?)
+}
 
 fn main() -> Result<()> {
-    let folder = tempfile::tempdir()?;
-    let path = std::env::args_os()
-        .nth(1)
-        .map_or_else(|| folder.path().join("model.safetensors"), PathBuf::from);
-    let gpu = Device::auto()?;
-    let layers = (0..8).map(|layer| {
-        let weights = gpu.alloc::<f32>(SHAPE[0] * SHAPE[1])?;
-        weights.fill(layer as f32 + 0.5).map(|()| (format!("layer.{layer}.weight"), weights))
-    });
-    let layers = layers.collect::<Result<Vec<_>, _>>()?;
+    let (gpu, folder) = (Device::auto()?, tempfile::tempdir()?);
+    let mut arguments = std::env::args_os().skip(1).map(PathBuf::from);
+    let path = arguments.next().unwrap_or_else(|| folder.path().join("checkpoint.safetensors"));
+    let model = match arguments.next() {
+        Some(given) => Model::open(given)?,
+        None => {
+            make_up(&gpu, &folder.path().join("model.safetensors"))?;
+            Model::open(folder.path())?
+        }
+    };
+    let tensors = model.load(&gpu)?;
 
     let start = Instant::now();
     let mut checkpoint = Checkpoint::new(&gpu);
-    checkpoint.set_metadata("step", "1000");
-    for (name, weights) in &layers {
-        checkpoint.add(name, Dtype::F32, &SHAPE, weights)?;
+    model.metadata().iter().for_each(|(key, value)| checkpoint.set_metadata(key, value));
+    for (name, tensor) in &tensors {
+        checkpoint.add(name, tensor.dtype(), tensor.shape(), tensor.data())?;
     }
     checkpoint.save(&path)?;
     let elapsed = start.elapsed();
 
-    let loaded = Model::open(&path)?.load(&gpu)?;
-    for (name, weights) in &layers {
-        ensure!(loaded[name].data().to_vec()? == weights.as_bytes().to_vec()?, "{name} differs");
+    for (name, loaded) in Model::open(&path)?.load(&gpu)? {
+        ensure!(loaded.data().to_vec()? == tensors[&name].data().to_vec()?, "{name} differs");
     }
     println!(
         "OK  {} tensors saved to {} in {elapsed:.1?}, from {gpu}",
-        layers.len(),
+        tensors.len(),
         path.display()
     );
     Ok(())

@@ -22,13 +22,26 @@ pub(crate) struct Args {
     /// The Python version of the machine that will run it
     #[arg(long, default_value = "3.12")]
     python: String,
+    /// Instead, draw docs/chart.svg from what `run.sh FOLDER --json` printed
+    #[arg(long, value_name = "RESULTS")]
+    chart: Option<PathBuf>,
 }
 
-pub(crate) fn run(shell: &Shell, Args { out, python }: Args) -> Result<()> {
-    cmd!(shell, "cargo build --release --package hipfile-cli --target-dir target").run()?;
+pub(crate) fn run(shell: &Shell, Args { out, python, chart }: Args) -> Result<()> {
+    if let Some(results) = chart {
+        let results = serde_json::from_slice(&std::fs::read(results)?)?;
+        return Ok(shell.write_file("docs/chart.svg", crate::chart::draw(&results)?)?);
+    }
+    cmd!(
+        shell,
+        "cargo build --release --package hipfile-cli --package hipfile-capi --target-dir target"
+    )
+    .run()?;
     shell.create_dir(&out)?;
-    let tool = out.join("hipfile");
-    cmd!(shell, "strip target/release/hipfile -o {tool}").run()?;
+
+    for name in ["hipfile", "libhipfile.so"] {
+        cmd!(shell, "strip target/release/{name} -o {out}/{name}").run()?;
+    }
     for script in shell.read_dir("xtask/bench")? {
         if script.is_file() {
             shell.copy_file(script, &out)?;

@@ -3,9 +3,14 @@
 mod abi;
 mod bench;
 mod bindings;
+mod chart;
+mod dist;
 mod headers;
+mod install;
 mod kernels;
+mod outside;
 mod rocm;
+mod stress;
 
 use std::path::Path;
 
@@ -26,8 +31,22 @@ enum Task {
     Rocm,
     /// Run the conformance suite and the benchmark on an AMD GPU
     Amd(rocm::Args),
-    /// Bundle the benchmark and its peers for a machine with no Rust
+    /// Bundle the benchmark and its peers for a machine with no Rust, or draw its results
     Bench(bench::Args),
+    /// Run mixed work against a model for a long time
+    Soak(stress::Args),
+    /// Drop and forget things with work in flight, under valgrind
+    Memcheck,
+    /// Make the C header again
+    Header,
+    /// Install the C library, its header and a pkg-config file
+    Install(install::Args),
+    /// Run our C programs, and other people's Python bindings, on the C library
+    Clients,
+    /// Compare real models with Python's safetensors (downloads 1.3 GB)
+    Models,
+    /// Use the committed project from outside: by git URL, packaged, and by cargo install
+    Dist,
 }
 
 fn main() -> Result<()> {
@@ -42,5 +61,12 @@ fn main() -> Result<()> {
         Task::Rocm => rocm::without_gpu(&shell),
         Task::Amd(args) => rocm::with_gpu(&shell, args),
         Task::Bench(args) => bench::run(&shell, args),
+        Task::Soak(args) => stress::soak(&shell, args),
+        Task::Memcheck => stress::memcheck(&shell),
+        Task::Header => install::header(&shell, false),
+        Task::Install(args) => install::run(&shell, args),
+        Task::Clients => outside::clients(&shell),
+        Task::Models => outside::models(&shell),
+        Task::Dist => dist::run(&shell),
     }
 }

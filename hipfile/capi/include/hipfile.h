@@ -1,0 +1,426 @@
+#ifndef HIPFILE_H
+#define HIPFILE_H
+
+/* Made by `cargo xtask header`. Do not edit. */
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+#include <sys/types.h>
+#include <time.h>
+
+#if __has_include(<hip/hip_runtime_api.h>)
+#if !defined(__HIP_PLATFORM_AMD__) && !defined(__HIP_PLATFORM_NVIDIA__)
+#define __HIP_PLATFORM_AMD__
+#endif
+#include <hip/hip_runtime_api.h>
+#else
+// With CUDA, cast a CUstream or cudaStream_t to hipStream_t.
+typedef unsigned hipError_t;
+typedef struct ihipStream_t *hipStream_t;
+#endif
+
+typedef off_t hoff_t;
+
+// For an error code, or a result that holds one negated.
+#define IS_HIPFILE_ERR(code) (abs((int)(code)) > HIPFILE_BASE_ERR)
+#define HIPFILE_ERRSTR(code) hipFileGetOpErrorString((hipFileOpError_t)abs((int)(code)))
+// For a hipFileError_t.
+#define IS_HIP_DRV_ERR(error) ((error).err == hipFileHipDriverError)
+#define HIP_DRV_ERR(error) ((error).hip_drv_err)
+
+#define HIPFILE_VERSION_MAJOR 0
+
+#define HIPFILE_VERSION_MINOR 4
+
+#define HIPFILE_VERSION_PATCH 0
+
+#define HIPFILE_BASE_ERR 5000
+
+#define HIPFILE_STREAM_FIXED_BUF_OFFSET 1
+
+#define HIPFILE_STREAM_FIXED_FILE_OFFSET 2
+
+#define HIPFILE_STREAM_FIXED_FILE_SIZE 4
+
+#define HIPFILE_STREAM_PAGE_ALIGNED_INPUTS 8
+
+#define HIPFILE_STREAM_FLAGS_MASK 15
+
+#define HIPFILE_RDMA_REGISTER 1
+
+#define HIPFILE_RDMA_RELAXED_ORDERING 2
+
+// What went wrong. `hipFileGetOpErrorString` describes each.
+typedef enum hipFileOpError_t {
+  hipFileSuccess = 0,
+  hipFileDriverNotInitialized = 5001,
+  hipFileDriverInvalidProps = 5002,
+  hipFileDriverUnsupportedLimit = 5003,
+  hipFileDriverVersionMismatch = 5004,
+  hipFileDriverVersionReadError = 5005,
+  hipFileDriverClosing = 5006,
+  hipFilePlatformNotSupported = 5007,
+  hipFileIONotSupported = 5008,
+  hipFileDeviceNotSupported = 5009,
+  hipFileDriverError = 5010,
+  hipFileHipDriverError = 5011,
+  hipFileHipPointerInvalid = 5012,
+  hipFileHipMemoryTypeInvalid = 5013,
+  hipFileHipPointerRangeError = 5014,
+  hipFileHipContextMismatch = 5015,
+  hipFileInvalidMappingSize = 5016,
+  hipFileInvalidMappingRange = 5017,
+  hipFileInvalidFileType = 5018,
+  hipFileInvalidFileOpenFlag = 5019,
+  hipFileDIONotSet = 5020,
+  hipFileInvalidValue = 5022,
+  hipFileMemoryAlreadyRegistered = 5023,
+  hipFileMemoryNotRegistered = 5024,
+  hipFilePermissionDenied = 5025,
+  hipFileDriverAlreadyOpen = 5026,
+  hipFileHandleNotRegistered = 5027,
+  hipFileHandleAlreadyRegistered = 5028,
+  hipFileDeviceNotFound = 5029,
+  hipFileInternalError = 5030,
+  hipFileGetNewFDFailed = 5031,
+  hipFileDriverSetupError = 5033,
+  hipFileIODisabled = 5034,
+  hipFileBatchSubmitFailed = 5035,
+  hipFileGPUMemoryPinningFailed = 5036,
+  hipFileBatchFull = 5037,
+  hipFileAsyncNotSupported = 5038,
+  hipFileIOMaxError = 5039,
+} hipFileOpError_t;
+
+// An event is Complete, Failed or Canceled.
+typedef enum hipFileStatus_t {
+  hipFileWaiting = 1,
+  hipFilePending = 2,
+  hipFileInvalid = 4,
+  hipFileCanceled = 8,
+  hipFileComplete = 16,
+  hipFileTimeout = 32,
+  hipFileFailed = 64,
+} hipFileStatus_t;
+
+// Only descriptors are supported.
+typedef enum hipFileFileHandleType_t {
+  hipFileHandleTypeOpaqueFD = 1,
+  hipFileHandleTypeOpaqueWin32 = 2,
+  hipFileHandleTypeUserspaceFS = 3,
+} hipFileFileHandleType_t;
+
+// What a batch entry does.
+typedef enum hipFileOpcode_t {
+  hipFileBatchRead = 0,
+  hipFileBatchWrite = 1,
+} hipFileOpcode_t;
+
+// The one kind of batch entry.
+typedef enum hipFileBatchMode_t {
+  hipFileBatch = 1,
+} hipFileBatchMode_t;
+
+// Bit numbers in `driver_status_flags`.
+typedef enum hipFileDriverStatusFlags_t {
+  hipFileLustreSupported = 0,
+  hipFileWekaFSSupported = 1,
+  hipFileNFSSupported = 2,
+  hipFileGPFSSupported = 3,
+  hipFileNVMeSupported = 4,
+  hipFileNVMeoFSupported = 5,
+  hipFileSCSISupported = 6,
+  hipFileScaleFluxCSDSupported = 7,
+  hipFileNVMeshSupported = 8,
+  hipFileBeeGFSSupported = 9,
+  hipFileNVMeP2PSupported = 11,
+  hipFileScatefsSupported = 12,
+} hipFileDriverStatusFlags_t;
+
+// Bit numbers in `driver_control_flags`.
+typedef enum hipFileDriverControlFlags_t {
+  hipFileUsePollMode = 0,
+  hipFileAllowCompatMode = 1,
+} hipFileDriverControlFlags_t;
+
+// Bit numbers in `feature_flags`.
+typedef enum hipFileFeatureFlags_t {
+  hipFileDynRoutingSupported = 0,
+  hipFileBatchIOSupported = 1,
+  hipFileStreamsSupported = 2,
+  hipFileParallelIOSupported = 3,
+} hipFileFeatureFlags_t;
+
+// Numeric settings.
+typedef enum hipFileSizeTConfigParameter_t {
+  hipFileParamProfileStats = 0,
+  hipFileParamExecutionMaxIOQueueDepth = 1,
+  hipFileParamExecutionMaxIOThreads = 2,
+  hipFileParamExecutionMinIOThresholdSizeKB = 3,
+  hipFileParamExecutionMaxRequestParallelism = 4,
+  hipFileParamPropertiesMaxDirectIOSizeKB = 5,
+  hipFileParamPropertiesMaxDeviceCacheSizeKB = 6,
+  hipFileParamPropertiesPerBufferCacheSizeKB = 7,
+  hipFileParamPropertiesMaxDevicePinnedMemSizeKB = 8,
+  hipFileParamPropertiesIOBatchsize = 9,
+  hipFileParamPollthresholdSizeKB = 10,
+  hipFileParamPropertiesBatchIOTimeoutMs = 11,
+} hipFileSizeTConfigParameter_t;
+
+// Settings that are on or off.
+typedef enum hipFileBoolConfigParameter_t {
+  hipFileParamPropertiesUsePollMode = 0,
+  hipFileParamPropertiesAllowCompatMode = 1,
+  hipFileParamForceCompatMode = 2,
+  hipFileParamFsMiscApiCheckAggressive = 3,
+  hipFileParamExecutionParallelIO = 4,
+  hipFileParamProfileNvtx = 5,
+  hipFileParamPropertiesAllowSystemMemory = 6,
+  hipFileParamUsePcip2pdma = 7,
+  hipFileParamPreferIOUring = 8,
+  hipFileParamForceOdirectMode = 9,
+  hipFileParamSkipTopologyDetection = 10,
+  hipFileParamStreamMemopsBypass = 11,
+} hipFileBoolConfigParameter_t;
+
+// Settings that are text.
+typedef enum hipFileStringConfigParameter_t {
+  hipFileParamLoggingLevel = 0,
+  hipFileParamEnvLogfilePath = 1,
+  hipFileParamLogDir = 2,
+} hipFileStringConfigParameter_t;
+
+// A result. `hip_drv_err` is the GPU runtime's code if `err` is `hipFileHipDriverError`.
+typedef struct hipFileError_t {
+  enum hipFileOpError_t err;
+  hipError_t hip_drv_err;
+} hipFileError_t;
+
+// A batch.
+typedef void *hipFileBatchHandle_t;
+
+// A batch entry's range.
+typedef struct hipFileIOBatchParams {
+  void *devPtr_base;
+  int64_t file_offset;
+  int64_t devPtr_offset;
+  size_t size;
+} hipFileIOBatchParams;
+
+// The parameters of each mode.
+typedef union hipFileIOModeParams {
+  struct hipFileIOBatchParams batch;
+} hipFileIOModeParams;
+
+// A registered file.
+typedef void *hipFileHandle_t;
+
+// A batch entry. Its `cookie` comes back in its event.
+typedef struct hipFileIOParams_t {
+  hipFileBatchMode_t mode;
+  union hipFileIOModeParams u;
+  hipFileHandle_t fh;
+  hipFileOpcode_t opcode;
+  void *cookie;
+} hipFileIOParams_t;
+
+// A finished entry. Read `ret` as signed: the bytes moved, or a negated errno or hipFile code.
+typedef struct hipFileIOEvents_t {
+  void *cookie;
+  enum hipFileStatus_t status;
+  size_t ret;
+} hipFileIOEvents_t;
+
+// A file's descriptor.
+typedef union hipFileDescrHandle {
+  int fd;
+  void *hFile;
+} hipFileDescrHandle;
+
+// For user-space file systems, which are not supported.
+typedef struct hipFileRDMAInfo_t {
+  int version;
+  int desc_len;
+  const char *desc_str;
+} hipFileRDMAInfo_t;
+
+// For user-space file systems, which are not supported.
+typedef struct hipFileFSOps_t {
+  const char *(*fs_type)(void*);
+  int (*getRDMADeviceList)(void*, struct sockaddr**);
+  int (*getRDMADevicePriority)(void*, char*, size_t, hoff_t, struct sockaddr*);
+  ssize_t (*read)(void*, char*, size_t, hoff_t, struct hipFileRDMAInfo_t*);
+  ssize_t (*write)(void*, const char*, size_t, hoff_t, struct hipFileRDMAInfo_t*);
+} hipFileFSOps_t;
+
+// A file to register.
+typedef struct hipFileDescr_t {
+  hipFileFileHandleType_t type;
+  union hipFileDescrHandle handle;
+  const struct hipFileFSOps_t *fs_ops;
+} hipFileDescr_t;
+
+// Sizes are in KiB.
+typedef struct hipFileDriverFsProps {
+  unsigned int major_version;
+  unsigned int minor_version;
+  uint64_t poll_thresh_size;
+  uint64_t max_direct_io_size;
+  unsigned int driver_status_flags;
+  unsigned int driver_control_flags;
+} hipFileDriverFsProps;
+
+// The settings in force. Sizes are in KiB.
+typedef struct hipFileDriverProps_t {
+  struct hipFileDriverFsProps nvfs;
+  unsigned int feature_flags;
+  uint64_t max_device_cache_size;
+  uint64_t per_buffer_cache_size;
+  uint64_t max_device_pinned_mem_size;
+  unsigned int max_batch_io_count;
+  unsigned int max_batch_io_timeout_msecs;
+} hipFileDriverProps_t;
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// Makes a batch that holds up to `max_nr` unreported entries: at most 128, unless
+// `hipFileParamPropertiesIOBatchsize` has been raised.
+struct hipFileError_t hipFileBatchIOSetUp(hipFileBatchHandle_t *batch_idp, unsigned int max_nr);
+
+// Starts all `nr` entries, or none. They are copied, and their buffers must outlive them.
+struct hipFileError_t hipFileBatchIOSubmit(hipFileBatchHandle_t batch_idp,
+                                           unsigned int nr,
+                                           struct hipFileIOParams_t *iocbp,
+                                           unsigned int _flags);
+
+// Waits until `min_nr` entries have ended, or all that there are, or `timeout` has passed; null
+// is no limit. Then reports up to `*nr` of them, once each, and sets `*nr` to their count.
+struct hipFileError_t hipFileBatchIOGetStatus(hipFileBatchHandle_t batch_idp,
+                                              unsigned int min_nr,
+                                              unsigned int *nr,
+                                              struct hipFileIOEvents_t *iocbp,
+                                              struct timespec *timeout);
+
+// Stops each entry at its next piece, and waits until none is running. A canceled entry may have
+// moved some of its bytes.
+struct hipFileError_t hipFileBatchIOCancel(hipFileBatchHandle_t batch_idp);
+
+// Cancels a batch, and frees it.
+void hipFileBatchIODestroy(hipFileBatchHandle_t batch_idp);
+
+// Describes a code. The text is static, and never null.
+const char *hipFileGetOpErrorString(hipFileOpError_t code);
+
+// Adds one to the use count. This needs no GPU.
+struct hipFileError_t hipFileDriverOpen(void);
+
+// Takes one from the use count. At zero, all files and buffers are deregistered.
+struct hipFileError_t hipFileDriverClose(void);
+
+// Gives the use count.
+int64_t hipFileUseCount(void);
+
+// Registers a descriptor, with or without `O_DIRECT`. It is duplicated, and stays the caller's.
+struct hipFileError_t hipFileHandleRegister(hipFileHandle_t *fh, struct hipFileDescr_t *descr);
+
+// Deregisters a file. Transfers in flight go on to their end.
+void hipFileHandleDeregister(hipFileHandle_t fh);
+
+// Registers a buffer, and sets up what transfers of its size need. This is optional.
+struct hipFileError_t hipFileBufRegister(const void *buffer_base, size_t length, int _flags);
+
+// Deregisters a buffer.
+struct hipFileError_t hipFileBufDeregister(const void *buffer_base);
+
+// Gives the version of hipFile whose ABI this is. Each pointer may be null.
+struct hipFileError_t hipFileGetVersion(unsigned int *major,
+                                        unsigned int *minor,
+                                        unsigned int *patch);
+
+// Gives the settings in force.
+struct hipFileError_t hipFileDriverGetProperties(struct hipFileDriverProps_t *props);
+
+// Makes a blocking transfer of up to this size spin instead of sleeping, or stop doing so.
+struct hipFileError_t hipFileDriverSetPollMode(bool poll, size_t threshold_kib);
+
+// Sets the most that one direct call moves. A larger transfer is split.
+struct hipFileError_t hipFileDriverSetMaxDirectIOSize(size_t kib);
+
+// Sets the most pinned staging memory for each device: 8192 KiB or more.
+struct hipFileError_t hipFileDriverSetMaxCacheSize(size_t kib);
+
+// Sets the most memory that can be registered with `hipFileBufRegister`.
+struct hipFileError_t hipFileDriverSetMaxPinnedMemSize(size_t kib);
+
+// Reads a parameter.
+struct hipFileError_t hipFileGetParameterSizeT(hipFileSizeTConfigParameter_t param, size_t *value);
+
+// Reads a parameter.
+struct hipFileError_t hipFileGetParameterBool(hipFileBoolConfigParameter_t param, bool *value);
+
+// Reads a parameter into `len` bytes, which must hold it and its terminator.
+struct hipFileError_t hipFileGetParameterString(hipFileStringConfigParameter_t param,
+                                                char *out,
+                                                int len);
+
+// Sets a parameter, while the driver is closed.
+struct hipFileError_t hipFileSetParameterSizeT(hipFileSizeTConfigParameter_t param, size_t value);
+
+// Sets a parameter, while the driver is closed.
+struct hipFileError_t hipFileSetParameterBool(hipFileBoolConfigParameter_t param, bool value);
+
+// Sets a parameter, while the driver is closed. The library writes no log, whatever these say.
+struct hipFileError_t hipFileSetParameterString(hipFileStringConfigParameter_t param,
+                                                const char *value);
+
+// Reads in order on a stream. The four pointers must stay valid until then. The size may shrink
+// meanwhile, but not grow. `*bytes_read_p` is 0 until it is set as `hipFileRead` would return.
+struct hipFileError_t hipFileReadAsync(hipFileHandle_t fh,
+                                       void *buffer_base,
+                                       size_t *size_p,
+                                       hoff_t *file_offset_p,
+                                       hoff_t *buffer_offset_p,
+                                       ssize_t *bytes_read_p,
+                                       hipStream_t stream);
+
+// Writes in order on a stream, as `hipFileReadAsync` reads.
+struct hipFileError_t hipFileWriteAsync(hipFileHandle_t fh,
+                                        void *buffer_base,
+                                        size_t *size_p,
+                                        hoff_t *file_offset_p,
+                                        hoff_t *buffer_offset_p,
+                                        ssize_t *bytes_written_p,
+                                        hipStream_t stream);
+
+// Says which arguments of a stream's transfers are fixed when the call is made. With all three
+// fixed, transfers are fastest, and can go direct.
+struct hipFileError_t hipFileStreamRegister(hipStream_t stream, unsigned int flags);
+
+// Deregisters a stream. Its transfers go on to their end.
+struct hipFileError_t hipFileStreamDeregister(hipStream_t stream);
+
+// Reads into device or host memory. Returns the bytes read, which are fewer only at the end of
+// the file; or -1 with `errno` set; or a negated `hipFileOpError_t`.
+ssize_t hipFileRead(hipFileHandle_t fh,
+                    void *buffer_base,
+                    size_t size,
+                    hoff_t file_offset,
+                    hoff_t buffer_offset);
+
+// Writes from device or host memory. Returns `size`, or an error as `hipFileRead` does.
+ssize_t hipFileWrite(hipFileHandle_t fh,
+                     const void *buffer_base,
+                     size_t size,
+                     hoff_t file_offset,
+                     hoff_t buffer_offset);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* HIPFILE_H */

@@ -1,0 +1,77 @@
+/* The few GPU calls that the test programs need, from whichever runtime is there: HIP, CUDA, or
+ * none, in which case "device" memory is host memory and there are no streams. */
+
+#include <dlfcn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define CHECK(condition)                                                        \
+    do {                                                                        \
+        if (!(condition)) {                                                     \
+            fprintf(stderr, "%s:%d: failed: %s\n", __FILE__, __LINE__, #condition); \
+            exit(1);                                                            \
+        }                                                                       \
+    } while (0)
+
+#define OK(call) CHECK((call).err == hipFileSuccess)
+
+static void *gpu_library;
+static int gpu_is_hip;
+
+/* Each function used takes at most four integers or pointers. */
+static int gpu_call(const char *hip, const char *cuda, size_t a, size_t b, size_t c, size_t d) {
+    int (*function)(size_t, size_t, size_t, size_t);
+    *(void **)&function = dlsym(gpu_library, gpu_is_hip ? hip : cuda);
+    CHECK(function);
+    return function(a, b, c, d);
+}
+
+/* Returns the runtime's name. */
+static const char *gpu_open(void) {
+    size_t context = 0;
+    gpu_library = dlopen("libamdhip64.so.7", RTLD_NOW);
+    gpu_is_hip = gpu_library != NULL;
+    gpu_library = gpu_library ? gpu_library : dlopen("libcuda.so.1", RTLD_NOW);
+    if (!gpu_library || gpu_call("hipInit", "cuInit", 0, 0, 0, 0) != 0) {
+        gpu_library = NULL;
+        return "no GPU";
+    }
+    if (gpu_is_hip)
+        return "hip";
+    CHECK(gpu_call("", "cuDevicePrimaryCtxRetain", (size_t)&context, 0, 0, 0) == 0);
+    CHECK(gpu_call("", "cuCtxSetCurrent", context, 0, 0, 0) == 0);
+    return "cuda";
+}
+
+static void gpu_synchronize(void *stream) {
+    CHECK(!gpu_library || gpu_call("hipStreamSynchronize", "cuStreamSynchronize", (size_t)stream, 0, 0, 0) == 0);
+}
+
+static void gpu_zero(void *memory, size_t size, void *stream) {
+    if (gpu_library)
+        CHECK(gpu_call("hipMemsetAsync", "cuMemsetD8Async", (size_t)memory, 0, size, (size_t)stream) == 0);
+    else
+        memset(memory, 0, size);
+}
+
+static void *gpu_alloc(size_t size) {
+    void *memory = gpu_library ? NULL : aligned_alloc(4096, size);
+    CHECK(memory || gpu_call("hipMalloc", "cuMemAlloc_v2", (size_t)&memory, size, 0, 0) == 0);
+    return memory;
+}
+
+/* Bytes in which a misplaced range shows. */
+static unsigned char *pattern(size_t size) {
+    unsigned char *bytes = malloc(size);
+    for (size_t i = 0; i < size; i++)
+        bytes[i] = 1 + i % 251;
+    return bytes;
+}
+
+static hipFileHandle_t register_fd(int fd) {
+    hipFileHandle_t handle;
+    hipFileDescr_t description = {.type = hipFileHandleTypeOpaqueFD, .handle.fd = fd};
+    OK(hipFileHandleRegister(&handle, &description));
+    return handle;
+}

@@ -1,0 +1,91 @@
+//! Checks against things that we did not write: hipFile's clients, and real models.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use xshell::{Shell, cmd};
+
+use crate::headers;
+use crate::install::{self, symlink};
+
+/// The first comes only as source, and is built against our header.
+const CLIENTS: [&str; 3] =
+    ["hipfile==0.4.0.dev0", "rocm-bindings-systems==10.0.0.0.1.2", "fastsafetensors==0.5.0"];
+
+/// A Python under `target/` that has these packages.
+fn python(shell: &Shell, name: &str, packages: &[&str]) -> Result<PathBuf> {
+    let folder = shell.create_dir("target/python")?.join(name);
+    let python = folder.join("bin/python");
+    cmd!(shell, "python3 -m venv {folder}").run()?;
+    cmd!(
+        shell,
+        "{python} -m pip install --quiet --disable-pip-version-check --no-cache-dir {packages...}"
+    )
+    .run()?;
+    Ok(python)
+}
+
+/// Installs the C library, and runs our C programs and three Python bindings on it.
+pub(crate) fn clients(shell: &Shell) -> Result<()> {
+    install::header(shell, true)?;
+    shell.remove_path("target/clients")?;
+    let (root, work) = (shell.current_dir(), shell.create_dir("target/clients")?);
+    let (prefix, double) = (work.join("prefix"), shell.create_dir(work.join("double"))?);
+    install::run(shell, install::Args { prefix: prefix.clone() })?;
+    cmd!(shell, "cargo build --release --package hipfile-hip-double --target-dir target").run()?;
+    for name in ["libamdhip64.so.7", "libamdhip64.so"] {
+        symlink(shell, root.join("target/release/libhipfile_hip_double.so"), &double.join(name))?;
+    }
+    let (library, with_double) =
+        (prefix.join("lib"), std::env::join_paths([prefix.join("lib"), double.clone()])?);
+    shell.set_var("HIPFILE_UNSUPPORTED_FILE_SYSTEMS", "true");
+
+    let flags = cmd!(shell, "pkg-config --cflags --libs hipfile")
+        .env("PKG_CONFIG_PATH", library.join("pkgconfig"))
+        .read()?;
+    let flags: &Vec<_> = &flags.split_whitespace().collect();
+    for name in ["roundtrip", "calls"] {
+        let program = work.join(name);
+        cmd!(
+            shell,
+            "cc -Wall -Wextra -Werror hipfile/capi/tests/{name}.c -o {program} {flags...} -ldl"
+        )
+        .run()?;
+        for path in [library.as_os_str(), &with_double] {
+            cmd!(shell, "{program} {work}").env("LD_LIBRARY_PATH", path).quiet().run()?;
+        }
+    }
+
+    // From here on the header finds AMD's own, as it would on a ROCm machine.
+    symlink(
+        shell,
+        headers::include(shell, headers::CURRENT, "amd")?.join("hip"),
+        &prefix.join("include/hip"),
+    )?;
+    cmd!(shell, "c++ -fsyntax-only -x c++ -I{prefix}/include {prefix}/include/hipfile.h").run()?;
+    shell.set_var("ROCM_PATH", &prefix);
+    let python = python(shell, "clients", &CLIENTS)?;
+    symlink(shell, double.join("libamdhip64.so"), &library.join("libamdhip64.so"))?;
+    for client in ["hipfile", "rocm_bindings", "fastsafetensors"] {
+        // The first uses a HIP symbol that it does not link.
+        let preload = if client == "hipfile" { "libamdhip64.so" } else { "" };
+        cmd!(shell, "{python} hipfile/capi/tests/clients.py {client} {work}")
+            .env("LD_LIBRARY_PATH", &with_double)
+            .env("LD_PRELOAD", preload)
+            .quiet()
+            .run()?;
+    }
+    Ok(())
+}
+
+/// Downloads three models, and compares what we load and save with Python's `safetensors`.
+pub(crate) fn models(shell: &Shell) -> Result<()> {
+    cmd!(shell, "cargo build --release --bin hipfile --example checkpoint --target-dir target")
+        .run()?;
+    let (python, scratch) = (
+        python(shell, "models", &["huggingface_hub", "safetensors", "numpy"])?,
+        shell.create_temp_dir()?,
+    );
+    let scratch = scratch.path();
+    Ok(cmd!(shell, "{python} hipfile/tests/real_models.py target/release/examples/checkpoint target/release/hipfile {scratch}").run()?)
+}
