@@ -39,7 +39,8 @@
 //! - **A race is not undefined behaviour.** Device memory is never a Rust reference, so two streams
 //!   that write the same bytes leave unspecified values there, and nothing worse.
 //! - **The path is chosen for you:** directly between the disk and the GPU where the system can,
-//!   and through pinned memory otherwise. [`RegisteredFile::explain`] says which, and why.
+//!   and through pinned memory otherwise. [`RegisteredFile::explain`] says which, and why,
+//!   [`Device::stats`] counts it, and each request is a `tracing` span.
 
 mod batch;
 mod buffer;
@@ -80,3 +81,7 @@ pub use self::module::{ByValue, Function, KernelArg, KernelArgs, Launch, Module}
 pub use self::operand::{Destination, Source};
 pub use self::pinned::{PinnedBuffer, PinnedSlice, PinnedSliceMut};
 pub use self::stream::Stream;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;

@@ -7,6 +7,25 @@ use xshell::{Shell, cmd};
 
 const HEADER: &str = "hipfile/capi/include/hipfile.h";
 
+/// In AMD's header the tag of `hipFileDescr_t` is `hipFileDescr`, and programs use both names. Only
+/// the parameters' enums keep the suffix.
+fn with_short_tags(header: &str) -> String {
+    let mut previous = "";
+    let shorten = |word: &str, is_tag: bool| match is_tag
+        && word.starts_with("hipFile")
+        && !word.contains("Parameter")
+    {
+        true => word.replacen("_t", "", 1),
+        false => word.to_owned(),
+    };
+    let words = header.split_inclusive([' ', '\n', '(']);
+    words
+        .map(|word| {
+            shorten(word, matches!(std::mem::replace(&mut previous, word), "struct " | "enum "))
+        })
+        .collect()
+}
+
 /// Makes the header again. With `check`, it only says whether that would change it.
 pub(crate) fn header(shell: &Shell, check: bool) -> Result<()> {
     let folder = shell.current_dir().join("hipfile/capi");
@@ -18,11 +37,9 @@ pub(crate) fn header(shell: &Shell, check: bool) -> Result<()> {
         .with_src(folder.join("src/lib.rs"))
         .generate()?
         .write(&mut text);
+    let text = with_short_tags(&String::from_utf8(text)?);
     if check {
-        ensure!(
-            shell.read_binary_file(HEADER)? == text,
-            "{HEADER} is stale; run `cargo xtask header`"
-        );
+        ensure!(shell.read_file(HEADER)? == text, "{HEADER} is stale; run `cargo xtask header`");
         return Ok(());
     }
     Ok(shell.write_file(HEADER, text)?)

@@ -22,6 +22,8 @@ typedef unsigned hipError_t;
 typedef struct ihipStream_t *hipStream_t;
 #endif
 
+#define HIPFILE_API
+
 typedef off_t hoff_t;
 
 // For an error code, or a result that holds one negated.
@@ -54,7 +56,7 @@ typedef off_t hoff_t;
 #define HIPFILE_RDMA_RELAXED_ORDERING 2
 
 // What went wrong. `hipFileGetOpErrorString` describes each.
-typedef enum hipFileOpError_t {
+typedef enum hipFileOpError {
   hipFileSuccess = 0,
   hipFileDriverNotInitialized = 5001,
   hipFileDriverInvalidProps = 5002,
@@ -96,7 +98,7 @@ typedef enum hipFileOpError_t {
 } hipFileOpError_t;
 
 // An event is Complete, Failed or Canceled.
-typedef enum hipFileStatus_t {
+typedef enum hipFileStatus {
   hipFileWaiting = 1,
   hipFilePending = 2,
   hipFileInvalid = 4,
@@ -107,25 +109,25 @@ typedef enum hipFileStatus_t {
 } hipFileStatus_t;
 
 // Only descriptors are supported.
-typedef enum hipFileFileHandleType_t {
+typedef enum hipFileFileHandleType {
   hipFileHandleTypeOpaqueFD = 1,
   hipFileHandleTypeOpaqueWin32 = 2,
   hipFileHandleTypeUserspaceFS = 3,
 } hipFileFileHandleType_t;
 
 // What a batch entry does.
-typedef enum hipFileOpcode_t {
+typedef enum hipFileOpcode {
   hipFileBatchRead = 0,
   hipFileBatchWrite = 1,
 } hipFileOpcode_t;
 
 // The one kind of batch entry.
-typedef enum hipFileBatchMode_t {
+typedef enum hipFileBatchMode {
   hipFileBatch = 1,
 } hipFileBatchMode_t;
 
 // Bit numbers in `driver_status_flags`.
-typedef enum hipFileDriverStatusFlags_t {
+typedef enum hipFileDriverStatusFlags {
   hipFileLustreSupported = 0,
   hipFileWekaFSSupported = 1,
   hipFileNFSSupported = 2,
@@ -141,13 +143,13 @@ typedef enum hipFileDriverStatusFlags_t {
 } hipFileDriverStatusFlags_t;
 
 // Bit numbers in `driver_control_flags`.
-typedef enum hipFileDriverControlFlags_t {
+typedef enum hipFileDriverControlFlags {
   hipFileUsePollMode = 0,
   hipFileAllowCompatMode = 1,
 } hipFileDriverControlFlags_t;
 
 // Bit numbers in `feature_flags`.
-typedef enum hipFileFeatureFlags_t {
+typedef enum hipFileFeatureFlags {
   hipFileDynRoutingSupported = 0,
   hipFileBatchIOSupported = 1,
   hipFileStreamsSupported = 2,
@@ -194,8 +196,8 @@ typedef enum hipFileStringConfigParameter_t {
 } hipFileStringConfigParameter_t;
 
 // A result. `hip_drv_err` is the GPU runtime's code if `err` is `hipFileHipDriverError`.
-typedef struct hipFileError_t {
-  enum hipFileOpError_t err;
+typedef struct hipFileError {
+  enum hipFileOpError err;
   hipError_t hip_drv_err;
 } hipFileError_t;
 
@@ -219,7 +221,7 @@ typedef union hipFileIOModeParams {
 typedef void *hipFileHandle_t;
 
 // A batch entry. Its `cookie` comes back in its event.
-typedef struct hipFileIOParams_t {
+typedef struct hipFileIOParams {
   hipFileBatchMode_t mode;
   union hipFileIOModeParams u;
   hipFileHandle_t fh;
@@ -228,9 +230,9 @@ typedef struct hipFileIOParams_t {
 } hipFileIOParams_t;
 
 // A finished entry. Read `ret` as signed: the bytes moved, or a negated errno or hipFile code.
-typedef struct hipFileIOEvents_t {
+typedef struct hipFileIOEvents {
   void *cookie;
-  enum hipFileStatus_t status;
+  enum hipFileStatus status;
   size_t ret;
 } hipFileIOEvents_t;
 
@@ -241,26 +243,26 @@ typedef union hipFileDescrHandle {
 } hipFileDescrHandle;
 
 // For user-space file systems, which are not supported.
-typedef struct hipFileRDMAInfo_t {
+typedef struct hipFileRDMAInfo {
   int version;
   int desc_len;
   const char *desc_str;
 } hipFileRDMAInfo_t;
 
 // For user-space file systems, which are not supported.
-typedef struct hipFileFSOps_t {
+typedef struct hipFileFSOps {
   const char *(*fs_type)(void*);
   int (*getRDMADeviceList)(void*, struct sockaddr**);
   int (*getRDMADevicePriority)(void*, char*, size_t, hoff_t, struct sockaddr*);
-  ssize_t (*read)(void*, char*, size_t, hoff_t, struct hipFileRDMAInfo_t*);
-  ssize_t (*write)(void*, const char*, size_t, hoff_t, struct hipFileRDMAInfo_t*);
+  ssize_t (*read)(void*, char*, size_t, hoff_t, struct hipFileRDMAInfo*);
+  ssize_t (*write)(void*, const char*, size_t, hoff_t, struct hipFileRDMAInfo*);
 } hipFileFSOps_t;
 
 // A file to register.
-typedef struct hipFileDescr_t {
+typedef struct hipFileDescr {
   hipFileFileHandleType_t type;
   union hipFileDescrHandle handle;
-  const struct hipFileFSOps_t *fs_ops;
+  const struct hipFileFSOps *fs_ops;
 } hipFileDescr_t;
 
 // Sizes are in KiB.
@@ -274,7 +276,7 @@ typedef struct hipFileDriverFsProps {
 } hipFileDriverFsProps;
 
 // The settings in force. Sizes are in KiB.
-typedef struct hipFileDriverProps_t {
+typedef struct hipFileDriverProps {
   struct hipFileDriverFsProps nvfs;
   unsigned int feature_flags;
   uint64_t max_device_cache_size;
@@ -290,25 +292,25 @@ extern "C" {
 
 // Makes a batch that holds up to `max_nr` unreported entries: at most 128, unless
 // `hipFileParamPropertiesIOBatchsize` has been raised.
-struct hipFileError_t hipFileBatchIOSetUp(hipFileBatchHandle_t *batch_idp, unsigned int max_nr);
+struct hipFileError hipFileBatchIOSetUp(hipFileBatchHandle_t *batch_idp, unsigned int max_nr);
 
 // Starts all `nr` entries, or none. They are copied, and their buffers must outlive them.
-struct hipFileError_t hipFileBatchIOSubmit(hipFileBatchHandle_t batch_idp,
+struct hipFileError hipFileBatchIOSubmit(hipFileBatchHandle_t batch_idp,
                                            unsigned int nr,
-                                           struct hipFileIOParams_t *iocbp,
+                                           struct hipFileIOParams *iocbp,
                                            unsigned int _flags);
 
 // Waits until `min_nr` entries have ended, or all that there are, or `timeout` has passed; null
 // is no limit. Then reports up to `*nr` of them, once each, and sets `*nr` to their count.
-struct hipFileError_t hipFileBatchIOGetStatus(hipFileBatchHandle_t batch_idp,
+struct hipFileError hipFileBatchIOGetStatus(hipFileBatchHandle_t batch_idp,
                                               unsigned int min_nr,
                                               unsigned int *nr,
-                                              struct hipFileIOEvents_t *iocbp,
+                                              struct hipFileIOEvents *iocbp,
                                               struct timespec *timeout);
 
 // Stops each entry at its next piece, and waits until none is running. A canceled entry may have
 // moved some of its bytes.
-struct hipFileError_t hipFileBatchIOCancel(hipFileBatchHandle_t batch_idp);
+struct hipFileError hipFileBatchIOCancel(hipFileBatchHandle_t batch_idp);
 
 // Cancels a batch, and frees it.
 void hipFileBatchIODestroy(hipFileBatchHandle_t batch_idp);
@@ -317,70 +319,70 @@ void hipFileBatchIODestroy(hipFileBatchHandle_t batch_idp);
 const char *hipFileGetOpErrorString(hipFileOpError_t code);
 
 // Adds one to the use count. This needs no GPU.
-struct hipFileError_t hipFileDriverOpen(void);
+struct hipFileError hipFileDriverOpen(void);
 
 // Takes one from the use count. At zero, all files and buffers are deregistered.
-struct hipFileError_t hipFileDriverClose(void);
+struct hipFileError hipFileDriverClose(void);
 
 // Gives the use count.
 int64_t hipFileUseCount(void);
 
 // Registers a descriptor, with or without `O_DIRECT`. It is duplicated, and stays the caller's.
-struct hipFileError_t hipFileHandleRegister(hipFileHandle_t *fh, struct hipFileDescr_t *descr);
+struct hipFileError hipFileHandleRegister(hipFileHandle_t *fh, struct hipFileDescr *descr);
 
 // Deregisters a file. Transfers in flight go on to their end.
 void hipFileHandleDeregister(hipFileHandle_t fh);
 
 // Registers a buffer, and sets up what transfers of its size need. This is optional.
-struct hipFileError_t hipFileBufRegister(const void *buffer_base, size_t length, int _flags);
+struct hipFileError hipFileBufRegister(const void *buffer_base, size_t length, int _flags);
 
 // Deregisters a buffer.
-struct hipFileError_t hipFileBufDeregister(const void *buffer_base);
+struct hipFileError hipFileBufDeregister(const void *buffer_base);
 
 // Gives the version of hipFile whose ABI this is. Each pointer may be null.
-struct hipFileError_t hipFileGetVersion(unsigned int *major,
+struct hipFileError hipFileGetVersion(unsigned int *major,
                                         unsigned int *minor,
                                         unsigned int *patch);
 
 // Gives the settings in force.
-struct hipFileError_t hipFileDriverGetProperties(struct hipFileDriverProps_t *props);
+struct hipFileError hipFileDriverGetProperties(struct hipFileDriverProps *props);
 
 // Makes a blocking transfer of up to this size spin instead of sleeping, or stop doing so.
-struct hipFileError_t hipFileDriverSetPollMode(bool poll, size_t threshold_kib);
+struct hipFileError hipFileDriverSetPollMode(bool poll, size_t threshold_kib);
 
 // Sets the most that one direct call moves. A larger transfer is split.
-struct hipFileError_t hipFileDriverSetMaxDirectIOSize(size_t kib);
+struct hipFileError hipFileDriverSetMaxDirectIOSize(size_t kib);
 
 // Sets the most pinned staging memory for each device: 8192 KiB or more.
-struct hipFileError_t hipFileDriverSetMaxCacheSize(size_t kib);
+struct hipFileError hipFileDriverSetMaxCacheSize(size_t kib);
 
 // Sets the most memory that can be registered with `hipFileBufRegister`.
-struct hipFileError_t hipFileDriverSetMaxPinnedMemSize(size_t kib);
+struct hipFileError hipFileDriverSetMaxPinnedMemSize(size_t kib);
 
 // Reads a parameter.
-struct hipFileError_t hipFileGetParameterSizeT(hipFileSizeTConfigParameter_t param, size_t *value);
+struct hipFileError hipFileGetParameterSizeT(hipFileSizeTConfigParameter_t param, size_t *value);
 
 // Reads a parameter.
-struct hipFileError_t hipFileGetParameterBool(hipFileBoolConfigParameter_t param, bool *value);
+struct hipFileError hipFileGetParameterBool(hipFileBoolConfigParameter_t param, bool *value);
 
 // Reads a parameter into `len` bytes, which must hold it and its terminator.
-struct hipFileError_t hipFileGetParameterString(hipFileStringConfigParameter_t param,
+struct hipFileError hipFileGetParameterString(hipFileStringConfigParameter_t param,
                                                 char *out,
                                                 int len);
 
 // Sets a parameter, while the driver is closed.
-struct hipFileError_t hipFileSetParameterSizeT(hipFileSizeTConfigParameter_t param, size_t value);
+struct hipFileError hipFileSetParameterSizeT(hipFileSizeTConfigParameter_t param, size_t value);
 
 // Sets a parameter, while the driver is closed.
-struct hipFileError_t hipFileSetParameterBool(hipFileBoolConfigParameter_t param, bool value);
+struct hipFileError hipFileSetParameterBool(hipFileBoolConfigParameter_t param, bool value);
 
 // Sets a parameter, while the driver is closed. The library writes no log, whatever these say.
-struct hipFileError_t hipFileSetParameterString(hipFileStringConfigParameter_t param,
+struct hipFileError hipFileSetParameterString(hipFileStringConfigParameter_t param,
                                                 const char *value);
 
 // Reads in order on a stream. The four pointers must stay valid until then. The size may shrink
 // meanwhile, but not grow. `*bytes_read_p` is 0 until it is set as `hipFileRead` would return.
-struct hipFileError_t hipFileReadAsync(hipFileHandle_t fh,
+struct hipFileError hipFileReadAsync(hipFileHandle_t fh,
                                        void *buffer_base,
                                        size_t *size_p,
                                        hoff_t *file_offset_p,
@@ -389,7 +391,7 @@ struct hipFileError_t hipFileReadAsync(hipFileHandle_t fh,
                                        hipStream_t stream);
 
 // Writes in order on a stream, as `hipFileReadAsync` reads.
-struct hipFileError_t hipFileWriteAsync(hipFileHandle_t fh,
+struct hipFileError hipFileWriteAsync(hipFileHandle_t fh,
                                         void *buffer_base,
                                         size_t *size_p,
                                         hoff_t *file_offset_p,
@@ -399,10 +401,10 @@ struct hipFileError_t hipFileWriteAsync(hipFileHandle_t fh,
 
 // Says which arguments of a stream's transfers are fixed when the call is made. With all three
 // fixed, transfers are fastest, and can go direct.
-struct hipFileError_t hipFileStreamRegister(hipStream_t stream, unsigned int flags);
+struct hipFileError hipFileStreamRegister(hipStream_t stream, unsigned int flags);
 
 // Deregisters a stream. Its transfers go on to their end.
-struct hipFileError_t hipFileStreamDeregister(hipStream_t stream);
+struct hipFileError hipFileStreamDeregister(hipStream_t stream);
 
 // Reads into device or host memory. Returns the bytes read, which are fewer only at the end of
 // the file; or -1 with `errno` set; or a negated `hipFileOpError_t`.
