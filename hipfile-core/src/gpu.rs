@@ -6,12 +6,31 @@
 
 use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use crate::error::{self, Result};
 use crate::runtime::{Driver, EventKind, RawEvent, RawStream};
+use crate::util::backoff::Backoff;
 use crate::util::process;
 use crate::util::region::Region;
 use crate::util::thread::{Serial, Task};
+
+/// Past this many unfreed things, an allocation first lets the reaper catch up.
+const MAX_BACKLOG: u64 = 256;
+
+/// A reaper that frees nothing for this long is behind a held stream, and is not waited for.
+const PATIENCE: Duration = Duration::from_millis(250);
+
+/// Counts of the reaper's tasks.
+#[derive(Debug, Default)]
+struct Backlog {
+    queued: AtomicU64,
+    done: AtomicU64,
+    /// One more than `done` was when the reaper was last found stuck.
+    stuck_at: AtomicU64,
+}
 
 /// One open device.
 #[derive(Debug)]
@@ -19,11 +38,17 @@ pub struct Gpu {
     driver: Arc<dyn Driver>,
     reaper: Serial,
     notifier: Serial,
+    backlog: Arc<Backlog>,
 }
 
 impl Gpu {
     pub(crate) fn new(driver: Arc<dyn Driver>) -> Arc<Self> {
-        Arc::new(Self { driver, reaper: Serial::new("reaper"), notifier: Serial::new("notify") })
+        Arc::new(Self {
+            driver,
+            reaper: Serial::new("reaper"),
+            notifier: Serial::new("notify"),
+            backlog: Arc::default(),
+        })
     }
 
     /// The device's driver.
@@ -43,14 +68,32 @@ impl Gpu {
         if process::forked() {
             return;
         }
-        let driver = Arc::clone(&self.driver);
+        let (driver, backlog) = (Arc::clone(&self.driver), Arc::clone(&self.backlog));
+        backlog.queued.fetch_add(1, Relaxed);
         let _ = self.reaper.run(Box::new(move || {
+            backlog.done.fetch_add(1, Relaxed);
             let _ = process::unless_exiting(|| {
                 driver.adopt_thread();
                 ManuallyDrop::into_inner(release)(&*driver);
                 Ok(())
             });
         }));
+    }
+
+    /// Back-pressure. Each free may wait for every stream, so threads that allocate and drop in a
+    /// loop can outrun the reaper without bound.
+    pub(crate) fn pace_allocation(&self) {
+        let Backlog { queued, done, stuck_at } = &*self.backlog;
+        let goal = queued.load(Relaxed).saturating_sub(MAX_BACKLOG);
+        let (mut seen, mut backoff) = (done.load(Relaxed), Backoff::new());
+        while seen < goal && stuck_at.load(Relaxed) != seen + 1 {
+            backoff.pause();
+            match done.load(Relaxed) {
+                now if now != seen => (seen, backoff) = (now, Backoff::new()),
+                _ if backoff.stalled_for() > PATIENCE => stuck_at.store(seen + 1, Relaxed),
+                _ => {}
+            }
+        }
     }
 
     /// Waits until everything dropped so far has been freed.

@@ -64,6 +64,7 @@ impl Memory {
         if len == 0 {
             return Ok(Self::new(gpu, Backing::None, 0, 0, Place::Device));
         }
+        gpu.pace_allocation();
         let is_full =
             |result: &_| matches!(result, Err(Error::Driver { code: code::OUT_OF_MEMORY, .. }));
         let mut address = gpu.driver().alloc(len);
@@ -83,6 +84,7 @@ impl Memory {
     /// Allocates zeroed, pinned host memory.
     pub(crate) fn pinned(gpu: &Arc<Gpu>, len: usize, threads: usize) -> Result<Arc<Self>> {
         process::check()?;
+        gpu.pace_allocation();
         let staging = Staging::pinned(gpu, len, threads)?;
         let address = staging.address();
         Ok(Self::new(gpu, Backing::Pinned(staging), address, len, Place::Host))
