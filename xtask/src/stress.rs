@@ -16,7 +16,7 @@ pub(crate) struct Args {
 pub(crate) fn soak(shell: &Shell, Args { seconds, on }: Args) -> Result<()> {
     shell.set_var("HIPFILE_SOAK_SECONDS", seconds.to_string());
     shell.set_var("HIPFILE_RUNTIME", on.split('-').next().unwrap_or_default());
-    let case = format!("{on}::soak::");
+    let case = format!("{on}::soak::mixed");
     Ok(cmd!(shell, "cargo test --all-features --test conformance -- {case}").run()?)
 }
 

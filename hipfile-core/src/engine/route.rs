@@ -6,6 +6,7 @@ use std::ops::Range;
 use super::Engine;
 use super::transfer::{self, Transfer};
 use crate::error::{Direction, Error, Result};
+use crate::memory::Place;
 use crate::plan::Span;
 use crate::request::{Request, Store};
 use crate::score::{self, Backend, Facts, Pairing, Reason, Reasons};
@@ -79,6 +80,12 @@ impl Routes {
                     routes.add(Backend::Staged, span, 0..len);
                     continue;
                 };
+                // The usual case, in which scoring each of a million ranges would say the same.
+                if !pairing.obstacles.is_empty() && !pairing.strict && entry.place != Place::Host {
+                    routes.reasons = routes.reasons.and(pairing.obstacles);
+                    routes.add(Backend::Staged, span, 0..len);
+                    continue;
+                }
                 let facts = |pairing| Facts {
                     pairing,
                     direction: request.direction,

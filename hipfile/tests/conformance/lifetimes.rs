@@ -11,8 +11,7 @@ use crate::support::*;
 cases![
     everything_can_be_dropped_in_every_order,
     everything_can_be_forgotten,
-    a_panic_with_work_in_flight_loses_nothing,
-    allocating_cannot_outrun_freeing
+    a_panic_with_work_in_flight_loses_nothing
 ];
 
 const LEN: usize = 300 * KIB;
@@ -88,24 +87,4 @@ fn a_panic_with_work_in_flight_loses_nothing(fx: &Fixture) -> Outcome {
         });
         assert!(std::panic::catch_unwind(unwind).is_err());
     })
-}
-
-fn allocating_cannot_outrun_freeing(fx: &Fixture) -> Outcome {
-    skip_unless(fx.target.name == "host", "free memory must be this device's alone")?;
-    const EACH: usize = 4096;
-    let before = fx.gpu.free_bytes()?;
-    // Each of these takes a while to free, since its stream is held.
-    let slow_to_free = || {
-        let buffer = fx.gpu.alloc::<u8>(EACH)?;
-        Gate::hold(&fx.stream)?.open_soon();
-        anyhow::Ok(buffer.fill_async(0, &fx.stream)?)
-    };
-    for round in 0..6000 {
-        if round % 2000 == 0 {
-            slow_to_free()?;
-        }
-        fx.gpu.alloc::<u8>(EACH)?;
-        assert!(before - fx.gpu.free_bytes()? <= 1000 * EACH);
-    }
-    Ok(())
 }

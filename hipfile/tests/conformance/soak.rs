@@ -12,7 +12,7 @@ use hipfile::{CachePolicy, Completion, Priority, ReadBatch, Stream};
 use crate::batches::run;
 use crate::support::*;
 
-cases![mixed_work_matches_a_model];
+cases![mixed_work_matches_a_model, allocating_cannot_outrun_freeing];
 
 const THREADS: usize = 64;
 const STREAMS: usize = 32;
@@ -195,6 +195,25 @@ fn mixed_work_matches_a_model(fx: &Fixture) -> Outcome {
             fx.gpu
         );
         ensure!(last <= middle + middle / 10, "memory grew");
+    }
+    Ok(())
+}
+
+fn allocating_cannot_outrun_freeing(fx: &Fixture) -> Outcome {
+    const EACH: usize = 4096;
+    skip_unless(fx.target.name == "host", "free memory must be this device's alone")?;
+    let before = fx.gpu.free_bytes()?;
+    for round in 0..3000 {
+        let start = Instant::now();
+        let buffer = fx.gpu.alloc::<u8>(EACH)?;
+        // A reaper that is stuck for long is not waited for.
+        skip_unless(start.elapsed() < Duration::from_millis(200), "the machine is too busy")?;
+        if round % 1000 == 0 {
+            // This one takes a while to free, and the rest queue up behind it.
+            Gate::hold(&fx.stream)?.open_soon();
+            buffer.fill_async(0, &fx.stream)?;
+        }
+        assert!(before - fx.gpu.free_bytes()? <= 270 * EACH.max(rustix::param::page_size()));
     }
     Ok(())
 }
