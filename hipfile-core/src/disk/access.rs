@@ -84,6 +84,11 @@ impl Access {
         self.bytes += bytes as u64;
     }
 
+    /// Whether a file of `len` bytes holds every declared range.
+    pub(crate) fn fits(&self, len: u64) -> bool {
+        self.hull.end <= len
+    }
+
     /// For a request that may yet move: nothing is then allocated ahead, or mapped.
     pub(crate) fn forget_range(&mut self) {
         (self.hull, self.bytes) = (0..0, 0);

@@ -29,7 +29,7 @@ pub(super) struct Budget {
     /// keeps 4 GiB within a hardware queue's depth.
     pub(super) rings: [Share; 4],
     /// For blocking and background requests. A 2 MiB piece stays in a CPU's cache until it is
-    /// copied, and there are enough for every worker and for three joined copies besides.
+    /// copied, and there are two for every worker and some to spare.
     pub(super) slots: Share,
     /// For small blocking requests, which run on the caller's thread.
     pub(super) scratch: Share,

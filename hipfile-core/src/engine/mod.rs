@@ -101,7 +101,7 @@ impl Engine {
         let (budget, threads) = (Budget::new(config.pinned_limit), config.worker_count());
         let workers = scheduler::Scheduler::new("disk", threads);
         Arc::new(Self {
-            slots: staged::Slots::new(&gpu, &budget),
+            slots: staged::Slots::new(&gpu, &budget, threads),
             pump: staged::Pump::default(),
             copier: Arc::new(copier::Copier::new(&gpu)),
             inline: inline::Inline::default(),

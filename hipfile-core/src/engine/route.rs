@@ -61,6 +61,7 @@ impl Routes {
             pairing.obstacles = pairing.obstacles.with(Reason::Late, late);
         }
         let mut routes = Self::default();
+        routes.spans[Backend::Staged as usize].reserve(request.entries.len());
         for (index, entry) in request.entries.iter().enumerate() {
             let before = routes.spans.each_ref().map(Vec::len);
             let end = entry.address + limit(index);

@@ -29,8 +29,9 @@ pub(super) enum Offer {
 }
 
 pub(super) trait Job: Send + Sync {
-    /// Called with the scheduler locked, so it must not block, call the driver or end a request.
-    fn offer(self: Arc<Self>) -> Offer;
+    /// A piece for the worker with this number. Called with the scheduler locked, so it must not
+    /// block, call the driver or end a request.
+    fn offer(self: Arc<Self>, worker: usize) -> Offer;
 
     /// Whether a stream is waiting for this job.
     fn holds_stream(&self) -> bool {
@@ -60,7 +61,7 @@ struct State {
     /// Indexed by [`Priority`], the highest first.
     classes: [Class; 3],
     /// The most recently busy worker is last, and goes first: it may still be awake.
-    idle: Vec<Sender<Work>>,
+    idle: Vec<(usize, Sender<Work>)>,
     threads: usize,
     /// Workers on pieces that are not of high priority.
     ordinary: usize,
@@ -92,12 +93,16 @@ impl Class {
     }
 
     /// A piece from the job with the fewest workers that has one.
-    fn pick(&mut self, retired: &mut Vec<Active>) -> Option<(Task, Arc<AtomicUsize>)> {
+    fn pick(
+        &mut self,
+        worker: usize,
+        retired: &mut Vec<Active>,
+    ) -> Option<(Task, Arc<AtomicUsize>)> {
         // Counts only change under the lock, and the sort is stable, so equals go oldest first.
         self.active.sort_by_key(|active| active.running.load(Relaxed));
         let mut index = 0;
         while let Some(active) = self.active.get(index) {
-            match Arc::clone(&active.job).offer() {
+            match Arc::clone(&active.job).offer(worker) {
                 Offer::Piece(task) => return Some((task, Arc::clone(&active.running))),
                 Offer::Later => index += 1,
                 Offer::Exhausted => {
@@ -111,22 +116,22 @@ impl Class {
 }
 
 impl State {
-    fn pick(&mut self, retired: &mut Vec<Active>) -> Option<Work> {
+    fn pick(&mut self, worker: usize, retired: &mut Vec<Active>) -> Option<Work> {
         // One worker in eight is kept for urgent requests. A lone worker cannot be.
         let reserved = self.threads.div_ceil(8).min(self.threads - 1);
         let open = if self.ordinary + reserved < self.threads { self.classes.len() } else { 1 };
         let (rank, (task, job_running)) = (0..open)
-            .find_map(|rank| self.classes[rank].pick(retired).map(|found| (rank, found)))?;
+            .find_map(|rank| self.classes[rank].pick(worker, retired).map(|found| (rank, found)))?;
         job_running.fetch_add(1, Relaxed);
         self.ordinary += usize::from(rank > 0);
         Some(Work { task, job_running, urgent: rank == 0 })
     }
 
     fn assign(&mut self, deferred: &mut Deferred) {
-        while let Some(worker) = self.idle.pop() {
-            match self.pick(&mut deferred.retired) {
-                Some(work) => deferred.wake.push((worker, work)),
-                None => return self.idle.push(worker),
+        while let Some((worker, sender)) = self.idle.pop() {
+            match self.pick(worker, &mut deferred.retired) {
+                Some(work) => deferred.wake.push((sender, work)),
+                None => return self.idle.push((worker, sender)),
             }
         }
     }
@@ -149,7 +154,7 @@ impl Dispatcher {
         self.change(|_| {});
     }
 
-    fn serve(&self, mut inbox: Receiver<Work>) {
+    fn serve(&self, worker: usize, mut inbox: Receiver<Work>) {
         while let Some(Work { task, job_running, urgent }) = receive(&inbox) {
             let _ = thread::contain(task);
             // A new channel each time: dropping the only sender is what ends an idle worker.
@@ -158,7 +163,7 @@ impl Dispatcher {
             self.change(|state| {
                 job_running.fetch_sub(1, Relaxed);
                 state.ordinary -= usize::from(!urgent);
-                state.idle.extend((!state.closed).then_some(sender));
+                state.idle.extend((!state.closed).then_some((worker, sender)));
             });
         }
     }
@@ -199,10 +204,10 @@ impl Scheduler {
     pub(super) fn start(&self) -> Result<()> {
         let mut state = self.dispatcher.0.lock();
         let wanted = if state.threads == 0 { self.size } else { 0 };
-        for _ in 0..wanted {
+        for worker in 0..wanted {
             let ((sender, inbox), dispatcher) = (mpsc::channel(), self.dispatcher.clone());
-            match thread::spawn(self.name, move || dispatcher.serve(inbox)) {
-                Ok(_) => state.idle.push(sender),
+            match thread::spawn(self.name, move || dispatcher.serve(worker, inbox)) {
+                Ok(_) => state.idle.insert(0, (worker, sender)),
                 Err(error) if state.threads == 0 => return Err(error),
                 Err(_) => break,
             }

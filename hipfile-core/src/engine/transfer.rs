@@ -128,6 +128,13 @@ impl Transfer {
                 late.resolve(&self.request, &self.tally, &lengths[0]);
                 return lengths;
             }
+            let whole = |(store, len): (&Store, &Result<u64>)| match (store, len) {
+                (Store::File(access), Ok(len)) => access.fits(*len),
+                _ => false,
+            };
+            if self.turn.is_none() && self.request.stores.iter().zip(&lengths).all(whole) {
+                return lengths;
+            }
             for (index, entry) in
                 self.request.entries.iter().enumerate().filter(|(_, entry)| entry.is_live())
             {

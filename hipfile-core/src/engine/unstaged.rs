@@ -42,7 +42,7 @@ pub(super) fn start(transfer: &Arc<Transfer>, backend: Backend, plan: Plan) {
 }
 
 impl Job for Unstaged {
-    fn offer(self: Arc<Self>) -> Offer {
+    fn offer(self: Arc<Self>, _worker: usize) -> Offer {
         if self.pieces.next().is_none() {
             return Offer::Exhausted;
         }

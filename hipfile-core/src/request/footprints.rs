@@ -80,6 +80,7 @@ impl Request {
         };
 
         let mut spaces = vec![Vec::new(); inodes.len()];
+        spaces[0].reserve(self.entries.len());
         for (space, range) in self.live().map(destination) {
             spaces[space].push(range);
         }

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use parking_lot::Mutex;
 
+use super::dealer::Dealer;
 use super::lane::Lane;
 use super::protocol::{Flow, Progress, Protocol};
 use super::rings::{Lease, slot_size};
@@ -15,7 +16,7 @@ use crate::engine::copier::Segments;
 use crate::engine::piece::{self, Host};
 use crate::engine::scheduler::{Job, Offer};
 use crate::engine::submit::MAX_EXTENTS;
-use crate::engine::transfer::{Countdown, Transfer};
+use crate::engine::transfer::Transfer;
 use crate::engine::unstaged;
 use crate::error::Direction;
 use crate::plan::{Cut, Extent, Plan, Span};
@@ -31,7 +32,7 @@ pub(super) struct OrderedJob {
     plan: Plan,
     piece_bytes: usize,
     per_chunk: usize,
-    pieces: Countdown,
+    dealer: Mutex<Dealer>,
     progress: Mutex<Progress>,
     settled: AtomicBool,
     /// It moves nothing, and only places a late request for the job behind it.
@@ -82,6 +83,8 @@ impl OrderedJob {
         } else {
             Flow::Write
         };
+        // A file is written best from its start to its end.
+        let places = if flow == Flow::Read { per_chunk * slots } else { 1 };
         transfer.add_part();
         Arc::new(Self {
             transfer: Arc::clone(transfer),
@@ -92,7 +95,7 @@ impl OrderedJob {
             plan,
             piece_bytes,
             per_chunk,
-            pieces: Countdown::new(count),
+            dealer: Mutex::new(Dealer::new(count, places)),
             progress: Mutex::new(Progress::new(count, per_chunk)),
             settled: AtomicBool::new(false),
             prelude: spans.is_empty(),
@@ -189,13 +192,15 @@ impl OrderedJob {
 }
 
 impl Job for OrderedJob {
-    fn offer(self: Arc<Self>) -> Offer {
-        let Some(piece) = self.pieces.next() else { return Offer::Exhausted };
-        let chunk = piece / self.per_chunk;
-        if !self.protocol.is_open(chunk, self.lane.reached(), &self.progress.lock()) {
-            return Offer::Later;
+    fn offer(self: Arc<Self>, worker: usize) -> Offer {
+        let mut dealer = self.dealer.lock();
+        if dealer.is_done() {
+            return Offer::Exhausted;
         }
-        self.pieces.take_one();
+        let (reached, progress) = (self.lane.reached(), self.progress.lock());
+        let is_open = |piece| self.protocol.is_open(piece / self.per_chunk, reached, &progress);
+        let Some(piece) = dealer.deal(worker, is_open) else { return Offer::Later };
+        drop((dealer, progress));
         Offer::Piece(Box::new(move || self.run(piece)))
     }
 

@@ -3,6 +3,7 @@
 //! ever waits for the disk.
 #![allow(unsafe_code)]
 
+mod dealer;
 mod job;
 mod lane;
 pub mod late;

@@ -67,13 +67,13 @@ impl Staged {
     }
 
     /// The next piece and a slot for it. With no slot ever to be had, the request is stopped.
-    fn take(&self) -> Option<(usize, Slot)> {
+    fn take(&self, filler: Option<usize>) -> Option<(usize, Slot)> {
         self.pieces.next().filter(|_| self.transfer.stopped().is_none())?;
-        let slot = self
-            .transfer
-            .engine()
-            .slots
-            .take(self.transfer.request.priority, self.next_slot.load(Relaxed));
+        let slot = self.transfer.engine().slots.take(
+            self.transfer.request.priority,
+            filler,
+            self.next_slot.load(Relaxed),
+        );
         let slot = slot.map_err(|cause| self.transfer.stop(cause)).ok().flatten()?;
         self.next_slot.store(slot.number + 1, Relaxed);
         Some((self.pieces.take_one(), slot))
@@ -119,17 +119,17 @@ impl Staged {
 }
 
 impl Job for Staged {
-    fn offer(self: Arc<Self>) -> Offer {
+    fn offer(self: Arc<Self>, worker: usize) -> Offer {
         let mut ahead = self.ahead.lock();
         let job = Arc::clone(&self);
         if self.transfer.direction() == Direction::Read {
-            if let Some((index, slot)) = self.take() {
+            if let Some((index, slot)) = self.take(Some(worker)) {
                 return Offer::Piece(Box::new(move || job.read(index, slot)));
             }
         } else {
             let fetched = ahead.fetched.pop_front().inspect(|_| ahead.count -= 1);
             while ahead.count < FETCH_AHEAD
-                && let Some((index, slot)) = self.take()
+                && let Some((index, slot)) = self.take(None)
             {
                 ahead.count += 1;
                 Arc::clone(&self).copy(Way::ToHost, index, slot, |job, index, slot| {

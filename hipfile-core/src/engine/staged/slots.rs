@@ -1,8 +1,14 @@
 //! The slots of blocking and background requests.
 //!
-//! Slots lie side by side in slabs, and a request's next piece gets the slot after its last one if
-//! it can, so that the pump can copy several at once. A new slab is only mapped. Its first `pread`s
-//! fault it in, on as many threads as there are workers, and the pump pins it afterwards.
+//! Slots lie side by side in slabs. Which one a piece gets depends on what is behind:
+//!
+//! - While the CPUs are, each worker keeps to two slots of its own. It fills those about 40 %
+//!   faster than slots that pass from CPU to CPU.
+//! - Once filled slots queue for the link, a piece gets the slot after its request's last, so that
+//!   the pump can copy several at once.
+//!
+//! A new slab is only mapped. Its first `pread`s fault it in, on as many threads as there are
+//! workers, and the pump pins it afterwards.
 
 use std::sync::Arc;
 
@@ -16,6 +22,9 @@ use crate::util::region::Region;
 
 /// A copy of eight slots comes within 2 % of the link's rate, where one of a single slot loses 10 %.
 const SLAB_SLOTS: usize = 8;
+
+/// The link is behind once this many more slots are taken than there are workers to fill them.
+const BACKLOG: usize = 6;
 
 #[derive(Debug)]
 struct Slab {
@@ -36,6 +45,7 @@ struct Pool {
 pub(in crate::engine) struct Slots {
     gpu: Arc<Gpu>,
     budget: Budget,
+    workers: usize,
     pool: Arc<Mutex<Pool>>,
 }
 
@@ -49,9 +59,20 @@ pub(super) struct Slot {
     pool: Arc<Mutex<Pool>>,
 }
 
+impl Pool {
+    /// A free slot, made or not, that is `worker`'s own or nobody's, unless the link is behind.
+    fn home(&self, worker: usize, workers: usize, count: usize) -> Option<usize> {
+        if self.taken > workers + BACKLOG {
+            return None;
+        }
+        let mut numbers = [worker, workers + worker].into_iter().chain(2 * workers..count);
+        numbers.find(|number| *number < count && self.free.get(*number) != Some(&false))
+    }
+}
+
 impl Slots {
-    pub(in crate::engine) fn new(gpu: &Arc<Gpu>, budget: &Budget) -> Self {
-        Self { gpu: Arc::clone(gpu), budget: budget.clone(), pool: Arc::default() }
+    pub(in crate::engine) fn new(gpu: &Arc<Gpu>, budget: &Budget, workers: usize) -> Self {
+        Self { gpu: Arc::clone(gpu), budget: budget.clone(), workers, pool: Arc::default() }
     }
 
     fn grow(&self, pool: &mut Pool) -> Result<()> {
@@ -65,20 +86,28 @@ impl Slots {
         Ok(())
     }
 
-    /// The first free slot from number `wanted` on, or `None` until one comes back. It is an error
-    /// if none ever will.
-    pub(super) fn take(&self, priority: Priority, wanted: usize) -> Result<Option<Slot>> {
+    /// A slot, or `None` until one comes back. It is an error if none ever will. `filler` is the
+    /// worker that will fill it, if one will, and `next` is the slot after the request's last.
+    pub(super) fn take(
+        &self,
+        priority: Priority,
+        filler: Option<usize>,
+        next: usize,
+    ) -> Result<Option<Slot>> {
         let (mut pool, share) = (self.pool.lock(), self.budget.slots);
         let reserved = if priority == Priority::High { 0 } else { share.count / 10 };
         if pool.taken + reserved >= share.count {
             return Ok(None);
         }
+        let home = filler.and_then(|worker| pool.home(worker, self.workers, share.count));
+        // Any slot will do if this one cannot be had.
+        while home.is_some_and(|home| home >= pool.free.len()) && self.grow(&mut pool).is_ok() {}
         if pool.taken == pool.free.len()
             && let Err(cause) = self.grow(&mut pool)
         {
             return if pool.taken == 0 { Err(cause) } else { Ok(None) };
         }
-        let mut numbers = (wanted..pool.free.len()).chain(0..pool.free.len());
+        let mut numbers = (home.unwrap_or(next)..pool.free.len()).chain(0..pool.free.len());
         Ok(numbers.find(|number| pool.free[*number]).map(|number| {
             pool.free[number] = false;
             pool.taken += 1;
@@ -125,4 +154,18 @@ impl Drop for Slot {
         pool.free[self.number] = true;
         pool.taken -= 1;
     }
+}
+
+#[cfg(test)]
+#[test]
+fn a_worker_keeps_to_its_own_slots_until_the_link_is_behind() {
+    let home = |taken: &[usize], count| {
+        let free = (0..16).map(|number| !taken.contains(&number)).collect();
+        Pool { slabs: Vec::new(), free, taken: taken.len() }.home(1, 4, count)
+    };
+    assert_eq!(home(&[], 16), Some(1));
+    assert_eq!(home(&[1], 16), Some(5));
+    assert_eq!(home(&[1, 5], 16), Some(8));
+    assert_eq!(home(&[1], 4), None);
+    assert_eq!(home(&Vec::from_iter(2..3 + 4 + BACKLOG), 16), None);
 }
