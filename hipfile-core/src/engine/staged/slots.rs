@@ -2,7 +2,7 @@
 //!
 //! Slots lie side by side in slabs. Which one a piece gets depends on what is behind:
 //!
-//! - While the CPUs are, each worker keeps to two slots of its own. It fills those about 40 %
+//! - While the CPUs are, each worker keeps to two slots of its own. It fills those about a third
 //!   faster than slots that pass from CPU to CPU.
 //! - Once filled slots queue for the link, a piece gets the slot after its request's last, so that
 //!   the pump can copy several at once.
@@ -24,7 +24,7 @@ use crate::util::region::Region;
 const SLAB_SLOTS: usize = 8;
 
 /// The link is behind once this many more slots are taken than there are workers to fill them.
-const BACKLOG: usize = 6;
+const BACKLOG: usize = 10;
 
 #[derive(Debug)]
 struct Slab {
@@ -160,12 +160,12 @@ impl Drop for Slot {
 #[test]
 fn a_worker_keeps_to_its_own_slots_until_the_link_is_behind() {
     let home = |taken: &[usize], count| {
-        let free = (0..16).map(|number| !taken.contains(&number)).collect();
+        let free = (0..24).map(|number| !taken.contains(&number)).collect();
         Pool { slabs: Vec::new(), free, taken: taken.len() }.home(1, 4, count)
     };
     assert_eq!(home(&[], 16), Some(1));
     assert_eq!(home(&[1], 16), Some(5));
     assert_eq!(home(&[1, 5], 16), Some(8));
     assert_eq!(home(&[1], 4), None);
-    assert_eq!(home(&Vec::from_iter(2..3 + 4 + BACKLOG), 16), None);
+    assert_eq!(home(&Vec::from_iter(2..3 + 4 + BACKLOG), 24), None);
 }
