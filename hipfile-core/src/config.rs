@@ -13,7 +13,7 @@ const DEFAULT_PINNED_LIMIT: usize = 256 << 20;
 pub const MIN_PINNED_LIMIT: usize = 8 << 20;
 
 /// Past this, threads only cost memory.
-const MAX_WORKERS: usize = 256;
+pub const MAX_WORKERS: usize = 256;
 
 /// When a device uses the direct path between the disk and its memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

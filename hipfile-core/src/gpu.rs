@@ -4,6 +4,7 @@
 //! waits for included. So a destructor here never calls the driver: it tells the reaper to.
 #![allow(unsafe_code)]
 
+use std::ffi::c_void;
 use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -59,6 +60,29 @@ impl Gpu {
 
     pub(crate) fn shared_driver(&self) -> &Arc<dyn Driver> {
         &self.driver
+    }
+
+    /// Has `stream` run `work`, which must not call the driver or panic.
+    ///
+    /// # Safety
+    /// The stream is live, and this device's.
+    pub(crate) unsafe fn call_host<F: FnOnce() + Send + 'static>(
+        &self,
+        stream: RawStream,
+        work: F,
+    ) -> Result<()> {
+        unsafe extern "C" fn run<F: FnOnce()>(data: *mut c_void) {
+            // SAFETY: `call_host` boxed this for us, and a stream calls us once.
+            let work = unsafe { Box::from_raw(data.cast::<F>()) };
+            work();
+        }
+        let data = Box::into_raw(Box::new(work));
+        // SAFETY: passed on from the caller. The callback frees the box, or we do if it was refused.
+        unsafe {
+            self.driver
+                .call_host(stream, run::<F>, data.cast())
+                .inspect_err(|_| drop(Box::from_raw(data)))
+        }
     }
 
     /// Runs `release` on the reaper. Where it cannot run, what it owns is leaked: the device may

@@ -11,7 +11,7 @@ use std::ops::Range;
 use rustix::mm::{self, Advice, ProtFlags};
 
 use super::File;
-use super::mapping::Mapping;
+use crate::util::mapping::Mapping;
 
 /// File systems on which allocated blocks and mapped writes are as dependable as `pwrite`.
 const EXT4_AND_XFS: [u64; 2] = [0xef53, 0x5846_5342];
@@ -30,10 +30,11 @@ impl Extension {
             .next_multiple_of(rustix::param::page_size() as u64);
         let suits = EXT4_AND_XFS.contains(&kind) && !file.is_synchronous() && start < range.end;
         let mapping = Mapping::new(
-            file,
+            file.buffered(),
             suits.then_some(start..range.end)?,
             ProtFlags::READ | ProtFlags::WRITE,
-        )?;
+        )
+        .ok()?;
         // SAFETY: the range is our mapping, and this advice changes no content. It has each fault
         // bring in 2 MiB where the file system can, which is three times as fast.
         let _ = unsafe {

@@ -4,7 +4,6 @@
 mod access;
 mod file;
 mod mapped;
-mod mapping;
 mod residency;
 mod spare;
 mod uring;

@@ -9,7 +9,7 @@ use rustix::io::{Errno, ReadWriteFlags, preadv2};
 use rustix::mm::ProtFlags;
 
 use super::File;
-use super::mapping::Mapping;
+use crate::util::mapping::Mapping;
 
 /// The most pages from the middle of a range that speak for all of it.
 const SAMPLE: usize = 16;
@@ -20,7 +20,7 @@ pub(super) struct Window(Mapping);
 
 impl Window {
     fn map(file: &File, range: Range<u64>) -> Option<Self> {
-        Mapping::new(file, range, ProtFlags::READ).map(Self)
+        Mapping::new(file.buffered(), range, ProtFlags::READ).ok().map(Self)
     }
 
     /// A window on `range`, unless `mincore` would lie. For a file that we may not write, it

@@ -118,7 +118,7 @@ fn fences(request: &Request, footprints: &[Footprint]) -> Result<Vec<Fence>> {
 impl Engine {
     fn admit(&self, request: &Request) -> Result<()> {
         process::check()?;
-        if request.entries.iter().any(|entry| entry.is_live()) {
+        if request.live().next().is_some() {
             self.workers.start()?;
             self.pump.start(self)?;
         }

@@ -135,9 +135,7 @@ impl Transfer {
             if self.turn.is_none() && self.request.stores.iter().zip(&lengths).all(whole) {
                 return lengths;
             }
-            for (index, entry) in
-                self.request.entries.iter().enumerate().filter(|(_, entry)| entry.is_live())
-            {
+            for (index, entry) in self.request.live() {
                 let now = &lengths[entry.store as usize];
                 let then =
                     self.turn.as_ref().map_or(now, |turn| &turn.lengths[entry.store as usize]);
@@ -172,9 +170,7 @@ impl Transfer {
     pub(super) fn void(&self, cause: &Error) {
         self.stop(cause.clone());
         let mut held = self.held.lock();
-        for (index, _) in
-            self.request.entries.iter().enumerate().filter(|(_, entry)| entry.is_live())
-        {
+        for (index, _) in self.request.live() {
             self.tally.fail(index, 0, cause);
         }
         if held.settled.as_ref().is_some_and(|outcome| outcome.errors.is_empty()) {

@@ -5,23 +5,22 @@
 //! number there, and the exporter holds a file lock on it, which ends with the process.
 #![allow(unsafe_code)]
 
-use std::ffi::c_void;
 use std::hash::{BuildHasher, RandomState};
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::ptr;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use parking_lot::Mutex;
 use rustix::fs::{self, FlockOperation, MemfdFlags, Mode, OFlags, SealFlags};
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm::ProtFlags;
 
 use crate::engine::Engine;
 use crate::error::{self, Error, Result};
 use crate::memory::{Memory, Use, View};
 use crate::stream::Stream;
 use crate::util::backoff;
+use crate::util::mapping::Mapping;
 use crate::util::thread::Serial;
 
 /// The size of a handle, as in HIP and CUDA.
@@ -55,12 +54,12 @@ impl Page {
 }
 
 #[derive(Debug)]
-struct Mapping {
+struct SharedPage {
+    mapping: Mapping,
     fd: OwnedFd,
-    address: usize,
 }
 
-impl Mapping {
+impl SharedPage {
     /// Maps a page, unless its file could shrink under us.
     fn new(fd: OwnedFd) -> rustix::io::Result<Self> {
         if !fs::fcntl_get_seals(&fd)?.contains(SealFlags::SHRINK)
@@ -69,16 +68,13 @@ impl Mapping {
             return Err(rustix::io::Errno::INVAL);
         }
         let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: a new mapping at an address of the kernel's choice replaces nothing.
-        let address = unsafe {
-            mm::mmap(ptr::null_mut(), size_of::<Page>(), access, MapFlags::SHARED, &fd, 0)
-        }?;
-        Ok(Self { fd, address: address as usize })
+        let mapping = Mapping::new(fd.as_fd(), 0..size_of::<Page>() as u64, access)?;
+        Ok(Self { mapping, fd })
     }
 
     fn page(&self) -> &Page {
         // SAFETY: it is mapped while `self` lives, and is all atomics, for which any bits will do.
-        unsafe { &*(self.address as *const Page) }
+        unsafe { &*(self.mapping.address() as *const Page) }
     }
 
     /// For an importer: whether `record` has been reached, or an error if it never will be.
@@ -102,15 +98,8 @@ impl Mapping {
     }
 }
 
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // SAFETY: the mapping is ours, and no reference to it outlives `self`.
-        let _ = unsafe { mm::munmap(self.address as *mut c_void, size_of::<Page>()) };
-    }
-}
-
 #[derive(Debug)]
-pub(super) struct Exporter(Arc<Mapping>);
+pub(super) struct Exporter(Arc<SharedPage>);
 
 impl Exporter {
     pub(super) fn new() -> Result<Self> {
@@ -119,7 +108,7 @@ impl Exporter {
             fs::ftruncate(&fd, size_of::<Page>() as u64)?;
             fs::fcntl_add_seals(&fd, SealFlags::SHRINK)?;
             fs::flock(&fd, FlockOperation::NonBlockingLockExclusive)?;
-            Mapping::new(fd)
+            SharedPage::new(fd)
         };
         let mapping = create().map_err(|errno| error::os("creating shared memory", errno))?;
         mapping.page().nonce.store(RandomState::new().hash_one(NAME), Relaxed);
@@ -142,23 +131,13 @@ impl Exporter {
 
     /// Queues the next record. Callers take turns.
     pub(super) fn record(&self, stream: &Stream) -> Result<()> {
-        unsafe extern "C" fn reach(data: *mut c_void) {
-            // SAFETY: `record` boxed this for us.
-            let (mapping, record) = *unsafe { Box::from_raw(data.cast::<(Arc<Mapping>, u64)>()) };
-            mapping.page().word(record).store(record, Release);
-        }
         stream.refuse_capture()?;
         let record = self.0.latest() + 1;
         backoff::poll(|| self.0.page().has_reached(record.saturating_sub(RECORDS as u64)));
-        let data = Box::into_raw(Box::new((Arc::clone(&self.0), record)));
-        // SAFETY: the stream is live. The callback frees the box, or we do if it was refused.
-        unsafe {
-            stream
-                .gpu()
-                .driver()
-                .call_host(stream.raw(), reach, data.cast())
-                .inspect_err(|_| drop(Box::from_raw(data)))
-        }?;
+        let shared = Arc::clone(&self.0);
+        let reach = move || shared.page().word(record).store(record, Release);
+        // SAFETY: the stream is live while it is borrowed.
+        unsafe { stream.gpu().call_host(stream.raw(), reach) }?;
         self.0.page().latest.store(record, Release);
         Ok(())
     }
@@ -168,7 +147,7 @@ impl Exporter {
 /// reached or the exporter has gone.
 #[derive(Debug)]
 pub(super) struct Importer {
-    mapping: Arc<Mapping>,
+    mapping: Arc<SharedPage>,
     gate: Arc<Memory>,
     holds: Mutex<u64>,
     gatekeeper: Serial,
@@ -186,7 +165,7 @@ impl Importer {
             {
                 return Err(rustix::io::Errno::NOENT);
             }
-            Mapping::new(fs::open(
+            SharedPage::new(fs::open(
                 &path,
                 OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK,
                 Mode::empty(),

@@ -8,10 +8,6 @@ use crate::error::{Direction, Error, Result};
 use crate::order::ledger::{Footprint, normalize};
 
 impl Request {
-    fn live(&self) -> impl Iterator<Item = &Entry> + Clone {
-        self.entries.iter().filter(|entry| entry.is_live())
-    }
-
     /// The bytes used of each buffer, in the order of `memories`, and then of each file. Unless
     /// `exact`, each is only one range that covers them, which takes no sorting.
     pub(crate) fn footprints(&self, exact: bool) -> Vec<Footprint> {
@@ -41,7 +37,7 @@ impl Request {
             }
             _ => ledgers[ledger as usize].2.push(range),
         };
-        for entry in self.live() {
+        for (_, entry) in self.live() {
             add(entry.memory, entry.address as u64..(entry.address + entry.len) as u64);
             if let Some(file) = ledger_of[entry.store as usize] {
                 add(file, entry.hull());
@@ -81,7 +77,7 @@ impl Request {
 
         let mut spaces = vec![Vec::new(); inodes.len()];
         spaces[0].reserve(self.entries.len());
-        for (space, range) in self.live().map(destination) {
+        for (space, range) in self.live().map(|(_, entry)| destination(entry)) {
             spaces[space].push(range);
         }
         for (space, ranges) in spaces.iter_mut().enumerate() {
@@ -91,12 +87,10 @@ impl Request {
             else {
                 continue;
             };
-            let holds = |entry: &Entry| {
-                entry.is_live()
-                    && destination(entry).0 == space
-                    && destination(entry).1.contains(&second.start)
-            };
-            let mut holders = (0..self.entries.len()).filter(|index| holds(&self.entries[*index]));
+            let mut holders = self.live().filter_map(|(index, entry)| {
+                let (its_space, range) = destination(entry);
+                (its_space == space && range.contains(&second.start)).then_some(index)
+            });
             return Err(Error::Overlap {
                 first: holders.next().unwrap_or(0),
                 second: holders.next().unwrap_or(0),

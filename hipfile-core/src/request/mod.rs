@@ -109,7 +109,7 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
-    pub(crate) fn is_live(&self) -> bool {
+    fn is_live(&self) -> bool {
         self.len > 0 && !self.rejected
     }
 
@@ -276,6 +276,11 @@ impl Request {
     /// How many entries there are.
     pub fn entry_count(&self) -> usize {
         self.entries.len()
+    }
+
+    /// The entries that have bytes to move, with their indexes.
+    pub(crate) fn live(&self) -> impl Iterator<Item = (usize, &Entry)> {
+        self.entries.iter().enumerate().filter(|(_, entry)| entry.is_live())
     }
 
     /// Says which entry `cause` stopped, and how far that had come.

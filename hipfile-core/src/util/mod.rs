@@ -1,6 +1,7 @@
 //! Small tools with no knowledge of files or GPUs.
 
 pub(crate) mod backoff;
+pub(crate) mod mapping;
 pub mod process;
 pub(crate) mod racy;
 pub mod region;

@@ -3,7 +3,7 @@
 
 use std::ffi::{CStr, CString, c_char, c_int, c_uint};
 
-use hipfile_core::config::{Config, DirectMode, MIN_PINNED_LIMIT};
+use hipfile_core::config::{Config, DirectMode, MAX_WORKERS, MIN_PINNED_LIMIT};
 
 use crate::abi::hipFileBoolConfigParameter_t::{self as Flag, *};
 use crate::abi::hipFileOpError_t::*;
@@ -83,7 +83,7 @@ impl Settings {
     fn set_number(&mut self, name: AnySizeTParameter, value: usize) -> Result<()> {
         const TIB: usize = 1 << 30;
         let allowed = [
-            (hipFileParamExecutionMaxIOThreads, 0..=256),
+            (hipFileParamExecutionMaxIOThreads, 0..=MAX_WORKERS),
             (hipFileParamPropertiesMaxDirectIOSizeKB, 4..=TIB),
             (hipFileParamPropertiesMaxDeviceCacheSizeKB, MIN_PINNED_LIMIT >> 10..=TIB),
             (hipFileParamPropertiesIOBatchsize, 1..=hipfile_core::engine::MAX_BACKGROUND),

@@ -136,7 +136,7 @@ unsafe fn submit(
         };
         match request {
             Err(failure) => arguments.finish(Err(failure)),
-            Ok(request) if is_late && can_be_late => {
+            Ok(request) if can_be_late => {
                 let place = move || {
                     let (len, file_offset, buffer_offset) = arguments.now();
                     let (offset, address) = (

@@ -209,10 +209,6 @@ impl fmt::Display for Findings {
 
 pub(crate) fn run(index: usize, args: &Args) -> Result<()> {
     let (findings, verified) = examine(&crate::open(index)?, &args.path)?;
-    crate::print(&if args.json {
-        serde_json::to_string_pretty(&findings)? + "\n"
-    } else {
-        findings.to_string()
-    })?;
+    crate::print(&findings, args.json)?;
     verified
 }

@@ -4,12 +4,14 @@ mod bench;
 mod check;
 mod cp;
 
+use std::fmt::Display;
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 use hipfile::{Device, Runtime};
+use serde::Serialize;
 
 /// Moves bytes between files and GPU memory
 #[derive(Parser)]
@@ -41,8 +43,9 @@ fn open(index: usize) -> Result<Device> {
     Ok(device)
 }
 
-/// Writes to standard output. A reader that has left, as `head` does, is no error.
-fn print(text: &str) -> Result<()> {
+/// Writes a report to standard output. A reader that has left, as `head` does, is no error.
+fn print(report: &(impl Display + Serialize), json: bool) -> Result<()> {
+    let text = if json { serde_json::to_string_pretty(report)? + "\n" } else { report.to_string() };
     match std::io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),

@@ -1,7 +1,6 @@
 //! The two pinned words of a stream that has unfinished jobs, and the entries that act on them.
 #![allow(unsafe_code)]
 
-use std::ffi::c_void;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -42,20 +41,6 @@ pub(super) struct Signals {
     use_callbacks: AtomicBool,
 }
 
-unsafe extern "C" fn store_callback(data: *mut c_void) {
-    // SAFETY: `enqueue` boxed this for us, and its caller keeps the word until we have run.
-    let (word, value) = *unsafe { Box::from_raw(data.cast::<(Word, u64)>()) };
-    // SAFETY: as above.
-    unsafe { word.atomic() }.store(value, Release);
-}
-
-unsafe extern "C" fn wait_callback(data: *mut c_void) {
-    // SAFETY: as in `store_callback`.
-    let (word, value) = *unsafe { Box::from_raw(data.cast::<(Word, u64)>()) };
-    // SAFETY: as above.
-    backoff::poll(|| unsafe { word.atomic() }.load(Acquire) >= value);
-}
-
 impl Signals {
     pub(super) fn new(use_callbacks: bool) -> Self {
         Self { use_callbacks: use_callbacks.into() }
@@ -80,8 +65,7 @@ impl Signals {
                 gpu,
                 stream,
                 || gpu.driver().write_word(stream, word.view, value),
-                store_callback,
-                (word, value),
+                move || word.atomic().store(value, Release),
             )
         }
     }
@@ -101,8 +85,7 @@ impl Signals {
                 gpu,
                 stream,
                 || gpu.driver().wait_word(stream, word.view, value),
-                wait_callback,
-                (word, value),
+                move || backoff::poll(|| word.atomic().load(Acquire) >= value),
             )
         }
     }
@@ -112,8 +95,7 @@ impl Signals {
         gpu: &Gpu,
         stream: RawStream,
         native: impl FnOnce() -> Result<()>,
-        callback: crate::runtime::HostFn,
-        data: (Word, u64),
+        callback: impl FnOnce() + Send + 'static,
     ) -> Result<()> {
         if !self.use_callbacks() {
             match native() {
@@ -124,13 +106,8 @@ impl Signals {
                 other => return other,
             }
         }
-        let data = Box::into_raw(Box::new(data));
-        // SAFETY: passed on from the caller. The callback frees the box, or we do if it was refused.
-        unsafe {
-            gpu.driver()
-                .call_host(stream, callback, data.cast())
-                .inspect_err(|_| drop(Box::from_raw(data)))
-        }
+        // SAFETY: passed on from the caller.
+        unsafe { gpu.call_host(stream, callback) }
     }
 }
 

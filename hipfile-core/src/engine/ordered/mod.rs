@@ -126,7 +126,7 @@ impl Engine {
         hook: Option<Hook>,
         late: Option<Late>,
     ) -> Result<Handle> {
-        let live = request.entries.iter().any(|entry| entry.is_live());
+        let live = request.live().next().is_some();
         let admit = || {
             stream.check_device(&self.gpu, "stream and buffer")?;
             if live {
@@ -171,16 +171,12 @@ impl Engine {
     ) -> Result<()> {
         let lengths = transfer.turn.as_ref().map_or(&[][..], |turn| &turn.lengths);
         let routes = Routes::of(transfer, lengths)?;
-        let prelude = routes
-            .parts()
-            .next()
-            .filter(|(backend, _)| *backend == Backend::Staged && transfer.late().is_some());
+        let Some((first, _)) = routes.parts().next() else { return Ok(()) };
+        let prelude = (first == Backend::Staged && transfer.late().is_some())
+            .then_some((Backend::InPlace, &[][..]));
         // All of the parts share one lane, even if the first has ended before the next is queued.
-        let lane = routes.parts().next().map(|_| self.ordered.lane(self, lane)).transpose()?;
-        let Some(lane) = lane else { return Ok(()) };
-        for (backend, spans) in
-            prelude.map(|_| (Backend::InPlace, &[][..])).into_iter().chain(routes.parts())
-        {
+        let lane = self.ordered.lane(self, lane)?;
+        for (backend, spans) in prelude.into_iter().chain(routes.parts()) {
             let bytes = spans.iter().map(|span: &Span| span.len).sum();
             let lease = (backend == Backend::Staged)
                 .then(|| self.ordered.rings.lease(self, &lane, bytes))

@@ -100,12 +100,13 @@ impl Slots {
             return Ok(None);
         }
         let home = filler.and_then(|worker| pool.home(worker, self.workers, share.count));
-        // Any slot will do if this one cannot be had.
-        while home.is_some_and(|home| home >= pool.free.len()) && self.grow(&mut pool).is_ok() {}
-        if pool.taken == pool.free.len()
-            && let Err(cause) = self.grow(&mut pool)
-        {
-            return if pool.taken == 0 { Err(cause) } else { Ok(None) };
+        // With no home, any slot will do, and one is free if there are more than are taken.
+        while pool.free.len() <= home.unwrap_or(pool.taken) {
+            match self.grow(&mut pool) {
+                Ok(()) => {}
+                Err(cause) if pool.free.is_empty() => return Err(cause),
+                Err(_) => break,
+            }
         }
         let mut numbers = (home.unwrap_or(next)..pool.free.len()).chain(0..pool.free.len());
         Ok(numbers.find(|number| pool.free[*number]).map(|number| {

@@ -197,10 +197,6 @@ pub(crate) fn run(index: usize, args: &Args) -> Result<()> {
     // What was measured before a failure is still worth having.
     let measured = { groups }.try_for_each(measure);
     report.rows.extend(bench.resources());
-    crate::print(&if args.json {
-        serde_json::to_string_pretty(&report)? + "\n"
-    } else {
-        report.to_string()
-    })?;
+    crate::print(&report, args.json)?;
     measured
 }
