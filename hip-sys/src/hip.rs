@@ -7,9 +7,10 @@ use std::ops::Deref;
 use std::sync::LazyLock;
 
 pub use crate::bindings::hip::*;
-use crate::{LoadError, loader};
+use crate::{LoadError, loader, rocm};
 
-const NAMES: &[&str] = &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"];
+const STEM: &str = "libamdhip64.so";
+const NAMES: &[&str] = &["libamdhip64.so.7", "libamdhip64.so.6", STEM];
 
 /// The loaded runtime.
 #[derive(Debug)]
@@ -39,11 +40,18 @@ impl fmt::Display for Version {
 impl Hip {
     /// Loads the runtime, once for the process. This needs no GPU.
     ///
+    /// A copy that the process holds comes first, since a second one would know none of its
+    /// pointers. Then comes the library path, and then the folders in which ROCm is installed.
+    ///
     /// # Errors
     /// The library is absent, or older than ROCm 6, whose enum values differ.
     pub fn load() -> Result<&'static Self, LoadError> {
         static HIP: LazyLock<Result<Hip, LoadError>> = LazyLock::new(|| {
-            let functions = Functions::resolve(loader::open(NAMES)?);
+            let library = match loader::loaded(STEM) {
+                Some(library) => library,
+                None => loader::load(NAMES, &rocm::installed(STEM))?,
+            };
+            let functions = Functions::resolve(library);
             let mut version = Version(0);
             // SAFETY: the output is a live integer.
             unsafe { functions.hipRuntimeGetVersion(&mut version.0) }?;

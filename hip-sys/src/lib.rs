@@ -11,5 +11,6 @@ pub mod cuda;
 pub mod cufile;
 pub mod hip;
 mod loader;
+mod rocm;
 
 pub use loader::{Failure, LoadError};
