@@ -22,17 +22,20 @@ fn native() -> Result<Vec<u8>> {
     Ok(std::fs::read(library)?)
 }
 
+/// `HIPFILE_KERNELS` names what `cargo xtask kernels --amd` built for a GPU that the bundle lacks.
+fn for_amd() -> Result<Vec<u8>> {
+    match std::env::var("HIPFILE_KERNELS") {
+        Ok(path) => std::fs::read(&path).context(path),
+        Err(_) => Ok(include_bytes!("kernels.hipfb").into()),
+    }
+}
+
 /// The kernels' image for `device`.
 pub(crate) fn image(device: &Device) -> Result<Vec<u8>> {
     static NATIVE: LazyLock<Result<Vec<u8>>> = LazyLock::new(native);
     match device.runtime() {
         Runtime::Cuda => Ok(include_bytes!("kernels.ptx").into()),
-        Runtime::Hip if !device.name().contains("test double") => {
-            let path = std::env::var("HIPFILE_KERNELS").context(
-                "set HIPFILE_KERNELS to the file that `cargo xtask kernels --amd` builds",
-            )?;
-            std::fs::read(&path).context(path)
-        }
+        Runtime::Hip if !device.name().contains("test double") => for_amd(),
         _ => NATIVE.as_ref().cloned().map_err(|error| anyhow!("{error:#}")),
     }
 }

@@ -1,11 +1,36 @@
 /* Copies many small ranges between pinned memory and device memory in one launch.
- * `cargo xtask kernels` turns this into copy.ptx. src/runtime/table.rs has the same layout. */
+ * `cargo xtask kernels` turns this into copy.ptx for NVIDIA and copy.hipfb for AMD.
+ * src/runtime/table.rs has the same layout. */
 
 typedef unsigned int u32;
 typedef unsigned long long u64;
 typedef u32 wide __attribute__((ext_vector_type(4)));
 
 #define GLOBAL __attribute__((address_space(1)))
+
+#if defined(__NVPTX__)
+#define KERNEL __attribute__((nvptx_kernel))
+#define BLOCK_X __nvvm_read_ptx_sreg_ctaid_x()
+#define BLOCK_Y __nvvm_read_ptx_sreg_ctaid_y()
+#define BLOCKS_IN_Y __nvvm_read_ptx_sreg_nctaid_y()
+#define THREAD __nvvm_read_ptx_sreg_tid_x()
+#define THREADS __nvvm_read_ptx_sreg_ntid_x()
+#elif defined(__AMDGCN__)
+/* The start of an HSA dispatch packet. The sizes are read from there because the builtins for them
+ * add 256 bytes of hidden arguments, for which the table leaves no room. */
+struct dispatch {
+    unsigned short header, setup, block_size[3], reserved;
+    u32 threads_in_grid[3];
+};
+#define DISPATCH ((__attribute__((address_space(4))) struct dispatch *)__builtin_amdgcn_dispatch_ptr())
+#define KERNEL __attribute__((amdgpu_kernel))
+#define BLOCK_X __builtin_amdgcn_workgroup_id_x()
+#define BLOCK_Y __builtin_amdgcn_workgroup_id_y()
+/* A block is one thread deep, so the grid has as many blocks in y as threads. */
+#define BLOCKS_IN_Y DISPATCH->threads_in_grid[1]
+#define THREAD __builtin_amdgcn_workitem_id_x()
+#define THREADS DISPATCH->block_size[0]
+#endif
 
 struct table {
     u64 block;
@@ -25,10 +50,11 @@ struct table {
     done += (count) * sizeof(type);
 
 /* The grid's x picks the row, and the threads of its y share that row. */
-void __attribute__((nvptx_kernel)) hipfile_copy(const struct table table) {
-    u32 row = __nvvm_read_ptx_sreg_ctaid_x(), threads = __nvvm_read_ptx_sreg_ntid_x();
-    u32 first = __nvvm_read_ptx_sreg_ctaid_y() * threads + __nvvm_read_ptx_sreg_tid_x();
-    u32 step = __nvvm_read_ptx_sreg_nctaid_y() * threads;
+void KERNEL hipfile_copy(const struct table table) {
+    u32 row = BLOCK_X;
+    u32 threads = THREADS;
+    u32 first = BLOCK_Y * threads + THREAD;
+    u32 step = BLOCKS_IN_Y * threads;
 
     u64 staged = table.block + table.rows[row].staged_at, device = table.rows[row].address;
     u32 len = table.rows[row].len, done = 0;

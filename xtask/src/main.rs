@@ -4,6 +4,7 @@ mod abi;
 mod bench;
 mod bindings;
 mod chart;
+mod conda;
 mod dist;
 mod headers;
 mod install;
@@ -23,7 +24,7 @@ use xshell::Shell;
 enum Task {
     /// Make hip-sys's bindings again from the vendors' headers (needs libclang)
     Bindgen(bindings::Args),
-    /// Build the kernels again (needs clang 17 or later)
+    /// Build the kernels again, or check them (needs micromamba)
     Kernels(kernels::Args),
     /// Check the bindings against the ROCm 6 and 7 headers with a C compiler
     Abi,

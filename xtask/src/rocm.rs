@@ -5,16 +5,18 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
+use crate::{conda, kernels};
+
 const RUNTIME: &str = "hip-runtime-amd=6.3.3";
 
-/// Installs the real HIP runtime under `target/`, and loads it.
+/// Installs AMD's HIP runtime under `target/`, and returns its folder.
+pub(crate) fn install(shell: &Shell) -> Result<PathBuf> {
+    conda::install(shell, "rocm", &[RUNTIME])
+}
+
+/// Loads the real HIP runtime where it finds no GPU.
 pub(crate) fn without_gpu(shell: &Shell) -> Result<()> {
-    let prefix = shell.create_dir("target")?.join("rocm");
-    if !prefix.join("lib/libamdhip64.so.6").exists() {
-        cmd!(shell, "micromamba create --yes --quiet --prefix {prefix} --channel conda-forge --override-channels {RUNTIME}")
-            .run()
-            .context("this needs micromamba")?;
-    }
+    let prefix = install(shell)?;
     // Only the test gets that library path: the folder has its own C++ runtime, and more.
     let runner =
         format!("target.'cfg(unix)'.runner=['env', 'LD_LIBRARY_PATH={}/lib']", prefix.display());
@@ -49,7 +51,10 @@ fn architecture(shell: &Shell) -> Result<String> {
 /// Runs the conformance suite and the benchmark on an AMD card.
 pub(crate) fn with_gpu(shell: &Shell, Args { folder }: Args) -> Result<()> {
     let folder = std::path::absolute(folder)?;
-    shell.set_var("HIPFILE_KERNELS", crate::kernels::build_amd(shell, &architecture(shell)?)?);
+    let architecture = architecture(shell)?;
+    if !kernels::is_shipped_for(&architecture) {
+        shell.set_var("HIPFILE_KERNELS", kernels::build_test_kernels(shell, &architecture)?);
+    }
     shell.set_var("HIPFILE_RUNTIME", "hip");
     cmd!(shell, "cargo run --release --bin hipfile -- check {folder}").run()?;
     cmd!(shell, "cargo test --test conformance").run()?;
