@@ -47,6 +47,7 @@ const HIP: Vendor = Vendor {
         hipEventDisableTiming hipEventBlockingSync
         hipEventReleaseToDevice hipEventReleaseToSystem
         hipGetLastError hipGetProcAddress hipMemGetInfo hipPointerGetAttributes
+        hipPointerGetAttribute hipMemGetAccess
         hipMemGetAddressRange hipMemsetD32Async hipStreamGetDevice
         hipEventElapsedTime
         hipModuleLoadData hipModuleUnload hipModuleGetFunction hipModuleLaunchKernel",
@@ -59,7 +60,7 @@ const CUDA: Vendor = Vendor {
         cuInit cuGetErrorName cuDeviceGetCount cuDeviceGet cuDeviceGetName
         cuDevicePrimaryCtxRetain cuCtxGetCurrent cuCtxSetCurrent cuCtxGetStreamPriorityRange
         cuCtxSynchronize cuThreadExchangeStreamCaptureMode
-        cuMemAlloc_v2 cuMemFree_v2 cuMemHostRegister_v2 cuMemHostUnregister
+        cuMemAlloc_v2 cuMemFree_v2 cuMemFreeAsync cuMemHostRegister_v2 cuMemHostUnregister
         cuMemHostGetDevicePointer_v2 cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemsetD8Async
         cuStreamCreateWithPriority cuStreamDestroy_v2 cuStreamSynchronize cuStreamQuery
         cuStreamIsCapturing cuStreamWaitEvent cuStreamWaitValue64_v2 cuStreamWriteValue64_v2

@@ -155,6 +155,57 @@ impl hipMemcpyKind {
 #[repr(transparent)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
 pub struct hipMemcpyKind(pub ::core::ffi::c_uint);
+impl hipMemLocationType {
+    pub const hipMemLocationTypeInvalid: hipMemLocationType = hipMemLocationType(0);
+    pub const hipMemLocationTypeNone: hipMemLocationType = hipMemLocationType(0);
+    pub const hipMemLocationTypeDevice: hipMemLocationType = hipMemLocationType(1);
+    pub const hipMemLocationTypeHost: hipMemLocationType = hipMemLocationType(2);
+    pub const hipMemLocationTypeHostNuma: hipMemLocationType = hipMemLocationType(3);
+    pub const hipMemLocationTypeHostNumaCurrent: hipMemLocationType = hipMemLocationType(4);
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct hipMemLocationType(pub ::core::ffi::c_uint);
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct hipMemLocation {
+    pub type_: hipMemLocationType,
+    pub id: ::core::ffi::c_int,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of hipMemLocation"][::core::mem::size_of::<hipMemLocation>() - 8usize];
+    ["Alignment of hipMemLocation"][::core::mem::align_of::<hipMemLocation>() - 4usize];
+    ["Offset of field: hipMemLocation::type_"]
+        [::core::mem::offset_of!(hipMemLocation, type_) - 0usize];
+    ["Offset of field: hipMemLocation::id"][::core::mem::offset_of!(hipMemLocation, id) - 4usize];
+};
+impl hipPointer_attribute {
+    pub const HIP_POINTER_ATTRIBUTE_CONTEXT: hipPointer_attribute = hipPointer_attribute(1);
+    pub const HIP_POINTER_ATTRIBUTE_MEMORY_TYPE: hipPointer_attribute = hipPointer_attribute(2);
+    pub const HIP_POINTER_ATTRIBUTE_DEVICE_POINTER: hipPointer_attribute = hipPointer_attribute(3);
+    pub const HIP_POINTER_ATTRIBUTE_HOST_POINTER: hipPointer_attribute = hipPointer_attribute(4);
+    pub const HIP_POINTER_ATTRIBUTE_P2P_TOKENS: hipPointer_attribute = hipPointer_attribute(5);
+    pub const HIP_POINTER_ATTRIBUTE_SYNC_MEMOPS: hipPointer_attribute = hipPointer_attribute(6);
+    pub const HIP_POINTER_ATTRIBUTE_BUFFER_ID: hipPointer_attribute = hipPointer_attribute(7);
+    pub const HIP_POINTER_ATTRIBUTE_IS_MANAGED: hipPointer_attribute = hipPointer_attribute(8);
+    pub const HIP_POINTER_ATTRIBUTE_DEVICE_ORDINAL: hipPointer_attribute = hipPointer_attribute(9);
+    pub const HIP_POINTER_ATTRIBUTE_IS_LEGACY_HIP_IPC_CAPABLE: hipPointer_attribute =
+        hipPointer_attribute(10);
+    pub const HIP_POINTER_ATTRIBUTE_RANGE_START_ADDR: hipPointer_attribute =
+        hipPointer_attribute(11);
+    pub const HIP_POINTER_ATTRIBUTE_RANGE_SIZE: hipPointer_attribute = hipPointer_attribute(12);
+    pub const HIP_POINTER_ATTRIBUTE_MAPPED: hipPointer_attribute = hipPointer_attribute(13);
+    pub const HIP_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES: hipPointer_attribute =
+        hipPointer_attribute(14);
+    pub const HIP_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE: hipPointer_attribute =
+        hipPointer_attribute(15);
+    pub const HIP_POINTER_ATTRIBUTE_ACCESS_FLAGS: hipPointer_attribute = hipPointer_attribute(16);
+    pub const HIP_POINTER_ATTRIBUTE_MEMPOOL_HANDLE: hipPointer_attribute = hipPointer_attribute(17);
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct hipPointer_attribute(pub ::core::ffi::c_uint);
 pub type hipDevice_t = ::core::ffi::c_int;
 #[repr(C)]
 #[derive(Debug)]
@@ -256,6 +307,11 @@ function_table! {
         attributes: *mut hipPointerAttribute_t,
         ptr: *const ::core::ffi::c_void,
     ) -> hipError_t;
+    pub fn hipPointerGetAttribute(
+        data: *mut ::core::ffi::c_void,
+        attribute: hipPointer_attribute,
+        ptr: hipDeviceptr_t,
+    ) -> hipError_t;
     pub fn hipMalloc(ptr: *mut *mut ::core::ffi::c_void, size: usize) -> hipError_t;
     pub fn hipHostGetDevicePointer(
         devPtr: *mut *mut ::core::ffi::c_void,
@@ -334,4 +390,9 @@ function_table! {
         pCaptureStatus: *mut hipStreamCaptureStatus,
     ) -> hipError_t;
     pub fn hipThreadExchangeStreamCaptureMode(mode: *mut hipStreamCaptureMode) -> hipError_t;
+    pub fn hipMemGetAccess(
+        flags: *mut ::core::ffi::c_ulonglong,
+        location: *const hipMemLocation,
+        ptr: *mut ::core::ffi::c_void,
+    ) -> hipError_t;
 }
