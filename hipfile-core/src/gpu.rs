@@ -245,6 +245,11 @@ impl Staging {
         self.region.size()
     }
 
+    /// The bytes, for an owner that has no work queued on them.
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        self.region.bytes_mut()
+    }
+
     pub(crate) fn view(&self) -> Option<usize> {
         self.view
     }

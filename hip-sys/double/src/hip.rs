@@ -12,7 +12,7 @@ use hipfile_core::runtime::{
     Shape, Way,
 };
 
-use crate::{TAG, plays, require, storage};
+use crate::{TAG, copy_kernel, plays, require, storage};
 
 const INVALID_VALUE: u32 = 1;
 const NOT_READY: u32 = 600;
@@ -195,6 +195,10 @@ calls! {
     fn hipEventElapsedTime(ms: *mut f32, start: usize, end: usize) { *ms = device().elapsed_ms(event(start), event(end))? }
 
     fn hipModuleLoadData(module: *mut usize, image: *const u8) {
+        if libc::strncmp(image.cast(), copy_kernel::BUNDLE_MAGIC.as_ptr().cast(), copy_kernel::BUNDLE_MAGIC.len()) == 0 {
+            *module = wrap(copy_kernel::MODULE);
+            return if plays("unknown-gpu") { Err(Code(209)) } else { Ok(()) };
+        }
         // As a real runtime does, it trusts the ELF header for the length: the section table is last.
         let field = |at: usize| usize::from(image.add(at).cast::<u16>().read_unaligned());
         if std::slice::from_raw_parts(image, 4) != b"\x7fELF" {
@@ -205,6 +209,10 @@ calls! {
     }
     fn hipModuleUnload(module: usize) { device().unload_module(RawModule(key(module)))? }
     fn hipModuleGetFunction(function: *mut usize, module: usize, name: *const c_char) {
+        if key(module) == copy_kernel::MODULE && CStr::from_ptr(name) == c"hipfile_copy" {
+            *function = copy_kernel::handle();
+            return Ok(());
+        }
         *function = device().function(RawModule(key(module)), CStr::from_ptr(name))?.ok_or(Code(500))?.0
     }
     fn hipModuleLaunchKernel(function: usize, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared_bytes: u32, on: usize, parameters: usize, extra: *const [usize; 5]) {

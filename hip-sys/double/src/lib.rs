@@ -13,11 +13,14 @@
 //! | `stock-kernel` | They fail with `ENOTTY`, and leave garbage in their outputs |
 //! | `midway` | Each moves half of its bytes, and the next call is refused |
 //! | `no-wait-value` | Stream memory operations are refused |
+//! | `unknown-gpu` | No bundle has code for the GPU |
+//! | `broken-copy` | The copy kernel leaves out the last byte of each range |
 //! | `rocm5` | The version is 5.7 |
 //!
 //! [`hip_double_fail`] scripts more failures while a test runs.
 #![allow(unsafe_code, missing_docs, non_snake_case, clippy::missing_safety_doc)]
 
+mod copy_kernel;
 mod hip;
 mod storage;
 

@@ -10,12 +10,13 @@ use std::sync::{Arc, OnceLock};
 
 use bytemuck::Zeroable;
 
+use super::kernel_test;
 use crate::error::{Error, Result};
 use crate::gpu::{Gpu, Staging};
 use crate::plan::Extent;
 use crate::request::Request;
 use crate::runtime::table::{Row, Table};
-use crate::runtime::{RawCopy, RawFunction, RawStream, Shape, Way};
+use crate::runtime::{RawCopy, RawFunction, RawStream, Runtime, Shape, Way};
 use crate::util::{process, thread};
 
 /// From this size on, a driver copy is as fast as the kernel, and leaves the GPU's cores alone.
@@ -88,6 +89,22 @@ impl Segments {
     }
 }
 
+/// The geometry of a launch that copies `rows`, of which there is at least one.
+pub(super) fn shape_for(rows: &[Row]) -> Shape {
+    let count = rows.len() as u32;
+    let longest = rows.iter().map(|row| row.len).max().unwrap_or(0);
+    let depth = longest.div_ceil(16 * THREADS).min(BLOCKS.div_ceil(count));
+    Shape { grid: [count, depth, 1], block: [THREADS, 1, 1], shared_bytes: 0 }
+}
+
+/// The device's copy kernel, if it has one that works. AMD's is machine code for many kinds of
+/// card that it has never run on, so it must pass a test first.
+fn load(gpu: &Arc<Gpu>) -> Option<RawFunction> {
+    let kernel = gpu.driver().copy_kernel()?;
+    let is_trusted = gpu.driver().identity().runtime != Runtime::Hip;
+    (is_trusted || kernel_test::passes(gpu, kernel)).then_some(kernel)
+}
+
 #[derive(Debug)]
 pub(super) struct Copier {
     gpu: Arc<Gpu>,
@@ -103,7 +120,7 @@ impl Copier {
 
     /// Loads the kernel now, and says whether there is one.
     pub(super) fn load_kernel(&self) -> bool {
-        self.kernel.get_or_init(|| self.gpu.driver().copy_kernel()).is_some()
+        self.kernel.get_or_init(|| load(&self.gpu)).is_some()
     }
 
     /// The kernel, for `count` copies. Loading may wait for every stream, so it is done on a thread
@@ -115,11 +132,8 @@ impl Copier {
         let before = self.missed.fetch_add(count, Relaxed);
         if before < WORTH_LOADING && before + count >= WORTH_LOADING {
             let (gpu, kernel) = (Arc::clone(&self.gpu), Arc::clone(&self.kernel));
-            let load = move || {
-                gpu.driver().adopt_thread();
-                Ok(*kernel.get_or_init(|| gpu.driver().copy_kernel()))
-            };
-            let _ = thread::spawn("load", || _ = process::unless_exiting(load));
+            let work = move || Ok(*kernel.get_or_init(|| load(&gpu)));
+            let _ = thread::spawn("load", || _ = process::unless_exiting(work));
         }
         None
     }
@@ -172,7 +186,7 @@ impl Copier {
         let mut rest = segments.0.iter().filter(suits_kernel);
         let launches = small.div_ceil(Table::ROWS);
         for _ in 0..launches {
-            let (mut rows, mut longest) = (0, 0);
+            let mut rows = 0;
             for (row, segment) in
                 table.rows.iter_mut().take(small.div_ceil(launches)).zip(&mut rest)
             {
@@ -181,10 +195,9 @@ impl Copier {
                     staged_at: segment.staged_at as u32,
                     len: segment.len as u32,
                 };
-                (rows, longest) = (rows + 1, row.len.max(longest));
+                rows += 1;
             }
-            let depth = longest.div_ceil(16 * THREADS).min(BLOCKS.div_ceil(rows));
-            let shape = Shape { grid: [rows, depth, 1], block: [THREADS, 1, 1], shared_bytes: 0 };
+            let shape = shape_for(&table.rows[..rows]);
             // SAFETY: the kernel takes a table, and the caller vouches for the ranges in it.
             unsafe { self.gpu.driver().launch(stream, kernel, shape, bytemuck::bytes_of(&table)) }?;
         }

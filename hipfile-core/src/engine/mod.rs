@@ -9,6 +9,7 @@ mod budget;
 mod copier;
 pub mod direct;
 mod inline;
+mod kernel_test;
 pub mod ordered;
 mod piece;
 pub mod route;

@@ -10,8 +10,6 @@ use hip_sys::cuda::{
     self as sys, CUevent_flags_enum as EventFlag, CUpointer_attribute_enum as Attribute,
 };
 
-use parking_lot::Mutex;
-
 use super::types::*;
 use super::{Driver, Refusal, Runtime, check_index, code, device_name, unless};
 use crate::error::{self, Error, Result};
@@ -276,21 +274,8 @@ impl Driver for Cuda {
     }
 
     fn copy_kernel(&self) -> Option<RawFunction> {
-        /// Each context's kernel. Like the context, it is kept for the life of the process.
-        static LOADED: Mutex<Vec<(usize, Option<RawFunction>)>> = Mutex::new(Vec::new());
         const PTX: &str = concat!(include_str!("../../kernels/copy.ptx"), "\0");
-        let mut loaded = LOADED.lock();
-        if let Some((_, kernel)) = loaded.iter().find(|(context, _)| *context == self.context) {
-            return *kernel;
-        }
-        // SAFETY: the image is our own, and its module is never unloaded.
-        let kernel = unsafe {
-            self.load_module(PTX.as_bytes())
-                .and_then(|module| self.function(module, c"hipfile_copy"))
-        };
-        let kernel = kernel.ok().flatten();
-        loaded.push((self.context, kernel));
-        kernel
+        super::load_copy_kernel(self, PTX.as_bytes())
     }
 
     unsafe fn load_module(&self, image: &[u8]) -> Result<RawModule> {

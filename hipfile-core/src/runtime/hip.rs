@@ -277,6 +277,15 @@ impl Driver for Hip {
         call!(self.hipEventElapsedTime(&mut ms, start.0 as _, end.0 as _)).map(|()| ms)
     }
 
+    fn copy_kernel(&self) -> Option<RawFunction> {
+        /// The runtime reads the bundle's ELF headers in place.
+        #[repr(C, align(4096))]
+        struct Aligned<T: ?Sized>(T);
+        /// The runtime picks the code object for its GPU, and refuses if there is none.
+        static BUNDLE: &Aligned<[u8]> = &Aligned(*include_bytes!("../../kernels/copy.hipfb"));
+        super::load_copy_kernel(self, &BUNDLE.0)
+    }
+
     unsafe fn load_module(&self, image: &[u8]) -> Result<RawModule> {
         let mut module = null_mut();
         call!(self.hipModuleLoadData(&mut module, image.as_ptr().cast()))

@@ -7,12 +7,15 @@
 mod cuda;
 mod hip;
 pub mod host;
-pub(crate) mod table;
+pub mod table;
 mod types;
 
+use std::collections::HashMap;
 use std::ffi::{CStr, c_void};
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock, OnceLock};
+
+use parking_lot::Mutex;
 
 pub use self::types::*;
 use crate::config::Config;
@@ -223,6 +226,22 @@ fn unless(answer: u32, result: Result<()>) -> Result<bool> {
         Err(Error::Driver { code, .. }) if code == answer => Ok(false),
         other => other.map(|()| true),
     }
+}
+
+/// Loads the copy kernel from `image`, once for each device. It is never unloaded.
+fn load_copy_kernel(driver: &dyn Driver, image: &'static [u8]) -> Option<RawFunction> {
+    type Kernel = Arc<OnceLock<Option<RawFunction>>>;
+    static LOADED: LazyLock<Mutex<HashMap<(Runtime, usize), Kernel>>> =
+        LazyLock::new(Mutex::default);
+    let Identity { runtime, index, .. } = *driver.identity();
+    // Loading can wait for the device, so other devices must not wait for the table's lock.
+    let kernel = Arc::clone(LOADED.lock().entry((runtime, index)).or_default());
+    *kernel.get_or_init(|| {
+        // SAFETY: the image is our own and whole.
+        let module = unsafe { driver.load_module(image) }.ok()?;
+        // SAFETY: the module stays loaded.
+        unsafe { driver.function(module, c"hipfile_copy") }.ok()?
+    })
 }
 
 fn device_name(buffer: &[u8]) -> String {

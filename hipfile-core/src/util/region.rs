@@ -10,7 +10,7 @@ use crate::error::{self, Result};
 
 const HUGE_PAGE: usize = 2 << 20;
 
-/// An owned mapping. It is handled by address, never as a Rust reference.
+/// An owned mapping. While a device or a worker uses it, it is handled by address alone.
 #[derive(Debug)]
 pub struct Region {
     mapping: usize,
@@ -51,6 +51,12 @@ impl Region {
     /// The size in bytes, rounded up to whole pages.
     pub fn size(&self) -> usize {
         self.len
+    }
+
+    /// The bytes. Whoever has been given the address must have finished with it.
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the range is mapped and initialised, and `&mut self` is exclusive.
+        unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.len) }
     }
 
     /// Faults every page in, on up to `threads` threads. A driver would do it on one, which takes

@@ -5,6 +5,7 @@ mod background;
 mod bad_input;
 mod batches;
 mod copies;
+mod copy_kernel;
 mod direct;
 mod events;
 mod files;
@@ -34,6 +35,7 @@ const SUITE: &[&[Case]] = &[
     modules::CASES,
     foreign::CASES,
     batches::CASES,
+    copy_kernel::CASES,
     direct::CASES,
     safetensors::CASES,
     injection::CASES,

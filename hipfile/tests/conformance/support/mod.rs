@@ -176,7 +176,12 @@ pub(crate) fn delegated(fx: &Fixture) -> Result<bool> {
     if role().is_some() {
         return Ok(false);
     }
-    let output = fx.child("alone")?.output()?;
+    passes(&mut fx.child("alone")?).map(|()| true)
+}
+
+/// Runs a [child](Fixture::child), and checks that its case passes there.
+pub(crate) fn passes(child: &mut Command) -> Outcome {
+    let output = child.output()?;
     let said = String::from_utf8_lossy(&output.stderr);
     if let Some(reason) = said.strip_prefix(harness::SKIPPED) {
         return Err(Skip(reason.trim().into()).into());
@@ -186,7 +191,12 @@ pub(crate) fn delegated(fx: &Fixture) -> Result<bool> {
         "the child ended with {}: {said}",
         output.status
     );
-    Ok(true)
+    Ok(())
+}
+
+/// Whether AMD's real runtime runs on the simulated driver.
+pub(crate) fn is_simulated() -> bool {
+    std::env::var_os("HIPFILE_SIM").is_some()
 }
 
 /// How many threads (`task`) or descriptors (`fd`) this process has.
