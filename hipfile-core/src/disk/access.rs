@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, fallocate};
 
 use super::mapped::Extension;
-use super::residency::{self, Window};
+use super::residency::{Prober, Residency, Window};
 use super::{CachePolicy, File, Scattered, Spare};
 use crate::error::{self, Direction, Error};
 use crate::util::racy;
@@ -24,6 +24,10 @@ const LARGE_REQUEST: u64 = 4 << 20;
 
 /// Under this size, asking whether a range is cached costs over a tenth of reading it.
 const LARGE_RUN: usize = 64 << 10;
+
+/// Where the kernel will not say what is cached, a range over this size counts as cold, so that it
+/// may take the direct path. What is staged goes through the cache, as a plain read would.
+const PRESUMED_COLD: u64 = 256 << 10;
 
 /// How far ahead of a large direct write its blocks are allocated. ext4 and XFS run direct writes
 /// that extend a file one at a time, and those inside it together.
@@ -56,22 +60,24 @@ pub(crate) struct Access {
     /// The sum of their lengths.
     bytes: u64,
     window: OnceLock<Option<Window>>,
+    /// It stands in where there is no window.
+    prober: OnceLock<Prober>,
     extension: OnceLock<Option<Extension>>,
     reserved_to: Mutex<u64>,
 }
 
 impl Access {
     pub(crate) fn new(file: &Arc<File>, policy: CachePolicy, threads: usize) -> Self {
-        let (window, extension, reserved_to) = Default::default();
         Self {
             file: Arc::clone(file),
             policy,
             threads,
             hull: 0..0,
             bytes: 0,
-            window,
-            extension,
-            reserved_to,
+            window: OnceLock::new(),
+            prober: OnceLock::new(),
+            extension: OnceLock::new(),
+            reserved_to: Mutex::new(0),
         }
     }
 
@@ -94,9 +100,26 @@ impl Access {
         (self.hull, self.bytes) = (0..0, 0);
     }
 
-    pub(crate) fn is_cached(&self, range: Range<u64>) -> bool {
+    fn residency(&self, range: Range<u64>) -> Residency {
         let window = self.window.get_or_init(|| Window::new(&self.file, self.hull.clone()));
-        residency::is_cached(&self.file, window.as_ref(), range)
+        let seen = window.as_ref().and_then(|window| window.residency(range.clone()));
+        seen.unwrap_or_else(|| self.prober.get_or_init(|| Prober::new(&self.file)).residency(range))
+    }
+
+    /// Whether `range` is best treated as cached.
+    pub(crate) fn is_cached(&self, range: Range<u64>) -> bool {
+        match self.residency(range.clone()) {
+            Residency::Cached => true,
+            Residency::Cold => false,
+            Residency::Unknown => range.end - range.start <= PRESUMED_COLD,
+        }
+    }
+
+    /// Notes that a range goes through the cache, and so belongs there afterwards.
+    fn keep_cached(&self, offset: u64, len: usize) {
+        if let Some(prober) = self.prober.get() {
+            prober.keep(offset..offset + len as u64);
+        }
     }
 
     fn avoids_cache(&self, direction: Direction, offset: u64, len: usize) -> bool {
@@ -105,7 +128,8 @@ impl Access {
             CachePolicy::Bypass => true,
             CachePolicy::Auto if self.bytes < LARGE_REQUEST || len < LARGE_RUN => false,
             CachePolicy::Auto => {
-                direction == Direction::Write || !self.is_cached(offset..offset + len as u64)
+                direction == Direction::Write
+                    || self.residency(offset..offset + len as u64) == Residency::Cold
             }
         }
     }
@@ -137,7 +161,11 @@ impl Access {
         let middle_end = head + len.saturating_sub(head) / align * align;
 
         let direct = (middle_end > head && self.avoids_cache(direction, offset, len))
-            .then(|| self.file.direct());
+            .then(|| self.file.direct())
+            .flatten();
+        if direct.is_none() {
+            self.keep_cached(offset, len);
+        }
         if direction == Direction::Write
             && let Some(extension) = self.extension()
             && self.reserve(offset + len as u64)
@@ -147,7 +175,7 @@ impl Access {
         }
         // SAFETY: the caller vouches for `len` bytes, and each step ends inside them.
         let mut steps = || unsafe {
-            if let Some(direct) = direct.flatten() {
+            if let Some(direct) = direct {
                 if direction == Direction::Write {
                     self.reserve(offset + len as u64);
                 }
@@ -211,10 +239,11 @@ impl Access {
         };
         let aligned = (offset as usize | len).is_multiple_of(alignment.read)
             && address.is_multiple_of(alignment.memory);
-        let fd = (wanted && aligned)
-            .then(|| self.file.direct())
-            .flatten()
-            .unwrap_or(self.file.buffered());
+        let direct = (wanted && aligned).then(|| self.file.direct()).flatten();
+        if direct.is_none() {
+            self.keep_cached(offset, len);
+        }
+        let fd = direct.unwrap_or(self.file.buffered());
         Scattered { fd, offset, address, len, done: false }
     }
 }

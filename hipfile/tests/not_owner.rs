@@ -1,0 +1,120 @@
+//! Reads of a file that the user may not write, for which `mincore` calls every page cached. Only
+//! root can both read as another user and see what the cache really holds.
+#![allow(unsafe_code)]
+
+use std::fs::{File, Permissions};
+use std::io::Write;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::ptr::null_mut;
+use std::thread;
+use std::time::Duration;
+
+use hipfile::{CachePolicy, Device, DeviceBuffer, ReadBatch, RegisteredFile, Runtime};
+use parking_lot::Mutex;
+use rustix::fs::{Advice, fadvise};
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::param::page_size;
+use rustix::process::{Uid, geteuid};
+
+const SIZE: usize = 64 << 20;
+const RANGES: usize = 256;
+const NOBODY: u32 = 65534;
+
+/// The tests take turns, because the count of bytes from disk is the whole process's.
+static TURN: Mutex<()> = Mutex::new(());
+
+/// A file of root's, open for reading, with nothing in the cache.
+fn cold_file() -> Option<File> {
+    // The harness hides what `eprintln` says.
+    let skip = |reason| {
+        writeln!(std::io::stderr(), "skipped: {reason}").unwrap();
+        None
+    };
+    if !geteuid().is_root() {
+        return skip("this needs root");
+    }
+    let mut file = tempfile::tempfile_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    file.set_permissions(Permissions::from_mode(0o644)).unwrap();
+    file.write_all(&vec![7; SIZE]).unwrap();
+    file.sync_all().unwrap();
+    fadvise(&file, 0, None, Advice::DontNeed).unwrap();
+    if cached_pages(&file) > 0 {
+        return skip("this file system keeps everything cached");
+    }
+    Some(File::open(format!("/proc/self/fd/{}", file.as_raw_fd())).unwrap())
+}
+
+fn cached_pages(file: &File) -> usize {
+    let mut states = vec![0; SIZE / page_size()];
+    // SAFETY: the mapping is new, and only `mincore` uses it, with a byte for each of its pages.
+    unsafe {
+        let mapping = mmap(null_mut(), SIZE, ProtFlags::READ, MapFlags::SHARED, file, 0).unwrap();
+        assert_eq!(libc::mincore(mapping, SIZE, states.as_mut_ptr()), 0);
+        munmap(mapping, SIZE).unwrap();
+    }
+    states.iter().filter(|state| *state & 1 != 0).count()
+}
+
+/// The bytes that this process has had disks read for it.
+fn bytes_from_disk() -> usize {
+    let counts = std::fs::read_to_string("/proc/self/io").unwrap();
+    counts.lines().find_map(|line| line.strip_prefix("read_bytes: ")).unwrap().parse().unwrap()
+}
+
+/// Runs `read` on a thread of another user's, with an engine whose workers are that user's too.
+fn as_nobody(file: &File, read: impl FnOnce(&Device, RegisteredFile, &DeviceBuffer<u8>) + Send) {
+    let work = || {
+        rustix::thread::set_thread_uid(Uid::from_raw(NOBODY)).unwrap();
+        let gpu = Device::builder().runtime(Runtime::Host).open().unwrap();
+        read(&gpu, RegisteredFile::duplicate(file).unwrap(), &gpu.alloc(SIZE).unwrap());
+    };
+    thread::scope(|scope| scope.spawn(work).join().unwrap());
+}
+
+fn read_whole(_: &Device, file: RegisteredFile, buffer: &DeviceBuffer<u8>) {
+    file.read_exact_at(buffer, 0).unwrap();
+}
+
+#[test]
+fn a_cold_file_stays_cold_however_often_it_is_read() {
+    let _turn = TURN.lock();
+    let Some(file) = &cold_file() else { return };
+    for _ in 0..3 {
+        as_nobody(file, read_whole);
+    }
+    // A request's last thread drops the probed pages, which may be after the call has returned.
+    // A few stay if the disk was quick enough for their probes to hit.
+    let is_cold = || cached_pages(file) < 16;
+    for _ in (0..500).take_while(|_| !is_cold()) {
+        thread::sleep(Duration::from_millis(10));
+    }
+    assert!(is_cold(), "{} pages are cached", cached_pages(file));
+}
+
+#[test]
+fn a_cached_file_is_read_from_the_cache() {
+    let _turn = TURN.lock();
+    let Some(file) = &cold_file() else { return };
+    file.read_exact_at(&mut vec![0; SIZE], 0).unwrap();
+    let before = bytes_from_disk();
+    as_nobody(file, read_whole);
+    assert!(bytes_from_disk() - before < SIZE / 4);
+}
+
+#[test]
+fn probed_pages_stay_if_the_request_wants_them_cached() {
+    let _turn = TURN.lock();
+    let Some(file) = &cold_file() else { return };
+    let page = page_size();
+    let read = |gpu: &Device, file: RegisteredFile, buffer: &DeviceBuffer<u8>| {
+        let file = file.with_cache_policy(CachePolicy::Use);
+        let mut batch = ReadBatch::new(gpu);
+        for start in (1..=RANGES).map(|index| index * 3 * page) {
+            batch.read_at(&file, buffer.slice(start..start + page).unwrap(), start as u64);
+        }
+        assert_eq!(batch.run().unwrap().total().unwrap(), RANGES * page);
+    };
+    as_nobody(file, read);
+    assert!(cached_pages(file) >= RANGES);
+}
