@@ -46,6 +46,12 @@ impl From<Error> for Failure {
     }
 }
 
+impl From<std::io::Error> for Failure {
+    fn from(error: std::io::Error) -> Self {
+        Self::Errno(error.raw_os_error().unwrap_or(libc::EIO))
+    }
+}
+
 impl Failure {
     /// As a transfer's result. A runtime's code is never given negated: 1 would look like -1.
     pub(crate) fn negated(self) -> isize {

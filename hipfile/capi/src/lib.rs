@@ -6,6 +6,7 @@
 #![allow(unsafe_code, non_camel_case_types, non_snake_case, clippy::missing_safety_doc)]
 
 pub mod abi;
+mod arguments;
 pub mod batch;
 pub mod failure;
 pub mod registry;

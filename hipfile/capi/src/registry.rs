@@ -5,7 +5,8 @@
 
 use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::fd::FromRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock};
 
@@ -15,15 +16,31 @@ use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 use crate::abi::hipFileOpError_t::*;
 use crate::abi::hipFileSizeTConfigParameter_t::hipFileParamPropertiesMaxDevicePinnedMemSizeKB;
 use crate::abi::*;
-use crate::failure::{Failure, INVALID, Result, guard, require, status};
+use crate::failure::{INVALID, Result, guard, require, status};
 use crate::settings::Settings;
 use crate::transfer::Buffer;
+
+/// Which file a descriptor is open on. Two handles can share one.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Inode {
+    device: u64,
+    number: u64,
+}
+
+/// A registered file.
+#[derive(Clone)]
+pub(crate) struct Registered {
+    /// The caller's descriptor, of which `file` has a duplicate.
+    fd: c_int,
+    pub(crate) file: Arc<File>,
+    pub(crate) inode: Inode,
+}
 
 pub(crate) struct State {
     pub(crate) use_count: i64,
     pub(crate) settings: Settings,
-    /// Each file with the caller's descriptor, by its handle.
-    pub(crate) files: HashMap<usize, (c_int, Arc<File>)>,
+    /// Each file, by its handle.
+    pub(crate) files: HashMap<usize, Registered>,
     /// Each buffer's length, by its base.
     pub(crate) buffers: HashMap<usize, usize>,
 }
@@ -99,22 +116,23 @@ pub unsafe extern "C" fn hipFileHandleRegister(
             descr.r#type == hipFileFileHandleType_t::hipFileHandleTypeOpaqueFD as AnyHandleType,
             hipFileIONotSupported,
         )?;
-        // SAFETY: the type says which member it is. Any number can be duplicated, or refused.
-        let (fd, duplicate) =
-            unsafe { (descr.handle.fd, libc::fcntl(descr.handle.fd, libc::F_DUPFD_CLOEXEC, 3)) };
+        // SAFETY: the type says which member it is.
+        let fd = unsafe { descr.handle.fd };
+        // SAFETY: any number can be duplicated, or refused.
+        let duplicate = unsafe { libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 3) };
         if duplicate < 0 {
-            return Err(Failure::Errno(
-                std::io::Error::last_os_error().raw_os_error().unwrap_or(0),
-            ));
+            return Err(std::io::Error::last_os_error().into());
         }
         // SAFETY: the duplicate is new, and ours alone.
-        let file = Arc::new(File::from_fd(unsafe { OwnedFd::from_raw_fd(duplicate) })?);
-        let (mut state, handle) = (opened()?, new_handle());
-        require(
-            state.files.values().all(|(known, _)| *known != fd),
-            hipFileHandleAlreadyRegistered,
-        )?;
-        state.files.insert(handle, (fd, file));
+        let duplicate = unsafe { std::fs::File::from_raw_fd(duplicate) };
+        let metadata = duplicate.metadata()?;
+        let inode = Inode { device: metadata.dev(), number: metadata.ino() };
+        let file = Arc::new(File::from_fd(duplicate.into())?);
+
+        let mut state = opened()?;
+        require(state.files.values().all(|known| known.fd != fd), hipFileHandleAlreadyRegistered)?;
+        let handle = new_handle();
+        state.files.insert(handle, Registered { fd, file, inode });
         // SAFETY: the caller passes a writable handle.
         unsafe { fh.write(handle as hipFileHandle_t) };
         Ok(())

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use hipfile_core::engine::ordered::late::Placement;
 use hipfile_core::engine::{Engine, Hook};
 use hipfile_core::error::{self, Direction};
-
+use hipfile_core::request::Request;
 use hipfile_core::runtime::RawStream;
 use hipfile_core::stream::Stream;
 use libc::ssize_t;
@@ -16,15 +16,15 @@ use parking_lot::Mutex;
 
 use crate::abi::hipFileOpError_t::*;
 use crate::abi::*;
-use crate::failure::{Failure, INVALID, Result, require, status};
+use crate::arguments::{Arguments, Pointers, Values};
+use crate::failure::{INVALID, Result, require, status};
 use crate::registry;
 use crate::transfer::Range;
 
-const ALL_FIXED: c_uint = HIPFILE_STREAM_FIXED_BUF_OFFSET
-    | HIPFILE_STREAM_FIXED_FILE_OFFSET
-    | HIPFILE_STREAM_FIXED_FILE_SIZE;
+/// The null stream, on which AMD's header makes a call synchronous.
+const NULL_STREAM: usize = 0;
 
-/// The handle that names a different stream on each thread.
+/// The handle that names a different stream on each thread, so that no worker could release it.
 const PER_THREAD: usize = 2;
 
 /// Each registered stream's flags.
@@ -33,50 +33,11 @@ static FLAGS: Mutex<BTreeMap<usize, c_uint>> = Mutex::new(BTreeMap::new());
 /// The streams that may have unfinished transfers. Later ones on them share their rings.
 static BUSY: Mutex<Vec<(Arc<Engine>, Arc<Stream>)>> = Mutex::new(Vec::new());
 
-/// One call's pointers, as addresses, and what they held when it was made.
-#[derive(Clone, Copy)]
-struct Arguments {
-    size: (usize, usize),
-    file_offset: (usize, hoff_t),
-    buffer_offset: (usize, hoff_t),
-    result: usize,
-    flags: c_uint,
-}
-
-impl Arguments {
-    /// # Safety
-    /// The pointers are still valid.
-    unsafe fn now(&self) -> (usize, hoff_t, hoff_t) {
-        unsafe fn read<T>((address, first): (usize, T), fixed: c_uint) -> T {
-            // SAFETY: passed on from the caller.
-            if fixed != 0 { first } else { unsafe { (address as *const T).read_volatile() } }
-        }
-        // SAFETY: passed on from the caller.
-        unsafe {
-            (
-                read(self.size, self.flags & HIPFILE_STREAM_FIXED_FILE_SIZE),
-                read(self.file_offset, self.flags & HIPFILE_STREAM_FIXED_FILE_OFFSET),
-                read(self.buffer_offset, self.flags & HIPFILE_STREAM_FIXED_BUF_OFFSET),
-            )
-        }
-    }
-
-    /// # Safety
-    /// As for [`now`](Self::now).
-    unsafe fn finish(&self, result: Result<usize>) {
-        // SAFETY: passed on from the caller.
-        unsafe {
-            (self.result as *mut ssize_t)
-                .write_volatile(result.map_or_else(Failure::negated, |count| count as ssize_t))
-        }
-    }
-}
-
 /// # Safety
 /// The handle is a live stream.
-unsafe fn borrow(engine: &Arc<Engine>, raw: usize) -> Result<Arc<Stream>> {
+unsafe fn borrow(engine: &Arc<Engine>, raw: RawStream) -> Result<Arc<Stream>> {
     // SAFETY: passed on from the caller. We mark nothing on it, so dropping it does not use it.
-    let stream = unsafe { engine.borrow_stream(RawStream(raw)) }?;
+    let stream = unsafe { engine.borrow_stream(raw) }?;
     let mut busy = BUSY.lock();
     busy.retain(|(_, known)| known.has_requests() || Arc::strong_count(known) > 1);
     if !busy.iter().any(|(_, known)| Arc::ptr_eq(known, &stream)) {
@@ -87,115 +48,133 @@ unsafe fn borrow(engine: &Arc<Engine>, raw: usize) -> Result<Arc<Stream>> {
     Ok(stream)
 }
 
-/// # Safety
-/// The stream is live, and the buffer and the four pointers outlive the transfer.
-unsafe fn submit(
+/// One asynchronous call.
+///
+/// Whoever makes one vouches that the stream is live, and that the buffer outlives the transfer.
+struct Call {
     direction: Direction,
-    fh: hipFileHandle_t,
+    file: hipFileHandle_t,
     base: *mut c_void,
     arguments: Arguments,
-    raw: usize,
-) -> Result<()> {
-    let range_of =
-        |(size, file_offset, buffer_offset)| Range::new(fh, base, size, file_offset, buffer_offset);
-    let range = range_of((arguments.size.1, arguments.file_offset.1, arguments.buffer_offset.1))?;
-    let engine = range.buffer.engine(true)?;
-    let has_stream = range.buffer.has_gpu() && raw != PER_THREAD;
-    let is_late = arguments.flags & ALL_FIXED != ALL_FIXED;
-    // Once the stream has drained, its turn is now.
-    let range_at_turn = || {
-        // SAFETY: passed on from the caller.
-        let now = unsafe { arguments.now() };
-        require(now.0 <= arguments.size.1, hipFileInvalidValue).and_then(|()| range_of(now))
-    };
-    // SAFETY: passed on from the caller, for this block.
-    unsafe {
-        arguments.finish(Ok(0));
-        let stream = has_stream.then(|| borrow(&engine, raw)).transpose()?;
-        let Some(stream) = stream else {
-            if range.buffer.has_gpu() {
-                require(
-                    !engine.gpu().driver().is_capturing(RawStream(raw))?,
-                    hipFileAsyncNotSupported,
-                )?;
-                engine.gpu().driver().synchronize_stream(RawStream(raw))?;
-            }
-            arguments.finish(range_at_turn().and_then(|range| range.run(direction)));
+    stream: RawStream,
+}
+
+impl Call {
+    fn range(&self, values: Values) -> Result<Range> {
+        Range::new(self.file, self.base, values.size, values.file_offset, values.buffer_offset)
+    }
+
+    /// The range that the arguments name now. Its size may not have grown.
+    fn current_range(&self) -> Result<Range> {
+        let values = self.arguments.current();
+        require(values.size <= self.arguments.first().size, hipFileInvalidValue)?;
+        self.range(values)
+    }
+
+    fn submit(&self) -> Result<()> {
+        let range = self.range(self.arguments.first())?;
+        let engine = range.buffer.engine(true)?;
+        self.arguments.set_result(Ok(0));
+        if !range.buffer.has_gpu() {
+            self.run_now();
             return Ok(());
-        };
-        let report: Hook =
-            Box::new(move |outcome| arguments.finish(outcome.total().map_err(Into::into)));
-        let can_be_late = is_late && engine.takes_late(range.buffer.place);
-        let request = match is_late && !can_be_late {
-            // With no kernel to place the bytes, wait for the stream: slower, but right.
-            true => stream
-                .wait_for_driver()
-                .map(|()| range_at_turn())?
-                .and_then(|range| range.request(&engine, direction)),
-            false => range.request(&engine, direction),
-        };
-        match request {
-            Err(failure) => arguments.finish(Err(failure)),
-            Ok(request) if can_be_late => {
-                let place = move || {
-                    let (len, file_offset, buffer_offset) = arguments.now();
-                    let (offset, address) = (
-                        u64::try_from(file_offset).ok(),
-                        range.buffer.address(buffer_offset, len).ok(),
-                    );
-                    let (offset, address) = offset
-                        .zip(address)
-                        .ok_or_else(|| error::invalid("range", "it has moved out of bounds"))?;
-                    Ok(Placement { offset, address, len })
-                };
-                engine.enqueue_late(request, &stream, report, Box::new(place))?;
-            }
-            Ok(request) => _ = engine.enqueue(request, &stream, Some(report))?,
+        }
+        if matches!(self.stream.0, NULL_STREAM | PER_THREAD) {
+            self.wait_for_stream(&engine)?;
+            self.run_now();
+            return Ok(());
+        }
+        // SAFETY: the call's maker vouches for the stream.
+        let stream = unsafe { borrow(&engine, self.stream) }?;
+        if self.arguments.are_fixed() {
+            self.enqueue(&engine, &stream, Ok(range))
+        } else if engine.takes_late(range.buffer.place) {
+            self.enqueue_late(&engine, &stream, range)
+        } else {
+            // With no kernel to place the bytes, wait until the stream's turn is now.
+            stream.wait_for_driver()?;
+            self.enqueue(&engine, &stream, self.current_range())
         }
     }
-    Ok(())
+
+    fn wait_for_stream(&self, engine: &Engine) -> Result<()> {
+        let driver = engine.gpu().driver();
+        // SAFETY: the call's maker vouches for the stream.
+        let is_capturing = unsafe { driver.is_capturing(self.stream) }?;
+        require(!is_capturing, hipFileAsyncNotSupported)?;
+        // SAFETY: the call's maker vouches for the stream.
+        Ok(unsafe { driver.synchronize_stream(self.stream) }?)
+    }
+
+    /// Makes the transfer as a blocking call would.
+    fn run_now(&self) {
+        // SAFETY: the call's maker vouches for the buffer.
+        let run = |range: Range| unsafe { range.run(self.direction) };
+        self.arguments.set_result(self.current_range().and_then(run));
+    }
+
+    /// The request for `range`. If there is none, the call's result says why.
+    fn request(&self, engine: &Arc<Engine>, range: Result<&Range>) -> Option<Request> {
+        // SAFETY: the call's maker vouches for the buffer.
+        let request = range.and_then(|range| unsafe { range.request(engine, self.direction) });
+        request.inspect_err(|failure| self.arguments.set_result(Err(*failure))).ok()
+    }
+
+    fn result_hook(&self) -> Hook {
+        let arguments = self.arguments;
+        Box::new(move |outcome| arguments.set_result(outcome.total().map_err(Into::into)))
+    }
+
+    /// Queues a range that is final.
+    fn enqueue(&self, engine: &Arc<Engine>, stream: &Stream, range: Result<Range>) -> Result<()> {
+        if let Some(request) = self.request(engine, range.as_ref().map_err(|failure| *failure)) {
+            engine.enqueue(request, stream, Some(self.result_hook()))?;
+        }
+        Ok(())
+    }
+
+    /// Queues the largest range that the call may come to, to be placed at its turn.
+    fn enqueue_late(&self, engine: &Arc<Engine>, stream: &Stream, largest: Range) -> Result<()> {
+        let Some(request) = self.request(engine, Ok(&largest)) else { return Ok(()) };
+        let arguments = self.arguments;
+        let buffer = largest.buffer;
+        let place = move || {
+            let Values { size, file_offset, buffer_offset } = arguments.current();
+            let outside = || error::invalid("range", "it has moved out of bounds");
+            let offset = u64::try_from(file_offset).map_err(|_| outside())?;
+            let address = buffer.address(buffer_offset, size).map_err(|_| outside())?;
+            Ok(Placement { offset, address, len: size })
+        };
+        // SAFETY: each placement is inside the buffer, for which the call's maker vouches.
+        unsafe { engine.enqueue_late(request, stream, self.result_hook(), Box::new(place)) }?;
+        Ok(())
+    }
 }
 
 /// # Safety
-/// As for [`submit`], but that any pointer may be null.
+/// The stream is live. The buffer, and each pointer that is not null, outlives the transfer.
 unsafe fn start(
     direction: Direction,
-    fh: hipFileHandle_t,
+    file: hipFileHandle_t,
     base: *mut c_void,
-    pointers: (*mut usize, *mut hoff_t, *mut hoff_t, *mut ssize_t),
+    pointers: Pointers,
     stream: hipStream_t,
 ) -> hipFileError_t {
-    let (size, file_offset, buffer_offset, result) = pointers;
     status(|| {
         if registry::read()?.use_count == 0 {
             return registry::opened().and(Err(INVALID));
         }
-        require(
-            !(size.is_null()
-                || file_offset.is_null()
-                || buffer_offset.is_null()
-                || result.is_null()),
-            hipFileInvalidValue,
-        )?;
-        let flags = FLAGS.lock().get(&(stream as usize)).copied().unwrap_or(0);
-        // SAFETY: passed on from the caller.
-        unsafe {
-            let (file_offset, buffer_offset) =
-                ((file_offset as usize, *file_offset), (buffer_offset as usize, *buffer_offset));
-            let arguments = Arguments {
-                size: (size as usize, *size),
-                file_offset,
-                buffer_offset,
-                result: result as usize,
-                flags,
-            };
-            submit(direction, fh, base, arguments, stream as usize)
-        }
+        let stream = RawStream(stream as usize);
+        let flags = FLAGS.lock().get(&stream.0).copied().unwrap_or(0);
+        // SAFETY: the pointers outlive the transfer, whose result is the last use of them.
+        let arguments = unsafe { Arguments::new(pointers, flags) }?;
+        Call { direction, file, base, arguments, stream }.submit()
     })
 }
 
 /// Reads in order on a stream. The four pointers must stay valid until then. The size may shrink
 /// meanwhile, but not grow. `*bytes_read_p` is 0 until it is set as `hipFileRead` would return.
+/// On the null stream and the per-thread one, the call waits for the stream and for the transfer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hipFileReadAsync(
     fh: hipFileHandle_t,
@@ -206,16 +185,14 @@ pub unsafe extern "C" fn hipFileReadAsync(
     bytes_read_p: *mut ssize_t,
     stream: hipStream_t,
 ) -> hipFileError_t {
-    // SAFETY: passed on from the caller.
-    unsafe {
-        start(
-            Direction::Read,
-            fh,
-            buffer_base,
-            (size_p, file_offset_p, buffer_offset_p, bytes_read_p),
-            stream,
-        )
-    }
+    let pointers = Pointers {
+        size: size_p,
+        file_offset: file_offset_p,
+        buffer_offset: buffer_offset_p,
+        result: bytes_read_p,
+    };
+    // SAFETY: the header asks the same of the C caller.
+    unsafe { start(Direction::Read, fh, buffer_base, pointers, stream) }
 }
 
 /// Writes in order on a stream, as `hipFileReadAsync` reads.
@@ -229,16 +206,14 @@ pub unsafe extern "C" fn hipFileWriteAsync(
     bytes_written_p: *mut ssize_t,
     stream: hipStream_t,
 ) -> hipFileError_t {
-    // SAFETY: passed on from the caller.
-    unsafe {
-        start(
-            Direction::Write,
-            fh,
-            buffer_base,
-            (size_p, file_offset_p, buffer_offset_p, bytes_written_p),
-            stream,
-        )
-    }
+    let pointers = Pointers {
+        size: size_p,
+        file_offset: file_offset_p,
+        buffer_offset: buffer_offset_p,
+        result: bytes_written_p,
+    };
+    // SAFETY: the header asks the same of the C caller.
+    unsafe { start(Direction::Write, fh, buffer_base, pointers, stream) }
 }
 
 /// Says which arguments of a stream's transfers are fixed when the call is made. With all three

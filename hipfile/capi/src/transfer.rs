@@ -18,7 +18,7 @@ use crate::abi::hipFileOpError_t::*;
 use crate::abi::hipFileSizeTConfigParameter_t::hipFileParamPollthresholdSizeKB;
 use crate::abi::*;
 use crate::failure::{Failure, INVALID, Result, guard, require};
-use crate::registry;
+use crate::registry::{self, Inode, Registered};
 
 /// The engine of each device that has been used, with the settings that it was opened with.
 static ENGINES: Mutex<Vec<(Config, Arc<Engine>)>> = Mutex::new(Vec::new());
@@ -30,7 +30,7 @@ pub(crate) fn release_engines() {
 /// The memory from a base pointer on.
 #[derive(Clone)]
 pub(crate) struct Buffer {
-    base: usize,
+    pub(crate) base: usize,
     /// As registered, or else to the end of the allocation, as far as that is known.
     pub(crate) len: usize,
     pub(crate) place: Place,
@@ -76,14 +76,17 @@ impl Buffer {
         self.gpu.is_some()
     }
 
-    /// Host memory needs a GPU's engine only to be ordered on one of its streams.
+    /// The runtime and index of the device whose engine serves it. Host memory needs a GPU's engine
+    /// only to be ordered on one of its streams.
+    pub(crate) fn device(&self, on_stream: bool) -> (Runtime, usize) {
+        self.gpu.filter(|_| on_stream || self.place != Place::Host).unwrap_or((Runtime::Host, 0))
+    }
+
+    /// The engine of that [`device`](Self::device).
     pub(crate) fn engine(&self, on_stream: bool) -> Result<Arc<Engine>> {
-        let (runtime, index) = self
-            .gpu
-            .filter(|_| on_stream || self.place != Place::Host)
-            .unwrap_or((Runtime::Host, 0));
-        let (config, mut engines) =
-            (Config { runtime: Some(runtime), index, ..self.config.clone() }, ENGINES.lock());
+        let (runtime, index) = self.device(on_stream);
+        let config = Config { runtime: Some(runtime), index, ..self.config.clone() };
+        let mut engines = ENGINES.lock();
         if let Some((_, engine)) = engines.iter().find(|(known, _)| *known == config) {
             return Ok(Arc::clone(engine));
         }
@@ -117,11 +120,12 @@ impl Buffer {
 /// One checked range of a file and a buffer.
 pub(crate) struct Range {
     file: Arc<File>,
+    pub(crate) inode: Inode,
     policy: CachePolicy,
     pub(crate) buffer: Buffer,
-    offset: u64,
-    address: usize,
-    size: usize,
+    pub(crate) offset: u64,
+    pub(crate) address: usize,
+    pub(crate) size: usize,
 }
 
 impl Range {
@@ -136,21 +140,20 @@ impl Range {
         if state.use_count == 0 {
             return Err(Failure::Errno(libc::EINVAL));
         }
-        let (_, file) = state
+        let Registered { file, inode, .. } = state
             .files
             .get(&(fh as usize))
             .cloned()
             .ok_or(Failure::Code(hipFileHandleNotRegistered))?;
         let bypass = file.opened_direct() || state.settings.flag(hipFileParamForceOdirectMode);
         drop(state);
-        let (buffer, policy) = (
-            Buffer::at(base as usize)?,
-            if bypass { CachePolicy::Bypass } else { CachePolicy::Auto },
-        );
+        let buffer = Buffer::at(base as usize)?;
+        let policy = if bypass { CachePolicy::Bypass } else { CachePolicy::Auto };
         let offset = u64::try_from(file_offset).map_err(|_| Failure::Errno(libc::EINVAL))?;
         Ok(Self {
             address: buffer.address(buffer_offset, size)?,
             file,
+            inode,
             policy,
             buffer,
             offset,
@@ -168,15 +171,19 @@ impl Range {
         // SAFETY: the runtime has said where the memory is, and the caller keeps it.
         let memory =
             unsafe { Memory::borrowed(engine.gpu(), self.address, self.size, self.buffer.place) };
-        let view = View::new(engine, &memory);
-        Ok(then(Item {
+        Ok(then(self.item(View::new(engine, &memory)))?)
+    }
+
+    /// The range as the engine takes it. `view` is of its bytes in the buffer.
+    pub(crate) fn item<'a>(&'a self, view: View<'a>) -> Item<'a> {
+        Item {
             file: &self.file,
             policy: self.policy,
             offset: self.offset,
             view,
             rows: None,
             exact: false,
-        })?)
+        }
     }
 
     /// # Safety

@@ -4,6 +4,8 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <hipfile.h>
+#include <stdatomic.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "gpu.h"
@@ -113,94 +115,8 @@ static void blocking(void) {
     CHECK(hipFileWrite(in, buffer, 1, 0, 0) == -1 && errno == EBADF);
 }
 
-static void batches(void) {
-    enum { COUNT = 8, EACH = 70001 };
-    hipFileBatchHandle_t batch;
-    hipFileIOParams_t entries[COUNT];
-    hipFileIOEvents_t events[COUNT];
-    struct timespec now = {0, 0}, malformed = {0, -1};
-    unsigned count = COUNT, seen = 0;
-    for (size_t i = 0; i < COUNT; i++)
-        entries[i] = (hipFileIOParams_t){hipFileBatch, {{buffer, 3 + i * EACH, i * EACH, EACH}}, in, hipFileBatchRead, (void *)i};
-    FAILS(hipFileBatchIOSetUp(&batch, 129), hipFileInvalidValue);
-    OK(hipFileBatchIOSetUp(&batch, COUNT));
-    OK(hipFileBatchIOGetStatus(batch, 1, &count, events, NULL));
-    CHECK(count == 0);
-    FAILS(hipFileBatchIOGetStatus(batch, 0, &count, events, &now), hipFileInvalidValue);
-
-    entries[COUNT - 1].opcode = (hipFileOpcode_t)7;
-    FAILS(hipFileBatchIOSubmit(batch, COUNT, entries, 0), hipFileInvalidValue);
-    entries[COUNT - 1].opcode = hipFileBatchWrite;
-    OK(hipFileBatchIOSubmit(batch, COUNT, entries, 0));
-    FAILS(hipFileBatchIOSubmit(batch, 1, entries, 0), hipFileBatchFull);
-    count = COUNT;
-    FAILS(hipFileBatchIOGetStatus(batch, 1, &count, events, &malformed), hipFileInvalidValue);
-    OK(hipFileBatchIOGetStatus(batch, COUNT, &count, events, NULL));
-    for (unsigned i = 0; i < count; i++) {
-        int is_last = (size_t)events[i].cookie == COUNT - 1;
-        CHECK(events[i].status == (is_last ? hipFileFailed : hipFileComplete) && (ssize_t)events[i].ret == (is_last ? -EBADF : EACH));
-        seen |= 1u << (size_t)events[i].cookie;
-    }
-    CHECK(seen == (1u << COUNT) - 1 && holds(0, 3, (COUNT - 1) * EACH));
-
-    OK(hipFileBatchIOSubmit(batch, COUNT - 1, entries, 0));
-    OK(hipFileBatchIOCancel(batch));
-    OK(hipFileBatchIOGetStatus(batch, 0, &count, events, &now));
-    CHECK(count == COUNT - 1);
-    for (unsigned i = 0; i < count; i++)
-        CHECK(events[i].status == hipFileCanceled || (events[i].status == hipFileComplete && events[i].ret == EACH));
-    hipFileBatchIODestroy(batch);
-    FAILS(hipFileBatchIOCancel(batch), hipFileInvalidValue);
-}
-
-static struct arguments {
-    size_t size;
-    hoff_t file_offset, buffer_offset;
-} arguments, later;
-
-static void change_arguments(void *unused) {
-    (void)unused;
-    usleep(100000);
-    arguments = later;
-}
-
-/* Reads on a stream whose earlier work changes the arguments, long after the call has been made. */
-static ssize_t read_behind_change(void *stream, void *to, struct arguments changed) {
-    ssize_t result = -99;
-    arguments = (struct arguments){1 << 20, 0, 0}, later = changed;
-    gpu_zero(buffer, SIZE, stream);
-    CHECK(gpu_call("hipLaunchHostFunc", "cuLaunchHostFunc", (size_t)stream, (size_t)change_arguments, 0, 0) == 0);
-    OK(hipFileReadAsync(in, to, &arguments.size, &arguments.file_offset, &arguments.buffer_offset, &result, stream));
-    gpu_synchronize(stream);
-    return result;
-}
-
-static void streams(void) {
-    void *stream = NULL;
-    size_t size = SIZE + 1;
-    hoff_t zero = 0;
-    ssize_t result;
-    FAILS(hipFileReadAsync(in, buffer, NULL, &zero, &zero, &result, NULL), hipFileInvalidValue);
-    FAILS(hipFileReadAsync(in, buffer, &size, &zero, &zero, &result, NULL), hipFileInvalidValue);
-    FAILS(hipFileStreamRegister(NULL, 16), hipFileInvalidValue);
-    FAILS(hipFileStreamDeregister(NULL), hipFileInvalidValue);
-    if (!gpu_library)
-        return;
-    CHECK(gpu_call("hipStreamCreateWithPriority", "cuStreamCreateWithPriority", (size_t)&stream, 1, 0, 0) == 0);
-    struct arguments moved = {700001, 13, 2000003};
-    CHECK(read_behind_change(stream, buffer, moved) == 700001 && holds(2000003, 13, 700001));
-    CHECK(read_behind_change(stream, found, moved) == 700001 && memcmp(found + 2000003, data + 13, 700001) == 0);
-    CHECK(read_behind_change(stream, buffer, (struct arguments){2 << 20, 0, 0}) == -hipFileInvalidValue && holds(0, 0, 0));
-    CHECK(read_behind_change(stream, buffer, (struct arguments){9, 0, SIZE - 1}) == -hipFileInvalidValue && holds(0, 0, 0));
-
-    OK(hipFileStreamRegister(stream, HIPFILE_STREAM_FIXED_FILE_OFFSET));
-    FAILS(hipFileStreamRegister(stream, 0), hipFileInvalidValue);
-    CHECK(read_behind_change(stream, buffer, moved) == 700001 && holds(2000003, 0, 700001));
-    OK(hipFileStreamDeregister(stream));
-    OK(hipFileStreamRegister(stream, 7));
-    CHECK(read_behind_change(stream, buffer, moved) == 1 << 20 && holds(0, 0, 1 << 20));
-    OK(hipFileStreamDeregister(stream));
-}
+#include "batches.h"
+#include "streams.h"
 
 int main(int argc, char **argv) {
     CHECK(argc == 2 && chdir(argv[1]) == 0);
@@ -211,16 +127,28 @@ int main(int argc, char **argv) {
     CHECK(write(creat("in.bin", 0644), data, SIZE) == SIZE);
     in_fd = open("in.bin", O_RDONLY | O_DIRECT), out_fd = open("out.bin", O_RDWR | O_CREAT | O_TRUNC, 0644);
 
+    /* A call that waits for a stream that the test holds would hang. */
+    alarm(300);
     driver_and_parameters();
     registration();
     blocking();
     batches();
+    a_batch_merges_neighbours();
+    merged_entries_keep_their_own_results();
+    conflicting_entries_run_in_order();
+    a_batch_spans_devices();
+    cancelling_reaches_each_merged_entry();
     streams();
+    the_null_stream_is_synchronous();
+    a_held_stream_does_not_hold_the_call();
 
     OK(hipFileDriverClose());
     FAILS(hipFileBufDeregister(buffer), hipFileDriverClosing);
     OK(hipFileDriverOpen());
     CHECK(hipFileRead(in, buffer, 1, 0, 0) == -hipFileHandleNotRegistered && fcntl(in_fd, F_GETFD) != -1);
+    in = register_fd(in_fd), out = register_fd(out_fd);
+    /* Now nothing is registered or loaded, as at a program's first call. */
+    a_held_stream_does_not_hold_the_call();
     printf("OK  every call (%s)\n", runtime);
     return 0;
 }

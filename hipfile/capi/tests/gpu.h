@@ -2,9 +2,11 @@
  * none, in which case "device" memory is host memory and there are no streams. */
 
 #include <dlfcn.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define CHECK(condition)                                                        \
     do {                                                                        \
@@ -31,6 +33,7 @@ static int gpu_call(const char *hip, const char *cuda, size_t a, size_t b, size_
 static const char *gpu_open(void) {
     size_t context = 0;
     gpu_library = dlopen("libamdhip64.so.7", RTLD_NOW);
+    gpu_library = gpu_library ? gpu_library : dlopen("libamdhip64.so.6", RTLD_NOW);
     gpu_is_hip = gpu_library != NULL;
     gpu_library = gpu_library ? gpu_library : dlopen("libcuda.so.1", RTLD_NOW);
     if (!gpu_library || gpu_call("hipInit", "cuInit", 0, 0, 0, 0) != 0) {
@@ -59,6 +62,35 @@ static void *gpu_alloc(size_t size) {
     void *memory = gpu_library ? NULL : aligned_alloc(4096, size);
     CHECK(memory || gpu_call("hipMalloc", "cuMemAlloc_v2", (size_t)&memory, size, 0, 0) == 0);
     return memory;
+}
+
+/* A stream that does not synchronise with the null one. */
+static inline void *gpu_stream(void) {
+    void *stream = NULL;
+    CHECK(gpu_call("hipStreamCreateWithPriority", "cuStreamCreateWithPriority", (size_t)&stream, 1, 0, 0) == 0);
+    return stream;
+}
+
+static inline void gpu_call_host(void *stream, void (*function)(void *)) {
+    CHECK(gpu_call("hipLaunchHostFunc", "cuLaunchHostFunc", (size_t)stream, (size_t)function, 0, 0) == 0);
+}
+
+static atomic_int gpu_is_held;
+
+static inline void gpu_wait_for_release(void *unused) {
+    (void)unused;
+    while (gpu_is_held)
+        usleep(1000);
+}
+
+/* Keeps the stream's later work from starting, until gpu_release. */
+static inline void gpu_hold(void *stream) {
+    gpu_is_held = 1;
+    gpu_call_host(stream, gpu_wait_for_release);
+}
+
+static inline void gpu_release(void) {
+    gpu_is_held = 0;
 }
 
 /* Bytes in which a misplaced range shows. */

@@ -1,5 +1,5 @@
-/* A file goes to the GPU and back to another file, through the asynchronous calls on the default
- * stream. Usage: roundtrip FOLDER */
+/* A file goes to the GPU and back to another file, through the asynchronous calls on a stream.
+ * Usage: roundtrip FOLDER */
 
 #define _GNU_SOURCE
 #include <fcntl.h>
@@ -20,14 +20,15 @@ int main(int argc, char **argv) {
     CHECK(write(seed, expected, size) == (ssize_t)size && close(seed) == 0);
 
     void *buffer = gpu_alloc(size);
-    gpu_zero(buffer, size, NULL);
+    void *stream = gpu_library ? gpu_stream() : NULL;
+    gpu_zero(buffer, size, stream);
     OK(hipFileBufRegister(buffer, size, 0));
     int in = open("read.bin", O_RDONLY | O_DIRECT), out = open("write.bin", O_WRONLY | O_CREAT | O_TRUNC | O_DIRECT, 0644);
     hipFileHandle_t source = register_fd(in), target = register_fd(out);
 
-    OK(hipFileReadAsync(source, buffer, &size, &zero, &zero, &bytes_read, NULL));
-    OK(hipFileWriteAsync(target, buffer, &size, &zero, &zero, &bytes_written, NULL));
-    gpu_synchronize(NULL);
+    OK(hipFileReadAsync(source, buffer, &size, &zero, &zero, &bytes_read, stream));
+    OK(hipFileWriteAsync(target, buffer, &size, &zero, &zero, &bytes_written, stream));
+    gpu_synchronize(stream);
     CHECK(bytes_read == (ssize_t)size && bytes_written == (ssize_t)size);
 
     CHECK(ftruncate(out, size) == 0);

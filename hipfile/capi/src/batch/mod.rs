@@ -1,4 +1,7 @@
-//! Batches. Each entry is a background request, and is reported as soon as it ends.
+//! Batches. The entries of one submission are merged into a few background requests, and each is
+//! reported, with a result of its own, when its request ends.
+
+mod group;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::c_uint;
@@ -7,9 +10,11 @@ use std::time::Duration;
 
 use hipfile_core::engine::Handle;
 use hipfile_core::error::Direction;
+use hipfile_core::order::completion::Outcome;
 use libc::timespec;
 use parking_lot::{Condvar, Mutex};
 
+use self::group::{Entry, Group};
 use crate::abi::hipFileOpError_t::*;
 use crate::abi::hipFileSizeTConfigParameter_t::hipFileParamPropertiesIOBatchsize;
 use crate::abi::hipFileStatus_t::*;
@@ -18,19 +23,27 @@ use crate::failure::{Failure, INVALID, Result, guard, require, status};
 use crate::registry;
 use crate::transfer::Range;
 
+/// An entry that has ended.
+struct Ended {
+    cookie: usize,
+    result: Result<usize>,
+}
+
 #[derive(Default)]
 struct Entries {
-    /// Each unfinished entry by a number of its own, with its handle once it has been started.
+    /// How many have been submitted and not reported.
+    count: usize,
+    /// Each unfinished group by a number of its own, with its handle once it has been started.
     running: BTreeMap<usize, Option<Handle>>,
-    /// The cookie and result of each that has ended and has not been reported.
-    ended: VecDeque<(usize, Result<usize>)>,
+    /// Those that have ended and have not been reported.
+    ended: VecDeque<Ended>,
 }
 
 /// Workers take its lock, so that is never held across a call to the engine.
 struct Batch {
     capacity: usize,
     entries: Mutex<Entries>,
-    one_ended: Condvar,
+    some_ended: Condvar,
 }
 
 static BATCHES: Mutex<BTreeMap<usize, Arc<Batch>>> = Mutex::new(BTreeMap::new());
@@ -39,67 +52,65 @@ fn find(handle: hipFileBatchHandle_t) -> Result<Arc<Batch>> {
     BATCHES.lock().get(&(handle as usize)).cloned().ok_or(INVALID)
 }
 
+fn result_of(outcome: &Outcome, index: usize) -> Result<usize> {
+    match outcome.errors.get(&index) {
+        Some(error) => Err(error.clone().into()),
+        None => Ok(outcome.counts[index]),
+    }
+}
+
 impl Batch {
-    fn end(&self, number: usize, cookie: usize, result: Result<usize>) {
+    /// Ends a group. `result` gives the result of the entry at each index of `cookies`.
+    fn end(&self, number: usize, cookies: &[usize], result: impl Fn(usize) -> Result<usize>) {
         let mut entries = self.entries.lock();
         entries.running.remove(&number);
-        entries.ended.push_back((cookie, result));
-        self.one_ended.notify_all();
+        for (index, &cookie) in cookies.iter().enumerate() {
+            entries.ended.push_back(Ended { cookie, result: result(index) });
+        }
+        self.some_ended.notify_all();
     }
 
     /// # Safety
-    /// The buffer stays valid until the entry has ended.
-    unsafe fn start(
-        self: &Arc<Self>,
-        number: usize,
-        (direction, range, cookie): (Direction, Range, usize),
-    ) {
-        let spawn = || {
-            let engine = range.buffer.engine(false)?;
-            // SAFETY: passed on from the caller.
-            Ok(engine.spawn(unsafe { range.request(&engine, direction) }?)?)
+    /// The buffers stay valid until their entries have ended.
+    unsafe fn start(self: &Arc<Self>, number: usize, group: &Group) {
+        let cookies = group.cookies();
+        // SAFETY: the entries end only when this request has.
+        let handle = match unsafe { group.spawn() } {
+            Ok(handle) => handle,
+            Err(failure) => return self.end(number, &cookies, |_| Err(failure)),
         };
-        match spawn() {
-            Err(failure) => self.end(number, cookie, Err(failure)),
-            Ok(handle) => {
-                let (batch, completion) = (Arc::clone(self), Arc::clone(handle.completion()));
-                self.entries.lock().running.insert(number, Some(handle));
-                Arc::clone(&completion).then(move || {
-                    batch.end(number, cookie, completion.wait().total().map_err(Into::into))
-                });
-            }
-        }
+        let batch = Arc::clone(self);
+        let completion = Arc::clone(handle.completion());
+        self.entries.lock().running.insert(number, Some(handle));
+        Arc::clone(&completion).then(move || {
+            batch.end(number, &cookies, |index| result_of(completion.wait(), index));
+        });
     }
 
     fn cancel(&self) {
-        let (numbers, handles): (Vec<_>, Vec<_>) = self
-            .entries
-            .lock()
-            .running
-            .iter_mut()
-            .map(|(number, handle)| (*number, handle.take()))
-            .unzip();
-        handles.iter().flatten().for_each(Handle::cancel);
-        self.one_ended.wait_while(&mut self.entries.lock(), |entries| {
+        let mut entries = self.entries.lock();
+        let numbers: Vec<_> = entries.running.keys().copied().collect();
+        let handles: Vec<_> = entries.running.values_mut().filter_map(Option::take).collect();
+        drop(entries);
+        handles.iter().for_each(Handle::cancel);
+        self.some_ended.wait_while(&mut self.entries.lock(), |entries| {
             numbers.iter().any(|number| entries.running.contains_key(number))
         });
     }
 }
 
-fn check(entry: &hipFileIOParams_t) -> Result<(Direction, Range, usize)> {
+fn check(entry: &hipFileIOParams_t) -> Result<Entry> {
     require(entry.mode == hipFileBatchMode_t::hipFileBatch as AnyBatchMode, hipFileInvalidValue)?;
     let direction =
         *[Direction::Read, Direction::Write].get(entry.opcode as usize).ok_or(INVALID)?;
     // SAFETY: the mode says which member it is.
     let part = unsafe { entry.u.batch };
-    Ok((
-        direction,
-        Range::new(entry.fh, part.devPtr_base, part.size, part.file_offset, part.devPtr_offset)?,
-        entry.cookie as usize,
-    ))
+    let range =
+        Range::new(entry.fh, part.devPtr_base, part.size, part.file_offset, part.devPtr_offset)?;
+    Ok(Entry { direction, range, cookie: entry.cookie as usize })
 }
 
-fn event((cookie, result): (usize, Result<usize>)) -> hipFileIOEvents_t {
+fn event(Ended { cookie, result }: Ended) -> hipFileIOEvents_t {
     let (status, ret) = match result {
         Ok(count) => (hipFileComplete, count as isize),
         Err(Failure::Errno(libc::ECANCELED)) => (hipFileCanceled, 0),
@@ -117,13 +128,13 @@ pub unsafe extern "C" fn hipFileBatchIOSetUp(
     max_nr: c_uint,
 ) -> hipFileError_t {
     status(|| {
-        let (capacity, most) =
-            (max_nr as usize, registry::read()?.settings.number(hipFileParamPropertiesIOBatchsize));
+        let capacity = max_nr as usize;
+        let most = registry::read()?.settings.number(hipFileParamPropertiesIOBatchsize);
         require(!batch_idp.is_null() && (1..=most).contains(&capacity), hipFileInvalidValue)?;
         let handle = registry::new_handle();
         BATCHES.lock().insert(
             handle,
-            Arc::new(Batch { capacity, entries: Mutex::default(), one_ended: Condvar::new() }),
+            Arc::new(Batch { capacity, entries: Mutex::default(), some_ended: Condvar::new() }),
         );
         // SAFETY: the caller passes a writable handle.
         unsafe { batch_idp.write(handle as hipFileBatchHandle_t) };
@@ -132,6 +143,7 @@ pub unsafe extern "C" fn hipFileBatchIOSetUp(
 }
 
 /// Starts all `nr` entries, or none. They are copied, and their buffers must outlive them.
+/// The reads are merged into one request and the writes into another, so entries end in groups.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hipFileBatchIOSubmit(
     batch_idp: hipFileBatchHandle_t,
@@ -145,20 +157,19 @@ pub unsafe extern "C" fn hipFileBatchIOSubmit(
         require(nr as usize <= batch.capacity, hipFileBatchFull)?;
         // SAFETY: the caller passes `nr` entries.
         let given = unsafe { std::slice::from_raw_parts(iocbp, nr as usize) };
-        let checked = given
-            .iter()
-            .map(|entry| Ok((registry::new_handle(), check(entry)?)))
-            .collect::<Result<Vec<_>>>()?;
+        let checked = given.iter().map(check).collect::<Result<Vec<_>>>()?;
+        let groups = group::merge(checked);
+        let numbers: Vec<_> = groups.iter().map(|_| registry::new_handle()).collect();
 
         let mut entries = batch.entries.lock();
-        require(
-            entries.running.len() + entries.ended.len() + checked.len() <= batch.capacity,
-            hipFileBatchFull,
-        )?;
-        entries.running.extend(checked.iter().map(|(number, _)| (*number, None)));
+        require(entries.count + given.len() <= batch.capacity, hipFileBatchFull)?;
+        entries.count += given.len();
+        entries.running.extend(numbers.iter().map(|number| (*number, None)));
         drop(entries);
-        // SAFETY: the caller keeps the buffers.
-        checked.into_iter().for_each(|(number, entry)| unsafe { batch.start(number, entry) });
+        for (number, group) in numbers.into_iter().zip(&groups) {
+            // SAFETY: the caller keeps the buffers.
+            unsafe { batch.start(number, group) };
+        }
         Ok(())
     })
 }
@@ -187,7 +198,7 @@ pub unsafe extern "C" fn hipFileBatchIOGetStatus(
             .map_or(Duration::MAX, |time| Duration::new(time.tv_sec as u64, time.tv_nsec as u32));
 
         let mut entries = batch.entries.lock();
-        batch.one_ended.wait_while_for(
+        batch.some_ended.wait_while_for(
             &mut entries,
             |entries| entries.ended.len() < min_nr as usize && !entries.running.is_empty(),
             timeout,
@@ -197,6 +208,7 @@ pub unsafe extern "C" fn hipFileBatchIOGetStatus(
             // SAFETY: the caller passes room for `*nr` events.
             unsafe { iocbp.add(index).write(event(ended)) };
         }
+        entries.count -= count;
         *nr = count as c_uint;
         Ok(())
     })
