@@ -26,7 +26,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Show the runtimes, the file system, and the path that a transfer would take; then try one
+    /// Show the runtimes and the file system, try round trips, and say which path they took
     Check(check::Args),
     /// Copy a file through device memory. On failure, an existing DST is left as it was
     Cp(cp::Args),

@@ -1,0 +1,153 @@
+//! What a device and a path can do together: the limits, the routes, and the round trips.
+
+use std::fmt;
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use hipfile::internals::core::config::Config;
+use hipfile::internals::core::engine::direct::mounts;
+use hipfile::{Assessment, Device, Direction, Explanation, RegisteredFile};
+use rustix::fs::{AtFlags, StatxFlags, statx};
+use rustix::process::{Resource, getrlimit};
+use serde::Serialize;
+
+use super::Why;
+use super::trips::{self, Mode, Subject, TRIP_BYTES, Trip};
+
+#[derive(Serialize)]
+struct Verdict {
+    backend: String,
+    score: Option<u8>,
+    bytes: usize,
+    refusals: Vec<Why>,
+}
+
+#[derive(Serialize)]
+struct Route {
+    direction: String,
+    backend: Option<String>,
+    backends: Vec<Verdict>,
+    #[serde(skip)]
+    explanation: Explanation,
+}
+
+#[derive(Serialize)]
+pub(super) struct Findings {
+    device: String,
+    free_device_bytes: usize,
+    workers: usize,
+    pinned_limit: usize,
+    open_files_limit: Option<u64>,
+    locked_memory_limit: Option<u64>,
+    #[serde(skip)]
+    path: String,
+    file_system: Option<String>,
+    /// Of offsets and of memory. Zero means no direct I/O, and `None` that the kernel does not say.
+    direct_alignment: Option<(u32, u32)>,
+    transfers: Vec<Route>,
+    pub(super) round_trips: Vec<Trip>,
+}
+
+fn route(direction: Direction, explanation: Explanation) -> Route {
+    let verdict = |view: &Assessment| Verdict {
+        backend: view.backend.to_string(),
+        score: view.score,
+        bytes: view.bytes,
+        refusals: view.reasons.iter().copied().map(Why::from).collect(),
+    };
+    Route {
+        direction: direction.to_string(),
+        backend: explanation.chosen().map(|backend| backend.to_string()),
+        backends: explanation.assessments().iter().map(verdict).collect(),
+        explanation,
+    }
+}
+
+/// Opens the file at `path`, or makes a temporary one if that is a folder.
+fn subject(path: &Path) -> Result<Subject> {
+    let is_temporary = path.is_dir();
+    let plain = if is_temporary {
+        tempfile::tempfile_in(path)
+            .with_context(|| format!("cannot make a file in {path:?}; name a file there instead"))?
+    } else {
+        // This refuses a pipe, whose plain opening would wait.
+        RegisteredFile::open(path)?;
+        File::open(path)?
+    };
+    let file = RegisteredFile::duplicate(&plain)?;
+    if is_temporary {
+        file.set_len((Mode::ALL.len() * TRIP_BYTES) as u64)?;
+    }
+    Ok(Subject { plain, file, is_temporary })
+}
+
+/// Looks at `path`. A round trip that fails is a finding, and no error.
+pub(super) fn examine(gpu: &Device, path: &Path) -> Result<Findings> {
+    let subject = subject(path)?;
+    let buffer = gpu.alloc::<u8>(subject.file.len()?.min(TRIP_BYTES as u64) as usize)?;
+    let unverified = Mode::ALL.map(|mode| trips::make(gpu, &subject, &buffer, mode));
+    // By now the engine knows what the driver refuses, and verifying has not yet filled the cache.
+    let mut transfers = Vec::new();
+    for &direction in subject.directions() {
+        transfers.push(route(direction, subject.file.explain(direction, &buffer, 0)?));
+    }
+    let round_trips = unverified.map(|trip| trip.verify(&subject)).into();
+
+    let alignment = statx(&subject.plain, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN)
+        .ok()
+        .filter(|found| found.stx_mask & StatxFlags::DIOALIGN.bits() != 0);
+    Ok(Findings {
+        device: gpu.to_string(),
+        free_device_bytes: gpu.free_bytes()?,
+        workers: hipfile::internals::engine(gpu).worker_count(),
+        pinned_limit: Config::default().pinned_limit,
+        open_files_limit: getrlimit(Resource::Nofile).current,
+        locked_memory_limit: getrlimit(Resource::Memlock).current,
+        path: path.display().to_string(),
+        file_system: mounts::describe(subject.plain.metadata()?.dev()).map(|(kind, _)| kind),
+        direct_alignment: alignment
+            .map(|found| (found.stx_dio_offset_align, found.stx_dio_mem_align)),
+        transfers,
+        round_trips,
+    })
+}
+
+impl fmt::Display for Findings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let limit =
+            |limit: Option<u64>| limit.map_or("unlimited".into(), |limit| limit.to_string());
+        writeln!(f, "using        {}, {} MiB free", self.device, self.free_device_bytes >> 20)?;
+        writeln!(
+            f,
+            "engine       {} workers, at most {} MiB pinned",
+            self.workers,
+            self.pinned_limit >> 20
+        )?;
+        writeln!(
+            f,
+            "limits       open files {}, locked bytes {}",
+            limit(self.open_files_limit),
+            limit(self.locked_memory_limit)
+        )?;
+        writeln!(
+            f,
+            "file system  {} at {}",
+            self.file_system.as_deref().unwrap_or("unknown"),
+            self.path
+        )?;
+        match self.direct_alignment {
+            Some((0, _)) => writeln!(f, "direct I/O   not supported"),
+            Some((offset, memory)) => {
+                writeln!(f, "direct I/O   offsets aligned to {offset}, memory to {memory}")
+            }
+            None => writeln!(f, "direct I/O   alignment not stated; a page is assumed"),
+        }?;
+        for Route { direction, backend, explanation, .. } in &self.transfers {
+            writeln!(f, "\na {direction} would go: {}", backend.as_deref().unwrap_or("nowhere"))?;
+            explanation.to_string().lines().try_for_each(|line| writeln!(f, "  {line}"))?;
+        }
+        self.round_trips.iter().try_for_each(|trip| write!(f, "\n{trip}"))
+    }
+}

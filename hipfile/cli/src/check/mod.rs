@@ -1,0 +1,93 @@
+//! Says what this machine and a path can do, and tries it. There is a report even if that fails.
+
+mod findings;
+mod runtimes;
+mod trips;
+
+use std::fmt;
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow};
+use hipfile::internals::core::config::Config;
+use hipfile::internals::core::engine::Engine;
+use hipfile::{Device, Reason};
+use serde::Serialize;
+
+use self::findings::Findings;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// A file, which is only read, or a folder, in which a temporary file is made
+    #[arg(default_value = ".")]
+    path: PathBuf,
+    /// Print the findings as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Why {
+    reason: String,
+    remedy: &'static str,
+}
+
+impl From<Reason> for Why {
+    fn from(reason: Reason) -> Self {
+        Self { reason: reason.to_string(), remedy: reason.remedy() }
+    }
+}
+
+impl fmt::Display for Why {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} (remedy: {})", self.reason, self.remedy)
+    }
+}
+
+#[derive(Serialize)]
+struct Report {
+    runtimes: Vec<runtimes::Found>,
+    path: String,
+    /// There are none if the device or the path cannot be opened.
+    #[serde(flatten)]
+    findings: Option<Findings>,
+    /// The bytes of each round trip, or zero if any has failed.
+    verified_bytes: usize,
+    /// The first failure.
+    error: Option<String>,
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.runtimes.iter().try_for_each(|found| found.fmt(f))?;
+        let Some(findings) = &self.findings else { return Ok(()) };
+        writeln!(f, "{findings}\nround trip   {} bytes verified", self.verified_bytes)
+    }
+}
+
+/// Opens the device with its counters on, whatever `HIPFILE_STATS_LEVEL` says.
+fn open_counting(index: usize) -> Result<Device> {
+    let gpu = crate::open(index)?;
+    let config = Config { runtime: Some(gpu.runtime()), index, stats: true, ..Config::from_env()? };
+    Ok(hipfile::internals::device(Engine::shared(&config)?))
+}
+
+pub(crate) fn run(index: usize, args: &Args) -> Result<()> {
+    let mut report = Report {
+        runtimes: runtimes::survey(),
+        path: args.path.display().to_string(),
+        findings: None,
+        verified_bytes: 0,
+        error: None,
+    };
+    match open_counting(index).and_then(|gpu| findings::examine(&gpu, &args.path)) {
+        Ok(findings) => {
+            let trips = &findings.round_trips;
+            report.verified_bytes = trips.iter().map(|trip| trip.verified_bytes).min().unwrap_or(0);
+            report.error = trips.iter().find_map(|trip| trip.error.clone());
+            report.findings = Some(findings);
+        }
+        Err(error) => report.error = Some(format!("{error:#}")),
+    }
+    crate::print(&report, args.json)?;
+    report.error.map_or(Ok(()), |error| Err(anyhow!(error)))
+}
