@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::CString;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
@@ -26,7 +27,10 @@ fn in_child(prepare: impl FnOnce(&Path, &mut Command)) -> Option<PathBuf> {
     let output = child.output().unwrap();
     let said = String::from_utf8_lossy(&output.stdout);
     assert!(output.status.success() && said.contains("1 passed"), "{output:?}");
-    said.lines().filter(|line| line.contains("skipped")).for_each(|line| eprintln!("{line}"));
+    for line in said.lines().filter(|line| line.contains("skipped")) {
+        // The harness hides what `eprintln` says.
+        let _ = writeln!(std::io::stderr(), "{line}");
+    }
     None
 }
 

@@ -28,7 +28,7 @@ static TURN: Mutex<()> = Mutex::new(());
 fn cold_file() -> Option<File> {
     // The harness hides what `eprintln` says.
     let skip = |reason| {
-        writeln!(std::io::stderr(), "skipped: {reason}").unwrap();
+        let _ = writeln!(std::io::stderr(), "skipped: {reason}");
         None
     };
     if !geteuid().is_root() {

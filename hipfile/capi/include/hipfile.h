@@ -295,6 +295,7 @@ extern "C" {
 struct hipFileError hipFileBatchIOSetUp(hipFileBatchHandle_t *batch_idp, unsigned int max_nr);
 
 // Starts all `nr` entries, or none. They are copied, and their buffers must outlive them.
+// The reads are merged into one request and the writes into another, so entries end in groups.
 struct hipFileError hipFileBatchIOSubmit(hipFileBatchHandle_t batch_idp,
                                            unsigned int nr,
                                            struct hipFileIOParams *iocbp,
@@ -382,6 +383,7 @@ struct hipFileError hipFileSetParameterString(hipFileStringConfigParameter_t par
 
 // Reads in order on a stream. The four pointers must stay valid until then. The size may shrink
 // meanwhile, but not grow. `*bytes_read_p` is 0 until it is set as `hipFileRead` would return.
+// On the null stream and the per-thread one, the call waits for the stream and for the transfer.
 struct hipFileError hipFileReadAsync(hipFileHandle_t fh,
                                        void *buffer_base,
                                        size_t *size_p,

@@ -129,6 +129,7 @@ int main(int argc, char **argv) {
 
     /* A call that waits for a stream that the test holds would hang. */
     alarm(300);
+    the_first_call_of_all_is_not_held_either();
     driver_and_parameters();
     registration();
     blocking();
@@ -146,9 +147,6 @@ int main(int argc, char **argv) {
     FAILS(hipFileBufDeregister(buffer), hipFileDriverClosing);
     OK(hipFileDriverOpen());
     CHECK(hipFileRead(in, buffer, 1, 0, 0) == -hipFileHandleNotRegistered && fcntl(in_fd, F_GETFD) != -1);
-    in = register_fd(in_fd), out = register_fd(out_fd);
-    /* Now nothing is registered or loaded, as at a program's first call. */
-    a_held_stream_does_not_hold_the_call();
     printf("OK  every call (%s)\n", runtime);
     return 0;
 }

@@ -82,3 +82,12 @@ static void a_held_stream_does_not_hold_the_call(void) {
     CHECK(pread(out_fd, found, 500001, 29) == 500001 && memcmp(found, data + 18, 500001) == 0);
     CHECK(holds(3000005, 17, 600001));
 }
+
+/* This call has to load the copy kernel. CUDA may wait for every stream to do that. */
+static void the_first_call_of_all_is_not_held_either(void) {
+    if (!gpu_is_hip)
+        return;
+    in = register_fd(in_fd), out = register_fd(out_fd);
+    a_held_stream_does_not_hold_the_call();
+    OK(hipFileDriverClose());
+}

@@ -128,7 +128,7 @@ fn obstacles_with_nodes(setup: &str, words: &str) -> Option<[String; 2]> {
     };
     if !in_namespace("true").is_ok_and(|output| output.status.success()) {
         // The harness hides what `eprintln` says.
-        writeln!(std::io::stderr(), "skipped: this needs user namespaces and setpriv").unwrap();
+        let _ = writeln!(std::io::stderr(), "skipped: this needs user namespaces and setpriv");
         return None;
     }
     let report = parse(&in_namespace("\"$0\" check --json").unwrap());
