@@ -11,6 +11,7 @@ mod install;
 mod kernels;
 mod outside;
 mod rocm;
+mod sim;
 mod stress;
 
 use std::path::Path;
@@ -30,6 +31,8 @@ enum Task {
     Abi,
     /// Install AMD's real HIP runtime, and check that we load it (needs micromamba, and no GPU)
     Rocm,
+    /// Run a command, or everything, on AMD's real runtime and a simulated GPU (needs micromamba)
+    Sim(sim::Args),
     /// Run the conformance suite and the benchmark on an AMD GPU
     Amd(rocm::Args),
     /// Bundle the benchmark and its peers for a machine with no Rust, or draw its results
@@ -60,6 +63,7 @@ fn main() -> Result<()> {
         Task::Kernels(args) => kernels::run(&shell, args),
         Task::Abi => abi::run(&shell),
         Task::Rocm => rocm::without_gpu(&shell),
+        Task::Sim(args) => sim::run(&shell, args),
         Task::Amd(args) => rocm::with_gpu(&shell, args),
         Task::Bench(args) => bench::run(&shell, args),
         Task::Soak(args) => stress::soak(&shell, args),

@@ -1,6 +1,6 @@
 //! Checks against things that we did not write: hipFile's clients, and real models.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use xshell::{Shell, cmd};
@@ -25,13 +25,33 @@ fn python(shell: &Shell, name: &str, packages: &[&str]) -> Result<PathBuf> {
     Ok(python)
 }
 
+/// Installs the C library under `prefix`, and builds our C programs against it there.
+pub(crate) fn build_c_programs(shell: &Shell, prefix: &Path) -> Result<Vec<PathBuf>> {
+    install::run(shell, install::Args { prefix: prefix.into() })?;
+    let flags = cmd!(shell, "pkg-config --cflags --libs hipfile")
+        .env("PKG_CONFIG_PATH", prefix.join("lib/pkgconfig"))
+        .read()?;
+    let flags: &Vec<_> = &flags.split_whitespace().collect();
+    let folder = shell.create_dir(prefix.join("bin"))?;
+    let build = |name: &str| {
+        let program = folder.join(name);
+        cmd!(
+            shell,
+            "cc -Wall -Wextra -Werror hipfile/capi/tests/{name}.c -o {program} {flags...} -ldl"
+        )
+        .run()?;
+        Ok(program)
+    };
+    ["roundtrip", "calls"].into_iter().map(build).collect()
+}
+
 /// Installs the C library, and runs our C programs and three Python bindings on it.
 pub(crate) fn clients(shell: &Shell) -> Result<()> {
     install::header(shell, true)?;
     shell.remove_path("target/clients")?;
     let (root, work) = (shell.current_dir(), shell.create_dir("target/clients")?);
     let (prefix, double) = (work.join("prefix"), shell.create_dir(work.join("double"))?);
-    install::run(shell, install::Args { prefix: prefix.clone() })?;
+    let programs = build_c_programs(shell, &prefix)?;
     cmd!(shell, "cargo build --release --package hipfile-hip-double --target-dir target").run()?;
     for name in ["libamdhip64.so.7", "libamdhip64.so"] {
         symlink(shell, root.join("target/release/libhipfile_hip_double.so"), &double.join(name))?;
@@ -40,17 +60,7 @@ pub(crate) fn clients(shell: &Shell) -> Result<()> {
         (prefix.join("lib"), std::env::join_paths([prefix.join("lib"), double.clone()])?);
     shell.set_var("HIPFILE_UNSUPPORTED_FILE_SYSTEMS", "true");
 
-    let flags = cmd!(shell, "pkg-config --cflags --libs hipfile")
-        .env("PKG_CONFIG_PATH", library.join("pkgconfig"))
-        .read()?;
-    let flags: &Vec<_> = &flags.split_whitespace().collect();
-    for name in ["roundtrip", "calls"] {
-        let program = work.join(name);
-        cmd!(
-            shell,
-            "cc -Wall -Wextra -Werror hipfile/capi/tests/{name}.c -o {program} {flags...} -ldl"
-        )
-        .run()?;
+    for program in programs {
         for path in [library.as_os_str(), &with_double] {
             cmd!(shell, "{program} {work}").env("LD_LIBRARY_PATH", path).quiet().run()?;
         }

@@ -31,6 +31,29 @@ pub(crate) fn without_gpu(shell: &Shell) -> Result<()> {
 pub(crate) struct Args {
     /// A folder on the disk to measure, with 9 GB free
     folder: PathBuf,
+    /// Run only a small part of the suite, and a benchmark too small to measure anything
+    #[arg(long)]
+    brief: bool,
+}
+
+/// How much of the conformance suite to run.
+#[derive(Clone, Copy)]
+pub(crate) enum Extent {
+    Whole,
+    /// The cases that load kernels, and those that copy by the driver and by the copy kernel.
+    Brief,
+}
+
+/// Runs the conformance suite on the HIP runtime's GPU.
+pub(crate) fn conformance(shell: &Shell, extent: Extent) -> Result<()> {
+    let filters: &[&str] = match extent {
+        Extent::Whole => &["hip::"],
+        Extent::Brief => &["hip::modules::", "hip::copies::", "hip::batches::"],
+    };
+    for filter in filters {
+        cmd!(shell, "cargo test --test conformance -- {filter}").run()?;
+    }
+    Ok(())
 }
 
 /// The first GPU's architecture. The kernel writes gfx90a as 90010, and gfx1100 as 110000.
@@ -49,7 +72,7 @@ fn architecture(shell: &Shell) -> Result<String> {
 }
 
 /// Runs the conformance suite and the benchmark on an AMD card.
-pub(crate) fn with_gpu(shell: &Shell, Args { folder }: Args) -> Result<()> {
+pub(crate) fn with_gpu(shell: &Shell, Args { folder, brief }: Args) -> Result<()> {
     let folder = std::path::absolute(folder)?;
     let architecture = architecture(shell)?;
     if !kernels::is_shipped_for(&architecture) {
@@ -57,6 +80,7 @@ pub(crate) fn with_gpu(shell: &Shell, Args { folder }: Args) -> Result<()> {
     }
     shell.set_var("HIPFILE_RUNTIME", "hip");
     cmd!(shell, "cargo run --release --bin hipfile -- check {folder}").run()?;
-    cmd!(shell, "cargo test --test conformance").run()?;
-    Ok(cmd!(shell, "cargo run --release --bin hipfile -- bench {folder}").run()?)
+    conformance(shell, if brief { Extent::Brief } else { Extent::Whole })?;
+    let size: &[&str] = if brief { &["--size=64MiB", "--rounds=1"] } else { &[] };
+    Ok(cmd!(shell, "cargo run --release --bin hipfile -- bench {size...} {folder}").run()?)
 }
