@@ -29,14 +29,28 @@ static int gpu_call(const char *hip, const char *cuda, size_t a, size_t b, size_
     return function(a, b, c, d);
 }
 
+/* Looks on the library path, and then under ROCM_PATH. */
+static void *gpu_open_hip(void) {
+    const char *root = getenv("ROCM_PATH");
+    char path[4096];
+    void *library = dlopen("libamdhip64.so.7", RTLD_NOW);
+    library = library ? library : dlopen("libamdhip64.so.6", RTLD_NOW);
+    if (library || !root)
+        return library;
+    snprintf(path, sizeof path, "%s/lib/libamdhip64.so", root);
+    return dlopen(path, RTLD_NOW);
+}
+
 /* Returns the runtime's name. */
 static const char *gpu_open(void) {
     size_t context = 0;
-    gpu_library = dlopen("libamdhip64.so.7", RTLD_NOW);
-    gpu_library = gpu_library ? gpu_library : dlopen("libamdhip64.so.6", RTLD_NOW);
+    gpu_library = gpu_open_hip();
     gpu_is_hip = gpu_library != NULL;
     gpu_library = gpu_library ? gpu_library : dlopen("libcuda.so.1", RTLD_NOW);
     if (!gpu_library || gpu_call("hipInit", "cuInit", 0, 0, 0, 0) != 0) {
+        /* A run that asks for a GPU must not pass without one. */
+        const char *wanted = getenv("HIPFILE_RUNTIME");
+        CHECK(!wanted || strcmp(wanted, "host") == 0);
         gpu_library = NULL;
         return "no GPU";
     }

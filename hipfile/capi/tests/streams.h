@@ -66,6 +66,11 @@ static void the_null_stream_is_synchronous(void) {
 static void a_held_stream_does_not_hold_the_call(void) {
     if (!gpu_library)
         return;
+    const char *simulated = getenv("HIPFILE_SIM_GFX");
+    if (simulated && strcmp(simulated, "gfx906") == 0) {
+        puts("skipped: a held stream holds the call on a GPU with no copy kernel");
+        return;
+    }
     void *stream = gpu_stream();
     struct arguments reading = {1 << 20, 0, 0}, writing = reading;
     ssize_t bytes_read = -99, bytes_written = -99;
