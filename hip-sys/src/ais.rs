@@ -69,14 +69,19 @@ struct Raw {
 }
 
 impl Raw {
-    /// The order matters. The ioctl's input and output share their memory, so a kernel that has no
-    /// such ioctl leaves input in both outputs, and `status` can then look like anything.
+    /// The ioctl's input and output share their memory. A kernel that has no such ioctl leaves input
+    /// in both outputs, so `status` counts only if it agrees with `errno`.
     fn decode(self) -> Result<usize, AisError> {
-        match self {
-            Self { result: Err(_), errno: libc::ENOTTY, .. } => Err(AisError::Unsupported),
-            Self { status, .. } if status != 0 => Err(AisError::Os(status.saturating_abs())),
-            Self { result: Err(failure), .. } => Err(AisError::Runtime(failure)),
-            Self { copied, .. } => Ok(copied as usize),
+        let Self { result, errno, copied, status } = self;
+        let has_status = errno != 0 && status == -errno;
+        match result {
+            Ok(()) if status == 0 => Ok(copied as usize),
+            Ok(()) => Err(AisError::Os(status.saturating_abs())),
+            Err(_) if errno == libc::ENOTTY => Err(AisError::Unsupported),
+            Err(_) if has_status => Err(AisError::Os(errno)),
+            // Kernels from before late 2025 answer an unknown ioctl with this.
+            Err(_) if errno == libc::EINVAL => Err(AisError::Unsupported),
+            Err(failure) => Err(AisError::Runtime(failure)),
         }
     }
 }
@@ -84,6 +89,10 @@ impl Raw {
 impl Ais {
     /// HIP's pair, which only `hipGetProcAddress` finds, and only from ROCm 7.2 on.
     pub fn through_hip(hip: &'static Hip) -> Option<Self> {
+        // Before version 7, the lookup itself may load a second runtime.
+        if hip.version().parts().0 < 7 {
+            return None;
+        }
         let find = |name: &CStr| {
             // With no device, the call fails and leaves this as it is.
             let mut address = null_mut();
@@ -106,14 +115,20 @@ impl Ais {
         })
     }
 
-    /// The pair of the HSA runtime, which HIP has loaded and started.
+    /// The pair of the HSA runtime, which HIP has loaded and started. Any other copy would not
+    /// have been started, so none is loaded.
     pub fn through_hsa(hip: &'static Hip) -> Option<Self> {
-        let functions = hsa::Functions::resolve(loader::open(&["libhsa-runtime64.so.1"]).ok()?);
+        let functions = hsa::Functions::resolve(loader::loaded("libhsa-runtime64.so")?);
         functions.missing().is_empty().then_some(Self { hip, calls: Calls::Hsa(functions) })
     }
 
-    /// Reads from an `O_DIRECT` descriptor into `range`, up to [`MAX_CALL`] bytes of it. Early
-    /// drivers want everything aligned to 4 KiB, and answer a read past the end with `EIO`.
+    /// Whether the kernel's driver says that no GPU can do these transfers.
+    pub fn is_denied_by_kernel(&self) -> bool {
+        crate::topology::denies_ais()
+    }
+
+    /// Reads from an `O_DIRECT` descriptor into `range`, up to [`MAX_CALL`] bytes of it, and up to
+    /// the end of its first mapping. Early drivers want everything aligned to 4 KiB, and answer a read past the end with `EIO`.
     ///
     /// # Errors
     /// See [`AisError`].
@@ -151,6 +166,15 @@ impl Ais {
         Ok(())
     }
 
+    /// The bytes from `address` to the end of its mapping. No call may go past that.
+    fn room_in_mapping(&self, address: usize) -> Result<usize, Failure> {
+        let mut start = null_mut();
+        let mut size = 0;
+        // SAFETY: the outputs are live, and the runtime checks the address.
+        unsafe { self.hip.hipMemGetAddressRange(&mut start, &mut size, address as _) }?;
+        Ok((start as usize + size).saturating_sub(address))
+    }
+
     fn transfer(
         &self,
         writing: bool,
@@ -163,7 +187,9 @@ impl Ais {
             return Ok(0);
         }
         self.start_thread().map_err(AisError::Runtime)?;
-        let (memory, size) = (range.address as *mut c_void, range.len.min(MAX_CALL) as u64);
+        let room = self.room_in_mapping(range.address).map_err(AisError::Runtime)?;
+        let memory = range.address as *mut c_void;
+        let size = range.len.min(room).min(MAX_CALL) as u64;
         let (mut copied, mut status) = (0, 0);
         // SAFETY: the handle is a union of plain data, the outputs are live, and whoever made the
         // range vouches for it. The address of errno is this thread's own.
@@ -211,6 +237,11 @@ fn outputs_are_decoded_in_the_order_that_sees_through_garbage() {
         assert_eq!(decode(Err(failure), libc::ENOTTY, garbage), Err(AisError::Unsupported));
     }
     assert_eq!(decode(Err(failure), libc::ENODEV, -libc::ENODEV), Err(AisError::Os(libc::ENODEV)));
+    for leftover in [0, 8192, -4096] {
+        assert_eq!(decode(Err(failure), libc::EINVAL, leftover), Err(AisError::Unsupported));
+        assert_eq!(decode(Err(failure), 0, leftover), Err(AisError::Runtime(failure)));
+    }
+    assert_eq!(decode(Err(failure), libc::EINVAL, -libc::EINVAL), Err(AisError::Os(libc::EINVAL)));
     assert_eq!(decode(Ok(()), 0, i32::MIN), Err(AisError::Os(i32::MAX)));
     assert_eq!(decode(Err(failure), 0, 0), Err(AisError::Runtime(failure)));
     assert_eq!(decode(Ok(()), libc::ENOTTY, 0), Ok(4096));

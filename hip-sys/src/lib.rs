@@ -12,5 +12,6 @@ pub mod cufile;
 pub mod hip;
 mod loader;
 mod rocm;
+mod topology;
 
 pub use loader::{Failure, LoadError};
