@@ -1,4 +1,7 @@
 //! Anonymous memory, zeroed and page-aligned, in huge pages where the kernel has them.
+//!
+//! A forked child does not inherit it. Otherwise a fork would make its pages copy-on-write. AMD's
+//! driver then stops the GPU's queues and copies the pages, while a disk's DMA lands in the old ones.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
@@ -27,7 +30,7 @@ impl Region {
         if len > isize::MAX as usize {
             return Err(refuse(&"no address space is that large"));
         }
-        let len = len.max(1).next_multiple_of(rustix::param::page_size());
+        let len = Self::size_for(len);
         let align = if len >= HUGE_PAGE { HUGE_PAGE } else { 1 };
         let mapped = len + align - 1;
         let access = ProtFlags::READ | ProtFlags::WRITE;
@@ -40,7 +43,16 @@ impl Region {
             // SAFETY: the range is ours, and this advice changes no content. Failure costs speed.
             let _ = unsafe { mm::madvise(address as *mut c_void, len, Advice::LinuxHugepage) };
         }
-        Ok(Self { mapping, mapped, address, len })
+        let region = Self { mapping, mapped, address, len };
+        // SAFETY: the range is ours, and this advice changes no content.
+        unsafe { mm::madvise(mapping as *mut c_void, mapped, Advice::LinuxDontFork) }
+            .map_err(|errno| refuse(&errno))?;
+        Ok(region)
+    }
+
+    /// The size of a region that is asked to hold `len` bytes.
+    pub(crate) fn size_for(len: usize) -> usize {
+        len.max(1).checked_next_multiple_of(rustix::param::page_size()).unwrap_or(usize::MAX)
     }
 
     /// The first byte's address.
@@ -84,6 +96,10 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
+        // In a forked child the addresses were left free, and may be another mapping's by now.
+        if super::process::forked() {
+            return;
+        }
         // SAFETY: the mapping is ours, and its users have ended.
         let _ = unsafe { mm::munmap(self.mapping as *mut c_void, self.mapped) };
     }
