@@ -41,6 +41,7 @@ fn submit(
             if empty {
                 return Ok(());
             }
+            let _queueing = engine.gpu().queueing();
             // Marked even on failure: some of it may have been queued.
             let queued = enqueue(driver, stream.raw());
             views.iter().for_each(|(view, kind)| view.mark(stream, *kind));
@@ -130,7 +131,7 @@ impl View<'_> {
         // Were the bytes pinned, a driver would read them after we had returned.
         let read_at_once = || {
             Ok::<_, Error>(
-                stream.is_none() || engine.gpu().driver().locate(from)? == Location::Pageable,
+                stream.is_none() || engine.gpu().driver().locate(from, 1)? == Location::Pageable,
             )
         };
         if bytes.is_empty() || (bytes.len() <= LARGE_PAGEABLE && read_at_once()?) {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use crate::engine::Engine;
 use crate::error::{self, Error, Result};
-use crate::gpu::{Gpu, Staging};
+use crate::gpu::{Gpu, Resource, Shape, Staging};
 use crate::order::ledger::Ledger;
 pub use crate::order::ledger::Use;
 use crate::order::marks::Marks;
@@ -64,6 +64,10 @@ impl Memory {
         if len == 0 {
             return Ok(Self::new(gpu, Backing::None, 0, 0, Place::Device));
         }
+        if let Some(Resource::DeviceMemory { address, .. }) = gpu.reuse(Shape::DeviceMemory { len })
+        {
+            return Ok(Self::new(gpu, Backing::Allocated, address, len, Place::Device));
+        }
         gpu.pace_allocation();
         let is_full =
             |result: &_| matches!(result, Err(Error::Driver { code: code::OUT_OF_MEMORY, .. }));
@@ -85,7 +89,14 @@ impl Memory {
     pub(crate) fn pinned(gpu: &Arc<Gpu>, len: usize, threads: usize) -> Result<Arc<Self>> {
         process::check()?;
         gpu.pace_allocation();
-        let staging = Staging::pinned(gpu, len, threads)?;
+        if gpu.hoards_host_memory() {
+            gpu.flush_reaper();
+        }
+        let staging = Staging::pinned(gpu, len, threads).or_else(|_| {
+            // What the user has dropped may not have been unpinned yet.
+            gpu.flush_reaper();
+            Staging::pinned(gpu, len, threads)
+        })?;
         let address = staging.address();
         Ok(Self::new(gpu, Backing::Pinned(staging), address, len, Place::Host))
     }
@@ -105,27 +116,29 @@ impl Memory {
     pub unsafe fn foreign(gpu: &Arc<Gpu>, address: usize, len: usize) -> Result<Arc<Self>> {
         process::check()?;
         let refuse = |reason: String| Err(error::invalid("device pointer", reason));
-        let place =
-            match (len > 0 && address != 0).then(|| gpu.driver().locate(address)).transpose()? {
-                None if len == 0 => Place::Device,
-                Some(Location::Device { index, .. }) if index != gpu.driver().identity().index => {
-                    return refuse(format!("{address:#x} is on device {index}"));
+        let place = match (len > 0 && address != 0)
+            .then(|| gpu.driver().locate(address, len))
+            .transpose()?
+        {
+            None if len == 0 => Place::Device,
+            Some(Location::Device { index, .. }) if index != gpu.driver().identity().index => {
+                return refuse(format!("{address:#x} is on device {index}"));
+            }
+            Some(Location::Device { end, .. }) if len > end - address => {
+                return refuse(format!(
+                    "its allocation ends after {} of the {len} bytes",
+                    end - address
+                ));
+            }
+            Some(Location::Device { managed, .. }) => {
+                if managed {
+                    Place::Managed
+                } else {
+                    Place::Device
                 }
-                Some(Location::Device { end, .. }) if len > end - address => {
-                    return refuse(format!(
-                        "its allocation ends after {} of the {len} bytes",
-                        end - address
-                    ));
-                }
-                Some(Location::Device { managed, .. }) => {
-                    if managed {
-                        Place::Managed
-                    } else {
-                        Place::Device
-                    }
-                }
-                _ => return refuse(format!("{address:#x} is not device memory")),
-            };
+            }
+            _ => return refuse(format!("{address:#x} is not device memory")),
+        };
         Ok(Self::new(gpu, Backing::None, address, len, place))
     }
 
@@ -139,6 +152,11 @@ impl Memory {
         if let Backing::Pinned(staging) = &self.backing { staging.view() } else { None }
     }
 
+    /// Whether someone else allocated it.
+    pub(crate) fn is_foreign(&self) -> bool {
+        matches!(self.backing, Backing::None)
+    }
+
     /// Where the bytes are.
     pub fn place(&self) -> Place {
         self.place
@@ -147,21 +165,17 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        let (backing, marks) =
-            (mem::replace(&mut self.backing, Backing::None), mem::take(&mut self.marks));
-        if matches!(backing, Backing::None) {
-            return;
-        }
-        let (gpu, address) = (Arc::clone(&self.gpu), self.address);
-        self.gpu.reap(move |driver| {
-            marks.drain(&gpu);
-            match backing {
-                // SAFETY: we allocated it. Requests own it while they run, and marked work has ended.
-                Backing::Allocated => _ = unsafe { driver.free(address) },
-                Backing::Pinned(staging) => drop(staging),
-                Backing::None => {}
+        let backing = mem::replace(&mut self.backing, Backing::None);
+        let pending = mem::take(&mut self.marks).into_condition();
+        let device_memory = Resource::DeviceMemory { address: self.address, len: self.len };
+        match (backing, pending) {
+            (Backing::Allocated, Some(has_ended)) => {
+                self.gpu.reap_after(Some(device_memory), has_ended);
             }
-        });
+            (Backing::Allocated, None) => self.gpu.reap(device_memory),
+            (Backing::Pinned(staging), Some(has_ended)) => staging.drop_after(has_ended),
+            (Backing::Pinned(_), None) | (Backing::None, _) => {}
+        }
     }
 }
 

@@ -74,7 +74,7 @@ reasons! {
     DirectDisabled: "the direct path is turned off",
         "unset HIPFILE_FORCE_COMPAT_MODE, or change the device's direct mode";
     NoKernelSupport: "the kernel's GPU driver has no direct storage path",
-        "install amdgpu-dkms 30.20.1 or later, on a kernel with CONFIG_PCI_P2PDMA";
+        "install amdgpu-dkms 30.20.1 or later, on a kernel with CONFIG_PCI_P2PDMA, outside a virtual machine";
     NotDeviceMemory: "the buffer is not plain device memory", "use a device buffer";
     NoDirectDescriptor: "the file cannot be opened with O_DIRECT",
         "keep it on a local disk, under ext4 or XFS";
@@ -92,7 +92,7 @@ reasons! {
         "nothing, or use CachePolicy::Bypass";
     Small: "the range is small enough to be better served by the page cache",
         "open the file with O_DIRECT, or use CachePolicy::Bypass";
-    Unproven: "no direct transfer could be tried on this file before a stream relied on one",
+    Unproven: "no direct transfer could be tried on this file and buffer before a stream relied on one",
         "make one blocking transfer first";
     Ordered: "cuFile copies on streams of its own, which a stream must not wait for",
         "use a blocking or background request";
@@ -102,6 +102,8 @@ reasons! {
     HostMemory: "the buffer is host memory, which needs no staging", "nothing";
     Strict: "falling back from the direct path is turned off",
         "unset HIPFILE_ALLOW_COMPAT_MODE, or change the device's direct mode";
+    BufferRefused: "the driver has refused direct transfers to this buffer's kind of memory",
+        "allocate it with hipMalloc, not from a pool or an expandable segment";
 }
 
 /// A set of [`Reason`]s.

@@ -7,10 +7,10 @@ use parking_lot::Mutex;
 
 use crate::engine::ordered::Lane;
 use crate::error::{Error, Result};
-use crate::gpu::Gpu;
+use crate::gpu::{Gpu, StreamHandle};
 use crate::order::faults::Faults;
 use crate::order::ledger::Ledger;
-use crate::order::marks::Timeline;
+use crate::order::timeline::Timeline;
 use crate::runtime::RawStream;
 use crate::util::process;
 
@@ -18,8 +18,7 @@ use crate::util::process;
 #[derive(Debug)]
 pub struct Stream {
     gpu: Arc<Gpu>,
-    raw: RawStream,
-    owned: bool,
+    pub(crate) handle: Arc<StreamHandle>,
     pub(crate) timeline: Arc<Timeline>,
     pub(crate) faults: Arc<Faults>,
     /// The unfinished file operations.
@@ -29,25 +28,21 @@ pub struct Stream {
 }
 
 impl Stream {
-    /// # Safety
-    /// The handle is this device's, and stays live until the result is dropped.
-    pub(crate) unsafe fn new(gpu: &Arc<Gpu>, raw: RawStream, owned: bool) -> Self {
-        let (faults, ledger, lane) = Default::default();
+    pub(crate) fn new(gpu: &Arc<Gpu>, handle: Arc<StreamHandle>) -> Self {
         Self {
             gpu: Arc::clone(gpu),
-            raw,
-            owned,
-            timeline: Timeline::new(gpu, raw),
-            faults,
-            ledger,
-            lane,
+            timeline: Timeline::new(gpu, &handle),
+            handle,
+            faults: Arc::default(),
+            ledger: Arc::default(),
+            lane: Mutex::default(),
         }
     }
 
     /// The runtime's handle.
     #[inline]
     pub fn raw(&self) -> RawStream {
-        self.raw
+        self.handle.raw
     }
 
     #[inline]
@@ -64,7 +59,7 @@ impl Stream {
 
     pub(crate) fn refuse_capture(&self) -> Result<()> {
         // SAFETY: the handle is live while `self` is.
-        if unsafe { self.gpu.driver().is_capturing(self.raw) }? {
+        if unsafe { self.gpu.driver().is_capturing(self.raw()) }? {
             Err(Error::Capturing)
         } else {
             Ok(())
@@ -79,7 +74,7 @@ impl Stream {
     /// Waits for the driver to finish the stream's work.
     pub(crate) fn drain(&self) -> Result<()> {
         // SAFETY: the handle is live while `self` is.
-        self.timeline.settle_by(|| unsafe { self.gpu.driver().synchronize_stream(self.raw) })
+        self.timeline.settle_by(|| unsafe { self.gpu.driver().synchronize_stream(self.raw()) })
     }
 
     /// Whether all of the stream's work has ended.
@@ -87,7 +82,7 @@ impl Stream {
         process::check()?;
         self.refuse_capture()?;
         // SAFETY: the handle is live while `self` is.
-        unsafe { self.gpu.driver().query_stream(self.raw) }
+        unsafe { self.gpu.driver().query_stream(self.raw()) }
     }
 
     /// Whether any file operation on it is unfinished.
@@ -103,18 +98,8 @@ impl Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        // With no mark on its timeline, a borrowed handle is not touched again.
-        let unused = !self.owned && Arc::strong_count(&self.timeline) == 1;
-        if unused || self.raw == RawStream::DEFAULT || process::check().is_err() {
-            return;
+        if self.raw() != RawStream::DEFAULT && process::check().is_ok() {
+            self.timeline.close(&self.handle);
         }
-        let (end, raw, owned) = (self.timeline.close(), self.raw, self.owned);
-        self.gpu.reap(move |driver| {
-            let _ = end.wait();
-            if owned {
-                // SAFETY: the stream is ours and idle, and its timeline no longer uses the handle.
-                let _ = unsafe { driver.destroy_stream(raw) };
-            }
-        });
     }
 }

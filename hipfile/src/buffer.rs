@@ -16,8 +16,8 @@ use crate::{Completion, Destination, Device, Pod, Result, Source, Stream};
 
 /// Elements in device memory.
 ///
-/// Dropping it never blocks: the memory is freed once the work on it has ended. The host never has
-/// a reference into it, so `&DeviceBuffer` is enough to fill it.
+/// Dropping it never blocks: the memory is reused or freed once the work on it has ended. The host
+/// never has a reference into it, so `&DeviceBuffer` is enough to fill it.
 ///
 /// ```
 /// let gpu = hipfile::Device::auto()?;

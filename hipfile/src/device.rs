@@ -74,8 +74,8 @@ impl Device {
         &self.engine.gpu().driver().identity().name
     }
 
-    /// The bytes of device memory that are free. A dropped buffer counts once its pending work has
-    /// ended and a background thread has freed it.
+    /// The bytes of device memory that are free. A dropped buffer counts once a background thread
+    /// has freed it, which it does when the device's streams are idle.
     ///
     /// # Errors
     /// The driver failed.
@@ -100,6 +100,10 @@ impl Device {
     /// # Errors
     /// Reports one failure that nobody has been told of: a stream's, or that of a background
     /// request whose completion was dropped. If there are more, later calls report them.
+    ///
+    /// Drivers end every graph capture on a device that is waited for as a whole. So this gives
+    /// [`Error::Capturing`] if a stream that we made or borrowed is under capture. It cannot see
+    /// other streams.
     pub fn synchronize(&self) -> Result<()> {
         self.engine.synchronize()
     }

@@ -80,7 +80,7 @@ pub use self::file::RegisteredFile;
 pub use self::module::{ByValue, Function, KernelArg, KernelArgs, Launch, Module};
 pub use self::operand::{Destination, Source};
 pub use self::pinned::{PinnedBuffer, PinnedSlice, PinnedSliceMut};
-pub use self::stream::Stream;
+pub use self::stream::{Stream, StreamBuilder};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]

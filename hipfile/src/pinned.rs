@@ -13,7 +13,8 @@ use hipfile_core::memory::{Memory, Use, View};
 use crate::operand::{self, operand};
 use crate::{Device, Pod, Result};
 
-/// Elements in host memory that a device and a disk can both reach with no staging.
+/// Elements in host memory that a device and a disk can both reach with no staging. A forked child
+/// does not inherit it.
 ///
 /// ```
 /// let gpu = hipfile::Device::auto()?;

@@ -4,9 +4,10 @@ use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 
+use hipfile_core::runtime::StreamKind;
 use hipfile_core::stream;
 
-use crate::{Device, Error, Event, Result};
+use crate::{Device, Error, Event, Priority, Result};
 
 /// A queue of work that runs in order: file transfers, copies and kernels alike.
 ///
@@ -41,12 +42,62 @@ impl Device {
     /// # Errors
     /// The driver failed.
     pub fn stream(&self) -> Result<Stream> {
-        Ok(Stream { inner: self.engine.create_stream()?, device: self.clone() })
+        self.stream_builder().create()
+    }
+
+    /// Starts on a stream with other than the default settings.
+    pub fn stream_builder(&self) -> StreamBuilder {
+        StreamBuilder { device: self.clone(), kind: StreamKind::default() }
     }
 
     /// The runtime's default (null) stream.
     pub fn default_stream(&self) -> Stream {
         Stream { inner: Arc::clone(self.engine.default_stream()), device: self.clone() }
+    }
+}
+
+/// Settings for a [`Stream`].
+///
+/// ```
+/// let gpu = hipfile::Device::auto()?;
+/// // As `hipStreamCreate` makes it.
+/// let stream = gpu.stream_builder().synchronize_with_default(true).create()?;
+/// let buffer = gpu.alloc::<u8>(2)?;
+/// buffer.fill_async(3, &gpu.default_stream())?;
+/// assert_eq!(buffer.to_vec_async(&stream)?.wait()?, [3, 3]);
+/// # Ok::<(), hipfile::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct StreamBuilder {
+    device: Device,
+    kind: StreamKind,
+}
+
+impl StreamBuilder {
+    /// Whether its work waits for the default stream's earlier work, and the default stream's for
+    /// its own. The default is false.
+    pub fn synchronize_with_default(mut self, synchronize: bool) -> Self {
+        self.kind.synchronizes_with_default = synchronize;
+        self
+    }
+
+    /// Which stream's kernels the GPU prefers. The priority of a file transfer is its file's or its
+    /// batch's. CUDA has nothing below `Normal`, and the host device has no priorities.
+    ///
+    /// `High` streams share hardware queues with the copies of blocking and background requests,
+    /// which may therefore wait while such a stream is held.
+    pub fn priority(mut self, priority: Priority) -> Self {
+        self.kind.priority = priority;
+        self
+    }
+
+    /// Creates the stream.
+    ///
+    /// # Errors
+    /// The driver failed.
+    pub fn create(self) -> Result<Stream> {
+        Ok(Stream { inner: self.device.engine.create_stream(self.kind)?, device: self.device })
     }
 }
 

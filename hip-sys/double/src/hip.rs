@@ -1,26 +1,31 @@
 //! The HIP runtime's calls.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
 use hip_sys::hip::{hipMemcpyKind, hipMemoryType, hipPointerAttribute_t};
 use hipfile_core::error::Error;
+use hipfile_core::request::Priority;
 use hipfile_core::runtime::host::{Host, Limits};
 use hipfile_core::runtime::{
     Driver, EventKind, HostFn, Location, RawCopy, RawEvent, RawFunction, RawModule, RawStream,
-    Shape, Way,
+    Shape, StreamKind, Way,
 };
 
-use crate::{TAG, copy_kernel, plays, require, storage};
+use crate::{TAG, caches, copy_kernel, mappings, plays, require, storage, streams};
 
 const INVALID_VALUE: u32 = 1;
 const NOT_READY: u32 = 600;
 
 /// A handle has its device's number, plus one, from this bit up.
-const DEVICE_SHIFT: u32 = 48;
+pub(crate) const DEVICE_SHIFT: u32 = 48;
 
 static DEVICES: [OnceLock<Host>; 4] = [const { OnceLock::new() }; 4];
+
+/// The priority of each stream, by its handle.
+static PRIORITIES: Mutex<BTreeMap<usize, c_int>> = Mutex::new(BTreeMap::new());
 
 thread_local! {
     static CURRENT: Cell<usize> = const { Cell::new(0) };
@@ -28,7 +33,7 @@ thread_local! {
     pub(crate) static INITIALISED: Cell<bool> = const { Cell::new(false) };
 }
 
-pub(crate) struct Code(u32);
+pub(crate) struct Code(pub(crate) u32);
 
 impl From<Error> for Code {
     fn from(error: Error) -> Self {
@@ -69,13 +74,34 @@ fn untag(address: usize) -> Result<usize, Code> {
     if address & TAG == 0 { Err(Code(INVALID_VALUE)) } else { Ok(address ^ TAG) }
 }
 
-/// The device that a device address is on, and the address past its allocation.
-pub(crate) fn allocation(address: usize) -> Option<(usize, usize)> {
-    let address = untag(address).ok()?;
-    DEVICES.iter().enumerate().find_map(|(index, device)| match device.get()?.locate(address) {
-        Ok(Location::Device { end, .. }) => Some((index, end | TAG)),
-        _ => None,
-    })
+/// The device that a device address is on, and the address past its allocation or mapping.
+pub(crate) fn allocation(tagged: usize) -> Option<(usize, usize)> {
+    let address = untag(tagged).ok()?;
+    let (index, end) = DEVICES.iter().enumerate().find_map(|(index, device)| {
+        match device.get()?.locate(address, 1) {
+            Ok(Location::Device { end, .. }) => Some((index, end | TAG)),
+            _ => None,
+        }
+    })?;
+    match mappings::is_reserved(tagged) {
+        true => mappings::mapping(tagged).map(|mapping| (index, mapping.end)),
+        false => Some((index, end)),
+    }
+}
+
+/// Queues work on a stream, under its lock.
+fn queue<T>(handle: usize, work: impl FnOnce(RawStream) -> T) -> T {
+    streams::with_stream_lock(wrap(key(handle)), || work(stream(handle)))
+}
+
+/// What a release does first: it waits for each stream while it holds that stream's lock.
+fn finish_streams() -> Result<(), Code> {
+    streams::check_mode()?;
+    for handle in streams::of_device(wrap(0)) {
+        // SAFETY: the host device checks the handle. It fails for one destroyed meanwhile.
+        let _ = queue(handle, |raw| unsafe { device().synchronize_stream(raw) });
+    }
+    Ok(())
 }
 
 fn ready(is_ready: bool) -> Result<(), Code> {
@@ -94,7 +120,9 @@ macro_rules! calls {
                 Ok(())
             };
             call().err().map_or(0, |Code(code)| {
-                LAST_ERROR.set(code);
+                if code != NOT_READY {
+                    LAST_ERROR.set(code);
+                }
                 code
             })
         }
@@ -118,22 +146,39 @@ calls! {
     fn hipDeviceGetPCIBusId(id: *mut c_char, len: c_int, _index: c_int) { libc::strncpy(id, c"0000:00:00.0".as_ptr(), len as usize) }
     fn hipDeviceGetAttribute(value: *mut c_int, _attribute: c_uint, _index: c_int) { *value = 0 }
     fn hipDeviceGetStreamPriorityRange(least: *mut c_int, greatest: *mut c_int) { (*least, *greatest) = (1, -1) }
-    fn hipDeviceSynchronize() { device().synchronize()? }
-    fn hipThreadExchangeStreamCaptureMode(mode: *mut c_uint) { *mode = 0 }
+    fn hipDeviceSynchronize() {
+        streams::invalidate(|_| true)?;
+        device().synchronize()?
+    }
+    fn hipThreadExchangeStreamCaptureMode(mode: *mut c_uint) { *mode = streams::CAPTURE_MODE.replace(*mode) }
     fn hipGetProcAddress(name: *const c_char, function: *mut usize, _version: c_int, _flags: u64, _status: *mut c_uint) {
         *function = storage::find(CStr::from_ptr(name)).filter(|_| !plays("no-hip-ais")).ok_or(Code(INVALID_VALUE))?
     }
 
     fn hipMemGetInfo(free: *mut usize, total: *mut usize) { (*free, *total) = device().memory_info()? }
-    fn hipMalloc(address: *mut usize, len: usize) { *address = device().alloc(len)? | TAG }
-    fn hipFree(address: usize) { if address != 0 { device().free(untag(address)?)? } }
+    fn hipMalloc(address: *mut usize, len: usize) {
+        streams::check_mode()?;
+        *address = device().alloc(len)? | TAG
+    }
+    fn hipFree(address: usize) {
+        if address != 0 {
+            finish_streams()?;
+            device().free(untag(address)?)?
+        }
+    }
     fn hipHostMalloc(address: *mut *mut c_void, len: usize, _flags: c_uint) { libc::posix_memalign(address, 4096, len) }
     fn hipHostFree(address: *mut c_void) { libc::free(address) }
-    fn hipHostRegister(address: usize, len: usize, _flags: c_uint) { device().pin(address, len)? }
-    fn hipHostUnregister(address: usize) { device().unpin(address)? }
+    fn hipHostRegister(address: usize, len: usize, _flags: c_uint) {
+        streams::check_mode()?;
+        device().pin(address, len)?
+    }
+    fn hipHostUnregister(address: usize) {
+        finish_streams()?;
+        device().unpin(address)?
+    }
     fn hipHostGetDevicePointer(view: *mut usize, address: usize, _flags: c_uint) { *view = address | TAG }
     fn hipPointerGetAttributes(attributes: *mut hipPointerAttribute_t, address: usize) {
-        let is_pinned = || DEVICES.iter().flat_map(OnceLock::get).any(|device| matches!(device.locate(address), Ok(Location::Pinned)));
+        let is_pinned = || DEVICES.iter().flat_map(OnceLock::get).any(|device| matches!(device.locate(address, 1), Ok(Location::Pinned)));
         let (type_, device) = match allocation(address) {
             _ if address == 0 => return Err(Code(INVALID_VALUE)),
             Some((index, _)) => (hipMemoryType::hipMemoryTypeDevice, index as c_int),
@@ -145,6 +190,28 @@ calls! {
     fn hipMemGetAddressRange(start: *mut usize, size: *mut usize, address: usize) {
         (*start, *size) = (address, allocation(address).ok_or(Code(500))?.1 - address)
     }
+    fn hipPointerGetAttribute(id: *mut u32, attribute: c_uint, address: usize) {
+        require(attribute == 7, "only a buffer's number is asked for");
+        let (index, _) = allocation(address).ok_or(Code(INVALID_VALUE))?;
+        let on = DEVICES[index].get().ok_or(Code(INVALID_VALUE))?;
+        *id = (on.allocation_id(untag(address)?)? as usize * DEVICES.len() + index) as u32
+    }
+
+    fn hipMemAddressReserve(address: *mut usize, len: usize) {
+        *address = device().alloc(len)? | TAG;
+        mappings::reserve(*address, len)
+    }
+    fn hipMemCreate(handle: *mut usize) { *handle = 1 }
+    fn hipMemMap(address: usize, len: usize) { mappings::map(address, len) }
+    fn hipMemSetAccess(address: usize) { mappings::mapping(address).ok_or(Code(INVALID_VALUE))? }
+    fn hipMemGetAccess(access: *mut u64, _location: usize, address: usize) {
+        *access = mappings::mapping(address).map(|_| 3).ok_or(Code(INVALID_VALUE))?
+    }
+    fn hipMallocAsync(address: *mut usize, len: usize) {
+        hipMemAddressReserve(address, len);
+        mappings::map(*address, len)
+    }
+
     fn hipMemcpyAsync(to: usize, from: usize, len: usize, kind: hipMemcpyKind, on: usize) {
         let way = match (to & TAG != 0, from & TAG != 0, kind) {
             (true, false, hipMemcpyKind::hipMemcpyHostToDevice | hipMemcpyKind::hipMemcpyDefault) => Way::ToDevice,
@@ -152,7 +219,7 @@ calls! {
             (true, true, hipMemcpyKind::hipMemcpyDeviceToDevice | hipMemcpyKind::hipMemcpyDefault) => Way::OnDevice,
             _ => return Err(Code(21)),
         };
-        device().copy(stream(on), RawCopy { way, to: to & !TAG, from: from & !TAG, len })?
+        queue(on, |on| device().copy(on, RawCopy { way, to: to & !TAG, from: from & !TAG, len }))?
     }
     fn hipMemcpy(to: usize, from: usize, len: usize, kind: hipMemcpyKind) {
         match hipMemcpyAsync(to, from, len, kind, 0) {
@@ -160,27 +227,60 @@ calls! {
             code => return Err(Code(code)),
         }
     }
-    fn hipMemsetAsync(address: usize, byte: c_int, len: usize, on: usize) { device().fill(stream(on), untag(address)?, [byte as u8; 4], len)? }
+    fn hipMemsetAsync(address: usize, byte: c_int, len: usize, on: usize) {
+        let address = untag(address)?;
+        queue(on, |on| device().fill(on, address, [byte as u8; 4], len))?
+    }
     fn hipMemsetD32Async(address: usize, word: c_int, count: usize, on: usize) {
         require(address.is_multiple_of(4), "a 32-bit fill is aligned");
-        device().fill(stream(on), untag(address)?, word.to_ne_bytes(), 4 * count)?
+        let address = untag(address)?;
+        queue(on, |on| device().fill(on, address, word.to_ne_bytes(), 4 * count))?
     }
 
-    fn hipStreamCreateWithPriority(created: *mut usize, _flags: c_uint, priority: c_int) { *created = wrap(device().create_stream(priority < 0)?.0) }
-    fn hipStreamDestroy(handle: usize) { device().destroy_stream(stream(handle))? }
+    fn hipStreamCreateWithPriority(created: *mut usize, flags: c_uint, priority: c_int) {
+        let kind = StreamKind { priority: Priority::Normal, synchronizes_with_default: flags == 0 };
+        *created = wrap(device().create_stream(kind)?.0);
+        streams::add_stream(*created);
+        PRIORITIES.lock().unwrap().insert(*created, priority)
+    }
+    fn hipStreamGetPriority(handle: usize, priority: *mut c_int) { *priority = PRIORITIES.lock().unwrap()[&handle] }
+    fn hipStreamDestroy(handle: usize) {
+        streams::remove_stream(handle);
+        PRIORITIES.lock().unwrap().remove(&handle);
+        device().destroy_stream(stream(handle))?
+    }
     fn hipStreamGetDevice(handle: usize, index: *mut c_int) { *index = (handle >> DEVICE_SHIFT).checked_sub(1).unwrap_or(CURRENT.get()) as c_int }
-    fn hipStreamSynchronize(handle: usize) { device().synchronize_stream(stream(handle))? }
-    fn hipStreamQuery(handle: usize) { ready(device().query_stream(stream(handle))?)? }
-    fn hipStreamBeginCapture(handle: usize, _mode: c_uint) { device().set_capturing(stream(handle), true)? }
-    fn hipStreamEndCapture(handle: usize, _graph: *mut usize) { device().set_capturing(stream(handle), false)? }
+    fn hipStreamSynchronize(handle: usize) {
+        streams::check_stream(handle).and_then(|()| streams::check_mode())?;
+        device().synchronize_stream(stream(handle))?
+    }
+    fn hipStreamQuery(handle: usize) {
+        streams::check_stream(handle).and_then(|()| streams::check_mode())?;
+        ready(device().query_stream(stream(handle))?)?
+    }
+    fn hipStreamBeginCapture(handle: usize, _mode: c_uint) {
+        device().set_capturing(stream(handle), true)?;
+        streams::begin_capture(handle)
+    }
+    fn hipStreamEndCapture(handle: usize, _graph: *mut usize) {
+        device().set_capturing(stream(handle), false)?;
+        streams::end_capture(handle)?
+    }
     fn hipStreamIsCapturing(handle: usize, status: *mut c_uint) { *status = device().is_capturing(stream(handle))?.into() }
-    fn hipStreamWaitEvent(handle: usize, awaited: usize, _flags: c_uint) { device().wait_event(stream(handle), event(awaited))? }
+    fn hipStreamWaitEvent(handle: usize, awaited: usize, _flags: c_uint) {
+        streams::with_event_lock(awaited, || ());
+        queue(handle, |on| device().wait_event(on, event(awaited)))?
+    }
     fn hipStreamWaitValue64(handle: usize, word: usize, value: u64, flags: c_uint, mask: u64) {
         require((flags, mask) == (0, u64::MAX), "a wait compares the whole word, for at least a value");
-        device().wait_word(stream(handle), untag(if plays("no-wait-value") { 0 } else { word })?, value)?
+        let word = untag(if plays("no-wait-value") { 0 } else { word })?;
+        queue(handle, |on| device().wait_word(on, word, value))?
     }
-    fn hipStreamWriteValue64(handle: usize, word: usize, value: u64, _flags: c_uint) { device().write_word(stream(handle), untag(word)?, value)? }
-    fn hipLaunchHostFunc(handle: usize, function: HostFn, data: *mut c_void) { device().call_host(stream(handle), function, data)? }
+    fn hipStreamWriteValue64(handle: usize, word: usize, value: u64, _flags: c_uint) {
+        let word = untag(word)?;
+        queue(handle, |on| device().write_word(on, word, value))?
+    }
+    fn hipLaunchHostFunc(handle: usize, function: HostFn, data: *mut c_void) { queue(handle, |on| device().call_host(on, function, data))? }
 
     fn hipEventCreateWithFlags(created: *mut usize, flags: c_uint) {
         if flags & 0x1fff_fff8 != 0 || (flags >> 29).count_ones() > 1 {
@@ -188,10 +288,25 @@ calls! {
         }
         *created = wrap(device().create_event(EventKind::default())?.0)
     }
-    fn hipEventDestroy(handle: usize) { device().destroy_event(event(handle))? }
-    fn hipEventRecord(handle: usize, on: usize) { device().record_event(event(handle), stream(on))? }
-    fn hipEventQuery(handle: usize) { ready(device().query_event(event(handle))?)? }
-    fn hipEventSynchronize(handle: usize) { device().synchronize_event(event(handle))? }
+    fn hipEventDestroy(handle: usize) {
+        streams::remove_event(handle);
+        device().destroy_event(event(handle))?
+    }
+    fn hipEventRecord(handle: usize, on: usize) {
+        streams::with_event_lock(handle, || streams::note_record(handle, on));
+        if plays("caches") {
+            device().call_host(stream(on), caches::acquire, std::ptr::null_mut())?;
+        }
+        queue(on, |on| device().record_event(event(handle), on))?
+    }
+    fn hipEventQuery(handle: usize) {
+        streams::check_event(handle)?;
+        ready(streams::with_event_lock(handle, || device().query_event(event(handle)))?)?
+    }
+    fn hipEventSynchronize(handle: usize) {
+        streams::check_event(handle).and_then(|()| streams::check_mode())?;
+        streams::with_event_lock(handle, || device().synchronize_event(event(handle)))?
+    }
     fn hipEventElapsedTime(ms: *mut f32, start: usize, end: usize) { *ms = device().elapsed_ms(event(start), event(end))? }
 
     fn hipModuleLoadData(module: *mut usize, image: *const u8) {
@@ -218,7 +333,11 @@ calls! {
     fn hipModuleLaunchKernel(function: usize, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, shared_bytes: u32, on: usize, parameters: usize, extra: *const [usize; 5]) {
         let (0, Some(&[1, arguments, 2, size, 3])) = (parameters, extra.as_ref()) else { return Err(Code(INVALID_VALUE)) };
         let arguments = std::slice::from_raw_parts(arguments as *const u8, *(size as *const usize));
-        device().launch(stream(on), RawFunction(function), Shape { grid: [gx, gy, gz], block: [bx, by, bz], shared_bytes }, arguments)?
+        let shape = Shape { grid: [gx, gy, gz], block: [bx, by, bz], shared_bytes };
+        if plays("caches") {
+            device().call_host(stream(on), caches::note_launch, std::ptr::null_mut())?;
+        }
+        queue(on, |on| device().launch(on, RawFunction(function), shape, arguments))?
     }
 }
 

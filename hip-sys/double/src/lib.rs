@@ -5,12 +5,18 @@
 //! the CPU touches them. A call that would crash a real runtime, or that an early driver would
 //! refuse, ends the process with a message.
 //!
+//! It plays HIP 7, of which no registry has a build. A free holds each busy stream's lock, errors
+//! stay until they are read, and calls end graph captures where HIP's do.
+//!
 //! `HIP_DOUBLE` is a list of words, separated by commas:
 //!
 //! | Word | Effect |
 //! |---|---|
 //! | `no-hip-ais` | `hipGetProcAddress` does not find the storage calls |
 //! | `stock-kernel` | They fail with `ENOTTY`, and leave garbage in their outputs |
+//! | `old-kernel` | The same with `EINVAL`, as kernels from before late 2025 answer |
+//! | `ais-takes-mappings` | They take mapped and pool memory too, one mapping to a call |
+//! | `caches` | Kernels that could read stale cache lines are counted |
 //! | `midway` | Each moves half of its bytes, and the next call is refused |
 //! | `no-wait-value` | Stream memory operations are refused |
 //! | `unknown-gpu` | No bundle has code for the GPU |
@@ -20,9 +26,12 @@
 //! [`hip_double_fail`] scripts more failures while a test runs.
 #![allow(unsafe_code, missing_docs, non_snake_case, clippy::missing_safety_doc)]
 
+mod caches;
 mod copy_kernel;
 mod hip;
+mod mappings;
 mod storage;
+mod streams;
 
 pub use self::storage::hip_double_fail;
 

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use hip_sys::cufile::{CUfileDescr_t, CUfileError_t};
 
 use crate::hip::{INITIALISED, allocation};
-use crate::{TAG, plays, require};
+use crate::{TAG, caches, mappings, plays, require};
 
 /// Calls to let through, calls to fail after those, and how.
 static SCRIPT: Mutex<(u32, u32, c_int)> = Mutex::new((0, 0, 0));
@@ -57,13 +57,16 @@ fn transfer(
     );
     require(
         allocation(address).is_some_and(|(_, end)| address + size <= end),
-        "a transfer lies in one device allocation",
+        "a transfer lies in one device allocation or mapping",
     );
     // SAFETY: the call only reads the descriptor's flags.
     require(
         unsafe { libc::fcntl(fd, libc::F_GETFL) } & libc::O_DIRECT != 0,
         "the descriptor has O_DIRECT",
     );
+    if mappings::is_reserved(address) && !plays("ais-takes-mappings") {
+        return Err(libc::EINVAL);
+    }
     scripted()?;
     if plays("midway") {
         size = size / 2 / 4096 * 4096;
@@ -81,6 +84,9 @@ fn transfer(
             libc::pread(fd, memory, size, offset)
         }
     };
+    if !writing {
+        caches::note_direct_read();
+    }
     match usize::try_from(moved) {
         Err(_) => Err(errno()),
         Ok(moved) if moved < size && !writing => Err(libc::EIO),
@@ -102,10 +108,10 @@ unsafe extern "C" fn ais<const WRITING: bool, const FAILURE: u32>(
     // SAFETY: the caller passes two live outputs.
     let (copied, status) = unsafe { (&mut *copied, &mut *status) };
     require((*copied, *status, errno()) == (0, 0, 0), "the outputs and errno are zeroed first");
-    if plays("stock-kernel") {
+    if plays("stock-kernel") || plays("old-kernel") {
         // The ioctl's input: a buffer's handle, and the low half of an offset in it.
         (*copied, *status) = (0x1_0000_0007, (offset & 0xffff_ffff) as i32);
-        set_errno(libc::ENOTTY);
+        set_errno(if plays("old-kernel") { libc::EINVAL } else { libc::ENOTTY });
         return FAILURE;
     }
     match transfer(WRITING, handle as c_int, address, size, offset) {

@@ -14,6 +14,7 @@ use rustix::io::{Errno, retry_on_intr};
 use super::spare::Spares;
 use super::{Disk, Kernel};
 use crate::engine::direct::cufile::Registration;
+use crate::engine::direct::verdicts::Verdict;
 use crate::error::{self, Direction, Error, Result};
 use crate::order::ledger::{EVERYTHING, Ledger, Use};
 use crate::util::process;
@@ -42,9 +43,8 @@ pub struct File {
     pub(crate) is_block_device: bool,
     /// The file system's device, and the inode's number on it.
     pub(crate) inode: (u64, u64),
-    /// What each engine, by its serial, has learnt of direct transfers: true if one has worked,
-    /// and false if one was refused.
-    pub(crate) verdicts: Mutex<Vec<(u64, bool)>>,
+    /// What each engine, by its serial, has learnt of direct transfers.
+    pub(crate) verdicts: Mutex<Vec<(u64, Verdict)>>,
     /// Its cuFile handle, or `None` if cuFile has refused it.
     pub(crate) cufile: OnceLock<Option<Registration>>,
     buffered: OwnedFd,

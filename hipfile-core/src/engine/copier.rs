@@ -16,7 +16,7 @@ use crate::gpu::{Gpu, Staging};
 use crate::plan::Extent;
 use crate::request::Request;
 use crate::runtime::table::{Row, Table};
-use crate::runtime::{RawCopy, RawFunction, RawStream, Runtime, Shape, Way};
+use crate::runtime::{RawCopy, RawFunction, RawStream, Shape, Way};
 use crate::util::{process, thread};
 
 /// From this size on, a driver copy is as fast as the kernel, and leaves the GPU's cores alone.
@@ -97,11 +97,10 @@ pub(super) fn shape_for(rows: &[Row]) -> Shape {
     Shape { grid: [count, depth, 1], block: [THREADS, 1, 1], shared_bytes: 0 }
 }
 
-/// The device's copy kernel, if it has one that works. AMD's is machine code for many kinds of
-/// card that it has never run on, so it must pass a test first.
+/// The device's copy kernel, if it has one that works.
 fn load(gpu: &Arc<Gpu>) -> Option<RawFunction> {
     let kernel = gpu.driver().copy_kernel()?;
-    let is_trusted = gpu.driver().identity().runtime != Runtime::Hip;
+    let is_trusted = !gpu.driver().identity().quirks.copy_kernel_needs_test;
     (is_trusted || kernel_test::passes(gpu, kernel)).then_some(kernel)
 }
 

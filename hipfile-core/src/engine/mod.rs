@@ -31,11 +31,11 @@ pub use self::submit::{Handle, MAX_BACKGROUND};
 pub use self::transfer::Hook;
 use crate::config::Config;
 use crate::error::{self, Result};
-use crate::gpu::Gpu;
+use crate::gpu::{Gpu, StreamHandle, Tenure};
 use crate::memory::{Memory, View};
 use crate::order::faults::Faults;
 use crate::order::ledger::Ledger;
-use crate::runtime::{self, Driver, RawStream};
+use crate::runtime::{self, Driver, RawStream, StreamKind};
 use crate::stats::{Counters, Stats};
 use crate::stream::Stream;
 use crate::util::process;
@@ -101,6 +101,9 @@ impl Engine {
         let gpu = Gpu::new(driver);
         let (budget, threads) = (Budget::new(config.pinned_limit), config.worker_count());
         let workers = scheduler::Scheduler::new("disk", threads);
+        // SAFETY: the default stream is always live.
+        let default_stream =
+            unsafe { StreamHandle::wrap(&gpu, RawStream::DEFAULT, Tenure::Borrowed) };
         Arc::new(Self {
             slots: staged::Slots::new(&gpu, &budget, threads),
             pump: staged::Pump::default(),
@@ -109,8 +112,7 @@ impl Engine {
             ordered: ordered::Ordered::new(&config),
             direct: direct::Direct::new(threads),
             counters: Counters::new(config.stats),
-            // SAFETY: the default stream is always live.
-            default_stream: Arc::new(unsafe { Stream::new(&gpu, RawStream::DEFAULT, false) }),
+            default_stream: Arc::new(Stream::new(&gpu, default_stream)),
             streams: Mutex::default(),
             ledger: Arc::default(),
             background_count: AtomicUsize::new(0),
@@ -169,12 +171,12 @@ impl Engine {
     }
 
     /// Creates a stream.
-    #[allow(unsafe_code)]
-    pub fn create_stream(&self) -> Result<Arc<Stream>> {
+    pub fn create_stream(&self, kind: StreamKind) -> Result<Arc<Stream>> {
         process::check()?;
-        let raw = self.gpu.driver().create_stream(false)?;
-        // SAFETY: the stream is new, and the result destroys it.
-        Ok(self.adopt(raw, || unsafe { Stream::new(&self.gpu, raw, true) }))
+        let handle = StreamHandle::create(&self.gpu, kind)?;
+        // A stream that was borrowed per call may have had this handle before it was destroyed.
+        self.streams.lock().remove(&handle.raw);
+        Ok(self.adopt(handle.raw, || Stream::new(&self.gpu, handle)))
     }
 
     /// Wraps another library's stream.
@@ -183,6 +185,22 @@ impl Engine {
     /// The handle is a stream of this runtime, and stays live until the result is dropped.
     #[allow(unsafe_code)]
     pub unsafe fn borrow_stream(&self, raw: RawStream) -> Result<Arc<Stream>> {
+        // SAFETY: that is the promise that this tenure stands for.
+        unsafe { self.wrap_stream(raw, Tenure::Borrowed) }
+    }
+
+    /// Wraps a stream that its owner may destroy between our calls, as C callers do.
+    ///
+    /// # Safety
+    /// The handle is a stream of this runtime, and is live during each call that is given the result.
+    #[allow(unsafe_code)]
+    pub unsafe fn borrow_stream_per_call(&self, raw: RawStream) -> Result<Arc<Stream>> {
+        // SAFETY: that is the promise that this tenure stands for.
+        unsafe { self.wrap_stream(raw, Tenure::PerCall) }
+    }
+
+    #[allow(unsafe_code)]
+    unsafe fn wrap_stream(&self, raw: RawStream, tenure: Tenure) -> Result<Arc<Stream>> {
         process::check()?;
         match raw.0 {
             // The second is the default stream's explicit name.
@@ -194,7 +212,8 @@ impl Engine {
             // SAFETY: the caller vouches for the handle.
             _ if unsafe { self.gpu.driver().owns_stream(raw) }? => {
                 // SAFETY: as above, and it is on this device.
-                Ok(self.adopt(raw, || unsafe { Stream::new(&self.gpu, raw, false) }))
+                let wrap = || unsafe { StreamHandle::wrap(&self.gpu, raw, tenure) };
+                Ok(self.adopt(raw, || Stream::new(&self.gpu, wrap())))
             }
             _ => Err(error::Error::DeviceMismatch("stream and the device given")),
         }
@@ -226,7 +245,15 @@ impl Engine {
     /// been told of, and leaves any others for later calls.
     pub fn synchronize(&self) -> Result<()> {
         process::check()?;
-        self.gpu.driver().synchronize()?;
+        // Waiting for the device would end a capture. We can only see those of streams that we know.
+        let mut known: Vec<_> = self.streams.lock().values().filter_map(Weak::upgrade).collect();
+        known.push(Arc::clone(&self.default_stream));
+        for stream in known {
+            if stream.handle.is_capturing()? {
+                return Err(error::Error::Capturing);
+            }
+        }
+        self.gpu.synchronize()?;
         self.ordered.poke();
         self.ledger.wait_all();
         let mut failing = self.failing.lock();

@@ -1,5 +1,7 @@
 //! Gathers the facts for scoring, and deals a request's ranges out to the backends.
+#![allow(unsafe_code)]
 
+use std::collections::HashMap;
 use std::fmt;
 use std::ops::Range;
 
@@ -60,6 +62,8 @@ impl Routes {
         for pairing in pairings.iter_mut().flatten() {
             pairing.obstacles = pairing.obstacles.with(Reason::Late, late);
         }
+        // What rules out the direct path for each buffer, once that has mattered.
+        let mut buffers = HashMap::new();
         let mut routes = Self::default();
         routes.spans[Backend::Staged as usize].reserve(request.entries.len());
         for (index, entry) in request.entries.iter().enumerate() {
@@ -102,11 +106,24 @@ impl Routes {
                 let mut direct = score::score(Backend::Direct, &facts(*pairing));
                 // A stream that waits for a direct transfer has nothing to fall back on.
                 if ordered && direct.value.is_some() {
-                    pairing.obstacles = engine.prove_direct(&access.file);
+                    pairing.obstacles = engine.prove_file(&access.file);
                     direct = score::score(Backend::Direct, &facts(*pairing));
                 }
+                let mut pairing = *pairing;
+                if direct.value.is_some() {
+                    let ask = || match ordered && entry.is_foreign {
+                        // SAFETY: the direct backend takes whole blocks of the request's buffer.
+                        true => unsafe {
+                            let block = address + direct.takes.start;
+                            engine.prove_buffer(&access.file, entry.address, block)
+                        },
+                        false => engine.buffer_obstacles(entry.address),
+                    };
+                    pairing.obstacles = *buffers.entry(entry.memory).or_insert_with(ask);
+                    direct = score::score(Backend::Direct, &facts(pairing));
+                }
                 routes.reasons = routes.reasons.and(direct.reasons);
-                if score::score(Backend::Staged, &facts(*pairing)).value.is_none() {
+                if score::score(Backend::Staged, &facts(pairing)).value.is_none() {
                     routes
                         .refused
                         .extend(direct.reasons.iter().next().map(|reason| (index, reason)));
@@ -255,6 +272,9 @@ impl Engine {
             let score = score::score(backend, &facts);
             let bytes = routes.spans[backend as usize].iter().map(|span| span.len).sum();
             let (value, reasons) = match backend {
+                Backend::Staged if !routes.refused.is_empty() => {
+                    (None, score.reasons.with(Reason::Strict, true))
+                }
                 Backend::Direct => {
                     (score.value.filter(|_| bytes > 0), score.reasons.and(routes.reasons))
                 }

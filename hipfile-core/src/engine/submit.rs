@@ -10,7 +10,7 @@ use super::{Engine, staged, unstaged};
 use crate::error::{Error, Result};
 use crate::order::completion::{Completion, Outcome};
 use crate::order::ledger::{Footprint, hull};
-use crate::order::marks::Fence;
+use crate::order::timeline::Fence;
 use crate::plan::{Cut, Plan, Span};
 use crate::request::{Request, Store};
 use crate::score::Backend;

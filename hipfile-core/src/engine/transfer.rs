@@ -15,6 +15,7 @@ use super::Engine;
 use super::ordered::late::Late;
 use super::tally::Tally;
 use crate::error::{Direction, Error, Result};
+use crate::gpu::{Activity, Busy};
 use crate::memory::Memory;
 use crate::order::completion::{Completion, Outcome};
 use crate::order::faults::{Faults, Upstream};
@@ -32,6 +33,8 @@ pub(super) struct Turn {
     /// Each file's length. A read's copies inside it are queued as certain.
     pub(super) lengths: Vec<Result<u64>>,
     pub(super) late: Option<Late>,
+    /// The stream has our work on it, even if its handle is one that we may not ask about.
+    pub(super) _busy: Busy<Arc<Activity>>,
 }
 
 #[derive(Default)]

@@ -7,6 +7,7 @@ use super::piece::{self, Host};
 use super::scheduler::{Job, Offer, Scheduler};
 use super::transfer::{Countdown, Transfer};
 use super::{Engine, direct};
+use crate::error::Direction;
 use crate::plan::{Extent, Plan};
 use crate::score::Backend;
 
@@ -41,6 +42,21 @@ pub(super) fn start(transfer: &Arc<Transfer>, backend: Backend, plan: Plan) {
     transfer.engine().scheduler(backend).submit(Arc::new(job), transfer.request.priority);
 }
 
+impl Unstaged {
+    fn end(&self) {
+        if self.backend != Backend::Direct || self.transfer.direction() != Direction::Read {
+            return self.transfer.end_part();
+        }
+        let transfer = Arc::clone(&self.transfer);
+        self.transfer.engine().pump.acquire(move |acquired| {
+            if let Err(cause) = acquired {
+                transfer.void(&cause);
+            }
+            transfer.end_part();
+        });
+    }
+}
+
 impl Job for Unstaged {
     fn offer(self: Arc<Self>, _worker: usize) -> Offer {
         if self.pieces.next().is_none() {
@@ -50,7 +66,7 @@ impl Job for Unstaged {
         Offer::Piece(Box::new(move || {
             run_piece(&self.transfer, self.backend, self.plan.piece(index));
             if self.pieces.finish(1) {
-                self.transfer.end_part();
+                self.end();
             }
         }))
     }

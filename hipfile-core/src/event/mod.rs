@@ -12,7 +12,7 @@ pub use self::shared::HANDLE_BYTES;
 use self::shared::{Exporter, Importer};
 use crate::engine::Engine;
 use crate::error::{self, Error, Result};
-use crate::gpu::OwnedEvent;
+use crate::gpu::EventHandle;
 use crate::order::faults::Watch;
 use crate::runtime::{EventKind, RawEvent};
 use crate::stream::Stream;
@@ -20,8 +20,8 @@ use crate::util::process;
 
 #[derive(Debug)]
 enum Origin {
-    Own { event: OwnedEvent, timed: bool, exporter: Option<Exporter> },
-    Borrowed(RawEvent),
+    Own { event: EventHandle, timed: bool, exporter: Option<Exporter> },
+    Borrowed(EventHandle),
     Imported(Importer),
 }
 
@@ -42,8 +42,10 @@ impl Event {
     /// Creates an event.
     pub fn new(engine: &Arc<Engine>, kind: EventKind, interprocess: bool) -> Result<Self> {
         process::check()?;
-        let (event, exporter) =
-            (OwnedEvent::new(engine.gpu(), kind)?, interprocess.then(Exporter::new).transpose()?);
+        let (event, exporter) = (
+            EventHandle::create(engine.gpu(), kind)?,
+            interprocess.then(Exporter::new).transpose()?,
+        );
         Ok(Self::with(engine, Origin::Own { event, timed: kind.timed, exporter }))
     }
 
@@ -55,7 +57,9 @@ impl Event {
         if raw.0 == 0 {
             return Err(error::invalid("event", "the handle is null"));
         }
-        Ok(Self::with(engine, Origin::Borrowed(raw)))
+        // SAFETY: the caller keeps the event.
+        let event = unsafe { EventHandle::borrow(engine.gpu(), raw) };
+        Ok(Self::with(engine, Origin::Borrowed(event)))
     }
 
     /// Opens another process's event.
@@ -78,13 +82,12 @@ impl Event {
 
     /// The runtime's handle. An imported event has none.
     pub fn raw(&self) -> Option<RawEvent> {
-        self.native().ok()
+        self.native().ok().map(|event| event.raw)
     }
 
-    fn native(&self) -> Result<RawEvent, &Importer> {
+    fn native(&self) -> Result<&EventHandle, &Importer> {
         match &self.origin {
-            Origin::Own { event, .. } => Ok(event.raw),
-            Origin::Borrowed(raw) => Ok(*raw),
+            Origin::Own { event, .. } | Origin::Borrowed(event) => Ok(event),
             Origin::Imported(importer) => Err(importer),
         }
     }
@@ -92,15 +95,16 @@ impl Event {
     /// Makes the event stand for the stream's work so far.
     pub fn record(&self, stream: &Stream) -> Result<()> {
         stream.check_device(self.engine.gpu(), "event and stream")?;
-        let raw = self.raw().ok_or_else(|| {
+        let event = self.native().map_err(|_| {
             error::invalid("event", "only the process that exported it can record it")
         })?;
+        let _queueing = stream.gpu().queueing();
         let mut recorded = self.recorded.lock();
         if let Origin::Own { exporter: Some(exporter), .. } = &self.origin {
             exporter.record(stream)?;
         }
         // SAFETY: both handles are live, and of one device.
-        unsafe { stream.gpu().driver().record_event(raw, stream.raw()) }?;
+        unsafe { event.record(&stream.handle) }?;
         *recorded = Some(stream.faults.export());
         Ok(())
     }
@@ -108,8 +112,9 @@ impl Event {
     /// Holds `stream` until the latest record.
     pub fn hold(&self, stream: &Stream) -> Result<()> {
         stream.check_device(self.engine.gpu(), "event and stream")?;
+        let _queueing = stream.gpu().queueing();
         let raw = match self.native() {
-            Ok(raw) => raw,
+            Ok(event) => event.raw,
             Err(importer) => return importer.hold(&self.engine, stream),
         };
         let recorded = self.recorded.lock();
@@ -122,19 +127,13 @@ impl Event {
     /// Whether the latest record, if any, has been reached.
     pub fn query(&self) -> Result<bool> {
         process::check()?;
-        // SAFETY: the handle is live.
-        self.native().map_or_else(Importer::query, |raw| unsafe {
-            self.engine.gpu().driver().query_event(raw)
-        })
+        self.native().map_or_else(Importer::query, EventHandle::is_reached)
     }
 
     /// Waits for the latest record, if any.
     pub fn synchronize(&self) -> Result<()> {
         process::check()?;
-        // SAFETY: the handle is live.
-        self.native().map_or_else(Importer::wait, |raw| unsafe {
-            self.engine.gpu().driver().synchronize_event(raw)
-        })
+        self.native().map_or_else(Importer::wait, EventHandle::wait)
     }
 
     fn timed(&self) -> Result<RawEvent> {
@@ -145,8 +144,7 @@ impl Event {
             Origin::Own { .. } if self.recorded.lock().is_none() => {
                 Err(Error::NoTiming("has never been recorded"))
             }
-            Origin::Own { event, .. } => Ok(event.raw),
-            Origin::Borrowed(raw) => Ok(*raw),
+            Origin::Own { event, .. } | Origin::Borrowed(event) => Ok(event.raw),
         }
     }
 

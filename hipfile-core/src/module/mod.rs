@@ -8,7 +8,7 @@ use std::mem;
 use std::sync::Arc;
 
 use crate::error::{self, Error, Result};
-use crate::gpu::Gpu;
+use crate::gpu::{Gpu, Resource};
 use crate::memory::{Use, View};
 use crate::order::marks::Marks;
 use crate::runtime::{RawFunction, RawModule, Shape};
@@ -64,18 +64,11 @@ impl Module {
 
 impl Drop for Module {
     fn drop(&mut self) {
-        let (gpu, raw, marks, image) = (
-            Arc::clone(&self.gpu),
-            self.raw,
-            mem::take(&mut self.marks),
-            mem::take(&mut self.image),
-        );
-        self.gpu.reap(move |driver| {
-            marks.drain(&gpu);
-            // SAFETY: we loaded it, no function of it is left, and its launches have ended.
-            let _ = unsafe { driver.unload_module(raw) };
-            drop(image);
-        });
+        let module = Resource::Module { raw: self.raw, image: mem::take(&mut self.image) };
+        match mem::take(&mut self.marks).into_condition() {
+            Some(has_ended) => self.gpu.reap_after(Some(module), has_ended),
+            None => self.gpu.reap(module),
+        }
     }
 }
 
@@ -120,6 +113,7 @@ impl Function {
                 ),
             ));
         }
+        let _queueing = stream.gpu().queueing();
         // SAFETY: the handles are live, the marks keep the rest, and the caller vouches for the
         // kernel.
         unsafe { stream.gpu().driver().launch(stream.raw(), self.raw, shape, arguments) }?;

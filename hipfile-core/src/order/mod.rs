@@ -5,6 +5,7 @@ pub mod completion;
 pub(crate) mod faults;
 pub(crate) mod ledger;
 pub(crate) mod marks;
+pub(crate) mod timeline;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 

@@ -103,6 +103,8 @@ pub(crate) struct Entry {
     /// A plain range is one row.
     rows: Rows,
     pub(crate) place: Place,
+    /// Another library allocated its buffer.
+    pub(crate) is_foreign: bool,
     pub(crate) exact: bool,
     /// It failed validation, and moves nothing.
     rejected: bool,
@@ -223,7 +225,19 @@ impl Request {
         });
         let (address, len, place) = (view.address(), view.size(), view.memory().place());
         let rows = Rows { len, pitch: len as u64 };
-        Entry { store, memory, offset, address, len, rows, place, exact: false, rejected: false }
+        let is_foreign = view.memory().is_foreign();
+        Entry {
+            store,
+            memory,
+            offset,
+            address,
+            len,
+            rows,
+            place,
+            is_foreign,
+            exact: false,
+            rejected: false,
+        }
     }
 
     /// Adds an entry and returns its index. One that is invalid fails alone, when the request runs.

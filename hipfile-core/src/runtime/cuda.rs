@@ -1,6 +1,7 @@
 //! A CUDA device, through its primary context, which other libraries share.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -10,9 +11,12 @@ use hip_sys::cuda::{
     self as sys, CUevent_flags_enum as EventFlag, CUpointer_attribute_enum as Attribute,
 };
 
+use parking_lot::Mutex;
+
 use super::types::*;
 use super::{Driver, Refusal, Runtime, check_index, code, device_name, unless};
 use crate::error::{self, Error, Result};
+use crate::request::Priority;
 
 #[derive(Debug)]
 struct Cuda {
@@ -42,7 +46,8 @@ pub(super) fn open(index: usize) -> Result<Arc<dyn Driver>, Refusal> {
         api.cuDevicePrimaryCtxRetain(&mut context, device)
     };
     start().map_err(|failure| convert(api, failure))?;
-    let identity = Identity { runtime: Runtime::Cuda, index, name: device_name(&name) };
+    let quirks = Quirks { releases_wait_for_streams: true, ..Quirks::default() };
+    let identity = Identity { runtime: Runtime::Cuda, index, name: device_name(&name), quirks };
     Ok(Arc::new(Cuda { api, context: context as usize, identity }))
 }
 
@@ -71,11 +76,11 @@ fn locate(api: &sys::Functions, address: usize) -> Result<Location> {
 }
 
 /// See [`super::survey`].
-pub(super) fn survey() -> Option<impl Fn(usize) -> Result<(Location, usize)> + Send + Sync> {
+pub(super) fn survey() -> Option<impl Fn(usize, usize) -> Result<(Location, usize)> + Send + Sync> {
     let api = sys::load().ok()?;
     // SAFETY: zero is the only valid argument.
     unsafe { api.cuInit(0) }.ok()?;
-    Some(move |address| {
+    Some(move |address, _len| {
         let mut current = 0;
         // SAFETY: the output is a live integer. With no context, it stays 0.
         let _ = unsafe { api.cuCtxGetDevice(&mut current) };
@@ -88,6 +93,13 @@ impl Cuda {
     #[inline]
     fn enter(&self, call: impl FnOnce(&sys::Functions) -> Result<(), Failure>) -> Result<()> {
         let (api, ours, mut theirs) = (self.api, self.context as sys::CUcontext, null_mut());
+        let call = |api: &sys::Functions| {
+            let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+            // SAFETY: the mode is a live local, which holds the thread's own after the first call.
+            let mut exchange = || unsafe { api.cuThreadExchangeStreamCaptureMode(&mut mode) };
+            exchange()?;
+            call(api).and(exchange())
+        };
         // SAFETY: the output is live, our context is never released, and the other was current.
         let result = unsafe {
             match api.cuCtxGetCurrent(&mut theirs) {
@@ -110,6 +122,15 @@ macro_rules! call {
     };
 }
 
+impl Cuda {
+    /// The stream that memory is freed on. Like the context, it lasts as long as the process.
+    fn freeing_stream(&self) -> Option<RawStream> {
+        static STREAMS: Mutex<BTreeMap<usize, Option<RawStream>>> = Mutex::new(BTreeMap::new());
+        let kind = StreamKind { priority: Priority::High, ..StreamKind::default() };
+        *STREAMS.lock().entry(self.context).or_insert_with(|| self.create_stream(kind).ok())
+    }
+}
+
 impl Driver for Cuda {
     fn identity(&self) -> &Identity {
         &self.identity
@@ -118,8 +139,6 @@ impl Driver for Cuda {
     fn adopt_thread(&self) {
         // SAFETY: our context is never released. On failure, each call sets it instead.
         let _ = unsafe { self.api.cuCtxSetCurrent(self.context as _) };
-        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        let _ = call!(self.cuThreadExchangeStreamCaptureMode(&mut mode));
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -144,7 +163,15 @@ impl Driver for Cuda {
     }
 
     unsafe fn free(&self, address: usize) -> Result<()> {
-        call!(self.cuMemFree_v2(address as u64))
+        // `cuMemFree` waits for running kernels, and other threads' launches wait with it. That
+        // could happen whenever a stream that we cannot see is busy. A free on a stream does not.
+        match self.freeing_stream() {
+            Some(stream) if call!(self.cuMemFreeAsync(address as u64, stream.0 as _)).is_ok() => {
+                // The memory is given back when the stream is next waited for.
+                call!(self.cuStreamSynchronize(stream.0 as _))
+            }
+            _ => call!(self.cuMemFree_v2(address as u64)),
+        }
     }
 
     unsafe fn pin(&self, address: usize, len: usize) -> Result<usize> {
@@ -160,17 +187,27 @@ impl Driver for Cuda {
         call!(self.cuMemHostUnregister(address as _))
     }
 
-    fn locate(&self, address: usize) -> Result<Location> {
+    fn locate(&self, address: usize, _len: usize) -> Result<Location> {
+        // CUDA gives the whole reserved range of an allocation that has several mappings.
         locate(self.api, address)
     }
 
-    fn create_stream(&self, high_priority: bool) -> Result<RawStream> {
-        let (mut least, mut greatest, mut stream) = (0, 0, null_mut());
-        if high_priority {
-            call!(self.cuCtxGetStreamPriorityRange(&mut least, &mut greatest))?;
-        }
-        let flags = sys::CUstream_flags_enum::CU_STREAM_NON_BLOCKING.0;
-        call!(self.cuStreamCreateWithPriority(&mut stream, flags, greatest))?;
+    fn allocation_id(&self, address: usize) -> Result<u64> {
+        let mut wanted = Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID;
+        let mut id = 0u64;
+        let mut output = (&raw mut id).cast();
+        call!(self.cuPointerGetAttributes(1, &mut wanted, &mut output, address as u64)).map(|()| id)
+    }
+
+    fn create_stream(&self, kind: StreamKind) -> Result<RawStream> {
+        let mut range = PriorityRange::default();
+        call!(self.cuCtxGetStreamPriorityRange(&mut range.least, &mut range.greatest))?;
+        let flags = match kind.synchronizes_with_default {
+            true => sys::CUstream_flags_enum::CU_STREAM_DEFAULT,
+            false => sys::CUstream_flags_enum::CU_STREAM_NON_BLOCKING,
+        };
+        let mut stream = null_mut();
+        call!(self.cuStreamCreateWithPriority(&mut stream, flags.0, range.number(kind.priority)))?;
         Ok(RawStream(stream as usize))
     }
 

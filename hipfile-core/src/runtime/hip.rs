@@ -19,10 +19,20 @@ struct Hip {
     identity: Identity,
 }
 
+const QUIRKS: Quirks = Quirks {
+    releases_wait_for_streams: true,
+    event_waits_block_queries: true,
+    event_queries_end_captures: true,
+    copy_kernel_needs_test: true,
+};
+
 fn convert(api: &sys::Hip, Failure { call, code }: Failure) -> Error {
-    // HIP keeps a thread's last error, where the caller's own checks would find ours.
-    // SAFETY: the call has no arguments.
-    let _ = unsafe { api.hipGetLastError() };
+    // HIP keeps a thread's last error, where the caller's own checks would find ours. "Not ready"
+    // is not kept, so clearing then would erase an error of the caller's.
+    if code != code::NOT_READY {
+        // SAFETY: the call has no arguments.
+        let _ = unsafe { api.hipGetLastError() };
+    }
     error::driver(Runtime::Hip, call, code, api.error_name(code))
 }
 
@@ -39,21 +49,26 @@ pub(super) fn open(index: usize) -> Result<Arc<dyn Driver>, Refusal> {
     // SAFETY: the buffer is longer than the length given.
     unsafe { api.hipDeviceGetName(name.as_mut_ptr().cast(), 255, ordinal) }
         .map_err(|failure| convert(api, failure))?;
-    let identity = Identity { runtime: Runtime::Hip, index, name: device_name(&name) };
+    let identity =
+        Identity { runtime: Runtime::Hip, index, name: device_name(&name), quirks: QUIRKS };
     Ok(Arc::new(Hip { api, ordinal, identity }))
 }
 
 /// See [`super::survey`].
-pub(super) fn survey() -> Option<impl Fn(usize) -> Result<(Location, usize)> + Send + Sync> {
+pub(super) fn survey() -> Option<impl Fn(usize, usize) -> Result<(Location, usize)> + Send + Sync> {
     let api = sys::Hip::load().ok()?;
     open(0).ok()?;
-    Some(move |address| {
+    Some(move |address, len| {
         let mut ordinal = 0;
         // SAFETY: the output is a live integer.
         unsafe { api.hipGetDevice(&mut ordinal) }.map_err(|failure| convert(api, failure))?;
-        let identity =
-            Identity { runtime: Runtime::Hip, index: ordinal as usize, name: String::new() };
-        Ok((Hip { api, ordinal, identity }.locate(address)?, ordinal as usize))
+        let identity = Identity {
+            runtime: Runtime::Hip,
+            index: ordinal as usize,
+            name: String::new(),
+            quirks: QUIRKS,
+        };
+        Ok((Hip { api, ordinal, identity }.locate(address, len)?, ordinal as usize))
     })
 }
 
@@ -62,6 +77,13 @@ impl Hip {
     #[inline]
     fn enter(&self, call: impl FnOnce(&sys::Hip) -> Result<(), Failure>) -> Result<()> {
         let (api, mut previous) = (self.api, 0);
+        let call = |api: &sys::Hip| {
+            let mut mode = sys::hipStreamCaptureMode::hipStreamCaptureModeRelaxed;
+            // SAFETY: the mode is a live local, which holds the thread's own after the first call.
+            let mut exchange = || unsafe { api.hipThreadExchangeStreamCaptureMode(&mut mode) };
+            exchange()?;
+            call(api).and(exchange())
+        };
         // SAFETY: the output is live, and the runtime checks device numbers.
         let switched = || unsafe {
             api.hipGetDevice(&mut previous)?;
@@ -83,6 +105,39 @@ macro_rules! call {
     };
 }
 
+impl Hip {
+    /// What the runtime knows of the one mapping that `address` is in.
+    fn mapping(&self, address: usize) -> Result<Location> {
+        // SAFETY: the struct holds only integers and pointers.
+        let mut found: sys::hipPointerAttribute_t = unsafe { std::mem::zeroed() };
+        call!(self.hipPointerGetAttributes(&mut found, address as _))?;
+        match found.type_ {
+            hipMemoryType::hipMemoryTypeUnregistered => Ok(Location::Pageable),
+            hipMemoryType::hipMemoryTypeHost => Ok(Location::Pinned),
+            kind => {
+                let (mut start, mut size) = (null_mut(), 0);
+                call!(self.hipMemGetAddressRange(&mut start, &mut size, address as _))?;
+                Ok(Location::Device {
+                    index: found.device as usize,
+                    end: start as usize + size,
+                    managed: found.isManaged != 0 || kind != hipMemoryType::hipMemoryTypeDevice,
+                })
+            }
+        }
+    }
+
+    /// Whether `address` was mapped with `hipMemMap`, and device `index` may use it. Only such
+    /// mappings continue each other. Two plain allocations that are neighbours do not.
+    fn is_virtual(&self, address: usize, index: usize) -> bool {
+        let location = sys::hipMemLocation {
+            type_: sys::hipMemLocationType::hipMemLocationTypeDevice,
+            id: index as i32,
+        };
+        let mut access = 0;
+        call!(self.hipMemGetAccess(&mut access, &location, address as _)).is_ok() && access != 0
+    }
+}
+
 impl Driver for Hip {
     fn identity(&self) -> &Identity {
         &self.identity
@@ -91,8 +146,6 @@ impl Driver for Hip {
     fn adopt_thread(&self) {
         // SAFETY: the runtime checks device numbers. On failure, each call sets it instead.
         let _ = unsafe { self.api.hipSetDevice(self.ordinal) };
-        let mut mode = sys::hipStreamCaptureMode::hipStreamCaptureModeRelaxed;
-        let _ = call!(self.hipThreadExchangeStreamCaptureMode(&mut mode));
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -136,31 +189,38 @@ impl Driver for Hip {
         call!(self.hipHostUnregister(address as _))
     }
 
-    fn locate(&self, address: usize) -> Result<Location> {
-        // SAFETY: the struct holds only integers and pointers.
-        let mut found: sys::hipPointerAttribute_t = unsafe { std::mem::zeroed() };
-        call!(self.hipPointerGetAttributes(&mut found, address as _))?;
-        match found.type_ {
-            hipMemoryType::hipMemoryTypeUnregistered => Ok(Location::Pageable),
-            hipMemoryType::hipMemoryTypeHost => Ok(Location::Pinned),
-            kind => {
-                let (mut start, mut size) = (null_mut(), 0);
-                call!(self.hipMemGetAddressRange(&mut start, &mut size, address as _))?;
-                Ok(Location::Device {
-                    index: found.device as usize,
-                    end: start as usize + size,
-                    managed: found.isManaged != 0 || kind != hipMemoryType::hipMemoryTypeDevice,
-                })
-            }
+    fn locate(&self, address: usize, len: usize) -> Result<Location> {
+        let first = self.mapping(address)?;
+        let Location::Device { index, mut end, managed: false } = first else { return Ok(first) };
+        // PyTorch's expandable segments are many mappings side by side, and HIP gives one at a time.
+        let mut last = address;
+        while end - address < len
+            && let Location::Device { index: next_index, end: next_end, managed: false } =
+                self.mapping(end)?
+            && next_index == index
+            && next_end > end
+            && self.is_virtual(last, index)
+            && self.is_virtual(end, index)
+        {
+            last = end;
+            end = next_end;
         }
+        Ok(Location::Device { index, end, managed: false })
     }
 
-    fn create_stream(&self, high_priority: bool) -> Result<RawStream> {
-        let (mut range, mut stream) = ((0, 0), null_mut());
-        if high_priority {
-            call!(self.hipDeviceGetStreamPriorityRange(&mut range.0, &mut range.1))?;
-        }
-        call!(self.hipStreamCreateWithPriority(&mut stream, sys::hipStreamNonBlocking, range.1))
+    fn allocation_id(&self, address: usize) -> Result<u64> {
+        // The runtime writes 32 bits or 64, by its version.
+        let mut id = 0u64;
+        let wanted = sys::hipPointer_attribute::HIP_POINTER_ATTRIBUTE_BUFFER_ID;
+        call!(self.hipPointerGetAttribute((&raw mut id).cast(), wanted, address as _)).map(|()| id)
+    }
+
+    fn create_stream(&self, kind: StreamKind) -> Result<RawStream> {
+        let mut range = PriorityRange::default();
+        call!(self.hipDeviceGetStreamPriorityRange(&mut range.least, &mut range.greatest))?;
+        let flags = if kind.synchronizes_with_default { 0 } else { sys::hipStreamNonBlocking };
+        let mut stream = null_mut();
+        call!(self.hipStreamCreateWithPriority(&mut stream, flags, range.number(kind.priority)))
             .map(|()| RawStream(stream as usize))
     }
 

@@ -1,7 +1,8 @@
 //! What a device can do: one trait over HIP, CUDA and the host-memory device.
 //!
 //! The drivers are thin. They validate nothing, own nothing, and leave the calling thread's
-//! current device as they found it.
+//! current device as they found it. Each call is made in the relaxed capture mode, in which it does
+//! not end another thread's graph capture.
 #![allow(unsafe_code)]
 
 mod cuda;
@@ -59,10 +60,9 @@ impl fmt::Display for Runtime {
 pub trait Driver: fmt::Debug + Send + Sync {
     /// Which device this is.
     fn identity(&self) -> &Identity;
-    /// Makes the calling thread, one of our own, cheap to call from and harmless to the graph
-    /// captures of other threads.
+    /// Makes the calling thread, one of our own, cheap to call from.
     fn adopt_thread(&self) {}
-    /// Waits for every stream.
+    /// Waits for every stream. This alone ends graph captures in any mode.
     fn synchronize(&self) -> Result<()>;
 
     /// Runs `work`, which calls another of the vendor's libraries, with this device current.
@@ -75,17 +75,20 @@ pub trait Driver: fmt::Debug + Send + Sync {
     fn memory_info(&self) -> Result<(usize, usize)>;
     /// Allocates `len > 0` bytes of device memory.
     fn alloc(&self, len: usize) -> Result<usize>;
-    /// Frees an allocation. This may wait for every stream.
+    /// Frees an allocation that no work uses. This may wait for every stream.
     unsafe fn free(&self, address: usize) -> Result<()>;
     /// Pins host memory, and returns the address at which the device sees it.
     unsafe fn pin(&self, address: usize, len: usize) -> Result<usize>;
     /// Undoes [`pin`](Self::pin). This may wait for every stream.
     unsafe fn unpin(&self, address: usize) -> Result<()>;
-    /// What the runtime knows of an address.
-    fn locate(&self, address: usize) -> Result<Location>;
+    /// What the runtime knows of an address. An allocation that is made of several mappings is
+    /// followed for `len` bytes.
+    fn locate(&self, address: usize, len: usize) -> Result<Location>;
+    /// A number that tells the allocation at `address` from every other, earlier ones included.
+    fn allocation_id(&self, address: usize) -> Result<u64>;
 
-    /// Creates a stream that does not synchronise with the default one.
-    fn create_stream(&self, high_priority: bool) -> Result<RawStream>;
+    /// Creates a stream.
+    fn create_stream(&self, kind: StreamKind) -> Result<RawStream>;
     /// Destroys an idle stream.
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()>;
     /// Whether another library's stream is on this device.
@@ -200,8 +203,8 @@ pub fn open(config: &Config) -> Result<Arc<dyn Driver>> {
     Err(Error::NoGpu { tried: tried.join("; ") })
 }
 
-/// Says where an address is, and which device is the calling thread's current one.
-pub type Survey = Box<dyn Fn(usize) -> Result<(Location, usize)> + Send + Sync>;
+/// Says where an address is, as [`Driver::locate`] does with a length, and which device is the calling thread's current one.
+pub type Survey = Box<dyn Fn(usize, usize) -> Result<(Location, usize)> + Send + Sync>;
 
 /// The runtime that has a GPU, and a way to ask it about addresses that opens none of its devices.
 pub fn survey(only: Option<Runtime>) -> Option<(Runtime, Survey)> {

@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 
 use super::Runtime;
+use crate::request::Priority;
 
 /// Which device a driver drives.
 #[derive(Clone, Debug)]
@@ -13,6 +14,47 @@ pub struct Identity {
     pub index: usize,
     /// Its product name.
     pub name: String,
+    /// What its runtime does that the engine must work around.
+    pub quirks: Quirks,
+}
+
+/// Behaviour in which runtimes differ.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Quirks {
+    /// Releasing memory waits for every stream, and other threads cannot queue work meanwhile.
+    pub releases_wait_for_streams: bool,
+    /// A thread that waits for an event keeps others from querying or recording it.
+    pub event_waits_block_queries: bool,
+    /// Querying an event ends a graph capture of the stream that it was last recorded on.
+    pub event_queries_end_captures: bool,
+    /// The copy kernel is machine code for many cards, so each must try it before it is trusted.
+    pub copy_kernel_needs_test: bool,
+}
+
+/// How a stream behaves.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct StreamKind {
+    /// Its standing among the device's streams.
+    pub priority: Priority,
+    /// Its work and the default stream's wait for each other.
+    pub synchronizes_with_default: bool,
+}
+
+/// The range of a device's stream priorities. Lower numbers go first.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct PriorityRange {
+    pub(super) least: i32,
+    pub(super) greatest: i32,
+}
+
+impl PriorityRange {
+    pub(super) fn number(self, priority: Priority) -> i32 {
+        match priority {
+            Priority::High => self.greatest,
+            Priority::Normal => 0,
+            Priority::Low => self.least,
+        }
+    }
 }
 
 /// A runtime's stream handle.
@@ -74,7 +116,7 @@ pub enum Location {
     Device {
         /// The device's index.
         index: usize,
-        /// The address past the allocation's last byte.
+        /// The address past the allocation's last byte, or at least past the bytes asked about.
         end: usize,
         /// Whether its pages migrate to the host.
         managed: bool,

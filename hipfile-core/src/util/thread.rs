@@ -57,11 +57,4 @@ impl Serial {
             None => Err(task),
         }
     }
-
-    /// Waits for the tasks queued so far.
-    pub(crate) fn flush(&self) {
-        let (sender, receiver) = mpsc::channel::<()>();
-        drop(self.run(Box::new(move || drop(sender))));
-        let _ = receiver.recv();
-    }
 }

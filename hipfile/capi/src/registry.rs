@@ -156,7 +156,7 @@ pub extern "C" fn hipFileBufRegister(
         let base = buffer_base as usize;
         let known = opened()?.buffers.contains_key(&base);
         require(!known, hipFileMemoryAlreadyRegistered)?;
-        let buffer = Buffer::at(base)?;
+        let buffer = Buffer::at(base, length)?;
         require(length <= buffer.len, hipFileHipPointerRangeError)?;
         let mut state = write()?;
         let total = state.buffers.values().fold(length, |total, len| total.saturating_add(*len));

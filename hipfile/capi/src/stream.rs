@@ -19,7 +19,7 @@ use crate::abi::*;
 use crate::arguments::{Arguments, Pointers, Values};
 use crate::failure::{INVALID, Result, require, status};
 use crate::registry;
-use crate::transfer::Range;
+use crate::transfer::{Buffer, Range};
 
 /// The null stream, on which AMD's header makes a call synchronous.
 const NULL_STREAM: usize = 0;
@@ -36,8 +36,8 @@ static BUSY: Mutex<Vec<(Arc<Engine>, Arc<Stream>)>> = Mutex::new(Vec::new());
 /// # Safety
 /// The handle is a live stream.
 unsafe fn borrow(engine: &Arc<Engine>, raw: RawStream) -> Result<Arc<Stream>> {
-    // SAFETY: passed on from the caller. We mark nothing on it, so dropping it does not use it.
-    let stream = unsafe { engine.borrow_stream(raw) }?;
+    // SAFETY: the caller vouches for the handle during this call, which is all that this needs.
+    let stream = unsafe { engine.borrow_stream_per_call(raw) }?;
     let mut busy = BUSY.lock();
     busy.retain(|(_, known)| known.has_requests() || Arc::strong_count(known) > 1);
     if !busy.iter().any(|(_, known)| Arc::ptr_eq(known, &stream)) {
@@ -137,7 +137,8 @@ impl Call {
     fn enqueue_late(&self, engine: &Arc<Engine>, stream: &Stream, largest: Range) -> Result<()> {
         let Some(request) = self.request(engine, Ok(&largest)) else { return Ok(()) };
         let arguments = self.arguments;
-        let buffer = largest.buffer;
+        // The range may move to anywhere in the buffer.
+        let buffer = Buffer::at(largest.buffer.base, usize::MAX)?;
         let place = move || {
             let Values { size, file_offset, buffer_offset } = arguments.current();
             let outside = || error::invalid("range", "it has moved out of bounds");

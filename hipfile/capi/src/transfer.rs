@@ -31,7 +31,7 @@ pub(crate) fn release_engines() {
 #[derive(Clone)]
 pub(crate) struct Buffer {
     pub(crate) base: usize,
-    /// As registered, or else to the end of the allocation, as far as that is known.
+    /// As registered, or else to the end of the allocation, as far as that has been followed.
     pub(crate) len: usize,
     pub(crate) place: Place,
     /// The GPU that has the memory, or for host memory the caller's current one.
@@ -40,7 +40,8 @@ pub(crate) struct Buffer {
 }
 
 impl Buffer {
-    pub(crate) fn at(base: usize) -> Result<Self> {
+    /// An allocation that is made of several mappings is followed for `reach` bytes.
+    pub(crate) fn at(base: usize, reach: usize) -> Result<Self> {
         static GPU: OnceLock<Option<(Runtime, Survey)>> = OnceLock::new();
         require(base != 0, hipFileInvalidValue)?;
         let (config, registered, takes_host) = {
@@ -54,7 +55,7 @@ impl Buffer {
         let gpu = GPU.get_or_init(|| runtime::survey(config.runtime)).as_ref();
         let found = gpu
             .map(|(runtime, survey)| {
-                survey(base).map(|(location, current)| (*runtime, location, current))
+                survey(base, reach).map(|(location, current)| (*runtime, location, current))
             })
             .transpose()?;
         let (place, end, gpu) = match found {
@@ -147,7 +148,8 @@ impl Range {
             .ok_or(Failure::Code(hipFileHandleNotRegistered))?;
         let bypass = file.opened_direct() || state.settings.flag(hipFileParamForceOdirectMode);
         drop(state);
-        let buffer = Buffer::at(base as usize)?;
+        let reach = usize::try_from(buffer_offset).unwrap_or(0).saturating_add(size.max(1));
+        let buffer = Buffer::at(base as usize, reach)?;
         let policy = if bypass { CachePolicy::Bypass } else { CachePolicy::Auto };
         let offset = u64::try_from(file_offset).map_err(|_| Failure::Errno(libc::EINVAL))?;
         Ok(Self {

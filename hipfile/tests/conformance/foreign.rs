@@ -19,7 +19,7 @@ fn borrowed_objects_work_and_stay_their_owners(fx: &Fixture) -> Outcome {
     let ((file, _), mut found) = (fx.file_with(&data)?, vec![0u8; MIB]);
     let (address, raw_stream, raw_event) = (
         theirs.alloc(MIB + 8)?,
-        theirs.create_stream(false)?,
+        theirs.create_stream(Default::default())?,
         theirs.create_event(EventKind::default())?,
     );
     // SAFETY: the three outlive their borrows, and are freed once the work on them has ended.

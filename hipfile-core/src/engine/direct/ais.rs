@@ -6,9 +6,9 @@ use std::sync::Arc;
 use hip_sys::ais::{Ais, AisError, DeviceRange};
 use hip_sys::hip::Hip;
 
-use super::{Call, DirectIo, Setback};
-use crate::error::{self, Direction};
-use crate::runtime::{Driver, Runtime};
+use super::{Call, DirectIo, Setback, mounts};
+use crate::error::{Direction, Error};
+use crate::runtime::Driver;
 
 #[derive(Debug)]
 struct Backend {
@@ -42,19 +42,19 @@ impl DirectIo for Backend {
             match cause {
                 AisError::Unsupported | AisError::Os(libc::ENOTTY) => Setback::Unsupported,
                 // No disk with a peer-to-peer route is behind the file.
-                AisError::Os(libc::ENODEV | libc::EREMOTEIO) => Setback::Refused,
-                AisError::Os(errno) => Setback::Failed(error::Error::Os { call, errno }),
-                AisError::Runtime(failure) => {
-                    let name =
-                        failure.call.starts_with("hip").then(|| self.hip.error_name(failure.code));
-                    Setback::Failed(error::driver(
-                        Runtime::Hip,
-                        failure.call,
-                        failure.code,
-                        name.unwrap_or(Some("an HSA status")),
-                    ))
-                }
+                AisError::Os(libc::ENODEV | libc::EREMOTEIO) => Setback::FileRefused,
+                // The driver, or the runtime before it, has no handle for the memory.
+                AisError::Os(libc::EINVAL) | AisError::Runtime(_) => Setback::BufferRefused,
+                AisError::Os(errno) => Setback::Failed(Error::Os { call, errno }),
             }
         })
+    }
+
+    fn is_denied_by_kernel(&self) -> bool {
+        self.ais.is_denied_by_kernel()
+    }
+
+    fn takes_file_system(&self, device: u64) -> bool {
+        mounts::describe(device).is_some_and(mounts::is_supported)
     }
 }

@@ -77,7 +77,7 @@ impl Backend {
             .cufile
             .get_or_init(|| self.register(&call))
             .as_ref()
-            .ok_or(Setback::Refused)?;
+            .ok_or(Setback::FileRefused)?;
         let (handle, offset) = (registration.handle as _, call.offset as _);
         // SAFETY: the handle is live, and the caller vouches for the range.
         let (name, returned) = unsafe {
@@ -102,7 +102,7 @@ impl Backend {
                     Some(libc::ENODEV | libc::EREMOTEIO | libc::EOPNOTSUPP)
                 ) =>
             {
-                Err(Setback::Refused)
+                Err(Setback::FileRefused)
             }
             (-1, _) => Err(Setback::Failed(error::os(name, errno))),
             (
@@ -111,7 +111,10 @@ impl Backend {
                 | Code::CU_FILE_DEVICE_NOT_SUPPORTED
                 | Code::CU_FILE_IO_DISABLED,
             ) => Err(Setback::Unsupported),
-            (_, Code::CU_FILE_IO_NOT_SUPPORTED) => Err(Setback::Refused),
+            (_, Code::CU_FILE_IO_NOT_SUPPORTED) => Err(Setback::FileRefused),
+            (_, Code::CU_FILE_CUDA_MEMORY_TYPE_INVALID | Code::CU_FILE_CUDA_POINTER_INVALID) => {
+                Err(Setback::BufferRefused)
+            }
             (_, Code(code)) => Err(Setback::Failed(error::driver(
                 Runtime::Cuda,
                 name,
@@ -126,6 +129,11 @@ impl DirectIo for Backend {
     unsafe fn transfer(&self, call: Call<'_>) -> Result<usize, Setback> {
         // SAFETY: passed on from the caller.
         super::while_current(&*self.driver, || unsafe { self.transfer_here(call) })?
+    }
+
+    fn takes_file_system(&self, _device: u64) -> bool {
+        // Lustre, Weka and NFS are its main uses. It says itself which files it cannot take.
+        true
     }
 
     fn uses_streams(&self) -> bool {

@@ -1,32 +1,36 @@
 //! The direct backend: the disk and device memory exchange bytes, with no stop in host memory.
 //!
-//! A refusal by the system is remembered, and the staged backend finishes the piece. An I/O error
-//! is the request's error, and is never tried again another way.
+//! A refusal by the system is remembered, and the staged backend finishes the piece. Once a direct
+//! transfer has worked on the device, an I/O error is the request's error, and is not tried again
+//! another way.
 #![allow(unsafe_code)]
 
 mod ais;
 pub(crate) mod cufile;
 pub mod mounts;
+mod probe;
+pub(crate) mod verdicts;
 
 use std::collections::HashMap;
 use std::fmt;
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
+use self::verdicts::{Verdict, Verdicts};
 use super::Engine;
 use super::scheduler::Scheduler;
 use super::transfer::Transfer;
 use crate::config::DirectMode;
 use crate::disk::{CachePolicy, File};
 use crate::error::{self, Direction, Error};
+use crate::gpu::EventHandle;
 use crate::memory::Memory;
 use crate::plan::{Extent, Span};
 use crate::request::Store;
-use crate::runtime::{Driver, Runtime};
+use crate::runtime::{Driver, EventKind, Runtime};
 use crate::score::{Backend, MIN_DIRECT_ALIGN, Pairing, Reason, Reasons};
 use crate::util::{process, thread};
 
@@ -56,7 +60,9 @@ pub enum Setback {
     /// This system has no direct path after all.
     Unsupported,
     /// This file and this device have none between them.
-    Refused,
+    FileRefused,
+    /// It cannot take this kind of memory.
+    BufferRefused,
     /// The transfer itself failed.
     Failed(Error),
 }
@@ -68,6 +74,14 @@ pub trait DirectIo: fmt::Debug + Send + Sync {
     /// # Safety
     /// The range lies inside one live allocation on this device.
     unsafe fn transfer(&self, call: Call<'_>) -> Result<usize, Setback>;
+
+    /// Whether the kernel is known to have no direct path, without trying a transfer.
+    fn is_denied_by_kernel(&self) -> bool {
+        false
+    }
+
+    /// Whether to try files on the file system that has this device number.
+    fn takes_file_system(&self, device: u64) -> bool;
 
     /// Whether a transfer queues work on streams of its own. A stream must never wait for such a
     /// one, which could be queued behind that very wait.
@@ -84,71 +98,49 @@ fn while_current<T>(driver: &dyn Driver, work: impl FnOnce() -> T) -> Result<T, 
     result.ok_or(Setback::Unsupported)
 }
 
+/// The two ends of a call.
+#[derive(Clone, Copy)]
+struct Target<'a> {
+    file: &'a File,
+    offset: u64,
+    address: usize,
+    len: usize,
+}
+
 #[derive(Debug)]
 pub(super) struct Direct {
     pub(super) workers: Scheduler,
-    /// Tells this engine's verdicts on a file from another's.
-    serial: u64,
     io: OnceLock<Option<Box<dyn DirectIo>>>,
-    unsupported: AtomicBool,
+    verdicts: Verdicts,
     /// Whether each file system, by its device number, is of a supported kind.
     file_systems: Mutex<HashMap<u64, bool>>,
     probe_buffer: OnceLock<Arc<Memory>>,
+    /// Recorded behind ordered reads. Nothing ever waits for it.
+    acquire_event: OnceLock<EventHandle>,
 }
 
 impl Direct {
     pub(super) fn new(threads: usize) -> Self {
         Self {
             workers: Scheduler::new("direct", threads.min(MAX_THREADS)),
-            serial: crate::order::next_serial(),
             io: OnceLock::new(),
-            unsupported: AtomicBool::new(false),
+            verdicts: Verdicts::new(),
             file_systems: Mutex::default(),
             probe_buffer: OnceLock::new(),
+            acquire_event: OnceLock::new(),
         }
     }
 
-    fn verdict(&self, file: &File) -> Option<bool> {
-        file.verdicts
-            .lock()
-            .iter()
-            .find(|(engine, _)| *engine == self.serial)
-            .map(|(_, works)| *works)
-    }
-
-    /// Remembers what a call for `len` bytes showed. A refusal outweighs any success.
-    fn learn(&self, file: &File, len: usize, result: &Result<usize, Setback>) {
-        let works = match result {
-            Ok(moved) if *moved == len => true,
-            Err(Setback::Refused) => false,
-            Err(Setback::Unsupported) => return self.unsupported.store(true, Relaxed),
-            Ok(_) | Err(Setback::Failed(_)) => return,
-        };
-        let mut verdicts = file.verdicts.lock();
-        match verdicts.iter_mut().find(|(engine, _)| *engine == self.serial) {
-            Some((_, verdict)) => *verdict &= works,
-            None => verdicts.push((self.serial, works)),
-        }
-    }
-
-    fn refusal(&self, file: &File) -> Reasons {
-        Reasons::default()
-            .with(Reason::NoKernelSupport, self.unsupported.load(Relaxed))
-            .with(Reason::Refused, self.verdict(file) == Some(false))
+    fn io(&self) -> Option<&dyn DirectIo> {
+        self.io.get()?.as_deref()
     }
 
     /// # Safety
     /// As for [`DirectIo::transfer`].
-    unsafe fn call(
-        &self,
-        direction: Direction,
-        file: &File,
-        offset: u64,
-        address: usize,
-        len: usize,
-    ) -> Result<usize, Setback> {
-        let (Some(Some(io)), Some(fd)) = (self.io.get(), file.direct()) else {
-            return Err(Setback::Refused);
+    unsafe fn call(&self, direction: Direction, target: Target<'_>) -> Result<usize, Setback> {
+        let Target { file, offset, address, len } = target;
+        let (Some(io), Some(fd)) = (self.io(), file.direct()) else {
+            return Err(Setback::FileRefused);
         };
         // SAFETY: passed on from the caller.
         let transfer =
@@ -164,12 +156,16 @@ fn alignment(file: &File) -> usize {
 impl Engine {
     fn open_direct(&self) -> Option<Box<dyn DirectIo>> {
         let driver = self.gpu.shared_driver();
-        match driver.identity().runtime {
+        let io = match driver.identity().runtime {
             _ if self.config.force_cufile => cufile::open(driver),
             Runtime::Hip => ais::open(driver),
             Runtime::Cuda if cufile::has_kernel_module() => cufile::open(driver),
             _ => None,
+        }?;
+        if io.is_denied_by_kernel() {
+            self.direct.verdicts.note_unsupported();
         }
+        Some(io)
     }
 
     #[inline]
@@ -178,15 +174,18 @@ impl Engine {
         if self.config.direct == DirectMode::Off {
             return none.with(Reason::DirectDisabled, true);
         }
-        if direct.io.get_or_init(|| self.open_direct()).is_none() {
+        let Some(io) = direct.io.get_or_init(|| self.open_direct()) else {
             return none.with(Reason::NoDirectIo, true);
-        }
+        };
         let supported = self.config.any_file_system
             || file.is_block_device
-            || *direct.file_systems.lock().entry(file.inode.0).or_insert_with(|| {
-                mounts::describe(file.inode.0).is_some_and(mounts::is_supported)
-            });
+            || *direct
+                .file_systems
+                .lock()
+                .entry(file.inode.0)
+                .or_insert_with(|| io.takes_file_system(file.inode.0));
         direct
+            .verdicts
             .refusal(file)
             .with(Reason::FileSystem, !supported)
             .with(Reason::NoDirectDescriptor, file.direct().is_none())
@@ -205,39 +204,25 @@ impl Engine {
         }
     }
 
-    /// What keeps a stream from relying on the direct path for `file`. This tries a direct transfer,
-    /// unless one has been tried, or strict mode leaves nothing to decide.
-    pub(super) fn prove_direct(&self, file: &File) -> Reasons {
-        let uses_streams = matches!(self.direct.io.get(), Some(Some(io)) if io.uses_streams());
-        if uses_streams || self.config.direct == DirectMode::Strict {
-            return Reasons::default().with(Reason::Ordered, uses_streams);
-        }
-        if self.direct.verdict(file).is_none()
-            && let Some(result) = self.probe(file)
-        {
-            self.direct.learn(file, alignment(file), &result);
-        }
-        let refusal = self.direct.refusal(file);
-        refusal.with(Reason::Unproven, refusal.is_empty() && self.direct.verdict(file).is_none())
+    fn allocation_of(&self, address: usize) -> Option<u64> {
+        process::unless_exiting(|| self.gpu.driver().allocation_id(address)).ok()
     }
 
-    /// Reads the file's first block. If it has none, or cannot be read, writes one to a nameless
-    /// file beside it: a probe changes nothing of the user's.
-    fn probe(&self, file: &File) -> Option<Result<usize, Setback>> {
-        const ROOM: usize = 256 << 10;
-        let block = Some(alignment(file)).filter(|block| 2 * block <= ROOM)?;
-        if self.direct.probe_buffer.get().is_none() {
-            let _ = self.direct.probe_buffer.set(Memory::device(&self.gpu, ROOM).ok()?);
+    /// What is known to rule out direct transfers for the buffer at `address`.
+    pub(super) fn buffer_obstacles(&self, address: usize) -> Reasons {
+        let verdict = self.direct.verdicts.on_buffer(self.allocation_of(address));
+        Reasons::default().with(Reason::BufferRefused, verdict == Verdict::Refused)
+    }
+
+    /// An event to record behind a direct read. The disk writes to device memory behind the back of
+    /// the GPU's caches, and recording a default event is a system-scope acquire, which empties them.
+    pub(super) fn acquire_event(&self) -> error::Result<&EventHandle> {
+        let cell = &self.direct.acquire_event;
+        match cell.get() {
+            Some(event) => Ok(event),
+            None => EventHandle::create(&self.gpu, EventKind::default())
+                .map(|event| cell.get_or_init(|| event)),
         }
-        let address = self.direct.probe_buffer.get()?.address().next_multiple_of(block);
-        let (direction, sibling) = match file.current_len().ok()? {
-            len if len >= block as u64 && file.is_readable() => (Direction::Read, None),
-            _ => (Direction::Write, Some(file.sibling()?)),
-        };
-        // SAFETY: the block lies inside the probe's buffer, which the engine keeps.
-        Some(unsafe {
-            self.direct.call(direction, sibling.as_ref().unwrap_or(file), 0, address, block)
-        })
     }
 }
 
@@ -267,23 +252,24 @@ fn move_extent(transfer: &Arc<Transfer>, extent: &Extent, done: &mut usize) {
     if direction == Direction::Write && wanted > 0 {
         access.reserve(extent.offset + wanted as u64);
     }
+    let verdicts = &engine.direct.verdicts;
+    let allocation = engine.allocation_of(transfer.request.entries[extent.entry as usize].address);
+    let mut is_buffer_refused = verdicts.on_buffer(allocation) == Verdict::Refused;
     // Only whole blocks can go direct. A failure elsewhere may have cut this extent inside one.
     while *done < wanted
         && (*done | wanted).is_multiple_of(alignment(file))
-        && engine.direct.refusal(file).is_empty()
+        && verdicts.refusal(file).is_empty()
+        && !is_buffer_refused
     {
-        // SAFETY: the range is inside a device buffer, which the request owns.
-        let result = unsafe {
-            engine.direct.call(
-                direction,
-                file,
-                extent.offset + *done as u64,
-                extent.address + *done,
-                wanted - *done,
-            )
+        let target = Target {
+            file,
+            offset: extent.offset + *done as u64,
+            address: extent.address + *done,
+            len: wanted - *done,
         };
-        engine.direct.learn(file, wanted - *done, &result);
-        match result {
+        // SAFETY: the range is inside a device buffer, which the request owns.
+        let result = unsafe { engine.direct.call(direction, target) };
+        match verdicts.learn(file, allocation, result) {
             Ok(0) if direction == Direction::Read => {
                 return transfer.fail(extent, *done, &Error::FileShrank);
             }
@@ -303,13 +289,15 @@ fn move_extent(transfer: &Arc<Transfer>, extent: &Extent, done: &mut usize) {
                 return transfer.fail(extent, *done, &Error::FileShrank);
             }
             Err(Setback::Failed(cause)) => return transfer.fail(extent, *done, &cause),
-            Err(Setback::Refused | Setback::Unsupported) => {}
+            Err(Setback::BufferRefused) => is_buffer_refused = true,
+            Err(Setback::FileRefused | Setback::Unsupported) => {}
         }
     }
     if *done == wanted {
         return;
     }
-    let reason = engine.direct.refusal(file).iter().next().unwrap_or(Reason::PartialBlock);
+    let refusal = verdicts.refusal(file).with(Reason::BufferRefused, is_buffer_refused);
+    let reason = refusal.iter().next().unwrap_or(Reason::PartialBlock);
     if transfer.turn.is_some() || engine.config.direct == DirectMode::Strict {
         let cause = match wanted < extent.len as usize {
             true => Error::FileShrank,

@@ -25,12 +25,13 @@ use super::transfer::{self, Hook, Transfer, Turn};
 use super::{Engine, Handle, budget};
 use crate::config::{Config, DirectMode};
 use crate::error::{Direction, Result};
+use crate::gpu::Busy;
 use crate::memory::Place;
 use crate::order::faults::Upstream;
 use crate::order::ledger::Footprint;
 use crate::plan::Span;
 use crate::request::{Request, Store};
-use crate::runtime::{RawStream, Way};
+use crate::runtime::Way;
 use crate::score::Backend;
 use crate::stream::Stream;
 use crate::util::backoff::Backoff;
@@ -135,6 +136,7 @@ impl Engine {
             request.refuse_overlap()
         };
         admit().map_err(|cause| request.refusal(cause))?;
+        let busy = Busy::new(Arc::clone(self.gpu.activity()));
         let mut footprints = request.footprints(true);
         footprints.extend([&self.ledger, &stream.ledger].map(Footprint::whole));
 
@@ -148,6 +150,7 @@ impl Engine {
             upstream,
             lengths: transfer::lengths(&request),
             late,
+            _busy: busy,
         };
         let transfer = Transfer::new(request, Some(turn), false);
         transfer.held.lock().hook = hook;
@@ -185,7 +188,7 @@ impl Engine {
             self.ordered.watcher.watch(Arc::clone(&job));
             // SAFETY: the caller borrows the stream. The job keeps the ring, the words and the
             // buffers until the stream has run its last entry, or has been drained below.
-            if let Err(cause) = unsafe { self.enqueue_steps(&job, stream.raw()) } {
+            if let Err(cause) = unsafe { self.enqueue_steps(&job, stream) } {
                 // The entries that did get queued run as a failure's would. Nothing will signal
                 // the job's end, so wait for them here and stand in for it.
                 transfer.void(&cause);
@@ -203,11 +206,13 @@ impl Engine {
         Ok(())
     }
 
-    unsafe fn enqueue_steps(&self, job: &OrderedJob, stream: RawStream) -> Result<()> {
+    unsafe fn enqueue_steps(&self, job: &OrderedJob, stream: &Stream) -> Result<()> {
+        let handle = &stream.handle;
+        let stream = handle.raw;
         let (gpu, signals, lane, protocol) =
             (&self.gpu, &self.ordered.signals, &job.lane, &job.protocol);
         let handover =
-            job.lease.as_ref().and_then(|lease| Some((lease, lease.ring.event.as_ref()?.raw)));
+            job.lease.as_ref().and_then(|lease| Some((lease, lease.ring.event.as_ref()?)));
         let late = job.transfer.late().map(|_| lane.late_view());
         let copy = |way, segments: &dyn Fn() -> _| match &job.lease {
             // SAFETY: passed on from the caller.
@@ -216,16 +221,23 @@ impl Engine {
             },
             None => Ok(()),
         };
+        let is_direct_read =
+            job.backend == Backend::Direct && job.transfer.direction() == Direction::Read;
         let way = if protocol.flow == Flow::Read { Way::ToDevice } else { Way::ToHost };
         // SAFETY: passed on from the caller, and the ring keeps its event.
         unsafe {
             if let Some((_, event)) = handover.filter(|(lease, _)| lease.handed_over) {
                 signals.store(gpu, stream, lane.reached, protocol.arrival())?;
-                gpu.driver().wait_event(stream, event)?;
+                gpu.driver().wait_event(stream, event.raw)?;
             }
             for step in protocol.steps() {
                 match step {
                     Step::Signal(value) => signals.store(gpu, stream, lane.reached, value),
+                    Step::Wait(value) if is_direct_read => {
+                        signals.wait(gpu, stream, lane.released, value).and_then(|()| {
+                            gpu.driver().record_event(self.acquire_event()?.raw, stream)
+                        })
+                    }
                     Step::Wait(value) => signals.wait(gpu, stream, lane.released, value),
                     Step::Copy(chunk) => copy(way, &|| job.segments(chunk, |_| true)),
                     Step::Prime(chunk) => copy(Way::ToHost, &|| {
@@ -234,9 +246,7 @@ impl Engine {
                 }?;
             }
             // Without the event, the ring only passes on once it is idle.
-            if let Some((lease, _)) =
-                handover.filter(|(_, event)| gpu.driver().record_event(*event, stream).is_ok())
-            {
+            if let Some((lease, _)) = handover.filter(|(_, event)| event.record(handle).is_ok()) {
                 self.ordered.rings.offer(lease, lane, protocol.arrival());
             }
         }

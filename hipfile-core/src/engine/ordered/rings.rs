@@ -13,7 +13,7 @@ use super::lane::Lane;
 use crate::engine::Engine;
 use crate::engine::submit::MIN_PIECE;
 use crate::error::Result;
-use crate::gpu::{OwnedEvent, Staging};
+use crate::gpu::{EventHandle, Staging};
 use crate::runtime::EventKind;
 
 const CLASSES: usize = 4;
@@ -36,7 +36,7 @@ pub(super) fn slot_size(ring: usize, bytes: usize) -> usize {
 pub(super) struct Ring {
     pub(super) staging: Staging,
     /// Follows the last job's entries. Only the largest rings are worth the extra entry.
-    pub(super) event: Option<OwnedEvent>,
+    pub(super) event: Option<EventHandle>,
 }
 
 #[derive(Debug)]
@@ -193,7 +193,7 @@ impl Rings {
 fn make(engine: &Engine, class: usize) -> Result<Arc<Ring>> {
     let size = engine.budget.rings[class].size;
     let event = (class == CLASSES - 1)
-        .then(|| OwnedEvent::new(&engine.gpu, EventKind::default()))
+        .then(|| EventHandle::create(&engine.gpu, EventKind::default()))
         .transpose()?;
     let staging = Staging::pinned(&engine.gpu, size, engine.workers.size())?;
     engine.budget.spend(size);

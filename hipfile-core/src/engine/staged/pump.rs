@@ -14,8 +14,8 @@ use crate::engine::Engine;
 use crate::engine::copier::{Copier, Segments};
 use crate::engine::scheduler::Dispatcher;
 use crate::error::{Error, Result};
-use crate::gpu::{Gpu, OwnedEvent, SideStream};
-use crate::order::marks::Fence;
+use crate::gpu::{EventHandle, Gpu, SideStream};
+use crate::order::timeline::{Fence, Timeline};
 use crate::runtime::{EventKind, Way};
 use crate::util::backoff::Backoff;
 use crate::util::{process, thread};
@@ -35,6 +35,7 @@ type Then = Box<dyn FnOnce(Result<()>) + Send>;
 enum Command {
     Copy(Load),
     After(Vec<Fence>, Then),
+    Acquire(Then),
     CheckHealth(Box<dyn FnOnce(Error) + Send>),
 }
 
@@ -53,6 +54,7 @@ impl Pump {
                 lanes: Default::default(),
                 spare_events: Vec::new(),
                 fenced: VecDeque::new(),
+                acquiring: None,
                 pinning: true,
             };
             thread::spawn("pump", move || pump.run(&commands))?;
@@ -80,6 +82,12 @@ impl Pump {
         self.send(Command::After(fences, Box::new(then)));
     }
 
+    /// Runs `then` on the pump once the GPU's caches hold nothing from before this call. A direct
+    /// read needs that: the disk writes to device memory behind their back.
+    pub(in crate::engine) fn acquire(&self, then: impl FnOnce(Result<()>) + Send + 'static) {
+        self.send(Command::Acquire(Box::new(then)));
+    }
+
     /// Runs `lost` if the device no longer runs anything.
     pub(in crate::engine) fn check_health(&self, lost: impl FnOnce(Error) + Send + 'static) {
         self.send(Command::CheckHealth(Box::new(lost)));
@@ -93,7 +101,7 @@ struct Lane {
     /// Loads that wait for the link, oldest first. Waiting here and not on the stream lets
     /// neighbours join.
     held: Vec<Load>,
-    in_flight: VecDeque<(OwnedEvent, Vec<Load>)>,
+    in_flight: VecDeque<(EventHandle, Vec<Load>)>,
 }
 
 /// One lane for each way, and again for urgent copies.
@@ -134,8 +142,10 @@ struct Running {
     copier: Arc<Copier>,
     workers: Dispatcher,
     lanes: [Lane; LANES],
-    spare_events: Vec<OwnedEvent>,
+    spare_events: Vec<EventHandle>,
     fenced: VecDeque<(Vec<Fence>, Then)>,
+    /// The stream that acquires are made on.
+    acquiring: Option<Arc<Timeline>>,
     /// False once pinning has failed. Slots are then copied as pageable memory, which is slower.
     pinning: bool,
 }
@@ -187,11 +197,15 @@ impl Running {
                 _ = thread::contain(|| then(Ok(())))
             }
             Command::After(fences, then) => self.fenced.push_back((fences, then)),
+            Command::Acquire(then) => match process::unless_exiting(|| self.acquire()) {
+                Ok(fence) => self.fenced.push_back((vec![fence], then)),
+                Err(cause) => _ = thread::contain(|| then(Err(cause))),
+            },
             Command::CheckHealth(lost) => {
                 // A lost device fails every call. One failure alone might pass.
                 let check = || {
                     process::unless_exiting(|| {
-                        OwnedEvent::new(&self.gpu, EventKind::default())?.is_reached()
+                        EventHandle::create(&self.gpu, EventKind::default())?.is_reached()
                     })
                 };
                 if let Err(cause @ Error::Driver { .. }) = check().or_else(|_| check()) {
@@ -201,11 +215,19 @@ impl Running {
         }
     }
 
+    /// A fence's event is a default one, whose record is a system-scope acquire.
+    fn acquire(&mut self) -> Result<Fence> {
+        match &mut self.acquiring {
+            Some(timeline) => timeline.fence(),
+            none => none.insert(Timeline::new(&self.gpu, &SideStream::new(&self.gpu)?.0)).fence(),
+        }
+    }
+
     /// Queues the copies of loads in neighbouring slots, and an event behind them.
-    fn enqueue(&mut self, lane: usize, run: &mut [Load]) -> Result<OwnedEvent> {
+    fn enqueue(&mut self, lane: usize, run: &mut [Load]) -> Result<EventHandle> {
         let stream = match &mut self.lanes[lane].stream {
-            Some(stream) => stream.raw,
-            none => none.insert(SideStream::new(&self.gpu)?).raw,
+            Some(stream) => stream.0.raw,
+            none => none.insert(SideStream::new(&self.gpu)?).0.raw,
         };
         let segments = Segments::join(run.iter_mut().map(|load| mem::take(&mut load.segments)));
         let mut slab = run[0].slot.slab();
@@ -213,7 +235,7 @@ impl Running {
         let event = self
             .spare_events
             .pop()
-            .map_or_else(|| OwnedEvent::new(&self.gpu, EventKind::default()), Ok)?;
+            .map_or_else(|| EventHandle::create(&self.gpu, EventKind::default()), Ok)?;
         // SAFETY: the stream and event are ours. Each load keeps its slot and its request, which
         // keeps the buffers, until the event is reached or the stream has been waited for.
         unsafe {

@@ -47,6 +47,35 @@ struct Stream {
     queue: Arc<Queue>,
     last_ticket: AtomicU64,
     capturing: AtomicBool,
+    synchronizes_with_default: bool,
+}
+
+/// A stream's work so far.
+struct Tail {
+    queue: Arc<Queue>,
+    ticket: u64,
+}
+
+impl Stream {
+    fn tail(&self) -> Tail {
+        Tail { queue: Arc::clone(&self.queue), ticket: self.last_ticket.load(Acquire) }
+    }
+}
+
+impl Tail {
+    fn wait(&self) {
+        self.queue.wait_for(self.ticket);
+    }
+
+    fn has_finished(&self) -> bool {
+        self.queue.has_finished(self.ticket)
+    }
+}
+
+#[derive(Debug)]
+struct Allocation {
+    region: Region,
+    id: u64,
 }
 
 /// Holds the latest record, which gets its time when the stream reaches it.
@@ -62,7 +91,7 @@ pub struct Host {
     streams: RwLock<HashMap<RawStream, Arc<Stream>>>,
     events: RwLock<HashMap<usize, Arc<Event>>>,
     modules: Mutex<HashMap<usize, Library>>,
-    allocations: RwLock<BTreeMap<usize, Region>>,
+    allocations: RwLock<BTreeMap<usize, Allocation>>,
     /// The end of each pinned range, by its start.
     pinned: RwLock<BTreeMap<usize, usize>>,
     enqueue_lock: Mutex<()>,
@@ -82,6 +111,10 @@ impl Host {
                 runtime: Runtime::Host,
                 index: 0,
                 name: format!("host memory{mode}"),
+                quirks: Quirks {
+                    releases_wait_for_streams: limits.shared_queues.is_some(),
+                    ..Quirks::default()
+                },
             },
             limits,
             shared_queues: (0..limits.shared_queues.unwrap_or(0)).map(|_| Arc::default()).collect(),
@@ -95,7 +128,7 @@ impl Host {
             enqueue_lock: Mutex::default(),
             callback_lock: Arc::default(),
         };
-        host.add_stream(RawStream::DEFAULT);
+        host.add_stream(RawStream::DEFAULT, StreamKind::default());
         host
     }
 
@@ -112,11 +145,16 @@ impl Host {
         self.next_handle.fetch_add(1, Relaxed)
     }
 
-    fn add_stream(&self, handle: RawStream) -> RawStream {
+    fn add_stream(&self, handle: RawStream, kind: StreamKind) -> RawStream {
         let mut streams = self.streams.write();
         let least_shared = self.shared_queues.iter().min_by_key(|queue| Arc::strong_count(queue));
         let queue = least_shared.cloned().unwrap_or_default();
-        let stream = Stream { queue, last_ticket: AtomicU64::new(0), capturing: false.into() };
+        let stream = Stream {
+            queue,
+            last_ticket: AtomicU64::new(0),
+            capturing: false.into(),
+            synchronizes_with_default: kind.synchronizes_with_default,
+        };
         streams.insert(handle, Arc::new(stream));
         handle
     }
@@ -133,8 +171,37 @@ impl Host {
         Ok(self.event(event)?.lock().clone())
     }
 
-    fn enqueue(&self, stream: RawStream, entry: impl FnOnce() + Send + 'static) -> Result<()> {
-        let stream = self.stream(stream)?;
+    /// The work on other streams that this one's next entry must wait for.
+    fn implicit_waits(&self, handle: RawStream, stream: &Stream) -> Result<Vec<Tail>> {
+        if handle == RawStream::DEFAULT {
+            let streams = self.streams.read();
+            let partners = streams.values().filter(|other| other.synchronizes_with_default);
+            return Ok(partners.map(|other| other.tail()).collect());
+        }
+        match stream.synchronizes_with_default {
+            true => Ok(vec![self.stream(RawStream::DEFAULT)?.tail()]),
+            false => Ok(Vec::new()),
+        }
+    }
+
+    /// The work that waiting for a stream waits for.
+    fn tails(&self, handle: RawStream) -> Result<Vec<Tail>> {
+        let stream = self.stream(handle)?;
+        let mut tails = match handle {
+            RawStream::DEFAULT => self.implicit_waits(handle, &stream)?,
+            _ => Vec::new(),
+        };
+        tails.push(stream.tail());
+        Ok(tails)
+    }
+
+    fn enqueue(&self, handle: RawStream, work: impl FnOnce() + Send + 'static) -> Result<()> {
+        let stream = self.stream(handle)?;
+        let awaited = self.implicit_waits(handle, &stream)?;
+        let entry = move || {
+            awaited.iter().for_each(Tail::wait);
+            work();
+        };
         let _held = self.is_strict().then(|| self.enqueue_lock.lock());
         let ticket = stream.queue.push(self.limits.depth, Box::new(entry))?;
         stream.last_ticket.fetch_max(ticket, Release);
@@ -147,7 +214,7 @@ impl Host {
 
     /// Refuses, as a driver does, a range on the wrong side of the link or across two allocations.
     fn check_range(&self, address: usize, len: usize, on_device: bool) -> Result<()> {
-        match self.locate(address)? {
+        match self.locate(address, len)? {
             Location::Device { end, .. } if on_device && address + len <= end => Ok(()),
             Location::Pageable | Location::Pinned if !on_device => Ok(()),
             _ => Err(error::driver(
@@ -179,7 +246,8 @@ impl Driver for Host {
     fn memory_info(&self) -> Result<(usize, usize)> {
         let system = rustix::system::sysinfo();
         let total = system.totalram as usize * system.mem_unit as usize;
-        let used: usize = self.allocations.read().values().map(Region::size).sum();
+        let used: usize =
+            self.allocations.read().values().map(|allocation| allocation.region.size()).sum();
         Ok((total.saturating_sub(used), total))
     }
 
@@ -188,7 +256,8 @@ impl Driver for Host {
             || error::driver(Runtime::Host, "mmap", code::OUT_OF_MEMORY, Some("out of memory"));
         let region = Region::new(len).map_err(|_| full())?;
         let address = region.address();
-        self.allocations.write().insert(address, region);
+        let id = self.new_handle() as u64;
+        self.allocations.write().insert(address, Allocation { region, id });
         Ok(address)
     }
 
@@ -208,10 +277,12 @@ impl Driver for Host {
         self.pinned.write().remove(&address).map(drop).ok_or_else(|| stale("unpin"))
     }
 
-    fn locate(&self, address: usize) -> Result<Location> {
+    fn locate(&self, address: usize, _len: usize) -> Result<Location> {
         let allocations = self.allocations.read();
-        let end =
-            allocations.range(..=address).next_back().map(|(start, region)| start + region.size());
+        let end = allocations
+            .range(..=address)
+            .next_back()
+            .map(|(start, found)| start + found.region.size());
         Ok(match end {
             Some(end) if address < end => Location::Device { index: 0, end, managed: false },
             _ if self.is_pinned(address) => Location::Pinned,
@@ -219,8 +290,15 @@ impl Driver for Host {
         })
     }
 
-    fn create_stream(&self, _high_priority: bool) -> Result<RawStream> {
-        Ok(self.add_stream(RawStream(self.new_handle())))
+    fn allocation_id(&self, address: usize) -> Result<u64> {
+        let allocations = self.allocations.read();
+        let (_, found) =
+            allocations.range(..=address).next_back().ok_or_else(|| stale("allocation"))?;
+        Ok(found.id)
+    }
+
+    fn create_stream(&self, kind: StreamKind) -> Result<RawStream> {
+        Ok(self.add_stream(RawStream(self.new_handle()), kind))
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
@@ -232,12 +310,11 @@ impl Driver for Host {
     }
 
     unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()> {
-        self.stream(stream).map(|stream| stream.queue.wait_for(stream.last_ticket.load(Acquire)))
+        self.tails(stream).map(|tails| tails.iter().for_each(Tail::wait))
     }
 
     unsafe fn query_stream(&self, stream: RawStream) -> Result<bool> {
-        self.stream(stream)
-            .map(|stream| stream.queue.has_finished(stream.last_ticket.load(Acquire)))
+        self.tails(stream).map(|tails| tails.iter().all(Tail::has_finished))
     }
 
     unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {

@@ -6,7 +6,7 @@ use std::ffi::{CStr, c_void};
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicIsize};
+use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
 use hipfile::Result;
@@ -93,6 +93,7 @@ pub(crate) struct FlakyDriver {
     /// Larger blocks cannot be pinned.
     largest_pin: usize,
     pinned: Mutex<HashMap<usize, usize>>,
+    releases_begun: AtomicUsize,
 }
 
 impl FlakyDriver {
@@ -103,11 +104,17 @@ impl FlakyDriver {
             lost: false.into(),
             largest_pin,
             pinned: Mutex::default(),
+            releases_begun: 0.into(),
         })
     }
 
     pub(crate) fn pinned_bytes(&self) -> usize {
         self.pinned.lock().unwrap().values().sum()
+    }
+
+    /// How many calls to unpin memory have been made, whether or not they have returned.
+    pub(crate) fn releases_begun(&self) -> usize {
+        self.releases_begun.load(SeqCst)
     }
 
     fn refusal(&self, call: &'static str) -> hipfile::Error {
@@ -156,6 +163,7 @@ impl Driver for FlakyDriver {
     }
 
     unsafe fn unpin(&self, address: usize) -> Result<()> {
+        self.releases_begun.fetch_add(1, SeqCst);
         self.admit("unpin")?;
         // SAFETY: passed on from the caller.
         unsafe { self.inner.unpin(address) }
@@ -166,8 +174,9 @@ impl Driver for FlakyDriver {
         fn synchronize() -> ();
         fn memory_info() -> (usize, usize);
         fn alloc(len: usize) -> usize;
-        fn locate(address: usize) -> Location;
-        fn create_stream(high_priority: bool) -> RawStream;
+        fn locate(address: usize, len: usize) -> Location;
+        fn allocation_id(address: usize) -> u64;
+        fn create_stream(kind: StreamKind) -> RawStream;
         fn create_event(kind: EventKind) -> RawEvent;
         [unsafe] fn free(address: usize) -> ();
         [unsafe] fn destroy_stream(stream: RawStream) -> ();

@@ -38,6 +38,7 @@ impl Gate {
     pub(crate) fn hold(stream: &Stream) -> anyhow::Result<Self> {
         let (engine, raw) = (engine(stream.device()), RawStream(stream.as_raw() as usize));
         let word = engine.alloc_pinned(8)?;
+        let _queueing = engine.gpu().queueing();
         // SAFETY: the stream is live, and the mark keeps the word until it has been passed.
         unsafe {
             let driver = engine.gpu().driver();
