@@ -144,28 +144,6 @@ fn another_devices_stream_is_refused(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-/// Runs `during` while a real runtime, or its double, captures `stream`.
-fn captured(stream: &Stream, during: impl FnOnce() -> Outcome) -> Outcome {
-    let (library, begin, end) = match stream.device().runtime() {
-        Runtime::Cuda => (c"libcuda.so.1", c"cuStreamBeginCapture_v2", c"cuStreamEndCapture"),
-        _ => (c"libamdhip64.so.7", c"hipStreamBeginCapture", c"hipStreamEndCapture"),
-    };
-    type Call = unsafe extern "C" fn(*mut libc::c_void, usize) -> i32;
-    let mut graph = 0usize;
-    // SAFETY: both functions take a stream and one more word: a mode, and a place for the graph.
-    unsafe {
-        let library = libc::dlopen(library.as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
-        skip_unless(!library.is_null(), "the runtime has another name here")?;
-        let [begin, end] = [begin, end].map(|name| {
-            std::mem::transmute::<*mut libc::c_void, Call>(libc::dlsym(library, name.as_ptr()))
-        });
-        assert_eq!(begin(stream.as_raw(), 0), 0);
-        let result = during();
-        assert_eq!(end(stream.as_raw(), &raw mut graph as usize), 0, "the capture is still valid");
-        result
-    }
-}
-
 fn a_stream_under_capture_is_refused(fx: &Fixture) -> Outcome {
     let (file, path) = fx.file_with(b"kept")?;
     let refused = |stream: &Stream, buffer: &hipfile::DeviceBuffer<u8>| {
@@ -181,8 +159,8 @@ fn a_stream_under_capture_is_refused(fx: &Fixture) -> Outcome {
         refused(&gpu.default_stream(), &gpu.alloc(4)?)?;
     } else {
         let buffer = fx.buffer(4)?;
-        fx.engine().gpu().driver().adopt_thread();
-        captured(&fx.stream, || refused(&fx.stream, &buffer))?;
+        let raw = fx.stream.as_raw() as usize;
+        vendor::Vendor::of(&fx.gpu)?.capturing(raw, || refused(&fx.stream, &buffer))?;
         assert_eq!(Way::Ordered.read(fx, &file, &buffer, 0)?, 4);
     }
     assert_eq!(fs::read(path)?, b"kept");

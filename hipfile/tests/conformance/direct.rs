@@ -21,6 +21,12 @@ cases![
     a_stream_learns_of_a_refusal_from_its_probe,
     a_refusal_after_the_probe_is_an_error_and_remembered,
     real_errors_are_reported_and_never_retried,
+    any_failure_is_a_refusal_until_a_transfer_has_worked,
+    a_refusal_of_a_buffer_leaves_its_file_direct,
+    borrowed_plain_memory_goes_direct_on_a_stream,
+    the_kernels_capability_bit_is_read_before_any_transfer,
+    no_kernel_runs_between_a_direct_read_and_an_acquire,
+    cufile_is_not_held_to_amds_file_systems,
     strict_mode_fails_instead_of_falling_back,
     cufile_carries_bytes_but_never_holds_a_stream,
     nothing_is_created_on_a_device_not_asked_for,
@@ -39,13 +45,25 @@ fn fallbacks(gpu: &Device, direction: Direction) -> Vec<(Reason, u64)> {
     gpu.stats().fallbacks(direction).collect()
 }
 
-/// For a case that scripts the double. It gives the data, and a file of it opened with `O_DIRECT`.
-fn scripted(fx: &Fixture) -> Result<(Vec<u8>, RegisteredFile)> {
-    skip_unless(double::plays("ais"), "needs the double's direct path")?;
-    double::fail(0, 0, 0);
+/// For a case that needs a direct path that works on a stream, the double's or a real one. It gives
+/// the data, and a file of it opened with `O_DIRECT`.
+fn with_direct_path(fx: &Fixture) -> Result<(Vec<u8>, RegisteredFile)> {
+    if double::is_loaded() {
+        double::fail(0, 0, 0);
+    }
     let data = pattern(1, LEN);
     let file = open(&fx.path_with(&data)?, libc::O_DIRECT)?;
+    // A device of its own, so that the fixture's counters stay at zero.
+    let gpu = fx.other_device(|_| {})?;
+    file.read_exact_at_async(&gpu.alloc::<u8>(MIB)?, 0, &gpu.stream()?)?.wait()?;
+    skip_unless(carried(&gpu, Read) == [MIB, 0], "needs a direct path")?;
     Ok((data, file))
+}
+
+/// The same for a case that scripts the double.
+fn scripted(fx: &Fixture) -> Result<(Vec<u8>, RegisteredFile)> {
+    skip_unless(double::plays("ais"), "needs the double's direct path")?;
+    with_direct_path(fx)
 }
 
 fn explain_and_counters_agree_on_what_carried_the_bytes(fx: &Fixture) -> Outcome {
@@ -66,7 +84,9 @@ fn explain_and_counters_agree_on_what_carried_the_bytes(fx: &Fixture) -> Outcome
 
     let expected = match fx.target.name {
         "double" if double::plays("ais") => None,
-        "double" if double::plays("stock-kernel") => Some(Reason::NoKernelSupport),
+        "double" if double::plays("stock-kernel") || double::plays("old-kernel") => {
+            Some(Reason::NoKernelSupport)
+        }
         "double" if double::plays("midway") => Some(Reason::Refused),
         "hip" | "cuda" => explanation.of(Backend::Direct).reasons.first().copied(),
         _ => Some(Reason::NoDirectIo),
@@ -120,7 +140,7 @@ fn the_environment_is_obeyed_and_checked(fx: &Fixture) -> Outcome {
 }
 
 fn an_aligned_middle_goes_direct_and_only_edges_are_staged(fx: &Fixture) -> Outcome {
-    let (data, file) = scripted(fx)?;
+    let (data, file) = with_direct_path(fx)?;
     for (round, way) in (1..).zip(WAYS) {
         let (buffer, path) = (fx.buffer(LEN + MIB)?, fx.path_with(&[])?);
         // The read passes the end of the file, which no direct call may.
@@ -137,7 +157,7 @@ fn an_aligned_middle_goes_direct_and_only_edges_are_staged(fx: &Fixture) -> Outc
 }
 
 fn cached_data_is_staged_unless_the_file_was_opened_direct(fx: &Fixture) -> Outcome {
-    let (data, _) = scripted(fx)?;
+    let (data, _) = with_direct_path(fx)?;
     let ((file, path), buffer) = (fx.file_with(&data)?, fx.buffer(LEN)?);
     file.read_exact_at(&buffer, 0)?;
     assert_eq!(
@@ -159,7 +179,7 @@ fn cached_data_is_staged_unless_the_file_was_opened_direct(fx: &Fixture) -> Outc
 
 fn a_stream_proves_the_path_for_a_new_write_only_file(fx: &Fixture) -> Outcome {
     use std::os::unix::fs::OpenOptionsExt;
-    let ((data, _), path) = (scripted(fx)?, fx.path());
+    let ((data, _), path) = (with_direct_path(fx)?, fx.path());
     let file = RegisteredFile::from_fd(
         fs::File::options()
             .write(true)
@@ -233,8 +253,7 @@ fn real_errors_are_reported_and_never_retried(fx: &Fixture) -> Outcome {
     let ((_, file), buffer) = (scripted(fx)?, fx.buffer(MIB)?);
     file.read_exact_at(&buffer, 0)?;
     for (way, errno) in WAYS.into_iter().flat_map(|way| {
-        [libc::EIO, libc::EINVAL, libc::EBADF, libc::ESRCH, libc::ENOMEM, libc::ENOSPC]
-            .map(|errno| (way, errno))
+        [libc::EIO, libc::EBADF, libc::ESRCH, libc::ENOMEM, libc::ENOSPC].map(|errno| (way, errno))
     }) {
         double::fail(0, 2, errno);
         assert_eq!(
@@ -246,10 +265,132 @@ fn real_errors_are_reported_and_never_retried(fx: &Fixture) -> Outcome {
             Some(errno)
         );
     }
-    double::fail(0, 1, 0);
-    assert_fails!(file.read_at(&buffer, 0), Error::Driver { code: 999 | 0x1000, .. });
     file.read_exact_at(&buffer, 0)?;
     assert_eq!((carried(&fx.gpu, Read), carried(&fx.gpu, Write)), ([2 * MIB, 0], [0, 0]));
+    Ok(())
+}
+
+fn any_failure_is_a_refusal_until_a_transfer_has_worked(fx: &Fixture) -> Outcome {
+    const IN_THE_RUNTIME: i32 = 0;
+    let errnos = [libc::EIO, libc::EINVAL, libc::EBADF, libc::ENOMEM, IN_THE_RUNTIME];
+    let (data, file) = scripted(fx)?;
+    for (way, errno) in WAYS.into_iter().flat_map(|way| errnos.map(|errno| (way, errno))) {
+        let gpu = fx.other_device(|_| {})?;
+        let buffer = gpu.alloc::<u8>(MIB)?;
+        double::fail(0, u32::MAX, errno);
+        match way {
+            Way::Blocking => file.read_exact_at(&buffer, 0)?,
+            Way::Background => _ = file.read_exact_at_background(&buffer, 0)?.wait()?,
+            Way::Ordered => _ = file.read_exact_at_async(&buffer, 0, &gpu.stream()?)?.wait()?,
+        }
+        assert_same(&buffer.to_vec()?, &data[..MIB]);
+        assert_eq!(carried(&gpu, Read), [0, MIB], "{way:?}, errno {errno}");
+        assert_eq!(file.explain(Read, &buffer, 0)?.chosen(), Some(Backend::Staged));
+    }
+    double::fail(0, 0, 0);
+    Ok(())
+}
+
+fn a_refusal_of_a_buffer_leaves_its_file_direct(fx: &Fixture) -> Outcome {
+    let (data, file) = scripted(fx)?;
+    let buffers = [fx.buffer(MIB)?, fx.buffer(MIB)?, fx.buffer(MIB)?];
+    file.read_exact_at(&buffers[0], 0)?;
+    // The second stands for the runtime itself, which gives no errno.
+    for (buffer, errno) in buffers[1..].iter().zip([libc::EINVAL, 0]) {
+        double::fail(0, 1, errno);
+        for way in WAYS {
+            way.read(fx, &file, buffer, 0)?;
+            assert_same(&buffer.to_vec()?, &data[..MIB]);
+        }
+    }
+    file.read_exact_at(&buffers[0], 0)?;
+    assert_eq!(carried(&fx.gpu, Read), [2 * MIB, 6 * MIB]);
+    assert_eq!(fallbacks(&fx.gpu, Read), [(Reason::BufferRefused, 6)]);
+    Ok(())
+}
+
+fn borrowed_plain_memory_goes_direct_on_a_stream(fx: &Fixture) -> Outcome {
+    let (data, file) = with_direct_path(fx)?;
+    let owner = fx.buffer(LEN)?;
+    // SAFETY: the owner outlives the borrow and the read.
+    let borrowed = unsafe { fx.gpu.borrow_buffer(owner.as_ptr(), LEN) }?;
+    Way::Ordered.read(fx, &file, &borrowed, 0)?;
+    assert_same(&owner.to_vec()?, &data);
+    skip_unless(
+        fallbacks(&fx.gpu, Read) != [(Reason::Unproven, 1)],
+        "this file system has no O_TMPFILE",
+    )?;
+    assert_eq!(carried(&fx.gpu, Read), [LEN, 0]);
+    Ok(())
+}
+
+fn the_kernels_capability_bit_is_read_before_any_transfer(fx: &Fixture) -> Outcome {
+    let (_, file) = scripted(fx)?;
+    if let Some(role) = role() {
+        let explanation = file.explain(Read, &fx.buffer(MIB)?, 0)?;
+        let expected = if role == "set" { vec![] } else { vec![Reason::NoKernelSupport] };
+        assert_eq!(explanation.of(Backend::Direct).reasons, expected);
+        return Ok(());
+    }
+    for (role, capability) in [("set", 0x2ca0_a2c0), ("clear", 0x2ca0_a280)] {
+        let topology = fx.path();
+        // The first node is a CPU, whose bits say nothing.
+        for (node, simd_count, capability) in [(0, 0, 0x40), (1, 1216, capability)] {
+            let folder = topology.join(format!("nodes/{node}"));
+            fs::create_dir_all(&folder)?;
+            let properties = format!("simd_count {simd_count}\ncapability {capability}\n");
+            fs::write(folder.join("properties"), properties)?;
+        }
+        passes(fx.child(role)?.env("HSA_MODEL_TOPOLOGY", topology))?;
+    }
+    Ok(())
+}
+
+/// On a card, a stale line would show in the sums. The double counts kernels that could see one.
+fn no_kernel_runs_between_a_direct_read_and_an_acquire(fx: &Fixture) -> Outcome {
+    const SMALL: usize = 64 * KIB;
+    let (data, file) = with_direct_path(fx)?;
+    if double::is_loaded() && role().is_none() {
+        return passes(fx.child("watched")?.env("HIP_DOUBLE", "ais,caches"));
+    }
+    let add = fx.kernels()?.function("add")?;
+    let zeros = fx.gpu.alloc::<u8>(SMALL)?;
+    let buffer = fx.buffer(SMALL)?;
+    let sum = fx.buffer(SMALL)?;
+    // SAFETY: the kernel takes three buffers, and a count of their 32-bit elements.
+    let copy_by_kernel = || unsafe {
+        add.launch(&fx.stream, hipfile::Launch::new(16, 256), (&sum, &buffer, &zeros, SMALL / 4))
+    };
+    for (round, way) in WAYS.into_iter().cycle().take(9).enumerate() {
+        let offset = round * SMALL;
+        copy_by_kernel()?;
+        match way {
+            Way::Ordered => _ = file.read_exact_at_async(&buffer, offset as u64, &fx.stream)?,
+            _ => _ = way.read(fx, &file, &buffer, offset)?,
+        }
+        copy_by_kernel()?;
+        assert_same(&sum.to_vec()?, &data[offset..offset + SMALL]);
+    }
+    assert_eq!(carried(&fx.gpu, Read), [9 * SMALL, 0]);
+    if double::is_loaded() {
+        assert_eq!(double::call(c"hip_double_stale_launches", [0; 3]), 0);
+    }
+    Ok(())
+}
+
+fn cufile_is_not_held_to_amds_file_systems(fx: &Fixture) -> Outcome {
+    skip_unless(double::plays("thorough"), "needs the double's cuFile")?;
+    let in_memory = rustix::fs::memfd_create("file", rustix::fs::MemfdFlags::CLOEXEC)?;
+    let file = RegisteredFile::from_fd(in_memory)?;
+    for is_cufile in [false, true] {
+        let gpu = fx.other_device(|config| {
+            config.force_cufile = is_cufile;
+            config.any_file_system = false;
+        })?;
+        let explanation = file.explain(Write, &gpu.alloc::<u8>(MIB)?, 0)?;
+        let reasons = &explanation.of(Backend::Direct).reasons;
+        assert_eq!(reasons.contains(&Reason::FileSystem), !is_cufile);
+    }
     Ok(())
 }
 

@@ -7,6 +7,7 @@ mod batches;
 mod copies;
 mod copy_kernel;
 mod direct;
+mod dropping;
 mod events;
 mod files;
 mod foreign;
@@ -16,6 +17,7 @@ mod kernels;
 mod lifetimes;
 mod model;
 mod modules;
+mod neighbours;
 mod order;
 mod safetensors;
 mod soak;
@@ -34,6 +36,8 @@ const SUITE: &[&[Case]] = &[
     events::CASES,
     modules::CASES,
     foreign::CASES,
+    neighbours::CASES,
+    dropping::CASES,
     batches::CASES,
     copy_kernel::CASES,
     direct::CASES,

@@ -2,10 +2,12 @@
 #![allow(unsafe_code)]
 
 use std::fs::{self, File};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use hipfile::internals::core::disk::{Disk, Kernel};
 use hipfile::safetensors::{Checkpoint, Dtype, Model};
 use hipfile::{CachePolicy, Error, RegisteredFile};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -25,6 +27,7 @@ cases![
     a_hundred_thousand_opens_leak_no_descriptor,
     a_file_can_be_descriptor_zero,
     use_after_fork_is_an_error_and_never_a_hang,
+    a_forked_child_inherits_no_memory_that_a_disk_writes_to,
     exit_with_work_in_flight_is_clean_and_silent,
     a_killed_checkpoint_leaves_a_whole_file,
     too_many_background_requests_are_refused,
@@ -61,29 +64,16 @@ fn a_size_limit_gives_an_error_with_the_bytes_done(fx: &Fixture) -> Outcome {
     limit(Resource::Fsize, LIMIT as u64)?;
     let check = |result: hipfile::Result<usize>, path| {
         let error = assert_fails!(result, Error::Os { .. }, "cannot write 9437184 bytes");
-        // A direct call is refused whole, with EINVAL, if the limit would cut it inside a block.
-        assert!(
-            error.bytes_done() == LIMIT && error.raw_os_error() == Some(libc::EFBIG)
-                || double::plays("ais"),
+        assert_eq!(
+            (error.bytes_done(), error.raw_os_error()),
+            (LIMIT, Some(libc::EFBIG)),
             "{error}"
         );
         assert_same(&fs::read(path).unwrap()[..error.bytes_done()], &data[..error.bytes_done()]);
     };
     for way in WAYS {
         let (file, path) = fx.file_with(&[])?;
-        check(
-            way.write(
-                fx,
-                &file.with_cache_policy(if double::plays("midway") {
-                    CachePolicy::Use
-                } else {
-                    CachePolicy::Auto
-                }),
-                &buffer,
-                0,
-            ),
-            path,
-        );
+        check(way.write(fx, &file, &buffer, 0), path);
     }
     let (file, path) = fx.file_with(&[])?;
     check(file.with_cache_policy(CachePolicy::Use).write_at(&wide, 0), path);
@@ -275,13 +265,89 @@ fn use_after_fork_is_an_error_and_never_a_hang(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
+/// A disk that notes where in memory its reads go.
+#[derive(Debug, Default)]
+struct SpyingDisk(std::sync::Mutex<Vec<usize>>);
+
+impl Disk for SpyingDisk {
+    unsafe fn read(
+        &self,
+        fd: BorrowedFd<'_>,
+        address: usize,
+        len: usize,
+        offset: u64,
+    ) -> std::io::Result<usize> {
+        self.0.lock().unwrap().push(address);
+        // SAFETY: passed on from the caller.
+        unsafe { Kernel.read(fd, address, len, offset) }
+    }
+
+    unsafe fn write(
+        &self,
+        fd: BorrowedFd<'_>,
+        address: usize,
+        len: usize,
+        offset: u64,
+    ) -> std::io::Result<usize> {
+        // SAFETY: passed on from the caller.
+        unsafe { Kernel.write(fd, address, len, offset) }
+    }
+}
+
+/// Inherited pages become copy-on-write. AMD's driver then stops the GPU and copies them, and a
+/// read in flight lands in the old ones.
+fn a_forked_child_inherits_no_memory_that_a_disk_writes_to(fx: &Fixture) -> Outcome {
+    if delegated(fx)? {
+        return Ok(());
+    }
+    let disk = Arc::new(SpyingDisk::default());
+    let data = pattern(7, 9 * MIB);
+    let (file, _) = fx.file_on(disk.clone(), &data)?;
+    let buffer = fx.buffer(data.len())?;
+    let mut pinned = fx.gpu.alloc_pinned::<u8>(MIB)?;
+    for way in WAYS {
+        way.read(fx, &file, &buffer, 0)?;
+        way.read(fx, &file, buffer.slice(..4096)?, 0)?;
+        way.read(fx, &file, &mut pinned, 0)?;
+    }
+    let addresses = disk.0.lock().unwrap().clone();
+    let page = rustix::param::page_size();
+    // SAFETY: the call changes nothing, and fails for a page that is not mapped.
+    let is_mapped = |address: &usize| unsafe {
+        libc::msync((address / page * page) as _, page, libc::MS_ASYNC) == 0
+    };
+    assert!(addresses.len() >= 9 && addresses.iter().all(is_mapped));
+
+    buffer.fill(0)?;
+    let read = file.read_exact_at_background(&buffer, 0)?;
+    // SAFETY: the child only makes system calls.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        // SAFETY: this ends the child without running any of its parent's code.
+        unsafe { libc::_exit(addresses.iter().any(is_mapped).into()) };
+    }
+    let mut status = -1;
+    // SAFETY: the output is a live integer.
+    unsafe { libc::waitpid(child, &mut status, 0) };
+    assert_eq!(status, 0);
+    read.wait()?;
+    assert_same(&buffer.to_vec()?, &data);
+    Ok(())
+}
+
+/// Whether nothing was printed but the warning that HIP 6.4 gives any program with live streams.
+fn is_silent(stderr: &[u8]) -> bool {
+    let is_hips = |line: &str| line.contains("Resource leak detected by SharedSignalPool");
+    String::from_utf8_lossy(stderr).lines().all(is_hips)
+}
+
 fn exit_with_work_in_flight_is_clean_and_silent(fx: &Fixture) -> Outcome {
     let Some(path) = role() else {
         let path = fx.path_with(&pattern(6, 16 * MIB))?;
         for _ in 0..3 {
             let output = fx.child(path.to_str().unwrap())?.current_dir(fx.folder()).output()?;
             assert!(
-                output.status.success() && output.stdout.is_empty() && output.stderr.is_empty(),
+                output.status.success() && output.stdout.is_empty() && is_silent(&output.stderr),
                 "{output:?}"
             );
         }

@@ -18,15 +18,16 @@ pub(crate) struct Suite {
     libraries: &'static [&'static str],
 }
 
-pub(crate) const SUITES: [Suite; 5] = [
+pub(crate) const SUITES: [Suite; 6] = [
     Suite { name: "ais_through_hip", words: "ais,thorough", libraries: &[HIP, "libcufile.so.0"] },
     Suite {
         name: "ais_through_hsa_and_waits_by_callback",
-        words: "ais,no-hip-ais,no-wait-value",
+        words: "ais,no-hip-ais,no-wait-value,ais-takes-mappings",
         libraries: &[HIP, "libhsa-runtime64.so.1"],
     },
     Suite { name: "ais_absent", words: "no-hip-ais", libraries: &[HIP] },
     Suite { name: "ais_on_a_stock_kernel", words: "stock-kernel", libraries: &[HIP] },
+    Suite { name: "ais_on_an_old_kernel", words: "old-kernel", libraries: &[HIP] },
     Suite { name: "ais_failing_midway", words: "midway", libraries: &[HIP] },
 ];
 
@@ -41,6 +42,8 @@ pub(crate) fn install(
     anyhow::ensure!(built.exists(), "{built:?} has not been built");
     libraries.iter().try_for_each(|name| std::os::unix::fs::symlink(&built, folder.join(name)))?;
     command.env("LD_LIBRARY_PATH", folder).env("HIP_DOUBLE", words).env("HIPFILE_RUNTIME", "hip");
+    // This machine's own topology, if it has one, is not the double's.
+    command.env("HSA_MODEL_TOPOLOGY", folder);
     // The double's direct path works on any file system.
     command.env("HIPFILE_UNSUPPORTED_FILE_SYSTEMS", "true");
     Ok(())
