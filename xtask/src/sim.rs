@@ -16,7 +16,13 @@ use crate::{kernels, outside};
 
 const SOURCES: &str = "hip-sys/sim";
 
-const EXAMPLES: [&str; 4] = ["roundtrip_async", "pipeline", "kv_offload", "checkpoint"];
+/// Each example, with its arguments. The pipeline's default work would take a CPU hours.
+const EXAMPLES: [(&str, &[&str]); 4] = [
+    ("roundtrip_async", &[]),
+    ("pipeline", &["16", "4"]),
+    ("kv_offload", &[]),
+    ("checkpoint", &[]),
+];
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -70,13 +76,13 @@ pub(crate) fn run(shell: &Shell, Args { gpu, gpus, brief, command }: Args) -> Re
 
     let work = work_folder(shell)?;
     simulator.test_itself(shell, &work)?;
-    for example in EXAMPLES {
-        cmd!(shell, "cargo run --quiet --example {example}").run()?;
+    for (example, arguments) in EXAMPLES {
+        cmd!(shell, "cargo run --quiet --example {example} -- {arguments...}").run()?;
     }
     for device in 0..gpus {
         run_tool(shell, device, &work)?;
     }
-    simulator.run_c_programs(shell, &work)?;
+    run_c_programs(shell, &work)?;
     rocm::conformance(shell, if brief { Extent::Brief } else { Extent::Whole })?;
     Ok(shell.remove_path(work)?)
 }
@@ -104,6 +110,17 @@ fn run_tool(shell: &Shell, device: u8, work: &Path) -> Result<()> {
     Ok(())
 }
 
+fn run_c_programs(shell: &Shell, work: &Path) -> Result<()> {
+    let prefix = work.join("prefix");
+    for program in outside::build_c_programs(shell, &prefix)? {
+        cmd!(shell, "{program} {work}")
+            .env("LD_LIBRARY_PATH", prefix.join("lib"))
+            .env("HIPFILE_UNSUPPORTED_FILE_SYSTEMS", "true")
+            .run()?;
+    }
+    Ok(())
+}
+
 struct Simulator {
     /// Where ROCm is installed.
     rocm: PathBuf,
@@ -122,7 +139,7 @@ impl Simulator {
         symlink(shell, rocm.join("include/libdrm"), &include.join("drm"))?;
         let headers = [include, rocm.join("include"), rocm.join("include/libdrm")];
 
-        let mut flags = Vec::from(["-O2", "-g", "-Wall", "-Wextra", "-Werror"].map(String::from));
+        let mut flags = Vec::from(["-O3", "-g", "-Wall", "-Wextra", "-Werror"].map(String::from));
         // Fortified headers define `open` themselves.
         flags.extend(["-D_GNU_SOURCE", "-U_FORTIFY_SOURCE", "-pthread"].map(String::from));
         flags.extend(headers.map(|folder| format!("-isystem{}", folder.display())));
@@ -188,18 +205,5 @@ impl Simulator {
             .quiet()
             .run()?;
         Ok(cmd!(shell, "{program} hipfile-core/kernels/copy.hipfb").run()?)
-    }
-
-    fn run_c_programs(&self, shell: &Shell, work: &Path) -> Result<()> {
-        let prefix = work.join("prefix");
-        // These programs open the runtime by its bare name.
-        let libraries = std::env::join_paths([prefix.join("lib"), self.rocm.join("lib")])?;
-        for program in outside::build_c_programs(shell, &prefix)? {
-            cmd!(shell, "{program} {work}")
-                .env("LD_LIBRARY_PATH", &libraries)
-                .env("HIPFILE_UNSUPPORTED_FILE_SYSTEMS", "true")
-                .run()?;
-        }
-        Ok(())
     }
 }
