@@ -26,7 +26,8 @@ static int move_bytes(const union ais_args *args, const struct buffer *buffer, u
         u8 *bytes = buffer->bytes + args->request.buffer_offset + *done;
         u64 left = args->request.size - *done;
         off_t position = args->request.file_offset + *done;
-        ssize_t moved = reads ? pread(file, bytes, left, position) : pwrite(file, bytes, left, position);
+        ssize_t moved =
+            reads ? pread(file, bytes, left, position) : pwrite(file, bytes, left, position);
         if (moved < 0)
             return errno;
         if (moved == 0)

@@ -90,7 +90,9 @@ static enum progress run_barrier_value(u32 gpu, const hsa_amd_barrier_value_pack
 static enum progress run_vendor_packet(u32 gpu, const union packet *packet) {
     switch (packet->vendor.AmdFormat) {
     case HSA_AMD_PACKET_TYPE_BARRIER_VALUE: return run_barrier_value(gpu, &packet->barrier_value);
-    case AMD_PACKET_TYPE_PM4: log_work("AQL cache flush"); return FINISHED;
+    case AMD_PACKET_TYPE_PM4:
+        log_work("AQL cache flush");
+        return FINISHED;
     default: die("unknown format %u of a vendor's AQL packet", packet->vendor.AmdFormat);
     }
 }

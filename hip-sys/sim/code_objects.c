@@ -61,8 +61,10 @@ static const char *name_from_registers(const amd_kernel_code_t *code) {
         {"Fill" DESCRIPTOR_SUFFIX, .scalar_granules = 2, .vector_granules = 1},
     };
     u32 resources = code->compute_pgm_rsrc1;
-    u32 scalar = AMD_HSA_BITS_GET(resources, AMD_COMPUTE_PGM_RSRC_ONE_GRANULATED_WAVEFRONT_SGPR_COUNT);
-    u32 vector = AMD_HSA_BITS_GET(resources, AMD_COMPUTE_PGM_RSRC_ONE_GRANULATED_WORKITEM_VGPR_COUNT);
+    u32 scalar =
+        AMD_HSA_BITS_GET(resources, AMD_COMPUTE_PGM_RSRC_ONE_GRANULATED_WAVEFRONT_SGPR_COUNT);
+    u32 vector =
+        AMD_HSA_BITS_GET(resources, AMD_COMPUTE_PGM_RSRC_ONE_GRANULATED_WORKITEM_VGPR_COUNT);
     for (size_t i = 0; i < LENGTH(known); i++)
         if (known[i].scalar_granules == scalar && known[i].vector_granules == vector)
             return known[i].symbol;

@@ -96,7 +96,9 @@ static int ioctl_under_lock(u32 number, void *args) {
     case NUMBER(SET_CU_MASK):
     case NUMBER(UPDATE_QUEUE): return 0;
 
-    default: log_work("unknown ioctl"); return ENOTTY;
+    default:
+        log_work("unknown ioctl");
+        return ENOTTY;
     }
 }
 

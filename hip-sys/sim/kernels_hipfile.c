@@ -53,7 +53,7 @@ static enum progress hipfile_copy(const struct launch *launch) {
     return FINISHED;
 }
 
-/* Returns the values from `index` on that lie in one mapping, and lowers `count` to their number. */
+/* Returns the values from `index` on, and lowers `count` to those that lie in one mapping. */
 static u32 *values_at(u32 gpu, u64 values, u64 index, u64 *count) {
     u64 address = values + index * sizeof(u32);
     u32 *first = gpu_writable(gpu, address, sizeof *first);

@@ -22,7 +22,8 @@ enum {
 enum { NOT_YET = 0 };
 
 static size_t run_nothing(u32 header) {
-    u32 padding_words = header >> 16 & 0x3fff;
+    enum { COUNT_SHIFT = 16, COUNT_MASK = 0x3fff };
+    u32 padding_words = header >> COUNT_SHIFT & COUNT_MASK;
     return (1 + padding_words) * sizeof(u32);
 }
 

@@ -93,8 +93,8 @@ u8 *device_bytes(u64 offset);
 
 int driver_ioctl(u32 number, void *args);
 
-/* This guards all buffers, page tables and queues, and is held while a packet runs. Only the
- * functions of events.c and ais.c are called without it. */
+/* This guards all buffers, page tables and queues, and is held while a packet runs. The ioctls
+ * of events.c and ais.c are called without it, and all others with it. */
 extern pthread_mutex_t driver_lock;
 
 /* buffers.c allocates memory. */

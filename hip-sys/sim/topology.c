@@ -28,6 +28,8 @@ enum {
     FIRMWARE_VERSION = 1000,
     FIRST_RDNA_VERSION = 100000,
     LINK_ENABLED = 1,
+    CACHE_OF_DATA = 1,
+    CACHE_OF_COMPUTE_UNIT = 8,
 };
 #define FIRST_SIMD_ID 0x80001000u
 
@@ -175,7 +177,7 @@ static void write_gpu(u32 gpu) {
         {"level", 1},
         {"size", 32},
         {"cache_line_size", 64},
-        {"type", 9},
+        {"type", CACHE_OF_DATA | CACHE_OF_COMPUTE_UNIT},
         {"sibling_map", 1},
     };
     write_properties(create_in_node(node, "properties"), properties, LENGTH(properties));
@@ -188,7 +190,9 @@ static void write_gpu(u32 gpu) {
 }
 
 static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *walk) {
-    (void)status, (void)type, (void)walk;
+    (void)status;
+    (void)type;
+    (void)walk;
     return remove(path);
 }
 

@@ -22,7 +22,8 @@ struct dispatch {
     unsigned short header, setup, block_size[3], reserved;
     u32 threads_in_grid[3];
 };
-#define DISPATCH ((__attribute__((address_space(4))) struct dispatch *)__builtin_amdgcn_dispatch_ptr())
+#define CONSTANT __attribute__((address_space(4)))
+#define DISPATCH ((CONSTANT struct dispatch *)__builtin_amdgcn_dispatch_ptr())
 #define KERNEL __attribute__((amdgpu_kernel))
 #define BLOCK_X __builtin_amdgcn_workgroup_id_x()
 #define BLOCK_Y __builtin_amdgcn_workgroup_id_y()

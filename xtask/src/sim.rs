@@ -101,7 +101,8 @@ fn run_tool(shell: &Shell, device: u8, work: &Path) -> Result<()> {
     let tool = ["run", "--quiet", "--bin", "hipfile", "--", "--device", &device.to_string()];
     cmd!(shell, "cargo {tool...} check {work}").run()?;
 
-    let (source, copy) = (work.join("source"), work.join(format!("copy-{device}")));
+    let source = work.join("source");
+    let copy = work.join(format!("copy-{device}"));
     let scramble = |index: u32| (index.wrapping_mul(0x9e37_79b1) >> 24) as u8;
     let bytes: Vec<u8> = (0..FILE_LEN).map(scramble).collect();
     shell.write_file(&source, &bytes)?;
@@ -144,7 +145,7 @@ impl Simulator {
         flags.extend(["-D_GNU_SOURCE", "-U_FORTIFY_SOURCE", "-pthread"].map(String::from));
         flags.extend(headers.map(|folder| format!("-isystem{}", folder.display())));
 
-        // Each version of the sources has its own folder, so a new build disturbs no running program.
+        // Each version of the sources has its own folder, so a build disturbs no running program.
         let files: Vec<_> =
             shell.read_dir(SOURCES)?.into_iter().filter(|path| path.is_file()).collect();
         let mut version = DefaultHasher::new();
@@ -184,7 +185,7 @@ impl Simulator {
             shell.set_var("HIPFILE_SIM_SMALL_BAR", "1");
         }
         shell.set_var("HIPFILE_RUNTIME", "hip");
-        // On the library path, ROCm's folder would give its own libstdc++ and zlib to compilers too.
+        // On the library path, ROCm's folder would give its libstdc++ and zlib to compilers too.
         shell.set_var("ROCM_PATH", &self.rocm);
 
         let mut preloads = self.library.clone().into_os_string();
@@ -197,7 +198,8 @@ impl Simulator {
     }
 
     fn test_itself(&self, shell: &Shell, work: &Path) -> Result<()> {
-        let (flags, libraries) = (&self.flags, self.rocm.join("lib"));
+        let flags = &self.flags;
+        let libraries = self.rocm.join("lib");
         let program = work.join("simulator");
         cmd!(shell, "cc {flags...} {SOURCES}/tests/simulator.c -o {program}")
             .arg(libraries.join("libamdhip64.so"))
