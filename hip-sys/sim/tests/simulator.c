@@ -374,12 +374,13 @@ static bool passes(const struct test *test) {
 int main(int argc, char **argv) {
     CHECK(argc == 2);
     bundle_path = argv[1];
-    /* The cases expect these defaults. With SVM, unregistered memory stays within a GPU's reach. */
+    /* The cases expect the default machine, whichever card the rest of the run has. */
     unsetenv("HIPFILE_SIM_SVM");
     unsetenv("HIPFILE_SIM_AIS");
     unsetenv("HIPFILE_SIM_BROKEN_COPY");
     unsetenv("HIPFILE_SIM_LOG");
     unsetenv("HIPFILE_SIM_GFX");
+    unsetenv("HIPFILE_SIM_SMALL_BAR");
 
     int failures = 0;
     for (size_t i = 0; i < sizeof tests / sizeof *tests; i++)
