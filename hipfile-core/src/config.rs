@@ -127,7 +127,8 @@ impl Config {
         })
     }
 
-    pub(crate) fn validate(&self) -> Result<()> {
+    /// Refuses settings that are out of range.
+    pub fn validate(&self) -> Result<()> {
         if self.workers.is_some_and(|workers| !(1..=MAX_WORKERS).contains(&workers)) {
             return Err(error::invalid("workers", format!("it must be from 1 to {MAX_WORKERS}")));
         }
@@ -140,7 +141,7 @@ impl Config {
 
     /// One worker for each CPU that affinity and cgroups leave us. Four keep a disk busy whatever
     /// the CPUs, and sixteen fill a PCIe 5 link from the page cache.
-    pub(crate) fn worker_count(&self) -> usize {
+    pub fn worker_count(&self) -> usize {
         let cpus = || std::thread::available_parallelism().map_or(1, NonZero::get);
         self.workers.unwrap_or_else(|| cpus().clamp(4, 16))
     }

@@ -47,6 +47,7 @@ pub enum Error {
         /// How many bytes from the start of the request are known to have arrived.
         done: usize,
         /// Why it stopped.
+        #[source]
         cause: Arc<Error>,
     },
     /// Something other than a transfer failed on a file.
@@ -58,6 +59,7 @@ pub enum Error {
         /// The file.
         path: Arc<Path>,
         /// Why it failed.
+        #[source]
         cause: Arc<Error>,
     },
     /// A system call failed.
@@ -108,6 +110,9 @@ pub enum Error {
         name: &'static str,
         /// What is wrong with it.
         reason: String,
+        /// Whether the value is a file's content. [`Error::kind`] tells it.
+        #[doc(hidden)]
+        is_file_content: bool,
     },
     /// Memory could not be allocated or pinned.
     #[error("cannot allocate {bytes} bytes of {kind} memory: {reason}")]
@@ -181,7 +186,7 @@ pub enum Error {
     /// A write was not made, because it was queued behind a failure that may have left garbage in
     /// its buffer.
     #[error("it was queued behind a failure ({0})")]
-    Poisoned(Arc<Error>),
+    Poisoned(#[source] Arc<Error>),
     /// Too many background requests are unfinished. Wait for some, and try again.
     #[error("{limit} background requests are unfinished, which is the limit")]
     #[non_exhaustive]
@@ -240,7 +245,9 @@ impl Error {
         if let Self::Os { errno, .. } = self.root_cause() { Some(*errno) } else { None }
     }
 
-    fn kind(&self) -> io::ErrorKind {
+    /// The kind of the [root cause](Self::root_cause), which a conversion to [`io::Error`] keeps.
+    /// A corrupt model file or index is [`InvalidData`](io::ErrorKind::InvalidData).
+    pub fn kind(&self) -> io::ErrorKind {
         use io::ErrorKind as Kind;
         match self.root_cause() {
             Self::Os { errno, .. } => io::Error::from_raw_os_error(*errno).kind(),
@@ -253,6 +260,7 @@ impl Error {
             Self::UnexpectedEof | Self::FileShrank => Kind::UnexpectedEof,
             Self::NotDirect(_) => Kind::Unsupported,
             Self::Busy { .. } => Kind::ResourceBusy,
+            Self::Invalid { is_file_content: true, .. } => Kind::InvalidData,
             Self::Invalid { .. }
             | Self::OutOfRange { .. }
             | Self::OffsetOverflow
@@ -286,7 +294,12 @@ pub fn file(action: &'static str, path: impl Into<Arc<Path>>, cause: Error) -> E
 
 /// An [`Error::Invalid`].
 pub fn invalid(name: &'static str, reason: impl Into<String>) -> Error {
-    Error::Invalid { name, reason: reason.into() }
+    Error::Invalid { name, reason: reason.into(), is_file_content: false }
+}
+
+/// An [`Error::Invalid`] about what a file holds.
+pub fn corrupt(name: &'static str, reason: impl Into<String>) -> Error {
+    Error::Invalid { name, reason: reason.into(), is_file_content: true }
 }
 
 /// An [`Error::OutOfMemory`].

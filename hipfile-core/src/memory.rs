@@ -14,6 +14,7 @@ use crate::order::marks::Marks;
 use crate::runtime::{Location, code};
 use crate::stream::Stream;
 use crate::util::process;
+use crate::util::region::Region;
 
 /// Where a buffer's bytes are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +31,7 @@ pub enum Place {
 enum Backing {
     Allocated,
     Pinned(Staging),
+    Pageable(Region),
     /// Someone else's, or empty.
     None,
 }
@@ -99,6 +101,14 @@ impl Memory {
         })?;
         let address = staging.address();
         Ok(Self::new(gpu, Backing::Pinned(staging), address, len, Place::Host))
+    }
+
+    /// Allocates zeroed, page-aligned host memory that is not pinned.
+    pub fn pageable(gpu: &Arc<Gpu>, len: usize) -> Result<Arc<Self>> {
+        process::check()?;
+        let region = Region::new(len)?;
+        let address = region.address();
+        Ok(Self::new(gpu, Backing::Pageable(region), address, len, Place::Host))
     }
 
     /// Wraps memory that someone else owns.
@@ -174,7 +184,17 @@ impl Drop for Memory {
             }
             (Backing::Allocated, None) => self.gpu.reap(device_memory),
             (Backing::Pinned(staging), Some(has_ended)) => staging.drop_after(has_ended),
-            (Backing::Pinned(_), None) | (Backing::None, _) => {}
+            (Backing::Pageable(region), Some(mut has_ended)) => {
+                // If the reaper gives up on the condition, the region is leaked and not unmapped.
+                let mut region = mem::ManuallyDrop::new(Some(region));
+                let unmap_once_ended = move || {
+                    let has_ended = has_ended();
+                    drop(region.take_if(|_| has_ended));
+                    has_ended
+                };
+                self.gpu.reap_after(None, Box::new(unmap_once_ended));
+            }
+            (Backing::Pinned(_) | Backing::Pageable(_), None) | (Backing::None, _) => {}
         }
     }
 }

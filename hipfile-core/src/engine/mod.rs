@@ -131,6 +131,11 @@ impl Engine {
         &self.gpu
     }
 
+    /// The settings that it was opened with.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
     /// The counters so far.
     pub fn stats(&self) -> Stats {
         self.counters.snapshot()
@@ -205,6 +210,12 @@ impl Engine {
         match raw.0 {
             // The second is the default stream's explicit name.
             0 | 1 => Ok(Arc::clone(&self.default_stream)),
+            // It names another stream on each thread, so no two borrows of it share anything.
+            2 if tenure == Tenure::PerCall => {
+                // SAFETY: every thread has such a stream on every device.
+                let handle = unsafe { StreamHandle::wrap(&self.gpu, raw, tenure) };
+                Ok(Arc::new(Stream::new(&self.gpu, handle)))
+            }
             2 => Err(error::invalid(
                 "stream",
                 "the per-thread handle names a different stream on each thread",

@@ -4,6 +4,7 @@
 
 mod footprints;
 
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
@@ -31,6 +32,20 @@ pub enum Priority {
     Normal,
     /// Runs only on workers that nothing else wants.
     Low,
+}
+
+/// `High` is the greatest.
+impl Ord for Priority {
+    fn cmp(&self, other: &Self) -> Ordering {
+        // The variants are declared from the highest down.
+        (*other as u8).cmp(&(*self as u8))
+    }
+}
+
+impl PartialOrd for Priority {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
 }
 
 /// Rows of `len` bytes that start `pitch` bytes apart in a file, and are packed in memory.

@@ -30,7 +30,14 @@ fn convert(api: &sys::Functions, Failure { call, code }: Failure) -> Error {
     error::driver(Runtime::Cuda, call, code, api.error_name(code))
 }
 
-pub(super) fn open(index: usize) -> Result<Arc<dyn Driver>, Refusal> {
+/// A device that has been found, and has no context of ours yet.
+pub(super) struct Found {
+    api: &'static sys::Functions,
+    device: i32,
+    pub(super) name: String,
+}
+
+pub(super) fn find(index: usize) -> Result<Found, Refusal> {
     let api = sys::load().map_err(|cause| Refusal::Absent(cause.to_string()))?;
     let mut count = 0;
     // SAFETY: the output is a live integer.
@@ -38,16 +45,25 @@ pub(super) fn open(index: usize) -> Result<Arc<dyn Driver>, Refusal> {
         .map_err(|failure| Refusal::Absent(convert(api, failure).to_string()))?;
     let ordinal = check_index(Runtime::Cuda, index, count as usize)?;
 
-    let (mut device, mut context, mut name) = (0, null_mut(), [0u8; 256]);
+    let mut device = 0;
+    let mut name = [0u8; 256];
     // SAFETY: the outputs are live, and the name's buffer is longer than the length given.
     let mut start = || unsafe {
         api.cuDeviceGet(&mut device, ordinal)?;
-        api.cuDeviceGetName(name.as_mut_ptr().cast(), 255, device)?;
-        api.cuDevicePrimaryCtxRetain(&mut context, device)
+        api.cuDeviceGetName(name.as_mut_ptr().cast(), 255, device)
     };
     start().map_err(|failure| convert(api, failure))?;
+    Ok(Found { api, device, name: device_name(&name) })
+}
+
+pub(super) fn open(index: usize) -> Result<Arc<dyn Driver>, Refusal> {
+    let Found { api, device, name } = find(index)?;
+    let mut context = null_mut();
+    // SAFETY: the output is live, and the driver has just given us the device.
+    unsafe { api.cuDevicePrimaryCtxRetain(&mut context, device) }
+        .map_err(|failure| convert(api, failure))?;
     let quirks = Quirks { releases_wait_for_streams: true, ..Quirks::default() };
-    let identity = Identity { runtime: Runtime::Cuda, index, name: device_name(&name), quirks };
+    let identity = Identity { runtime: Runtime::Cuda, index, name, quirks };
     Ok(Arc::new(Cuda { api, context: context as usize, identity }))
 }
 

@@ -203,6 +203,28 @@ pub fn open(config: &Config) -> Result<Arc<dyn Driver>> {
     Err(Error::NoGpu { tried: tried.join("; ") })
 }
 
+/// The names of a runtime's devices, by index. No context is opened.
+pub fn device_names(runtime: Runtime) -> Result<Vec<String>> {
+    process::check()?;
+    let name = |index| match runtime {
+        Runtime::Hip => hip::open(index).map(|driver| driver.identity().name.clone()),
+        Runtime::Cuda => cuda::find(index).map(|found| found.name),
+        Runtime::Host => check_index(runtime, index, 1)
+            .map(|_| host::Host::new(host::Limits::NONE).identity().name.clone()),
+    };
+    let mut names = Vec::new();
+    loop {
+        match name(names.len()) {
+            Ok(name) => names.push(name),
+            Err(Refusal::Failed(Error::NoSuchDevice { .. })) => return Ok(names),
+            Err(Refusal::Failed(error)) => return Err(error),
+            Err(Refusal::Absent(reason)) => {
+                return Err(Error::NoGpu { tried: format!("{runtime}: {reason}") });
+            }
+        }
+    }
+}
+
 /// Says where an address is, as [`Driver::locate`] does with a length, and which device is the calling thread's current one.
 pub type Survey = Box<dyn Fn(usize, usize) -> Result<(Location, usize)> + Send + Sync>;
 

@@ -28,7 +28,7 @@ use crate::error::{Direction, Result};
 use crate::gpu::Busy;
 use crate::memory::Place;
 use crate::order::faults::Upstream;
-use crate::order::ledger::Footprint;
+use crate::order::ledger::{EVERYTHING, Footprint};
 use crate::plan::Span;
 use crate::request::{Request, Store};
 use crate::runtime::Way;
@@ -138,6 +138,10 @@ impl Engine {
         admit().map_err(|cause| request.refusal(cause))?;
         let busy = Busy::new(Arc::clone(self.gpu.activity()));
         let mut footprints = request.footprints(true);
+        if late.is_some() && live {
+            // It may be placed anywhere in its one buffer, whose footprint comes first.
+            footprints[0].ranges = Arc::new([EVERYTHING]);
+        }
         footprints.extend([&self.ledger, &stream.ledger].map(Footprint::whole));
 
         // The serial is taken under this lock, so that serials follow the stream's order.
