@@ -114,7 +114,11 @@ fn main() -> ExitCode {
     };
     result.map_or_else(
         |error| {
-            eprintln!("error: {error:#}");
+            match error.downcast_ref::<hipfile::Error>() {
+                // Its one sentence already names its causes.
+                Some(sentence) => eprintln!("error: {sentence}"),
+                None => eprintln!("error: {error:#}"),
+            }
             ExitCode::FAILURE
         },
         |()| ExitCode::SUCCESS,

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::vec;
 
 use hipfile_core::engine::Handle;
 use hipfile_core::order::completion::Outcome;
@@ -10,12 +11,16 @@ use hipfile_core::request::{Item, Request, Rows};
 
 use crate::{
     Completion, Destination, Device, Direction, Priority, RegisteredFile, Result, Source, Stream,
+    operand,
 };
 
 /// Any number of reads, from many files into many buffers of one device.
 ///
 /// Neighbours are merged and small ranges packed, so the cost follows the bytes and not the count.
 /// Each entry has its own result, and a bad one fails alone. Entries run in any order.
+///
+/// It borrows no file. If it is given its buffers by value, as from
+/// [`DeviceBuffer::share`](crate::DeviceBuffer::share), it borrows nothing and can be `'static`.
 ///
 /// ```
 /// # let mut scratch = tempfile::tempfile()?;
@@ -33,7 +38,7 @@ use crate::{
 #[must_use = "a batch does nothing until it is run"]
 pub struct ReadBatch<'a> {
     request: Request,
-    /// A pinned buffer must not be looked at between being named and being filled.
+    /// A host buffer must not be looked at between being named and being filled.
     buffers: PhantomData<&'a ()>,
 }
 
@@ -65,7 +70,7 @@ impl<'a> ReadBatch<'a> {
         buffer: impl Destination<'a>,
         offset: u64,
     ) -> usize {
-        self.request.push(file.item(buffer.into_view(), offset, false))
+        self.request.push(file.item(operand::view(&buffer), offset))
     }
 
     /// Adds a read like [`RegisteredFile::read_exact_at`], and returns its index.
@@ -75,7 +80,7 @@ impl<'a> ReadBatch<'a> {
         buffer: impl Destination<'a>,
         offset: u64,
     ) -> usize {
-        self.request.push(file.item(buffer.into_view(), offset, true))
+        self.request.push(file.exact_item(operand::view(&buffer), offset))
     }
 
     /// Adds a read like [`RegisteredFile::read_strided_at`], and returns its index.
@@ -88,7 +93,7 @@ impl<'a> ReadBatch<'a> {
         pitch: u64,
     ) -> usize {
         let rows = Some(Rows { len: row_bytes, pitch });
-        self.request.push(Item { rows, ..file.item(buffer.into_view(), offset, true) })
+        self.request.push(Item { rows, ..file.exact_item(operand::view(&buffer), offset) })
     }
 }
 
@@ -100,7 +105,7 @@ impl<'a> WriteBatch<'a> {
         buffer: impl Source<'a>,
         offset: u64,
     ) -> usize {
-        self.request.push(file.item(buffer.into_view(), offset, false))
+        self.request.push(file.item(operand::view(&buffer), offset))
     }
 }
 
@@ -184,6 +189,16 @@ impl BatchResults {
         self.0.total()
     }
 
+    /// How many entries the batch had.
+    pub fn len(&self) -> usize {
+        self.0.counts.len()
+    }
+
+    /// Whether it had none.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
     /// One entry's count of bytes or its error, or `None` if there is no such entry.
     pub fn get(&self, index: usize) -> Option<Result<usize>> {
         let count = *self.0.counts.get(index)?;
@@ -193,5 +208,23 @@ impl BatchResults {
     /// Each entry's result, in the order that they were added.
     pub fn iter(&self) -> impl Iterator<Item = Result<usize>> {
         (0..).map_while(|index| self.get(index))
+    }
+}
+
+impl IntoIterator for BatchResults {
+    type Item = Result<usize>;
+    type IntoIter = vec::IntoIter<Result<usize>>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        (&self).into_iter()
+    }
+}
+
+impl IntoIterator for &BatchResults {
+    type Item = Result<usize>;
+    type IntoIter = vec::IntoIter<Result<usize>>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.iter().collect::<Vec<_>>().into_iter()
     }
 }

@@ -6,12 +6,11 @@ use std::marker::PhantomData;
 use std::ops::RangeBounds;
 use std::sync::Arc;
 
-use hipfile_core::engine::Engine;
 use hipfile_core::error;
-use hipfile_core::memory::{Memory, View};
+use hipfile_core::memory::{Memory, Place, Use, View};
 use parking_lot::Mutex;
 
-use crate::operand::{self, operand};
+use crate::operand::{self, OwnedView, operand};
 use crate::{Completion, Destination, Device, Pod, Result, Source, Stream};
 
 /// Elements in device memory.
@@ -51,8 +50,9 @@ use crate::{Completion, Destination, Device, Pod, Result, Source, Stream};
 /// # Ok::<(), hipfile::Error>(())
 /// ```
 pub struct DeviceBuffer<T: Pod> {
-    engine: Arc<Engine>,
-    memory: Arc<Memory>,
+    bytes: OwnedView,
+    /// False where a lender has promised its memory only for as long as this one handle lives.
+    is_shareable: bool,
     element: PhantomData<fn() -> T>,
 }
 
@@ -91,12 +91,44 @@ impl Device {
 
 impl<T: Pod> DeviceBuffer<T> {
     pub(crate) fn new(device: &Device, memory: Arc<Memory>) -> Self {
-        Self { engine: Arc::clone(&device.engine), memory, element: PhantomData }
+        let bytes = OwnedView::whole(&device.engine, memory);
+        Self { bytes, is_shareable: true, element: PhantomData }
+    }
+
+    pub(crate) fn forbid_sharing(self) -> Self {
+        Self { is_shareable: false, ..self }
     }
 
     #[inline]
     pub(crate) fn view(&self) -> View<'_> {
-        View::new(&self.engine, &self.memory)
+        self.bytes.view()
+    }
+
+    /// The elements in `range`, as a buffer that shares this one's allocation and keeps it alive.
+    /// Unlike a slice it borrows nothing, so a batch of such buffers can be `'static`.
+    ///
+    /// ```
+    /// # let mut scratch = tempfile::tempfile()?;
+    /// # std::io::Write::write_all(&mut scratch, b"ab")?;
+    /// # let file = hipfile::RegisteredFile::from_fd(scratch)?;
+    /// let gpu = hipfile::Device::auto()?;
+    /// let buffer = gpu.alloc::<u8>(4)?;
+    /// let mut batch = hipfile::ReadBatch::<'static>::new(&gpu);
+    /// batch.read_exact_at(&file, buffer.share(2..)?, 0);
+    /// std::thread::spawn(move || batch.run()?.total()).join().unwrap()?;
+    /// assert_eq!(buffer.to_vec()?, b"\0\0ab");
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::OutOfRange`](crate::Error::OutOfRange), or the buffer is from
+    /// [`Device::borrow_buffer`], whose lender keeps the memory only while that buffer lives.
+    pub fn share(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        if !self.is_shareable {
+            return Err(error::invalid("buffer", "it is borrowed, so it cannot be shared"));
+        }
+        let bytes = OwnedView::of(operand::slice::<T>(self.view(), range)?);
+        Ok(Self { bytes, is_shareable: true, element: PhantomData })
     }
 
     /// Sets up now the workers and staging memory that transfers of this size use, so that the
@@ -105,7 +137,7 @@ impl<T: Pod> DeviceBuffer<T> {
     /// # Errors
     /// No thread could be started, or no memory pinned.
     pub fn register(&self) -> Result<()> {
-        self.engine.prepare(self.view())
+        self.view().engine().prepare(self.view())
     }
 }
 
@@ -173,12 +205,7 @@ macro_rules! device_methods {
             /// # Errors
             /// Its size or its address does not suit that type.
             pub fn cast<U: Pod>(&self) -> Result<DeviceSlice<$life, U>> {
-                let (view, size) = (self.view(), operand::bytes_for::<U>("device", 1)?);
-                if view.size().is_multiple_of(size) && view.address().is_multiple_of(align_of::<U>()) {
-                    return Ok(DeviceSlice::new(view));
-                }
-                let name = std::any::type_name::<U>();
-                Err(error::invalid("cast", format!("{} bytes at {:#x} are not whole, aligned {name}s", view.size(), view.address())))
+                operand::cast::<U>(self.view()).map(DeviceSlice::new)
             }
 
             /// Copies `elements` here, after earlier work on these bytes.
@@ -227,38 +254,38 @@ macro_rules! device_methods {
                 download_async(self.view(), stream)
             }
 
-            /// Copies device or pinned memory here, after earlier work on either.
+            /// Copies device or host memory here, after earlier work on either.
             ///
             /// # Errors
             /// The lengths or the devices differ, the two overlap, or the driver failed.
             pub fn copy_from<'b>(&self, source: impl Source<'b, Element = T>) -> Result<()> {
-                self.view().copy_from(source.into_view(), None)
+                self.view().copy_from(operand::view(&source), None)
             }
 
-            /// Copies device or pinned memory here, in order on `stream`.
+            /// Copies device or host memory here, in order on `stream`.
             ///
             /// # Errors
             /// As for [`copy_from`](Self::copy_from).
             #[inline]
             pub fn copy_from_async<'b>(&self, source: impl Source<'b, Element = T>, stream: &Stream) -> Result<()> {
-                self.view().copy_from(source.into_view(), Some(&stream.inner))
+                copy_async(self.view(), operand::view(&source), stream)
             }
 
-            /// Copies this to device or pinned memory, after earlier work on either.
+            /// Copies this to device or host memory, after earlier work on either.
             ///
             /// # Errors
             /// As for [`copy_from`](Self::copy_from).
             pub fn copy_to<'b>(&self, destination: impl Destination<'b, Element = T>) -> Result<()> {
-                destination.into_view().copy_from(self.view(), None)
+                operand::view(&destination).copy_from(self.view(), None)
             }
 
-            /// Copies this to device or pinned memory, in order on `stream`.
+            /// Copies this to device or host memory, in order on `stream`.
             ///
             /// # Errors
             /// As for [`copy_from`](Self::copy_from).
             #[inline]
             pub fn copy_to_async<'b>(&self, destination: impl Destination<'b, Element = T>, stream: &Stream) -> Result<()> {
-                destination.into_view().copy_from(self.view(), Some(&stream.inner))
+                operand::view(&destination).copy_from(self.view(), Some(&stream.inner))
             }
 
             /// Sets every element, after earlier work on these bytes.
@@ -289,8 +316,19 @@ macro_rules! device_methods {
 device_methods!("DeviceBuffer", DeviceBuffer<T>, '_);
 device_methods!("DeviceSlice", DeviceSlice<'a, T>, 'a, 'a);
 
+operand!(DeviceBuffer<T>: Source, Destination);
 operand!(&'a DeviceBuffer<T>: Source, Destination);
 operand!(DeviceSlice<'a, T>: Source, Destination);
+
+#[inline]
+fn copy_async(to: View<'_>, from: View<'_>, stream: &Stream) -> Result<()> {
+    let memory = from.memory();
+    if memory.place() == Place::Host && memory.device_view().is_none() {
+        // A driver may read memory that is not pinned during the call, ahead of the stream.
+        from.wait(Use::Shared)?;
+    }
+    to.copy_from(from, Some(&stream.inner))
+}
 
 fn download_async<T: Pod + Send>(view: View<'_>, stream: &Stream) -> Result<Completion<Vec<T>>> {
     let mut elements = zeroed::<T>(view.size() / size_of::<T>())?;

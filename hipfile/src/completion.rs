@@ -12,6 +12,7 @@ use hipfile_core::order::completion::{self, Outcome};
 use hipfile_core::util::process;
 
 use crate::Result;
+use crate::callback::Callback;
 
 type Extract<T> = Box<dyn Fn(&Outcome) -> Result<T> + Send + Sync>;
 
@@ -20,6 +21,9 @@ type Extract<T> = Box<dyn Fn(&Outcome) -> Result<T> + Send + Sync>;
 ///
 /// Dropping it lets the request run on. A failure is then reported by the stream's
 /// [`synchronize`](crate::Stream::synchronize), or by the [device's](crate::Device::synchronize).
+///
+/// A `Vec` is handed over only once, to the first call that gives a result. To look without taking
+/// it, use [`is_finished`](Self::is_finished).
 ///
 /// ```
 /// # use std::time::Duration;
@@ -82,6 +86,23 @@ impl<T> Completion<T> {
     #[must_use]
     pub fn try_wait(&self) -> Option<Result<T>> {
         self.look(completion::Completion::outcome)
+    }
+
+    /// Whether waiting would return at once. This takes nothing, and reports no failure.
+    #[must_use]
+    pub fn is_finished(&self) -> bool {
+        process::forked() || self.handle.completion().outcome().is_some()
+    }
+
+    /// Calls `notify` once the request [has ended](Self::is_finished), which may be now. It may run
+    /// on a disk worker, so it must not block or call the GPU's runtime. A panic in it is ignored.
+    pub fn on_finish(&self, notify: impl FnOnce() + Send + 'static) {
+        let mut notify = Callback::new(|()| notify());
+        if self.is_finished() {
+            notify.call(());
+        } else {
+            self.handle.completion().then(move || _ = notify.call(()));
+        }
     }
 
     /// Stops the request at its next piece, with [`Error::Cancelled`](crate::Error::Cancelled),

@@ -17,7 +17,7 @@
 
 use std::sync::Arc;
 
-use ::cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DevicePtrMut};
+use ::cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, DevicePtrMut};
 use hipfile_core::error;
 
 use crate::{Completion, Device, Pod, RegisteredFile, Result, Runtime, Stream};
@@ -46,20 +46,30 @@ impl SharedStream {
         Ok(Self { ours, theirs: Arc::clone(stream) })
     }
 
+    /// `cudarc` orders a slice's release after other streams only if the slice's own context object
+    /// knows that it has several. Two objects for one GPU know nothing of each other's streams.
+    fn check_context(&self, of_slice: &Arc<CudaContext>) -> Result<()> {
+        if Arc::ptr_eq(of_slice, self.theirs.context()) {
+            return Ok(());
+        }
+        Err(error::invalid("slice", "it is from another CudaContext object than the stream"))
+    }
+
     /// As [`RegisteredFile::read_exact_at_async`].
     ///
     /// # Errors
-    /// The same, or the slice is on another GPU.
+    /// The same, or the slice is from another `CudaContext` object than the stream.
     pub fn read_exact_at<T: Pod>(
         &self,
         file: &RegisteredFile,
         slice: &mut CudaSlice<T>,
         offset: u64,
     ) -> Result<Completion> {
+        self.check_context(slice.context())?;
         let len = slice.len();
         let (address, _marks_the_write) = slice.device_ptr_mut(&self.theirs);
-        // SAFETY: `cudarc` frees a slice only after the work that its guard has marked, and all of
-        // the read is on that stream by the time the guard drops.
+        // SAFETY: the slice and the stream share a context, within which `cudarc` frees a slice only
+        // after the work that its guard has marked. The read is queued before the guard drops.
         let buffer = unsafe { self.ours.device().borrow_buffer(address as *mut T, len) }?;
         file.read_exact_at_async(&buffer, offset, &self.ours)
     }
@@ -67,13 +77,14 @@ impl SharedStream {
     /// As [`RegisteredFile::write_at_async`].
     ///
     /// # Errors
-    /// The same, or the slice is on another GPU.
+    /// The same, or the slice is from another `CudaContext` object than the stream.
     pub fn write_at<T: Pod>(
         &self,
         file: &RegisteredFile,
         slice: &CudaSlice<T>,
         offset: u64,
     ) -> Result<Completion> {
+        self.check_context(slice.context())?;
         let (address, _marks_the_read) = slice.device_ptr(&self.theirs);
         // SAFETY: as in `read_exact_at`, and the memory is only read.
         let buffer = unsafe { self.ours.device().borrow_buffer(address as *mut T, slice.len()) }?;

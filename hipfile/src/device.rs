@@ -1,13 +1,13 @@
 //! Opening a device, and what is asked of it as a whole.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use hipfile_core::config::Config;
 use hipfile_core::engine::Engine;
 use hipfile_core::util::process;
 
-use crate::{DirectMode, Error, Result, Runtime, Stats};
+use crate::{DeviceBuilder, Result, Runtime, Settings, Stats};
 
 /// A GPU, or host memory that stands in for one.
 ///
@@ -32,7 +32,7 @@ impl Device {
     /// of them. The result is never the host device.
     ///
     /// # Errors
-    /// [`Error::NoGpu`] says what each runtime answered. See also [`DeviceBuilder::open`].
+    /// [`Error::NoGpu`](crate::Error::NoGpu) says what each runtime answered. See also [`DeviceBuilder::open`].
     pub fn open(index: usize) -> Result<Self> {
         Self::builder().index(index).open()
     }
@@ -74,6 +74,28 @@ impl Device {
         &self.engine.gpu().driver().identity().name
     }
 
+    /// The settings that it runs with.
+    pub fn settings(&self) -> Settings {
+        Settings { workers: self.engine.worker_count(), ..Settings::of(self.engine.config()) }
+    }
+
+    /// Loads now the kernel that copies many small ranges, which is otherwise loaded once it has
+    /// proved worth it. Loading may wait for every stream. Returns whether the device has one.
+    pub fn load_copy_kernel(&self) -> bool {
+        process::check().is_ok() && self.engine.load_copy_kernel()
+    }
+
+    /// Frees now the memory of dropped buffers, which is otherwise kept for reuse until the device
+    /// is idle. This may wait for every stream.
+    ///
+    /// # Errors
+    /// As for [`check_process`].
+    pub fn release_dropped_memory(&self) -> Result<()> {
+        process::check()?;
+        self.engine.gpu().flush_reaper();
+        Ok(())
+    }
+
     /// The bytes of device memory that are free. A dropped buffer counts once a background thread
     /// has freed it, which it does when the device's streams are idle.
     ///
@@ -102,8 +124,8 @@ impl Device {
     /// request whose completion was dropped. If there are more, later calls report them.
     ///
     /// Drivers end every graph capture on a device that is waited for as a whole. So this gives
-    /// [`Error::Capturing`] if a stream that we made or borrowed is under capture. It cannot see
-    /// other streams.
+    /// [`Error::Capturing`](crate::Error::Capturing) if a stream that we made or borrowed is under
+    /// capture. It cannot see other streams.
     pub fn synchronize(&self) -> Result<()> {
         self.engine.synchronize()
     }
@@ -122,87 +144,28 @@ impl fmt::Debug for Device {
     }
 }
 
-/// Settings for a [`Device`]. What is set here wins over the environment.
-///
-/// Devices opened with different settings are different devices, even on one GPU: buffers and
-/// streams of one cannot be used with those of the other.
-///
-/// ```
-/// // One of eight ranks on a machine.
-/// let gpu = hipfile::Device::builder().workers(4).pinned_limit(64 << 20).allow_host(true).open()?;
-/// assert_eq!(gpu.pinned_bytes(), 0);
-/// # Ok::<(), hipfile::Error>(())
-/// ```
-#[derive(Clone, Debug, Default)]
-#[must_use]
-pub struct DeviceBuilder {
-    runtime: Option<Runtime>,
-    index: usize,
-    allow_host: bool,
-    workers: Option<usize>,
-    pinned_limit: Option<usize>,
-    direct: Option<DirectMode>,
+/// Two handles are equal if they can use each other's buffers and streams: they were opened on the
+/// same device with the same settings.
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.engine, &other.engine)
+    }
 }
 
-impl DeviceBuilder {
-    /// Uses this runtime and no other.
-    pub fn runtime(self, runtime: Runtime) -> Self {
-        Self { runtime: Some(runtime), ..self }
-    }
+impl Eq for Device {}
 
-    /// Opens the device with this index. The default is 0, which is also the host device's.
-    pub fn index(self, index: usize) -> Self {
-        Self { index, ..self }
+impl Hash for Device {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        Arc::as_ptr(&self.engine).hash(state);
     }
+}
 
-    /// Whether to take the host device if there is no GPU, or if `HIPFILE_RUNTIME` asks for it.
-    pub fn allow_host(self, allow_host: bool) -> Self {
-        Self { allow_host, ..self }
-    }
-
-    /// Runs this many disk workers, from 1 to 256. The default is one for each CPU that the process
-    /// may use, but at least 4 and at most 16. One in eight is kept for
-    /// [`Priority::High`](crate::Priority::High).
-    pub fn workers(self, workers: usize) -> Self {
-        Self { workers: Some(workers), ..self }
-    }
-
-    /// Holds at most this many bytes of pinned staging memory: 8 MiB or more. The default, 256 MiB,
-    /// reaches the link's rate.
-    pub fn pinned_limit(self, bytes: usize) -> Self {
-        Self { pinned_limit: Some(bytes), ..self }
-    }
-
-    /// When to use the direct path.
-    pub fn direct(self, mode: DirectMode) -> Self {
-        Self { direct: Some(mode), ..self }
-    }
-
-    /// Opens the device.
-    ///
-    /// # Errors
-    /// [`Error::NoGpu`], [`Error::NoSuchDevice`], or [`Error::Invalid`] for a setting or a
-    /// `HIPFILE_*` variable that cannot be used.
-    pub fn open(self) -> Result<Device> {
-        let defaults = Config::from_env()?;
-        let from_env =
-            defaults.runtime.filter(|runtime| self.allow_host || *runtime != Runtime::Host);
-        let config = Config {
-            runtime: self.runtime.or(from_env),
-            index: self.index,
-            workers: self.workers,
-            pinned_limit: self.pinned_limit.unwrap_or(defaults.pinned_limit),
-            direct: self.direct.unwrap_or(defaults.direct),
-            ..defaults
-        };
-        let engine = match Engine::shared(&config) {
-            Err(Error::NoGpu { .. })
-                if self.allow_host && config.runtime.is_none() && config.index == 0 =>
-            {
-                Engine::shared(&Config { runtime: Some(Runtime::Host), ..config })
-            }
-            other => other,
-        };
-        engine.map(|engine| Device { engine })
-    }
+/// Says whether this process can still use devices. It takes no lock, so a caller can ask before it
+/// takes one of its own that a fork may have left held.
+///
+/// # Errors
+/// [`Error::Forked`](crate::Error::Forked) or [`Error::Exiting`](crate::Error::Exiting).
+#[inline]
+pub fn check_process() -> Result<()> {
+    process::check()
 }

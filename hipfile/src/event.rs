@@ -87,8 +87,8 @@ impl Device {
     /// # Errors
     /// Both release flags are set, or `INTERPROCESS` is without `DISABLE_TIMING`.
     pub fn event_with(&self, flags: EventFlags) -> Result<Event> {
-        let (timed, interprocess) =
-            (!flags.contains(EventFlags::DISABLE_TIMING), flags.contains(EventFlags::INTERPROCESS));
+        let timed = !flags.contains(EventFlags::DISABLE_TIMING);
+        let interprocess = flags.contains(EventFlags::INTERPROCESS);
         let refuse = |reason| Err(error::invalid("event flags", reason));
         let system_release = match (
             flags.contains(EventFlags::RELEASE_TO_DEVICE),

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use hipfile_core::disk::File;
+use hipfile_core::engine::direct::mounts;
 use hipfile_core::error;
 use hipfile_core::memory::View;
 use hipfile_core::order::completion::Outcome;
@@ -13,7 +14,9 @@ use hipfile_core::request::{Item, Request, Rows};
 use rustix::fs::OFlags;
 
 use crate::Direction::{self, Read, Write};
-use crate::{CachePolicy, Completion, Destination, Explanation, Priority, Result, Source, Stream};
+use crate::{
+    CachePolicy, Completion, Destination, Explanation, Priority, Result, Source, Stream, operand,
+};
 
 /// A regular file or block device, ready for transfers to and from any [`Device`](crate::Device).
 ///
@@ -125,9 +128,27 @@ impl RegisteredFile {
         self.file.sync_data()
     }
 
+    /// The mount that the file is on, or `None` if `/proc/self/mountinfo` does not list it.
+    pub fn mount(&self) -> Option<Mount> {
+        let device = rustix::fs::fstat(self).ok()?.st_dev;
+        let (file_system, options) = mounts::describe(device)?;
+        Some(Mount { file_system, options })
+    }
+
+    /// A range of this file, which a read may find to be past its end.
     #[inline]
-    pub(crate) fn item<'a>(&'a self, view: View<'a>, offset: u64, exact: bool) -> Item<'a> {
-        Item { file: &self.file, policy: self.policy, offset, view, rows: None, exact }
+    pub(crate) fn item<'a>(&'a self, view: View<'a>, offset: u64) -> Item<'a> {
+        Item { file: &self.file, policy: self.policy, offset, view, rows: None, exact: false }
+    }
+
+    /// A range of this file, all of which a read must find.
+    #[inline]
+    pub(crate) fn exact_item<'a>(&'a self, view: View<'a>, offset: u64) -> Item<'a> {
+        Item { exact: true, ..self.item(view, offset) }
+    }
+
+    pub(crate) fn request(&self, direction: Direction, item: Item<'_>) -> Result<Request> {
+        Request::single(direction, item, self.priority)
     }
 
     #[inline]
@@ -135,19 +156,15 @@ impl RegisteredFile {
         item.view.engine().run_one(direction, item, self.priority)
     }
 
-    fn start(
-        &self,
-        direction: Direction,
-        item: Item<'_>,
-        stream: Option<&Stream>,
-    ) -> Result<Completion> {
-        let (engine, request) =
-            (item.view.engine(), Request::single(direction, item, self.priority)?);
-        let handle = match stream {
-            Some(stream) => engine.enqueue(request, &stream.inner, None),
-            None => engine.spawn(request),
-        };
-        Ok(Completion::new(handle?, Outcome::total))
+    fn spawn(&self, direction: Direction, item: Item<'_>) -> Result<Completion> {
+        let handle = item.view.engine().spawn(self.request(direction, item)?)?;
+        Ok(Completion::new(handle, Outcome::total))
+    }
+
+    fn enqueue(&self, direction: Direction, item: Item<'_>, stream: &Stream) -> Result<Completion> {
+        let request = self.request(direction, item)?;
+        let handle = item.view.engine().enqueue(request, &stream.inner, None)?;
+        Ok(Completion::new(handle, Outcome::total))
     }
 
     /// Fills `buffer` from `offset`, after earlier work on the same bytes of either. Returns the
@@ -157,7 +174,7 @@ impl RegisteredFile {
     /// # Errors
     /// The transfer is [refused](Self), or the disk or the driver failed.
     pub fn read_at<'a>(&self, buffer: impl Destination<'a>, offset: u64) -> Result<usize> {
-        self.run(Read, self.item(buffer.into_view(), offset, false))
+        self.run(Read, self.item(operand::view(&buffer), offset))
     }
 
     /// Like [`read_at`](Self::read_at), but the file must not end first.
@@ -165,7 +182,7 @@ impl RegisteredFile {
     /// # Errors
     /// [`Error::UnexpectedEof`](crate::Error::UnexpectedEof) too.
     pub fn read_exact_at<'a>(&self, buffer: impl Destination<'a>, offset: u64) -> Result<()> {
-        self.run(Read, self.item(buffer.into_view(), offset, true)).map(drop)
+        self.run(Read, self.exact_item(operand::view(&buffer), offset)).map(drop)
     }
 
     /// Fills `buffer` with rows of `row_bytes` bytes that start `pitch` bytes apart in the file,
@@ -182,7 +199,7 @@ impl RegisteredFile {
         pitch: u64,
     ) -> Result<()> {
         let rows = Some(Rows { len: row_bytes, pitch });
-        self.run(Read, Item { rows, ..self.item(buffer.into_view(), offset, true) }).map(drop)
+        self.run(Read, Item { rows, ..self.exact_item(operand::view(&buffer), offset) }).map(drop)
     }
 
     /// Writes all of `buffer` at `offset`, after earlier work on the same bytes of either. Returns
@@ -193,7 +210,16 @@ impl RegisteredFile {
     /// [`bytes_done`](crate::Error::bytes_done) then holds any mix of old bytes, new bytes and, if
     /// it extended the file, zeros.
     pub fn write_at<'a>(&self, buffer: impl Source<'a>, offset: u64) -> Result<usize> {
-        self.run(Write, self.item(buffer.into_view(), offset, false))
+        self.run(Write, self.item(operand::view(&buffer), offset))
+    }
+
+    /// [`write_at`](Self::write_at) without the count, under the name that
+    /// [`FileExt`](std::os::unix::fs::FileExt) gives it.
+    ///
+    /// # Errors
+    /// As for [`write_at`](Self::write_at).
+    pub fn write_all_at<'a>(&self, buffer: impl Source<'a>, offset: u64) -> Result<()> {
+        self.write_at(buffer, offset).map(drop)
     }
 
     /// [Reads](Self::read_at) in order on `stream`: after its earlier work, and before its later
@@ -208,7 +234,7 @@ impl RegisteredFile {
         offset: u64,
         stream: &Stream,
     ) -> Result<Completion> {
-        self.start(Read, self.item(buffer.into_view(), offset, false), Some(stream))
+        self.enqueue(Read, self.item(operand::view(&buffer), offset), stream)
     }
 
     /// Like [`read_at_async`](Self::read_at_async), but it is a failure if the file ends first.
@@ -221,7 +247,7 @@ impl RegisteredFile {
         offset: u64,
         stream: &Stream,
     ) -> Result<Completion> {
-        self.start(Read, self.item(buffer.into_view(), offset, true), Some(stream))
+        self.enqueue(Read, self.exact_item(operand::view(&buffer), offset), stream)
     }
 
     /// [Writes](Self::write_at) in order on `stream`. Later work there starts once the file has the
@@ -235,7 +261,7 @@ impl RegisteredFile {
         offset: u64,
         stream: &Stream,
     ) -> Result<Completion> {
-        self.start(Write, self.item(buffer.into_view(), offset, false), Some(stream))
+        self.enqueue(Write, self.item(operand::view(&buffer), offset), stream)
     }
 
     /// [Reads](Self::read_at) without blocking the caller or any stream. Streams do not wait for
@@ -249,7 +275,7 @@ impl RegisteredFile {
         buffer: impl Destination<'a>,
         offset: u64,
     ) -> Result<Completion> {
-        self.start(Read, self.item(buffer.into_view(), offset, false), None)
+        self.spawn(Read, self.item(operand::view(&buffer), offset))
     }
 
     /// Like [`read_at_background`](Self::read_at_background), but it is a failure if the file ends
@@ -262,7 +288,7 @@ impl RegisteredFile {
         buffer: impl Destination<'a>,
         offset: u64,
     ) -> Result<Completion> {
-        self.start(Read, self.item(buffer.into_view(), offset, true), None)
+        self.spawn(Read, self.exact_item(operand::view(&buffer), offset))
     }
 
     /// [Writes](Self::write_at) without blocking the caller or any stream. Wait for the completion
@@ -275,7 +301,7 @@ impl RegisteredFile {
         buffer: impl Source<'a>,
         offset: u64,
     ) -> Result<Completion> {
-        self.start(Write, self.item(buffer.into_view(), offset, false), None)
+        self.spawn(Write, self.item(operand::view(&buffer), offset))
     }
 
     /// Says how a transfer would be carried out now: each backend's score, and each reason for a
@@ -299,13 +325,19 @@ impl RegisteredFile {
         buffer: impl Source<'a>,
         offset: u64,
     ) -> Result<Explanation> {
-        let view = buffer.into_view();
-        view.engine().explain(&Request::single(
-            direction,
-            self.item(view, offset, false),
-            self.priority,
-        )?)
+        let view = operand::view(&buffer);
+        view.engine().explain(&self.request(direction, self.item(view, offset))?)
     }
+}
+
+/// A mounted file system. Its type and options decide whether the direct path is tried.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Mount {
+    /// Its type, such as `ext4`.
+    pub file_system: String,
+    /// The file system's own options, such as `rw,data=ordered`.
+    pub options: String,
 }
 
 /// The descriptor that it was opened or made with.

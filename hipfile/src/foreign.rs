@@ -5,10 +5,10 @@
 use std::ffi::c_void;
 
 use hipfile_core::error;
-use hipfile_core::memory::Memory;
+use hipfile_core::memory::{Memory, Place};
 use hipfile_core::runtime::{RawEvent, RawStream};
 
-use crate::{Device, DeviceBuffer, Event, Pod, Result, Stream, operand};
+use crate::{Device, DeviceBuffer, Event, Pod, PointerInfo, Result, Stream, operand};
 
 impl Device {
     /// Borrows `len` elements of another library's device memory. Dropping the result frees
@@ -32,9 +32,39 @@ impl Device {
             ));
         }
         let bytes = operand::bytes_for::<T>("device", len)?;
-        // SAFETY: passed on from the caller.
-        unsafe { Memory::foreign(self.engine.gpu(), pointer as usize, bytes) }
-            .map(|memory| DeviceBuffer::new(self, memory))
+        // SAFETY: the caller keeps the memory allocated until the work on it has ended.
+        let memory = unsafe { Memory::foreign(self.engine.gpu(), pointer as usize, bytes) }?;
+        Ok(DeviceBuffer::new(self, memory).forbid_sharing())
+    }
+
+    /// Borrows `len` bytes from the pointer that `info` describes, without asking the runtime about
+    /// it again. Otherwise this is [`borrow_buffer`](Self::borrow_buffer), except that the result
+    /// can be [shared](DeviceBuffer::share).
+    ///
+    /// # Errors
+    /// The pointer is not on this device, or fewer than `len` bytes follow it.
+    ///
+    /// # Safety
+    /// The memory has stayed allocated since `info` was made. Each byte that is given to a
+    /// transfer, a copy or a kernel stays so until that work has ended. Its owner accepts that any
+    /// bytes may be written there.
+    pub unsafe fn borrow_located(
+        &self,
+        info: &PointerInfo,
+        len: usize,
+    ) -> Result<DeviceBuffer<u8>> {
+        let address = info.address;
+        let refuse = |why| Err(error::invalid("device pointer", format!("{address:#x} {why}")));
+        if info.runtime() != Some(self.runtime()) || info.device_index() != Some(self.index()) {
+            return refuse("is not on this device");
+        }
+        if info.bytes_following().is_none_or(|following| following < len) {
+            return refuse("is not followed by that many bytes of its allocation");
+        }
+        let place = if info.is_managed() { Place::Managed } else { Place::Device };
+        // SAFETY: the runtime has said where the range is, and the caller keeps it there.
+        let memory = unsafe { Memory::borrowed(self.engine.gpu(), address, len, place) };
+        Ok(DeviceBuffer::new(self, memory))
     }
 
     /// Borrows another library's `hipStream_t` or `CUstream`. Null is the default stream.
@@ -46,8 +76,24 @@ impl Device {
     /// The handle is a stream of this device's runtime, and is not destroyed before the result and
     /// its clones are dropped.
     pub unsafe fn borrow_stream(&self, raw: *mut c_void) -> Result<Stream> {
-        // SAFETY: passed on from the caller.
+        // SAFETY: the caller keeps the stream live until the last clone of the result is dropped.
         let inner = unsafe { self.engine.borrow_stream(RawStream(raw as usize)) }?;
+        Ok(Stream { inner, device: self.clone() })
+    }
+
+    /// Borrows a stream that its owner may destroy between calls, as a C caller may. The handle is
+    /// used only during the calls that are given the result.
+    ///
+    /// # Errors
+    /// The stream is on another device.
+    ///
+    /// # Safety
+    /// The handle is a stream of this device's runtime. It is live during this call, and during
+    /// each call that is given the result or a clone. If it is the per-thread handle, which names
+    /// another stream on each thread, the result is only synchronized or queried.
+    pub unsafe fn borrow_stream_per_call(&self, raw: *mut c_void) -> Result<Stream> {
+        // SAFETY: the caller keeps the stream live during each call that is given the result.
+        let inner = unsafe { self.engine.borrow_stream_per_call(RawStream(raw as usize)) }?;
         Ok(Stream { inner, device: self.clone() })
     }
 
@@ -59,7 +105,7 @@ impl Device {
     /// # Safety
     /// The handle is an event of this device, and is not destroyed before the result is dropped.
     pub unsafe fn borrow_event(&self, raw: *mut c_void) -> Result<Event> {
-        // SAFETY: passed on from the caller.
+        // SAFETY: the caller keeps this device's event live until the result is dropped.
         unsafe { hipfile_core::event::Event::borrow(&self.engine, RawEvent(raw as usize)) }
             .map(|inner| Event { inner })
     }

@@ -7,7 +7,7 @@ use hipfile_core::disk::File;
 use hipfile_core::engine::Engine;
 use hipfile_core::memory::View;
 
-use crate::{Device, RegisteredFile, Source};
+use crate::{Device, RegisteredFile, Source, operand};
 
 /// A device over any engine.
 pub fn device(engine: Arc<Engine>) -> Device {
@@ -25,6 +25,6 @@ pub fn file(file: File) -> RegisteredFile {
 }
 
 /// A buffer's bytes, as the engine sees them.
-pub fn view<'a>(buffer: impl Source<'a>) -> View<'a> {
-    buffer.into_view()
+pub fn view<'a>(buffer: &impl Source<'a>) -> View<'_> {
+    operand::view(buffer)
 }

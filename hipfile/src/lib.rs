@@ -23,7 +23,7 @@
 //! # The model
 //!
 //! A [`Device`] is an AMD GPU, an NVIDIA GPU, or host memory that stands in for one. It makes
-//! [`DeviceBuffer`]s, [`PinnedBuffer`]s, [`Stream`]s, [`Event`]s and [`Module`]s. A
+//! [`DeviceBuffer`]s, [`PinnedBuffer`]s, [`HostBuffer`]s, [`Stream`]s, [`Event`]s and [`Module`]s. A
 //! [`RegisteredFile`] reads into and writes from those buffers, at any offset and length. A
 //! [`ReadBatch`] or [`WriteBatch`] does so for many ranges at once. Each runs in one of three ways:
 //!
@@ -44,13 +44,17 @@
 
 mod batch;
 mod buffer;
+mod callback;
 mod completion;
 #[cfg(feature = "cudarc")]
 pub mod cudarc;
 mod device;
+mod discovery;
 mod event;
 mod file;
 mod foreign;
+mod host;
+mod host_methods;
 #[cfg(feature = "__internals")]
 #[doc(hidden)]
 pub mod internals;
@@ -59,7 +63,9 @@ mod operand;
 mod pinned;
 #[cfg(feature = "safetensors")]
 pub mod safetensors;
+mod settings;
 mod stream;
+mod stream_transfer;
 
 pub use bytemuck::Pod;
 pub use hipfile_core::config::DirectMode;
@@ -74,13 +80,17 @@ pub use hipfile_core::stats::{Stats, Totals};
 pub use self::batch::{BatchResults, ReadBatch, WriteBatch};
 pub use self::buffer::{DeviceBuffer, DeviceSlice};
 pub use self::completion::Completion;
-pub use self::device::{Device, DeviceBuilder};
+pub use self::device::{Device, check_process};
+pub use self::discovery::{DeviceInfo, PointerInfo};
 pub use self::event::{Event, EventFlags, EventHandle};
-pub use self::file::RegisteredFile;
+pub use self::file::{Mount, RegisteredFile};
+pub use self::host::{HostBuffer, HostSlice, HostSliceMut};
 pub use self::module::{ByValue, Function, KernelArg, KernelArgs, Launch, Module};
 pub use self::operand::{Destination, Source};
 pub use self::pinned::{PinnedBuffer, PinnedSlice, PinnedSliceMut};
+pub use self::settings::{DeviceBuilder, Settings};
 pub use self::stream::{Stream, StreamBuilder};
+pub use self::stream_transfer::{Placement, StreamTransfer};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]

@@ -60,7 +60,7 @@ impl Device {
     /// # Safety
     /// The image is trusted code: the driver parses it, and its initialisers run.
     pub unsafe fn load_module(&self, image: &[u8]) -> Result<Module> {
-        // SAFETY: passed on from the caller.
+        // SAFETY: the caller trusts the image.
         unsafe { module::Module::load(self.engine.gpu(), image) }.map(Module)
     }
 
@@ -76,7 +76,7 @@ impl Device {
         // Opened first so that a pipe or a device is refused, and not read for ever.
         crate::RegisteredFile::open(path)?;
         let image = std::fs::read(path).map_err(|cause| error::os("read", cause));
-        // SAFETY: passed on from the caller.
+        // SAFETY: the caller trusts the file's image.
         image
             .and_then(|image| unsafe { self.load_module(&image) })
             .map_err(|cause| error::file("load", path, cause))
@@ -133,9 +133,9 @@ impl Function {
         launch: Launch,
         arguments: impl KernelArgs,
     ) -> Result<()> {
-        let mut packer = Packer::default();
+        let mut packer = Packer::new();
         arguments.pack(&mut packer);
-        // SAFETY: passed on from the caller.
+        // SAFETY: the caller vouches that the arguments and the geometry suit the kernel.
         unsafe { self.0.launch(&stream.inner, launch.0, &packer.bytes, &packer.buffers) }
     }
 
@@ -156,7 +156,7 @@ impl Function {
         buffers: &[DeviceSlice<'_, u8>],
     ) -> Result<()> {
         let buffers: sealed::Views<'_> = buffers.iter().map(DeviceSlice::view).collect();
-        // SAFETY: passed on from the caller.
+        // SAFETY: the caller vouches that the arguments and the geometry suit the kernel.
         unsafe { self.0.launch(&stream.inner, launch.0, arguments, &buffers) }
     }
 }
@@ -173,6 +173,18 @@ impl fmt::Debug for Function {
     }
 }
 
+/// Code in other crates can reach `pack` through a bound, but cannot make the packer that it takes.
+///
+/// ```compile_fail,E0277
+/// fn peek(arguments: impl hipfile::KernelArgs) {
+///     arguments.pack(&mut Default::default());
+/// }
+/// ```
+/// ```compile_fail,E0277
+/// fn peek(argument: impl hipfile::KernelArg) {
+///     argument.pack(&mut Default::default());
+/// }
+/// ```
 mod sealed {
     use smallvec::SmallVec;
 
@@ -181,13 +193,18 @@ mod sealed {
     pub(super) type Views<'a> = SmallVec<[View<'a>; 8]>;
 
     /// Lays arguments out as C would. A usual launch allocates nothing.
-    #[derive(Debug, Default)]
+    #[derive(Debug)]
     pub struct Packer<'a> {
         pub(super) bytes: SmallVec<[u8; 256]>,
         pub(super) buffers: Views<'a>,
     }
 
     impl<'a> Packer<'a> {
+        #[inline]
+        pub(super) fn new() -> Self {
+            Self { bytes: SmallVec::new(), buffers: SmallVec::new() }
+        }
+
         #[inline]
         pub(super) fn value<T: Pod>(&mut self, value: &T) {
             self.bytes.resize(self.bytes.len().next_multiple_of(align_of::<T>()), 0);

@@ -1,44 +1,87 @@
 //! What a transfer can take bytes from, and put them in.
 
-use std::ops::{Bound, RangeBounds};
+use std::ops::{Bound, Range, RangeBounds};
+use std::sync::Arc;
 
+use hipfile_core::engine::Engine;
 use hipfile_core::error;
-use hipfile_core::memory::View;
+use hipfile_core::memory::{Memory, View};
 
 use crate::{Pod, Result};
 
-mod sealed {
+/// Code in other crates cannot name these items, but it can reach a supertrait's methods through a
+/// bound. So the method takes a token that only this crate can make, and its result is opaque.
+///
+/// ```compile_fail,E0061
+/// fn peek<'a>(buffer: impl hipfile::Source<'a>) {
+///     buffer.sealed_view();
+/// }
+/// ```
+/// ```compile_fail,E0277
+/// fn peek<'a>(buffer: impl hipfile::Destination<'a>) {
+///     buffer.sealed_view(Default::default());
+/// }
+/// ```
+/// ```compile_fail,E0277
+/// fn peek<'a>(buffer: impl hipfile::Source<'a>) {
+///     buffer.sealed_view(bytemuck::Zeroable::zeroed());
+/// }
+/// ```
+/// ```compile_fail,E0616
+/// fn peek<'a>(buffer: impl hipfile::Source<'a>) {
+///     buffer.sealed_view(unreachable!()).0;
+/// }
+/// ```
+pub(crate) mod sealed {
+    use hipfile_core::memory::View;
+
+    #[derive(Debug)]
+    pub struct Token(pub(super) ());
+
+    #[derive(Debug)]
+    pub struct SealedView<'a>(pub(crate) View<'a>);
+
     /// Only this crate's buffers are operands.
-    pub trait Operand<'a> {
-        fn into_view(self) -> hipfile_core::memory::View<'a>;
+    pub trait Operand {
+        fn sealed_view(&self, token: Token) -> SealedView<'_>;
     }
 }
 
-pub(crate) use sealed::Operand;
+/// An operand's bytes, as the engine sees them.
+#[inline]
+pub(crate) fn view(operand: &impl sealed::Operand) -> View<'_> {
+    operand.sealed_view(sealed::Token(())).0
+}
 
-/// A buffer or slice that a transfer can read: [`&DeviceBuffer`](crate::DeviceBuffer),
-/// [`DeviceSlice`](crate::DeviceSlice), [`&PinnedBuffer`](crate::PinnedBuffer) or
-/// [`PinnedSlice`](crate::PinnedSlice).
-pub trait Source<'a>: Operand<'a> {
+/// What a transfer can read: a [`DeviceBuffer`](crate::DeviceBuffer), a
+/// [`PinnedBuffer`](crate::PinnedBuffer) or a [`HostBuffer`](crate::HostBuffer), by reference or by
+/// value, or a slice of one. A buffer that is given by value suits any `'a`.
+pub trait Source<'a>: sealed::Operand {
     /// The type of its elements.
     type Element: Pod;
 }
 
-/// A buffer or slice that a transfer can fill: [`&DeviceBuffer`](crate::DeviceBuffer),
-/// [`DeviceSlice`](crate::DeviceSlice), [`&mut PinnedBuffer`](crate::PinnedBuffer) or
-/// [`PinnedSliceMut`](crate::PinnedSliceMut).
-pub trait Destination<'a>: Operand<'a> {
+/// What a transfer can fill: [`&DeviceBuffer`](crate::DeviceBuffer),
+/// [`DeviceSlice`](crate::DeviceSlice), [`&mut PinnedBuffer`](crate::PinnedBuffer),
+/// [`PinnedSliceMut`](crate::PinnedSliceMut), [`&mut HostBuffer`](crate::HostBuffer),
+/// [`HostSliceMut`](crate::HostSliceMut), or any of the buffers by value, which suits any `'a`.
+pub trait Destination<'a>: sealed::Operand {
     /// The type of its elements.
     type Element: Pod;
 }
 
-/// Makes `$type` an operand in each of the roles, through its `view` method.
+/// Makes `$type` an operand in each of the roles, through its `view` method. The type may name the
+/// lifetime `'a` and the element `T`.
 macro_rules! operand {
     ($type:ty: $($role:ident),*) => {
-        impl<'a, T: Pod> $crate::operand::Operand<'a> for $type {
+        #[allow(clippy::extra_unused_lifetimes)]
+        impl<'a, T: Pod> $crate::operand::sealed::Operand for $type {
             #[inline]
-            fn into_view(self) -> View<'a> {
-                self.view()
+            fn sealed_view(
+                &self,
+                _: $crate::operand::sealed::Token,
+            ) -> $crate::operand::sealed::SealedView<'_> {
+                $crate::operand::sealed::SealedView(self.view())
             }
         }
         $(impl<'a, T: Pod> $crate::$role<'a> for $type {
@@ -48,6 +91,52 @@ macro_rules! operand {
 }
 
 pub(crate) use operand;
+
+/// A [`View`] that owns its handles.
+#[derive(Debug)]
+pub(crate) struct OwnedView {
+    engine: Arc<Engine>,
+    memory: Arc<Memory>,
+    /// Counted from the allocation's start.
+    bytes: Range<usize>,
+}
+
+impl OwnedView {
+    /// All of `memory`, which belongs to `engine`'s device.
+    pub(crate) fn whole(engine: &Arc<Engine>, memory: Arc<Memory>) -> Self {
+        let size = View::new(engine, &memory).size();
+        Self { engine: Arc::clone(engine), memory, bytes: 0..size }
+    }
+
+    pub(crate) fn of(view: View<'_>) -> Self {
+        let start = view.address() - view.memory().address();
+        Self {
+            engine: Arc::clone(view.engine()),
+            memory: Arc::clone(view.memory()),
+            bytes: start..start + view.size(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn view(&self) -> View<'_> {
+        View::new(&self.engine, &self.memory)
+            .slice(self.bytes.start as u128, self.bytes.end as u128, 1)
+            .expect("the range was taken from a view of this memory")
+    }
+}
+
+/// Gives `view` back if it can be taken as elements of `U`.
+pub(crate) fn cast<U: Pod>(view: View<'_>) -> Result<View<'_>> {
+    let is_whole = view.size().is_multiple_of(bytes_for::<U>("device", 1)?);
+    let is_aligned = view.address().is_multiple_of(align_of::<U>());
+    if is_whole && is_aligned {
+        return Ok(view);
+    }
+    let name = std::any::type_name::<U>();
+    let reason =
+        format!("{} bytes at {:#x} are not whole, aligned {name}s", view.size(), view.address());
+    Err(error::invalid("cast", reason))
+}
 
 /// The size in bytes of `len` elements of `kind` memory.
 pub(crate) fn bytes_for<T: Pod>(kind: &'static str, len: usize) -> Result<usize> {

@@ -52,6 +52,18 @@ fn print(report: &(impl Display + Serialize), json: bool) -> Result<()> {
     }
 }
 
+/// An error and its causes on one line. The library's errors already name their own causes.
+fn describe(error: &anyhow::Error) -> String {
+    let mut parts = Vec::new();
+    for cause in error.chain() {
+        parts.push(cause.to_string());
+        if cause.is::<hipfile::Error>() {
+            break;
+        }
+    }
+    parts.join(": ")
+}
+
 /// Takes `4G`, `4GiB` and `512k` as powers of 1024, and `4GB` as powers of 1000.
 fn size(text: &str) -> Result<usize, String> {
     let unit = text.trim().trim_start_matches(|letter: char| !letter.is_ascii_alphabetic());
@@ -91,7 +103,7 @@ fn main() -> ExitCode {
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("hipfile: {error:#}");
+            eprintln!("hipfile: {}", describe(&error));
             ExitCode::FAILURE
         }
     }

@@ -3,34 +3,53 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::io::Write;
+use std::marker::PhantomData;
 use std::path::Path;
 
 use atomic_write_file::AtomicWriteFile;
 use hipfile_core::error;
-use hipfile_core::memory::View;
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::Dtype;
 use super::header::{MAX_HEADER, PREFIX};
+use crate::operand::{self, OwnedView};
 use crate::{Device, DeviceSlice, Error, RegisteredFile, Result, Source, WriteBatch};
 
 /// The header is padded with spaces to this, so that the data can be moved with direct I/O.
 const DATA_ALIGN: usize = 4096;
 
-type Places<'a> = Vec<(usize, View<'a>)>;
+#[derive(Debug)]
+struct Tensor {
+    dtype: Dtype,
+    shape: Vec<usize>,
+    bytes: OwnedView,
+}
 
-/// Tensors to be saved together, from device or pinned memory.
+/// What a file holds, from its first byte to its last.
+struct Layout<'a> {
+    header: Vec<u8>,
+    data: Vec<DeviceSlice<'a, u8>>,
+}
+
+/// Tensors to be saved together, from device or host memory.
 #[derive(Debug)]
 pub struct Checkpoint<'a> {
     device: Device,
-    tensors: BTreeMap<String, (Dtype, Vec<usize>, View<'a>)>,
+    tensors: BTreeMap<String, Tensor>,
     metadata: HashMap<String, String>,
+    /// A host buffer must not be changed between being added and being saved.
+    buffers: PhantomData<&'a ()>,
 }
 
 impl<'a> Checkpoint<'a> {
     /// An empty checkpoint for `device`'s buffers.
     pub fn new(device: &Device) -> Self {
-        Self { device: device.clone(), tensors: BTreeMap::new(), metadata: HashMap::new() }
+        Self {
+            device: device.clone(),
+            tensors: BTreeMap::new(),
+            metadata: HashMap::new(),
+            buffers: PhantomData,
+        }
     }
 
     /// Adds a tensor, whose bytes are in row-major order.
@@ -44,7 +63,8 @@ impl<'a> Checkpoint<'a> {
         shape: &[usize],
         data: impl Source<'a>,
     ) -> Result<()> {
-        let (name, view) = (name.into(), data.into_view());
+        let name = name.into();
+        let view = operand::view(&data);
         if name == "__metadata__" || self.tensors.contains_key(&name) {
             return Err(error::invalid("tensor name", format!("{name:?} is taken")));
         }
@@ -55,7 +75,8 @@ impl<'a> Checkpoint<'a> {
                 format!("{name:?} has {} bytes, which is not {shape:?} of {dtype}", view.size()),
             ));
         }
-        self.tensors.insert(name, (dtype, shape.to_vec(), view));
+        let tensor = Tensor { dtype, shape: shape.to_vec(), bytes: OwnedView::of(view) };
+        self.tensors.insert(name, tensor);
         Ok(())
     }
 
@@ -64,23 +85,21 @@ impl<'a> Checkpoint<'a> {
         self.metadata.insert(key.into(), value.into());
     }
 
-    /// The file's first bytes, and each tensor with its place after them.
-    fn layout(&self) -> Result<(Vec<u8>, Places<'a>)> {
+    fn layout(&self) -> Result<Layout<'_>> {
         // The widest types go first, which leaves every tensor aligned for its own.
         let mut order: Vec<_> = self.tensors.iter().collect();
-        order.sort_by_key(|(_, (dtype, ..))| Reverse(dtype.bits()));
-        let (mut end, mut infos, mut places) = (0, Vec::new(), Vec::new());
-        for (name, (dtype, shape, view)) in order {
-            infos.push((
-                name.clone(),
-                TensorInfo {
-                    dtype: dtype.0,
-                    shape: shape.clone(),
-                    data_offsets: (end, end + view.size()),
-                },
-            ));
-            places.push((end, *view));
-            end += view.size();
+        order.sort_by_key(|(_, tensor)| Reverse(tensor.dtype.bits()));
+        let mut infos = Vec::new();
+        let mut data = Vec::new();
+        let mut start = 0;
+        for (name, tensor) in order {
+            let bytes = DeviceSlice::new(tensor.bytes.view());
+            let end = start + bytes.len();
+            let shape = tensor.shape.clone();
+            let info = TensorInfo { dtype: tensor.dtype.0, shape, data_offsets: (start, end) };
+            infos.push((name.clone(), info));
+            data.push(bytes);
+            start = end;
         }
         let refuse = |reason: String| error::invalid("checkpoint", reason);
         let metadata = Some(self.metadata.clone()).filter(|metadata| !metadata.is_empty());
@@ -96,7 +115,8 @@ impl<'a> Checkpoint<'a> {
                 json.len()
             )));
         }
-        Ok(([&(json.len() as u64).to_le_bytes()[..], &json].concat(), places))
+        let header = [&(json.len() as u64).to_le_bytes()[..], &json].concat();
+        Ok(Layout { header, data })
     }
 
     /// Writes the file, syncs it, and only then puts it in the place of whatever `path` names.
@@ -108,7 +128,7 @@ impl<'a> Checkpoint<'a> {
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         let save = || {
-            let (header, places) = self.layout()?;
+            let Layout { header, data } = self.layout()?;
             if path.exists() {
                 // Found now, and not after all has been written: a folder or a device in the way.
                 RegisteredFile::open(path).map(drop).or_else(|error| match error.root_cause() {
@@ -119,10 +139,12 @@ impl<'a> Checkpoint<'a> {
             let mut draft = AtomicWriteFile::open(path)
                 .map_err(|cause| error::os("creating a temporary file", cause))?;
             draft.write_all(&header).map_err(|cause| error::os("write", cause))?;
-            let (file, mut batch) =
-                (RegisteredFile::duplicate(draft.as_file())?, WriteBatch::new(&self.device));
-            for (place, view) in places {
-                batch.write_at(&file, DeviceSlice::<u8>::new(view), (header.len() + place) as u64);
+            let file = RegisteredFile::duplicate(draft.as_file())?;
+            let mut batch = WriteBatch::new(&self.device);
+            let mut offset = header.len() as u64;
+            for bytes in data {
+                batch.write_at(&file, bytes, offset);
+                offset += bytes.len() as u64;
             }
             batch.run()?.total().map_err(|error| error.root_cause().clone())?;
             draft.commit().map_err(|cause| error::os("syncing and renaming", cause))

@@ -1,6 +1,7 @@
 //! Element types. The `safetensors` crate's own enum stays out of our API, so that we can follow it.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::str::FromStr;
 
 use hipfile_core::error;
@@ -24,6 +25,12 @@ impl Dtype {
     /// The size of an element in bits, which can be under 8.
     pub fn bits(self) -> usize {
         self.0.bitsize()
+    }
+}
+
+impl Hash for Dtype {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        std::mem::discriminant(&self.0).hash(state);
     }
 }
 

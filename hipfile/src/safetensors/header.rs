@@ -21,7 +21,7 @@ pub(super) enum Content {
 }
 
 pub(super) fn malformed(reason: impl Into<String>) -> Error {
-    error::invalid("safetensors file", reason)
+    error::corrupt("safetensors file", reason)
 }
 
 /// What people get in a model's place.

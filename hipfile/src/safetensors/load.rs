@@ -221,7 +221,7 @@ impl Model {
         let total: u128 =
             shares.iter().map(|share| share.bytes.next_multiple_of(TENSOR_ALIGN) as u128).sum();
         if total > device.free_bytes()? as u128 {
-            device.engine.gpu().flush_reaper();
+            device.release_dropped_memory()?;
             let free = device.free_bytes()?;
             if total > free as u128 {
                 return Err(error::out_of_memory(

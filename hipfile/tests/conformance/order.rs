@@ -325,7 +325,8 @@ fn a_late_request_is_placed_at_its_turn(fx: &Fixture) -> Outcome {
         (write, 0, 0, 0),
         (read, 0, 0, 10 * MIB + 1),
     ] {
-        let view = hipfile::internals::view(buffer.slice(MIB..11 * MIB)?);
+        let slice = buffer.slice(MIB..11 * MIB)?;
+        let view = hipfile::internals::view(&slice);
         let item = Item {
             file: &file,
             policy: CachePolicy::Auto,

@@ -9,7 +9,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use hipfile::internals::core::runtime::{RawCopy, RawStream, Way};
 use hipfile::internals::core::util::region::Region;
-use hipfile::internals::{engine, view};
+use hipfile::internals::engine;
 use hipfile::{Device, DeviceBuffer, PinnedBuffer, Stream};
 use rustix::fs::{FallocateFlags, Mode, OFlags, fallocate};
 
@@ -40,7 +40,7 @@ impl Link {
         let to = self.device.slice(..from.len())?;
         let copy = RawCopy {
             way: Way::ToDevice,
-            to: view(to).address(),
+            to: to.as_ptr() as usize,
             from: from.as_ptr() as usize,
             len: from.len(),
         };

@@ -86,7 +86,7 @@ pub(crate) fn run(index: usize, args: &Args) -> Result<()> {
             report.error = trips.iter().find_map(|trip| trip.error.clone());
             report.findings = Some(findings);
         }
-        Err(error) => report.error = Some(format!("{error:#}")),
+        Err(error) => report.error = Some(crate::describe(&error)),
     }
     crate::print(&report, args.json)?;
     report.error.map_or(Ok(()), |error| Err(anyhow!(error)))

@@ -163,7 +163,7 @@ impl Unverified {
             mode: self.mode,
             transfers: self.legs,
             verified_bytes: *verified.as_ref().unwrap_or(&0),
-            error: verified.err().map(|error| format!("{error:#}")),
+            error: verified.err().map(|error| crate::describe(&error)),
         }
     }
 }
