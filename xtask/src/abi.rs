@@ -32,6 +32,7 @@ fn c_type(rust: &str) -> String {
         Some(("*const", pointee)) => format!("{} const *", c_type(pointee)),
         _ => match rust.trim().trim_start_matches("::core::ffi::c_") {
             "uint" => "unsigned".into(),
+            "ulonglong" => "unsigned long long".into(),
             "usize" => "size_t".into(),
             "f32" => "float".into(),
             number @ ("u64" | "i64" | "i32") => {

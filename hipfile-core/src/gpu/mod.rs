@@ -45,8 +45,8 @@ pub struct Gpu {
 /// A physical GPU has one reaper however often it is opened, since a release affects all of its
 /// streams. Each host device is a thing of its own.
 fn reaper_for(identity: &Identity) -> Arc<Reaper> {
-    static REAPERS: LazyLock<Mutex<HashMap<(Runtime, usize), Arc<Reaper>>>> =
-        LazyLock::new(Mutex::default);
+    type ByDevice = HashMap<(Runtime, usize), Arc<Reaper>>;
+    static REAPERS: LazyLock<Mutex<ByDevice>> = LazyLock::new(Mutex::default);
     let new = || Reaper::new(identity.quirks.releases_wait_for_streams);
     match identity.runtime {
         Runtime::Host => new(),

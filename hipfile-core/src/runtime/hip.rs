@@ -3,7 +3,7 @@
 
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use hip_sys::Failure;
 use hip_sys::hip::{self as sys, hipMemcpyKind, hipMemoryType};
@@ -117,9 +117,13 @@ impl Hip {
             kind => {
                 let (mut start, mut size) = (null_mut(), 0);
                 call!(self.hipMemGetAddressRange(&mut start, &mut size, address as _))?;
+                // The runtime's own memory, such as its queues, comes with a size that wraps round.
+                let Some(end) = (start as usize).checked_add(size) else {
+                    return Ok(Location::Pageable);
+                };
                 Ok(Location::Device {
                     index: found.device as usize,
-                    end: start as usize + size,
+                    end,
                     managed: found.isManaged != 0 || kind != hipMemoryType::hipMemoryTypeDevice,
                 })
             }
@@ -338,12 +342,11 @@ impl Driver for Hip {
     }
 
     fn copy_kernel(&self) -> Option<RawFunction> {
-        /// The runtime reads the bundle's ELF headers in place.
-        #[repr(C, align(4096))]
-        struct Aligned<T: ?Sized>(T);
-        /// The runtime picks the code object for its GPU, and refuses if there is none.
-        static BUNDLE: &Aligned<[u8]> = &Aligned(*include_bytes!("../../kernels/copy.hipfb"));
-        super::load_copy_kernel(self, &BUNDLE.0)
+        /// The runtime picks the code object for its GPU, and refuses if there is none. It would keep
+        /// open the file that an image is mapped from, so it is given a copy.
+        static BUNDLE: LazyLock<Vec<u8>> =
+            LazyLock::new(|| include_bytes!("../../kernels/copy.hipfb").into());
+        super::load_copy_kernel(self, &BUNDLE)
     }
 
     unsafe fn load_module(&self, image: &[u8]) -> Result<RawModule> {
