@@ -61,8 +61,8 @@ impl Extension {
         unsafe {
             // One call faults them all in. It is only missing before Linux 5.14.
             let _ = mm::madvise(pages, size, Advice::LinuxPopulateWrite);
-            let copied =
-                libc::process_vm_readv(libc::gettid(), &vector(to), 1, &vector(address), 1, 0);
+            let thread = rustix::thread::gettid().as_raw_pid();
+            let copied = libc::process_vm_readv(thread, &vector(to), 1, &vector(address), 1, 0);
             // Done here, on every worker, it does not fall to one thread at the end.
             let _ = mm::madvise(pages, size, Advice::LinuxDontNeed);
             usize::try_from(copied).unwrap_or(0)
