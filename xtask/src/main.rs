@@ -1,11 +1,14 @@
 //! The workspace's chores: `cargo xtask --help`.
 
 mod abi;
+mod api;
 mod bench;
 mod bindings;
 mod chart;
 mod conda;
 mod dist;
+mod glibc;
+mod guarantees;
 mod headers;
 mod install;
 mod kernels;
@@ -51,6 +54,12 @@ enum Task {
     Models,
     /// Use the committed project from outside: by git URL, packaged, and by cargo install
     Dist,
+    /// Link the C library, the tool and an example against glibc 2.28 (needs micromamba)
+    Glibc,
+    /// Check the Rust API and the C library's symbols against the release
+    Api(api::Args),
+    /// Check that each line of docs/guarantees.md names a test that exists, or says it has none
+    Guarantees,
 }
 
 fn main() -> Result<()> {
@@ -73,5 +82,8 @@ fn main() -> Result<()> {
         Task::Clients => outside::clients(&shell),
         Task::Models => outside::models(&shell),
         Task::Dist => dist::run(&shell),
+        Task::Glibc => glibc::run(&shell),
+        Task::Api(args) => api::run(&shell, args),
+        Task::Guarantees => guarantees::run(&shell),
     }
 }

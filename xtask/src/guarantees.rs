@@ -1,0 +1,74 @@
+//! Checks that each guarantee names a test that exists, or says that it has none.
+
+use anyhow::{Result, ensure};
+use xshell::Shell;
+
+const PAGE: &str = "docs/guarantees.md";
+
+/// The test `file::name` is in `file.rs` of one of these folders.
+const FOLDERS: [&str; 3] = ["hipfile/tests/conformance", "hipfile/tests", "hipfile/cli/tests"];
+
+/// What a guarantee says in place of a test's name.
+const UNTESTED: &str = "No test";
+
+/// The page's list items and table rows, each joined into one line.
+fn guarantees(page: &str) -> Vec<String> {
+    let mut found: Vec<String> = Vec::new();
+    for line in page.lines() {
+        if line.starts_with("|-") {
+            // The row before this rule was a table's heading.
+            found.pop();
+        } else if line.starts_with("- ") || line.starts_with('|') {
+            found.push(line.into());
+        } else if line.starts_with("  ")
+            && let Some(item) = found.last_mut()
+        {
+            item.push_str(line);
+        }
+    }
+    found
+}
+
+struct Test<'a> {
+    file: &'a str,
+    name: &'a str,
+}
+
+/// The tests that `text` names. An item of the API differs from a test by its capital letter.
+fn named_tests(text: &str) -> impl Iterator<Item = Test<'_>> {
+    let code_spans = text.split('`').skip(1).step_by(2);
+    code_spans
+        .filter(|span| !span.contains(char::is_uppercase))
+        .filter_map(|span| span.split_once("::"))
+        .map(|(file, name)| Test { file, name })
+}
+
+/// Whether `source` runs `name`, as a `#[test]` or as one of the conformance suite's `cases!`.
+fn runs(source: &str, name: &str) -> bool {
+    let source: String = source.split_whitespace().collect();
+    let cases = source.split_once("cases![").and_then(|(_, rest)| rest.split_once(']'));
+    let is_case = cases.is_some_and(|(list, _)| list.split(',').any(|case| case == name));
+    is_case || source.contains(&format!("#[test]fn{name}("))
+}
+
+fn exists(shell: &Shell, Test { file, name }: &Test<'_>) -> bool {
+    let read = |folder| shell.read_file(format!("{folder}/{file}.rs")).ok();
+    FOLDERS.into_iter().filter_map(read).any(|source| runs(&source, name))
+}
+
+pub(crate) fn run(shell: &Shell) -> Result<()> {
+    let page = shell.read_file(PAGE)?;
+    let mut faults = Vec::new();
+    for guarantee in guarantees(&page) {
+        if named_tests(&guarantee).next().is_none() && !guarantee.contains(UNTESTED) {
+            faults.push(format!("name a test, or say \"{UNTESTED}\": {guarantee}"));
+        }
+    }
+    for test in named_tests(&page) {
+        if !exists(shell, &test) {
+            faults.push(format!("there is no test {}::{}", test.file, test.name));
+        }
+    }
+    ensure!(faults.is_empty(), "in {PAGE}:\n{}", faults.join("\n"));
+    Ok(())
+}
