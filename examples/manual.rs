@@ -1,0 +1,9 @@
+//! Lets `cargo test` run the manual's examples.
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/guide.md")]
+struct Guide;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/operating.md")]
+struct Operating;
