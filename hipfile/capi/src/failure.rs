@@ -3,8 +3,7 @@
 use std::ffi::{CStr, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use hipfile_core::error::Error;
-use hipfile_core::util::process;
+use hipfile::Error;
 
 use crate::abi::hipFileOpError_t::{self as Code, *};
 use crate::abi::{AnyOpError, hipFileError_t};
@@ -34,7 +33,7 @@ impl From<Error> for Failure {
             Error::Append | Error::OffsetOverflow => Self::Errno(libc::EINVAL),
             Error::FileShrank => Self::Errno(libc::EIO),
             Error::Cancelled | Error::Poisoned(_) => Self::Errno(libc::ECANCELED),
-            Error::Invalid { .. } | Error::DeviceMismatch(_) => INVALID,
+            Error::Invalid { .. } | Error::OutOfRange { .. } | Error::DeviceMismatch(_) => INVALID,
             Error::OutOfMemory { .. } => Self::Code(hipFileGPUMemoryPinningFailed),
             Error::NotAFile { .. } => Self::Code(hipFileInvalidFileType),
             Error::NoGpu { .. } | Error::NoSuchDevice { .. } => Self::Code(hipFileDeviceNotFound),
@@ -65,7 +64,7 @@ impl Failure {
 
 /// Runs a call's body. In a forked child it does not, since our locks may be held there for good.
 pub(crate) fn guard<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
-    process::check()?;
+    hipfile::check_process()?;
     catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Failure::Code(hipFileInternalError)))
 }
 

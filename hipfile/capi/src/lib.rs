@@ -1,5 +1,5 @@
-//! hipFile's C ABI over our engine. It takes device pointers of whichever runtime is present, and
-//! host pointers too. docs/migrating.md says where it differs from AMD's library.
+//! hipFile's C ABI over the `hipfile` crate. It takes device pointers of whichever runtime is
+//! present, and host pointers too. docs/migrating.md says where it differs from AMD's library.
 //!
 //! # Safety
 //! For each function: a pointer argument is null, or valid for what the header says of it.
@@ -8,6 +8,8 @@
 pub mod abi;
 mod arguments;
 pub mod batch;
+mod buffer;
+mod devices;
 pub mod failure;
 pub mod registry;
 pub mod settings;

@@ -7,18 +7,18 @@ use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
 use std::os::fd::FromRawFd;
 use std::os::unix::fs::MetadataExt;
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, LazyLock};
 
-use hipfile_core::disk::File;
+use hipfile::RegisteredFile;
 use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use crate::abi::hipFileOpError_t::*;
 use crate::abi::hipFileSizeTConfigParameter_t::hipFileParamPropertiesMaxDevicePinnedMemSizeKB;
 use crate::abi::*;
+use crate::buffer::Buffer;
 use crate::failure::{INVALID, Result, guard, require, status};
 use crate::settings::Settings;
-use crate::transfer::Buffer;
 
 /// Which file a descriptor is open on. Two handles can share one.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,7 +32,7 @@ pub(crate) struct Inode {
 pub(crate) struct Registered {
     /// The caller's descriptor, of which `file` has a duplicate.
     fd: c_int,
-    pub(crate) file: Arc<File>,
+    pub(crate) file: RegisteredFile,
     pub(crate) inode: Inode,
 }
 
@@ -91,7 +91,7 @@ pub extern "C" fn hipFileDriverClose() -> hipFileError_t {
             state.files.clear();
             state.buffers.clear();
             drop(state);
-            crate::transfer::release_engines();
+            crate::devices::close_all();
         }
         Ok(())
     })
@@ -127,7 +127,7 @@ pub unsafe extern "C" fn hipFileHandleRegister(
         let duplicate = unsafe { std::fs::File::from_raw_fd(duplicate) };
         let metadata = duplicate.metadata()?;
         let inode = Inode { device: metadata.dev(), number: metadata.ino() };
-        let file = Arc::new(File::from_fd(duplicate.into())?);
+        let file = RegisteredFile::from_fd(duplicate)?;
 
         let mut state = opened()?;
         require(state.files.values().all(|known| known.fd != fd), hipFileHandleAlreadyRegistered)?;

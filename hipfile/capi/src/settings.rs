@@ -1,20 +1,20 @@
-//! The driver's parameters. Those that name a part of the engine steer it. The rest describe
+//! The driver's parameters. Those that name a setting of a device steer it. The rest describe
 //! machinery that we do not have, and are only kept and read back.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_uint};
 
-use hipfile_core::config::{Config, DirectMode, MAX_WORKERS, MIN_PINNED_LIMIT};
+use hipfile::{Device, DirectMode};
 
 use crate::abi::hipFileBoolConfigParameter_t::{self as Flag, *};
 use crate::abi::hipFileOpError_t::*;
 use crate::abi::hipFileSizeTConfigParameter_t::{self as Number, *};
 use crate::abi::*;
+use crate::devices::Options;
 use crate::failure::{Failure, INVALID, Result, require, status};
 use crate::registry;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
-    from_env: Config,
     numbers: [usize; 12],
     flags: [bool; 12],
     texts: [CString; 3],
@@ -22,8 +22,9 @@ pub(crate) struct Settings {
 
 impl Settings {
     pub(crate) fn new() -> Result<Self> {
-        let from_env = Config::from_env().map_err(|_| Failure::Code(hipFileDriverSetupError))?;
-        let (mut numbers, mut flags) = ([0; 12], [false; 12]);
+        let from_env =
+            Device::builder().settings().map_err(|_| Failure::Code(hipFileDriverSetupError))?;
+        let mut numbers = [0; 12];
         for (name, value) in [
             (hipFileParamProfileStats, from_env.stats.into()),
             (hipFileParamExecutionMaxIOQueueDepth, 128),
@@ -37,6 +38,7 @@ impl Settings {
         ] {
             numbers[name as usize] = value;
         }
+        let mut flags = [false; 12];
         for (name, value) in [
             (hipFileParamPropertiesAllowCompatMode, from_env.direct != DirectMode::Strict),
             (hipFileParamForceCompatMode, from_env.direct == DirectMode::Off),
@@ -45,7 +47,7 @@ impl Settings {
         ] {
             flags[name as usize] = value;
         }
-        Ok(Self { from_env, numbers, flags, texts: [c"ERROR", c"", c""].map(Into::into) })
+        Ok(Self { numbers, flags, texts: [c"ERROR", c"", c""].map(Into::into) })
     }
 
     pub(crate) fn number(&self, name: Number) -> usize {
@@ -56,8 +58,8 @@ impl Settings {
         self.flags[name as usize]
     }
 
-    /// The engine's settings, for any runtime and device.
-    pub(crate) fn config(&self) -> Result<Config> {
+    /// What any device is to be opened with.
+    pub(crate) fn device_options(&self) -> Result<Options> {
         let direct = match (
             self.flag(hipFileParamForceCompatMode),
             self.flag(hipFileParamPropertiesAllowCompatMode),
@@ -69,24 +71,24 @@ impl Settings {
         };
         let threads =
             Some(self.number(hipFileParamExecutionMaxIOThreads)).filter(|threads| *threads > 0);
-        Ok(Config {
+        Ok(Options {
             direct,
             workers: if self.flag(hipFileParamExecutionParallelIO) { threads } else { Some(1) },
             pinned_limit: self.number(hipFileParamPropertiesMaxDeviceCacheSizeKB) << 10,
             largest_direct_call: self.number(hipFileParamPropertiesMaxDirectIOSizeKB) << 10,
             stats: self.number(hipFileParamProfileStats) > 0,
-            force_callbacks: self.flag(hipFileParamStreamMemopsBypass),
-            ..self.from_env.clone()
+            host_callbacks: self.flag(hipFileParamStreamMemopsBypass),
         })
     }
 
     fn set_number(&mut self, name: AnySizeTParameter, value: usize) -> Result<()> {
-        const TIB: usize = 1 << 30;
+        const TIB_IN_KIB: usize = 1 << 30;
+        const LEAST_PINNED_KIB: usize = hipfile::Settings::MIN_PINNED_LIMIT >> 10;
         let allowed = [
-            (hipFileParamExecutionMaxIOThreads, 0..=MAX_WORKERS),
-            (hipFileParamPropertiesMaxDirectIOSizeKB, 4..=TIB),
-            (hipFileParamPropertiesMaxDeviceCacheSizeKB, MIN_PINNED_LIMIT >> 10..=TIB),
-            (hipFileParamPropertiesIOBatchsize, 1..=hipfile_core::engine::MAX_BACKGROUND),
+            (hipFileParamExecutionMaxIOThreads, 0..=hipfile::Settings::MAX_WORKERS),
+            (hipFileParamPropertiesMaxDirectIOSizeKB, 4..=TIB_IN_KIB),
+            (hipFileParamPropertiesMaxDeviceCacheSizeKB, LEAST_PINNED_KIB..=TIB_IN_KIB),
+            (hipFileParamPropertiesIOBatchsize, 1..=hipfile::Settings::MAX_BACKGROUND_REQUESTS),
         ];
         require(
             allowed.iter().all(|(known, range)| *known as c_uint != name || range.contains(&value)),
@@ -116,7 +118,7 @@ fn set_limit(name: Number, kib: usize) -> hipFileError_t {
 unsafe fn get<T>(to: *mut T, read: impl FnOnce(&Settings) -> Option<T>) -> hipFileError_t {
     status(|| {
         let value = read(&registry::read()?.settings).filter(|_| !to.is_null()).ok_or(INVALID)?;
-        // SAFETY: passed on from the caller.
+        // SAFETY: `to` is not null, and so is writable.
         unsafe { to.write(value) };
         Ok(())
     })
@@ -150,10 +152,8 @@ pub unsafe extern "C" fn hipFileDriverGetProperties(
     use hipFileDriverControlFlags_t::*;
     use hipFileFeatureFlags_t::*;
     let describe = |settings: &Settings| {
-        let (kib, bit) = (
-            |name| settings.number(name) as u64,
-            |name, number| c_uint::from(settings.flag(name)) << number,
-        );
+        let kib = |name| settings.number(name) as u64;
+        let bit = |name, number| c_uint::from(settings.flag(name)) << number;
         let nvfs = hipFileDriverFsProps {
             major_version: HIPFILE_VERSION_MAJOR,
             minor_version: HIPFILE_VERSION_MINOR,

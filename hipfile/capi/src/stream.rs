@@ -3,23 +3,18 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{c_uint, c_void};
-use std::sync::Arc;
 
-use hipfile_core::engine::ordered::late::Placement;
-use hipfile_core::engine::{Engine, Hook};
-use hipfile_core::error::{self, Direction};
-use hipfile_core::request::Request;
-use hipfile_core::runtime::RawStream;
-use hipfile_core::stream::Stream;
+use hipfile::{Direction, Error, Placement, Stream, StreamTransfer};
 use libc::ssize_t;
 use parking_lot::Mutex;
 
 use crate::abi::hipFileOpError_t::*;
 use crate::abi::*;
 use crate::arguments::{Arguments, Pointers, Values};
+use crate::buffer::{Buffer, with_slice};
 use crate::failure::{INVALID, Result, require, status};
 use crate::registry;
-use crate::transfer::{Buffer, Range};
+use crate::transfer::Range;
 
 /// The null stream, on which AMD's header makes a call synchronous.
 const NULL_STREAM: usize = 0;
@@ -30,24 +25,6 @@ const PER_THREAD: usize = 2;
 /// Each registered stream's flags.
 static FLAGS: Mutex<BTreeMap<usize, c_uint>> = Mutex::new(BTreeMap::new());
 
-/// The streams that may have unfinished transfers. Later ones on them share their rings.
-static BUSY: Mutex<Vec<(Arc<Engine>, Arc<Stream>)>> = Mutex::new(Vec::new());
-
-/// # Safety
-/// The handle is a live stream.
-unsafe fn borrow(engine: &Arc<Engine>, raw: RawStream) -> Result<Arc<Stream>> {
-    // SAFETY: the caller vouches for the handle during this call, which is all that this needs.
-    let stream = unsafe { engine.borrow_stream_per_call(raw) }?;
-    let mut busy = BUSY.lock();
-    busy.retain(|(_, known)| known.has_requests() || Arc::strong_count(known) > 1);
-    if !busy.iter().any(|(_, known)| Arc::ptr_eq(known, &stream)) {
-        busy.push((Arc::clone(engine), Arc::clone(&stream)));
-    }
-    // A failure that has ended has been reported, in its result.
-    let _ = stream.take_error();
-    Ok(stream)
-}
-
 /// One asynchronous call.
 ///
 /// Whoever makes one vouches that the stream is live, and that the buffer outlives the transfer.
@@ -56,7 +33,7 @@ struct Call {
     file: hipFileHandle_t,
     base: *mut c_void,
     arguments: Arguments,
-    stream: RawStream,
+    stream: hipStream_t,
 }
 
 impl Call {
@@ -73,37 +50,24 @@ impl Call {
 
     fn submit(&self) -> Result<()> {
         let range = self.range(self.arguments.first())?;
-        let engine = range.buffer.engine(true)?;
+        let gpu = range.buffer.stream_gpu();
+        let device = range.buffer.open(gpu.unwrap_or(range.buffer.home()))?;
         self.arguments.set_result(Ok(0));
-        if !range.buffer.has_gpu() {
+        if gpu.is_none() {
             self.run_now();
             return Ok(());
         }
-        if matches!(self.stream.0, NULL_STREAM | PER_THREAD) {
-            self.wait_for_stream(&engine)?;
+        // SAFETY: the stream is live during this call, after which its borrow is only dropped. The
+        // per-thread one is only synchronized.
+        let stream = unsafe { device.borrow_stream_per_call(self.stream.cast()) }?;
+        if matches!(self.stream as usize, NULL_STREAM | PER_THREAD) {
+            wait_for(&stream)?;
             self.run_now();
             return Ok(());
         }
-        // SAFETY: the call's maker vouches for the stream.
-        let stream = unsafe { borrow(&engine, self.stream) }?;
-        if self.arguments.are_fixed() {
-            self.enqueue(&engine, &stream, Ok(range))
-        } else if engine.takes_late(range.buffer.place) {
-            self.enqueue_late(&engine, &stream, range)
-        } else {
-            // With no kernel to place the bytes, wait until the stream's turn is now.
-            stream.wait_for_driver()?;
-            self.enqueue(&engine, &stream, self.current_range())
-        }
-    }
-
-    fn wait_for_stream(&self, engine: &Engine) -> Result<()> {
-        let driver = engine.gpu().driver();
-        // SAFETY: the call's maker vouches for the stream.
-        let is_capturing = unsafe { driver.is_capturing(self.stream) }?;
-        require(!is_capturing, hipFileAsyncNotSupported)?;
-        // SAFETY: the call's maker vouches for the stream.
-        Ok(unsafe { driver.synchronize_stream(self.stream) }?)
+        // A failure that has ended has been reported, in its result.
+        let _ = stream.take_error();
+        self.enqueue(&range, &stream)
     }
 
     /// Makes the transfer as a blocking call would.
@@ -113,42 +77,67 @@ impl Call {
         self.arguments.set_result(self.current_range().and_then(run));
     }
 
-    /// The request for `range`. If there is none, the call's result says why.
-    fn request(&self, engine: &Arc<Engine>, range: Result<&Range>) -> Option<Request> {
-        // SAFETY: the call's maker vouches for the buffer.
-        let request = range.and_then(|range| unsafe { range.request(engine, self.direction) });
-        request.inspect_err(|failure| self.arguments.set_result(Err(*failure))).ok()
-    }
-
-    fn result_hook(&self) -> Hook {
+    /// Queues the range that the call was made with. Arguments that are not fixed may move it.
+    fn enqueue(&self, range: &Range, stream: &Stream) -> Result<()> {
         let arguments = self.arguments;
-        Box::new(move |outcome| arguments.set_result(outcome.total().map_err(Into::into)))
-    }
-
-    /// Queues a range that is final.
-    fn enqueue(&self, engine: &Arc<Engine>, stream: &Stream, range: Result<Range>) -> Result<()> {
-        if let Some(request) = self.request(engine, range.as_ref().map_err(|failure| *failure)) {
-            engine.enqueue(request, stream, Some(self.result_hook()))?;
+        // A range that can move may come to lie anywhere in the allocation.
+        let buffer = if arguments.are_fixed() {
+            range.buffer
+        } else {
+            Buffer::at(range.buffer.base, usize::MAX)?
+        };
+        // SAFETY: only the range that the arguments name is used, and the call's maker vouches for
+        // that until the transfer has ended.
+        let mut borrowed = unsafe { buffer.borrow(stream.device()) }?;
+        let first = Placement::new(range.file_offset, range.part.start, range.part.len());
+        let mut transfer = with_slice!(borrowed.whole()?, |bytes| match self.direction {
+            Direction::Read => StreamTransfer::read(&range.file, bytes, first),
+            Direction::Write => StreamTransfer::write(&range.file, bytes, first),
+        });
+        if !arguments.are_fixed() {
+            transfer = transfer.place_at_turn(move || placement(&buffer, arguments.current()));
+        }
+        // While the borrow lives, later calls on the stream share its staging and its failures.
+        let borrow = stream.clone();
+        let report = move |result: hipfile::Result<usize>| {
+            arguments.set_result(result.map_err(Into::into));
+            drop(borrow);
+        };
+        match transfer.on_result(report).enqueue(stream) {
+            Ok(_completion) => {}
+            Err(error) if belongs_in_result(&error) => arguments.set_result(Err(error.into())),
+            Err(error) => return Err(error.into()),
         }
         Ok(())
     }
+}
 
-    /// Queues the largest range that the call may come to, to be placed at its turn.
-    fn enqueue_late(&self, engine: &Arc<Engine>, stream: &Stream, largest: Range) -> Result<()> {
-        let Some(request) = self.request(engine, Ok(&largest)) else { return Ok(()) };
-        let arguments = self.arguments;
-        // The range may move to anywhere in the buffer.
-        let buffer = Buffer::at(largest.buffer.base, usize::MAX)?;
-        let place = move || {
-            let Values { size, file_offset, buffer_offset } = arguments.current();
-            let outside = || error::invalid("range", "it has moved out of bounds");
-            let offset = u64::try_from(file_offset).map_err(|_| outside())?;
-            let address = buffer.address(buffer_offset, size).map_err(|_| outside())?;
-            Ok(Placement { offset, address, len: size })
-        };
-        // SAFETY: each placement is inside the buffer, for which the call's maker vouches.
-        unsafe { engine.enqueue_late(request, stream, self.result_hook(), Box::new(place)) }?;
-        Ok(())
+/// Where `values` put a transfer, unless that is outside the buffer or before the file's start.
+fn placement(buffer: &Buffer, values: Values) -> Option<Placement> {
+    let file_offset = u64::try_from(values.file_offset).ok()?;
+    let part = buffer.part(values.buffer_offset, values.size).ok()?;
+    Some(Placement::new(file_offset, part.start, part.len()))
+}
+
+/// Whether a refusal is about the range or the file. The ABI gives those as the transfer's result,
+/// and the rest as the call's own status.
+fn belongs_in_result(error: &Error) -> bool {
+    matches!(
+        error.root_cause(),
+        Error::ReadOnly
+            | Error::WriteOnly
+            | Error::Append
+            | Error::OffsetOverflow
+            | Error::OutOfRange { .. }
+            | Error::Invalid { .. }
+    )
+}
+
+fn wait_for(stream: &Stream) -> Result<()> {
+    match stream.synchronize() {
+        // An earlier transfer's failure has been reported, in its own result.
+        Ok(()) | Err(Error::Transfer { .. }) => Ok(()),
+        Err(error) => Err(error.into()),
     }
 }
 
@@ -165,8 +154,7 @@ unsafe fn start(
         if registry::read()?.use_count == 0 {
             return registry::opened().and(Err(INVALID));
         }
-        let stream = RawStream(stream as usize);
-        let flags = FLAGS.lock().get(&stream.0).copied().unwrap_or(0);
+        let flags = FLAGS.lock().get(&(stream as usize)).copied().unwrap_or(0);
         // SAFETY: the pointers outlive the transfer, whose result is the last use of them.
         let arguments = unsafe { Arguments::new(pointers, flags) }?;
         Call { direction, file, base, arguments, stream }.submit()

@@ -142,9 +142,11 @@ int main(int argc, char **argv) {
     streams();
     the_null_stream_is_synchronous();
     a_held_stream_does_not_hold_the_call();
+    a_refusal_by_the_file_is_the_transfers_result();
 
     OK(hipFileDriverClose());
     FAILS(hipFileBufDeregister(buffer), hipFileDriverClosing);
+    strict_mode_checks_the_arguments_at_their_turn();
     OK(hipFileDriverOpen());
     CHECK(hipFileRead(in, buffer, 1, 0, 0) == -hipFileHandleNotRegistered && fcntl(in_fd, F_GETFD) != -1);
     printf("OK  every call (%s)\n", runtime);

@@ -96,3 +96,25 @@ static void the_first_call_of_all_is_not_held_either(void) {
     a_held_stream_does_not_hold_the_call();
     OK(hipFileDriverClose());
 }
+
+static void a_refusal_by_the_file_is_the_transfers_result(void) {
+    struct arguments writing = {4096, 0, 0};
+    ssize_t result = -99;
+    void *stream = gpu_library ? gpu_stream() : NULL;
+    OK(hipFileWriteAsync(in, buffer, &writing.size, &writing.file_offset, &writing.buffer_offset, &result, stream));
+    CHECK(result == -1);
+}
+
+/* Strict mode forbids staging, so the call waits for the stream before it reads its arguments. */
+static void strict_mode_checks_the_arguments_at_their_turn(void) {
+    if (!gpu_library)
+        return;
+    OK(hipFileSetParameterBool(hipFileParamForceCompatMode, false));
+    OK(hipFileSetParameterBool(hipFileParamPropertiesAllowCompatMode, false));
+    in = register_fd(in_fd);
+    void *stream = gpu_stream();
+    CHECK(read_behind_change(stream, buffer, (struct arguments){2 << 20, 0, 0}) == -hipFileInvalidValue);
+    CHECK(read_behind_change(stream, buffer, (struct arguments){0, 0, 0}) == 0);
+    OK(hipFileDriverClose());
+    OK(hipFileSetParameterBool(hipFileParamPropertiesAllowCompatMode, true));
+}

@@ -4,17 +4,15 @@
 //! separate requests, which are started in the entries' order. The engine then runs those that
 //! share bytes of a registered file in that order too.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, hash_map};
 use std::ops;
 
-use hipfile_core::engine::Handle;
-use hipfile_core::error::Direction;
-use hipfile_core::memory::{Memory, View};
-use hipfile_core::request::Request;
+use hipfile::{BatchResults, Completion, Direction, ReadBatch, WriteBatch};
 
+use crate::buffer::{Slice, with_slice};
 use crate::failure::Result;
 use crate::registry::Inode;
-use crate::transfer::{Buffer, Range};
+use crate::transfer::Range;
 
 /// One checked entry of a submission.
 pub(super) struct Entry {
@@ -25,11 +23,19 @@ pub(super) struct Entry {
 
 impl Entry {
     fn in_file(&self) -> ops::Range<u64> {
-        self.range.offset..self.range.offset.saturating_add(self.range.size as u64)
+        let start = self.range.file_offset;
+        start..start.saturating_add(self.range.part.len() as u64)
     }
 
     fn in_memory(&self) -> ops::Range<u64> {
-        self.range.address as u64..(self.range.address + self.range.size) as u64
+        let Range { buffer, part, .. } = &self.range;
+        (buffer.base + part.start) as u64..(buffer.base + part.end) as u64
+    }
+
+    /// The addresses of its whole buffer, which tell that buffer from others.
+    fn buffer_key(&self) -> ops::Range<usize> {
+        let buffer = &self.range.buffer;
+        buffer.base..buffer.base + buffer.len
     }
 }
 
@@ -39,8 +45,7 @@ pub(super) struct Group(Vec<Entry>);
 impl Group {
     fn suits(&self, entry: &Entry) -> bool {
         let first = &self.0[0];
-        first.direction == entry.direction
-            && first.range.buffer.device(false) == entry.range.buffer.device(false)
+        first.direction == entry.direction && first.range.buffer.home() == entry.range.buffer.home()
     }
 
     /// The entries' cookies, in the order of the request's results.
@@ -52,23 +57,43 @@ impl Group {
     ///
     /// # Safety
     /// The buffers stay valid until the request has ended.
-    pub(super) unsafe fn spawn(&self) -> Result<Handle> {
+    pub(super) unsafe fn spawn(&self) -> Result<Completion<BatchResults>> {
         let first = &self.0[0];
-        let engine = first.range.buffer.engine(false)?;
-        let mut request = Request::new(&engine, first.direction);
-        // The engine joins the copies of neighbours only if they are in one `Memory`.
-        let mut memories = HashMap::new();
-        for Entry { range, .. } in &self.0 {
-            let Buffer { base, len, place, .. } = range.buffer;
-            // SAFETY: the runtime has said where the memory is, and only the caller's ranges of it
-            // are used.
-            let borrow = || unsafe { Memory::borrowed(engine.gpu(), base, len, place) };
-            let memory = memories.entry(base..base + len).or_insert_with(borrow);
-            let start = (range.address - base) as u128;
-            let view = View::new(&engine, memory).slice(start, start + range.size as u128, 1)?;
-            request.push(range.item(view));
+        let device = first.range.buffer.open(first.range.buffer.home())?;
+        // The copies of neighbours are joined only if they are slices of one borrow.
+        let mut borrows = HashMap::new();
+        for entry in &self.0 {
+            if let hash_map::Entry::Vacant(vacant) = borrows.entry(entry.buffer_key()) {
+                // SAFETY: only the entries' ranges are used, which stay valid until the end.
+                vacant.insert(unsafe { entry.range.buffer.borrow(&device) }?);
+            }
         }
-        Ok(engine.spawn(request)?)
+        let mut wholes = HashMap::new();
+        for (key, borrowed) in &mut borrows {
+            wholes.insert(key.clone(), borrowed.whole()?);
+        }
+        let slice_of = |entry: &Entry| -> Result<Slice<'_>> {
+            wholes[&entry.buffer_key()].slice(entry.range.part.clone())
+        };
+
+        match first.direction {
+            Direction::Read => {
+                let mut batch = ReadBatch::new(&device);
+                for entry in &self.0 {
+                    let Range { file, file_offset, .. } = &entry.range;
+                    with_slice!(slice_of(entry)?, |to| batch.read_at(file, to, *file_offset));
+                }
+                Ok(batch.run_background()?)
+            }
+            Direction::Write => {
+                let mut batch = WriteBatch::new(&device);
+                for entry in &self.0 {
+                    let Range { file, file_offset, .. } = &entry.range;
+                    with_slice!(slice_of(entry)?, |from| batch.write_at(file, from, *file_offset));
+                }
+                Ok(batch.run_background()?)
+            }
+        }
     }
 }
 
@@ -144,7 +169,7 @@ pub(super) fn merge(entries: Vec<Entry>) -> Vec<Group> {
     let mut groups = Vec::new();
     let mut round = Round::default();
     for entry in entries {
-        if entry.range.size > 0 {
+        if !entry.range.part.is_empty() {
             if round.conflicts_with(&entry) {
                 groups.extend(std::mem::take(&mut round).groups);
             }

@@ -8,9 +8,7 @@ use std::ffi::c_uint;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hipfile_core::engine::Handle;
-use hipfile_core::error::Direction;
-use hipfile_core::order::completion::Outcome;
+use hipfile::{BatchResults, Completion, Direction};
 use libc::timespec;
 use parking_lot::{Condvar, Mutex};
 
@@ -33,13 +31,13 @@ struct Ended {
 struct Entries {
     /// How many have been submitted and not reported.
     count: usize,
-    /// Each unfinished group by a number of its own, with its handle once it has been started.
-    running: BTreeMap<usize, Option<Handle>>,
+    /// Each unfinished group by a number of its own, with its completion once it has started.
+    running: BTreeMap<usize, Option<Arc<Completion<BatchResults>>>>,
     /// Those that have ended and have not been reported.
     ended: VecDeque<Ended>,
 }
 
-/// Workers take its lock, so that is never held across a call to the engine.
+/// Workers take its lock, so that is never held across a call that starts or cancels work.
 struct Batch {
     capacity: usize,
     entries: Mutex<Entries>,
@@ -52,20 +50,22 @@ fn find(handle: hipFileBatchHandle_t) -> Result<Arc<Batch>> {
     BATCHES.lock().get(&(handle as usize)).cloned().ok_or(INVALID)
 }
 
-fn result_of(outcome: &Outcome, index: usize) -> Result<usize> {
-    match outcome.errors.get(&index) {
-        Some(error) => Err(error.clone().into()),
-        None => Ok(outcome.counts[index]),
+/// The result of each of a finished request's `count` entries.
+fn results_of(completion: &Completion<BatchResults>, count: usize) -> Vec<Result<usize>> {
+    match completion.try_wait() {
+        Some(Ok(results)) => results.iter().map(|result| Ok(result?)).collect(),
+        Some(Err(error)) => vec![Err(error.into()); count],
+        None => vec![Err(Failure::Code(hipFileInternalError)); count],
     }
 }
 
 impl Batch {
-    /// Ends a group. `result` gives the result of the entry at each index of `cookies`.
-    fn end(&self, number: usize, cookies: &[usize], result: impl Fn(usize) -> Result<usize>) {
+    /// Ends a group, with one result for each cookie.
+    fn end(&self, number: usize, cookies: &[usize], results: Vec<Result<usize>>) {
         let mut entries = self.entries.lock();
         entries.running.remove(&number);
-        for (index, &cookie) in cookies.iter().enumerate() {
-            entries.ended.push_back(Ended { cookie, result: result(index) });
+        for (&cookie, result) in cookies.iter().zip(results) {
+            entries.ended.push_back(Ended { cookie, result });
         }
         self.some_ended.notify_all();
     }
@@ -75,24 +75,24 @@ impl Batch {
     unsafe fn start(self: &Arc<Self>, number: usize, group: &Group) {
         let cookies = group.cookies();
         // SAFETY: the entries end only when this request has.
-        let handle = match unsafe { group.spawn() } {
-            Ok(handle) => handle,
-            Err(failure) => return self.end(number, &cookies, |_| Err(failure)),
+        let completion = match unsafe { group.spawn() } {
+            Ok(completion) => Arc::new(completion),
+            Err(failure) => return self.end(number, &cookies, vec![Err(failure); cookies.len()]),
         };
+        self.entries.lock().running.insert(number, Some(Arc::clone(&completion)));
         let batch = Arc::clone(self);
-        let completion = Arc::clone(handle.completion());
-        self.entries.lock().running.insert(number, Some(handle));
-        Arc::clone(&completion).then(move || {
-            batch.end(number, &cookies, |index| result_of(completion.wait(), index));
+        let finished = Arc::clone(&completion);
+        completion.on_finish(move || {
+            batch.end(number, &cookies, results_of(&finished, cookies.len()));
         });
     }
 
     fn cancel(&self) {
         let mut entries = self.entries.lock();
         let numbers: Vec<_> = entries.running.keys().copied().collect();
-        let handles: Vec<_> = entries.running.values_mut().filter_map(Option::take).collect();
+        let started: Vec<_> = entries.running.values_mut().filter_map(Option::take).collect();
         drop(entries);
-        handles.iter().for_each(Handle::cancel);
+        started.iter().for_each(|completion| completion.cancel());
         self.some_ended.wait_while(&mut self.entries.lock(), |entries| {
             numbers.iter().any(|number| entries.running.contains_key(number))
         });
@@ -185,9 +185,11 @@ pub unsafe extern "C" fn hipFileBatchIOGetStatus(
     timeout: *mut timespec,
 ) -> hipFileError_t {
     status(|| {
-        // SAFETY: the caller passes a count and a time, or null.
-        let (batch, nr, timeout) =
-            unsafe { (find(batch_idp)?, nr.as_mut().ok_or(INVALID)?, timeout.as_ref()) };
+        let batch = find(batch_idp)?;
+        // SAFETY: the caller passes a writable count, or null.
+        let nr = unsafe { nr.as_mut() }.ok_or(INVALID)?;
+        // SAFETY: the caller passes a time, or null.
+        let timeout = unsafe { timeout.as_ref() };
         let is_time =
             |time: &timespec| time.tv_sec >= 0 && (0..1_000_000_000).contains(&time.tv_nsec);
         require(
