@@ -10,7 +10,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
-use hipfile::{Device, Runtime};
+use hipfile::{Device, DeviceBuilder, Runtime};
 use serde::Serialize;
 
 /// Moves bytes between files and GPU memory
@@ -36,7 +36,12 @@ enum Command {
 
 /// Opens the GPU, or the host device with a word to the user.
 fn open(index: usize) -> Result<Device> {
-    let device = Device::builder().index(index).allow_host(true).open()?;
+    open_with(Device::builder().index(index))
+}
+
+/// Like [`open`], with other than the default settings.
+fn open_with(builder: DeviceBuilder) -> Result<Device> {
+    let device = builder.allow_host(true).open()?;
     if device.runtime() == Runtime::Host {
         eprintln!("hipfile: no GPU in use; running on the host device");
     }

@@ -1,19 +1,15 @@
-//! What the safe API adds to a driver call, and what scoring and planning cost.
+//! What the safe API adds to a driver call, and what choosing a path costs.
 #![allow(unsafe_code)]
 
 use std::hint::black_box;
 use std::ptr::null_mut;
 
 use anyhow::{Result, anyhow, ensure};
-use hipfile::internals::core::memory::Place;
-use hipfile::internals::core::plan::{Cut, Plan, Span};
-use hipfile::internals::core::score::{Facts, Pairing, Reasons, score};
-use hipfile::internals::engine;
-use hipfile::{Backend, CachePolicy, Direction, Launch, Runtime};
+use hipfile::{CachePolicy, Direction, Launch, Runtime};
 
 use super::report::Row;
 use super::report::Target::{AtLeast, AtMost};
-use super::{Bench, gigabytes, medians, time};
+use super::{Bench, driver, gigabytes, medians, time};
 
 /// Few enough to fit a hardware queue, so that only the calls are timed.
 const CALLS: usize = 200;
@@ -21,45 +17,22 @@ const CALLS: usize = 200;
 const KERNEL: &std::ffi::CStr = c".version 6.0\n.target sm_52\n.address_size 64
     .visible .entry idle(.param .u64 to, .param .u64 from, .param .u64 count) { ret; }";
 
-fn planning() -> Result<Row> {
-    let pairing = Pairing {
-        obstacles: Reasons::default(),
-        align: 512,
-        policy: CachePolicy::Bypass,
-        strict: false,
-        file_len: 1 << 30,
-    };
-    let facts = Facts {
-        pairing,
-        direction: Direction::Read,
-        place: Place::Device,
-        offset: 100,
-        address: 100,
-        len: 16 << 10,
-    };
-    let span =
-        Span { entry: 0, store: 0, offset: facts.offset, address: facts.address, len: facts.len };
-    let cut = Cut { piece_bytes: 256 << 10, piece_extents: 16, align: 4096 };
-    let once = || {
-        black_box(
-            [Backend::Direct, Backend::InPlace, Backend::Staged]
-                .map(|backend| score(backend, black_box(&facts))),
-        );
-        black_box(Plan::new(black_box(&[span]), cut));
-    };
-    let [seconds] = medians(9, || {
-        Ok([time(|| anyhow::Ok(std::iter::repeat_with(once).take(10_000).count()))?])
-    })?;
-    Ok(Row::new("plan", "Scoring and planning a small request", seconds * 1e5, "ns").against(
-        "one microsecond",
-        1000.0,
-        AtMost(1.0),
-    ))
-}
-
 impl Bench<'_> {
+    /// Times `explain`, which checks and routes a request as a transfer does, and moves nothing.
+    fn planning(&self) -> Result<Row> {
+        const REPEATS: u32 = 10_000;
+        const OFFSET: usize = 100;
+        let file = self.file.with_cache_policy(CachePolicy::Bypass);
+        let target = self.buffer.slice(OFFSET..OFFSET + (16 << 10))?;
+        let explain = |_| black_box(file.explain(Direction::Read, target, OFFSET as u64)).map(drop);
+        let [seconds] = medians(9, || Ok([time(|| (0..REPEATS).try_for_each(explain))?]))?;
+        let nanoseconds = seconds * 1e9 / f64::from(REPEATS);
+        Ok(Row::new("plan", "Explaining a small request", nanoseconds, "ns"))
+    }
+
     pub(super) fn calls(&self) -> Result<Vec<Row>> {
-        let (target, pageable) = (&self.link.device, self.link.pinned.as_slice()?.to_vec());
+        let target = &self.link.device;
+        let pageable = self.link.pinned.as_slice()?.to_vec();
         let [ours, driver] = medians(self.cached_rounds(), || {
             let driver = time(|| self.link.copy(&pageable, 1))?;
             target.fill(0)?;
@@ -69,7 +42,7 @@ impl Bench<'_> {
         ensure!(target.to_vec()? == pageable, "WRONG BYTES after an upload");
         let name = format!("Upload of {} MiB of pageable memory", pageable.len() >> 20);
         let mut rows = vec![
-            planning()?,
+            self.planning()?,
             Row::new("upload", name, ours, "GB/s").against(
                 "the driver's own",
                 driver,
@@ -97,18 +70,18 @@ impl Bench<'_> {
     }
 
     fn cuda_calls(&self) -> Result<[Row; 2]> {
-        engine(&self.gpu).gpu().driver().adopt_thread();
-        let (cuda, stream) = (hip_sys::cuda::load()?, &self.link.stream);
-        let (to, from, other) = (
-            self.link.device.slice(..4096)?,
-            self.link.pinned.slice(..4096)?,
-            self.buffer.slice(..4096)?,
-        );
-        let (host, raw_stream) =
-            (self.link.pinned.as_slice()?.as_ptr().cast(), stream.as_raw().cast());
+        driver::make_current(&self.gpu)?;
+        let cuda = hip_sys::cuda::load()?;
+        let stream = &self.link.stream;
+        let to = self.link.device.slice(..4096)?;
+        let from = self.link.pinned.slice(..4096)?;
+        let other = self.buffer.slice(..4096)?;
+        let host = from.as_ptr().cast_const().cast();
+        let raw_stream = stream.as_raw().cast();
         let mut arguments = [to.as_ptr() as u64, other.as_ptr() as u64, 4096];
         let mut pointers = arguments.each_mut().map(|argument| std::ptr::from_mut(argument).cast());
-        let (mut module, mut raw_kernel) = (null_mut(), null_mut());
+        let mut module = null_mut();
+        let mut raw_kernel = null_mut();
         // SAFETY: the kernel takes these three arguments and does nothing. The buffers and the
         // stream outlive each batch of calls, which is waited for.
         let [copy, raw_copy, launch, raw_launch] = unsafe {

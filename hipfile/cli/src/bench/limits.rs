@@ -7,14 +7,11 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use hipfile::internals::core::runtime::{RawCopy, RawStream, Way};
-use hipfile::internals::core::util::region::Region;
-use hipfile::internals::engine;
-use hipfile::{Device, DeviceBuffer, PinnedBuffer, Stream};
+use hipfile::{Device, DeviceBuffer, HostBuffer, PinnedBuffer, Stream};
 use rustix::fs::{FallocateFlags, Mode, OFlags, fallocate};
 
 use super::data::{cpus, in_parallel};
-use super::time;
+use super::{driver, time};
 
 /// The threads and block sizes with which the disk is tried. The best is its limit.
 pub(super) const DISK_SETTINGS: [(usize, usize); 2] = [(4, 8 << 20), (16, 2 << 20)];
@@ -26,29 +23,19 @@ pub(super) struct Link {
 }
 
 impl Link {
+    /// Leaves `gpu` current on this thread, which is the one to call [`copy`](Self::copy) on.
     pub(super) fn new(gpu: &Device, size: usize) -> Result<Self> {
+        driver::make_current(gpu)?;
         let len = size.min(256 << 20);
         let mut pinned = gpu.alloc_pinned(len)?;
         pinned.as_mut_slice()?.fill(0x5a);
         Ok(Self { pinned, device: gpu.alloc(len)?, stream: gpu.stream()? })
     }
 
-    /// Copies `len` bytes from `from` to the device `count` times, and waits, by the driver alone.
+    /// Copies `from` to the device `count` times, and waits, by the driver alone.
     pub(super) fn copy(&self, from: &[u8], count: usize) -> Result<()> {
-        let (driver, stream) =
-            (engine(self.stream.device()).gpu().driver(), RawStream(self.stream.as_raw() as usize));
-        let to = self.device.slice(..from.len())?;
-        let copy = RawCopy {
-            way: Way::ToDevice,
-            to: to.as_ptr() as usize,
-            from: from.as_ptr() as usize,
-            len: from.len(),
-        };
-        // SAFETY: the stream and both ranges are borrowed until the copies have been waited for.
-        unsafe {
-            let queued = (0..count).try_for_each(|_| driver.copy(stream, copy));
-            Ok(driver.synchronize_stream(stream).and(queued)?)
-        }
+        // SAFETY: each workload waits for its own work on the link's buffer before the next starts.
+        unsafe { driver::upload(&self.device, from, count, &self.stream) }
     }
 
     /// The link's rate to the device, in GB/s.
@@ -60,18 +47,17 @@ impl Link {
 }
 
 /// Memory that suits `O_DIRECT`, in huge pages where it is large enough: a disk is faster with them.
-struct Aligned(Region);
+struct Aligned(HostBuffer<u8>);
 
 impl Aligned {
-    fn new(len: usize) -> Result<Self> {
-        let mut memory = Self(Region::new(len)?);
-        memory.get().fill(0x5a);
+    fn new(host: &Device, len: usize) -> Result<Self> {
+        let mut memory = Self(host.alloc_host(len)?);
+        memory.get()?.fill(0x5a);
         Ok(memory)
     }
 
-    fn get(&mut self) -> &mut [u8] {
-        // SAFETY: the region is mapped and ours alone.
-        unsafe { std::slice::from_raw_parts_mut(self.0.address() as *mut u8, self.0.size()) }
+    fn get(&mut self) -> Result<&mut [u8]> {
+        Ok(self.0.as_mut_slice()?)
     }
 }
 
@@ -82,14 +68,15 @@ fn open_direct(path: &Path, flags: OFlags) -> Result<File> {
 
 /// The seconds to read `size` bytes with `O_DIRECT`.
 pub(super) fn disk_read(path: &Path, size: usize, (threads, block): (usize, usize)) -> Result<f64> {
+    let host = Device::host()?;
     let file = open_direct(path, OFlags::RDONLY)?;
     let read = |memory: &mut Aligned, index: usize| {
         Ok(file.read_exact_at(
-            &mut memory.get()[..block.min(size - index * block)],
+            &mut memory.get()?[..block.min(size - index * block)],
             (index * block) as u64,
         )?)
     };
-    time(|| in_parallel(threads, size.div_ceil(block), || Aligned::new(block), read))
+    time(|| in_parallel(threads, size.div_ceil(block), || Aligned::new(&host, block), read))
 }
 
 /// The seconds to write a new file with `O_DIRECT`, and sync it.
@@ -98,16 +85,17 @@ pub(super) fn disk_write(
     size: usize,
     (threads, block): (usize, usize),
 ) -> Result<f64> {
+    let host = Device::host()?;
     let file = open_direct(path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
     let write = |memory: &mut Aligned, index: usize| {
         Ok(file.write_all_at(
-            &memory.get()[..block.min(size - index * block)],
+            &memory.get()?[..block.min(size - index * block)],
             (index * block) as u64,
         )?)
     };
     time(|| {
         let _ = fallocate(&file, FallocateFlags::empty(), 0, size as u64);
-        in_parallel(threads, size.div_ceil(block), || Aligned::new(block), write)?;
+        in_parallel(threads, size.div_ceil(block), || Aligned::new(&host, block), write)?;
         anyhow::Ok(file.sync_data()?)
     })
 }
@@ -136,16 +124,25 @@ pub(super) enum PageReader {
 /// The seconds to `pread` these 4 KiB pages into host memory.
 pub(super) fn page_reads(path: &Path, pages: &[usize], reader: PageReader) -> Result<f64> {
     const SHARE: usize = 64;
-    let (shared, shares) = (File::open(path)?, pages.chunks(SHARE).collect::<Vec<_>>());
+    let host = Device::host()?;
+    let shared = File::open(path)?;
+    let shares: Vec<_> = pages.chunks(SHARE).collect();
     let open = || match reader {
         PageReader::Shared => Ok(shared.try_clone()?),
         PageReader::Separate => Ok(File::open(path)?),
         PageReader::Direct(_) => open_direct(path, OFlags::RDONLY),
     };
     let read = |(file, memory): &mut (File, Aligned), index: usize| {
-        let mut reads = shares[index].iter().zip(memory.get().chunks_mut(4096));
+        let mut reads = shares[index].iter().zip(memory.get()?.chunks_mut(4096));
         Ok(reads.try_for_each(|(page, to)| file.read_exact_at(to, *page as u64 * 4096))?)
     };
     let threads = if let PageReader::Direct(threads) = reader { threads } else { cpus() };
-    time(|| in_parallel(threads, shares.len(), || Ok((open()?, Aligned::new(SHARE * 4096)?)), read))
+    time(|| {
+        in_parallel(
+            threads,
+            shares.len(),
+            || Ok((open()?, Aligned::new(&host, SHARE * 4096)?)),
+            read,
+        )
+    })
 }

@@ -3,6 +3,7 @@
 
 mod calls;
 mod data;
+mod driver;
 mod limits;
 mod model;
 mod peers;

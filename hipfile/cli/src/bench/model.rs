@@ -5,7 +5,6 @@ use std::path::Path;
 
 use anyhow::Result;
 use hipfile::Device;
-use hipfile::internals::engine;
 use hipfile::safetensors::{Checkpoint, Model, Tensor};
 
 use super::data::Data;
@@ -26,7 +25,7 @@ pub(super) fn load_and_check(gpu: &Device, data: &Data, checked: bool) -> Result
     checked.then(|| check(data, &tensors)).transpose()?;
     // Freed memory keeps its bytes, which a later load that did nothing would pass for its own.
     tensors.into_values().try_for_each(|tensor| tensor.data().fill(0))?;
-    engine(gpu).gpu().flush_reaper();
+    gpu.release_dropped_memory()?;
     Ok(seconds)
 }
 
@@ -45,7 +44,7 @@ pub(super) fn save(
         checkpoint.save(path)
     })?;
     checked.then(|| check(&bench.data, &Model::open(path)?.load(&bench.gpu)?)).transpose()?;
-    engine(&bench.gpu).gpu().flush_reaper();
+    bench.gpu.release_dropped_memory()?;
     Ok(seconds)
 }
 

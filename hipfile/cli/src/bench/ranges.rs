@@ -2,7 +2,6 @@
 
 use anyhow::Result;
 use hipfile::ReadBatch;
-use hipfile::internals::engine;
 
 use super::data::{cpus, in_parallel, shuffled};
 use super::limits::PageReader;
@@ -54,7 +53,7 @@ impl Bench<'_> {
     }
 
     pub(super) fn cached_ranges(&self) -> Result<Vec<Row>> {
-        engine(&self.gpu).load_copy_kernel();
+        self.gpu.load_copy_kernel();
         let blocks = self.scatter(KV_BLOCK, 23_829);
         let block_bytes = gigabytes(blocks.sources.len() * KV_BLOCK);
         let [rate, link] = medians(self.cached_rounds(), || {
@@ -102,7 +101,7 @@ impl Bench<'_> {
     }
 
     pub(super) fn cold_ranges(&self) -> Result<Vec<Row>> {
-        engine(&self.gpu).load_copy_kernel();
+        self.gpu.load_copy_kernel();
         let pages = self.scatter(PAGE, 65_536);
         let disk = |threads| {
             limits::page_reads(self.data.path(), &pages.sources, PageReader::Direct(threads))

@@ -229,7 +229,8 @@ impl Bench<'_> {
         const REST: Duration = Duration::from_millis(500);
         let used =
             || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
-        hipfile::internals::engine(&self.gpu).gpu().flush_reaper();
+        // This fails only in a forked or exiting process, which the benchmark is not.
+        let _ = self.gpu.release_dropped_memory();
         std::thread::sleep(REST / 10);
         let before = used();
         std::thread::sleep(REST);

@@ -2,12 +2,9 @@
 
 use std::fmt;
 use std::fs::File;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use hipfile::internals::core::config::Config;
-use hipfile::internals::core::engine::direct::mounts;
 use hipfile::{Assessment, Device, Direction, Explanation, RegisteredFile};
 use rustix::fs::{AtFlags, StatxFlags, statx};
 use rustix::process::{Resource, getrlimit};
@@ -98,15 +95,16 @@ pub(super) fn examine(gpu: &Device, path: &Path) -> Result<Findings> {
     let alignment = statx(&subject.plain, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN)
         .ok()
         .filter(|found| found.stx_mask & StatxFlags::DIOALIGN.bits() != 0);
+    let settings = gpu.settings();
     Ok(Findings {
         device: gpu.to_string(),
         free_device_bytes: gpu.free_bytes()?,
-        workers: hipfile::internals::engine(gpu).worker_count(),
-        pinned_limit: Config::default().pinned_limit,
+        workers: settings.workers,
+        pinned_limit: settings.pinned_limit,
         open_files_limit: getrlimit(Resource::Nofile).current,
         locked_memory_limit: getrlimit(Resource::Memlock).current,
         path: path.display().to_string(),
-        file_system: mounts::describe(subject.plain.metadata()?.dev()).map(|(kind, _)| kind),
+        file_system: subject.file.mount().map(|mount| mount.file_system),
         direct_alignment: alignment
             .map(|found| (found.stx_dio_offset_align, found.stx_dio_mem_align)),
         transfers,

@@ -8,8 +8,6 @@ use std::fmt;
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
-use hipfile::internals::core::config::Config;
-use hipfile::internals::core::engine::Engine;
 use hipfile::{Device, Reason};
 use serde::Serialize;
 
@@ -64,13 +62,6 @@ impl fmt::Display for Report {
     }
 }
 
-/// Opens the device with its counters on, whatever `HIPFILE_STATS_LEVEL` says.
-fn open_counting(index: usize) -> Result<Device> {
-    let gpu = crate::open(index)?;
-    let config = Config { runtime: Some(gpu.runtime()), index, stats: true, ..Config::from_env()? };
-    Ok(hipfile::internals::device(Engine::shared(&config)?))
-}
-
 pub(crate) fn run(index: usize, args: &Args) -> Result<()> {
     let mut report = Report {
         runtimes: runtimes::survey(),
@@ -79,7 +70,9 @@ pub(crate) fn run(index: usize, args: &Args) -> Result<()> {
         verified_bytes: 0,
         error: None,
     };
-    match open_counting(index).and_then(|gpu| findings::examine(&gpu, &args.path)) {
+    // The round trips are read off the counters, whatever `HIPFILE_STATS_LEVEL` says.
+    let counting = Device::builder().index(index).stats(true);
+    match crate::open_with(counting).and_then(|gpu| findings::examine(&gpu, &args.path)) {
         Ok(findings) => {
             let trips = &findings.round_trips;
             report.verified_bytes = trips.iter().map(|trip| trip.verified_bytes).min().unwrap_or(0);

@@ -72,17 +72,17 @@ pub(super) struct Found {
     obstacles: Vec<Why>,
 }
 
-/// Counts a runtime's devices by asking for one that cannot exist, which opens none.
+/// Counts a runtime's devices without opening any.
 fn count(runtime: Runtime, vendor: Option<&Vendor>) -> Found {
     let mut found =
         Found { runtime: runtime.to_string(), devices: 0, problem: None, obstacles: Vec::new() };
-    match Device::builder().runtime(runtime).index(usize::MAX).open() {
-        Err(Error::NoSuchDevice { count, .. }) => found.devices = count,
+    match Device::list_of(runtime) {
+        Ok(devices) => found.devices = devices.len(),
         Err(Error::NoGpu { tried, .. }) => {
             found.problem = tried.split_once(": ").map(|(_, why)| why.into());
             found.obstacles = vendor.map(Vendor::obstacles).unwrap_or_default();
         }
-        other => found.problem = other.err().map(|error| error.to_string()),
+        Err(error) => found.problem = Some(error.to_string()),
     }
     found
 }
