@@ -1,6 +1,6 @@
 /* Copies many small ranges between pinned memory and device memory in one launch.
  * `cargo xtask kernels` turns this into copy.ptx for NVIDIA and copy.hipfb for AMD.
- * src/runtime/table.rs has the same layout. */
+ * src/device/table.rs has the same layout. */
 
 typedef unsigned int u32;
 typedef unsigned long long u64;

@@ -7,7 +7,7 @@ use std::vec;
 
 use hipfile_core::engine::Handle;
 use hipfile_core::order::completion::Outcome;
-use hipfile_core::request::{Item, Request, Rows};
+use hipfile_core::plan::request::{Item, Request, Rows};
 
 use crate::{
     Completion, Destination, Device, Direction, Priority, RegisteredFile, Result, Source, Stream,

@@ -6,8 +6,8 @@ use std::marker::PhantomData;
 use std::ops::RangeBounds;
 use std::sync::Arc;
 
-use hipfile_core::error;
-use hipfile_core::memory::{Memory, Place, Use, View};
+use hipfile_core::base::error;
+use hipfile_core::device::memory::{Memory, Place, Use, View};
 use parking_lot::Mutex;
 
 use crate::operand::{self, OwnedView, operand};

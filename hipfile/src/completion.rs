@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use hipfile_core::base::process;
 use hipfile_core::engine::Handle;
 use hipfile_core::order::completion::{self, Outcome};
-use hipfile_core::util::process;
 
 use crate::Result;
 use crate::callback::Callback;

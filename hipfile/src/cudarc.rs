@@ -18,7 +18,7 @@
 use std::sync::Arc;
 
 use ::cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, DevicePtrMut};
-use hipfile_core::error;
+use hipfile_core::base::error;
 
 use crate::{Completion, Device, Pod, RegisteredFile, Result, Runtime, Stream};
 

@@ -4,8 +4,8 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
+use hipfile_core::base::process;
 use hipfile_core::engine::Engine;
-use hipfile_core::util::process;
 
 use crate::{DeviceBuilder, Result, Runtime, Settings, Stats};
 

@@ -2,9 +2,9 @@
 
 use std::sync::OnceLock;
 
-use hipfile_core::config::Config;
-use hipfile_core::runtime::{self, Location, Survey};
-use hipfile_core::util::process;
+use hipfile_core::base::process;
+use hipfile_core::device::{self as runtime, Location, Survey};
+use hipfile_core::engine::config::Config;
 
 use crate::{Device, Error, Result, Runtime};
 

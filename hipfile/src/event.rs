@@ -5,9 +5,9 @@ use std::fmt;
 use std::ops::BitOr;
 use std::time::Duration;
 
-use hipfile_core::error;
-use hipfile_core::event::{self, HANDLE_BYTES};
-use hipfile_core::runtime::EventKind;
+use hipfile_core::base::error;
+use hipfile_core::device::EventKind;
+use hipfile_core::order::event::{self, HANDLE_BYTES};
 
 use crate::{Device, Result, Stream};
 

@@ -5,12 +5,12 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 
-use hipfile_core::disk::File;
+use hipfile_core::base::error;
+use hipfile_core::device::memory::View;
 use hipfile_core::engine::direct::mounts;
-use hipfile_core::error;
-use hipfile_core::memory::View;
 use hipfile_core::order::completion::Outcome;
-use hipfile_core::request::{Item, Request, Rows};
+use hipfile_core::plan::request::{Item, Request, Rows};
+use hipfile_core::store::file::File;
 use rustix::fs::OFlags;
 
 use crate::Direction::{self, Read, Write};

@@ -4,9 +4,9 @@
 
 use std::ffi::c_void;
 
-use hipfile_core::error;
-use hipfile_core::memory::{Memory, Place};
-use hipfile_core::runtime::{RawEvent, RawStream};
+use hipfile_core::base::error;
+use hipfile_core::device::memory::{Memory, Place};
+use hipfile_core::device::{RawEvent, RawStream};
 
 use crate::{Device, DeviceBuffer, Event, Pod, PointerInfo, Result, Stream, operand};
 
@@ -106,7 +106,7 @@ impl Device {
     /// The handle is an event of this device, and is not destroyed before the result is dropped.
     pub unsafe fn borrow_event(&self, raw: *mut c_void) -> Result<Event> {
         // SAFETY: the caller keeps this device's event live until the result is dropped.
-        unsafe { hipfile_core::event::Event::borrow(&self.engine, RawEvent(raw as usize)) }
+        unsafe { hipfile_core::order::event::Event::borrow(&self.engine, RawEvent(raw as usize)) }
             .map(|inner| Event { inner })
     }
 }

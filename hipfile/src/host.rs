@@ -2,8 +2,8 @@
 
 use std::marker::PhantomData;
 
-use hipfile_core::error;
-use hipfile_core::memory::{Memory, Place, View};
+use hipfile_core::base::error;
+use hipfile_core::device::memory::{Memory, Place, View};
 
 use crate::host_methods::host_methods;
 use crate::operand::{self, OwnedView};

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 pub use hipfile_core as core;
-use hipfile_core::disk::File;
+use hipfile_core::device::memory::View;
 use hipfile_core::engine::Engine;
-use hipfile_core::memory::View;
+use hipfile_core::store::file::File;
 
 use crate::{Device, RegisteredFile, Source, operand};
 

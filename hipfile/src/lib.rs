@@ -68,14 +68,14 @@ mod stream;
 mod stream_transfer;
 
 pub use bytemuck::Pod;
-pub use hipfile_core::config::DirectMode;
-pub use hipfile_core::disk::CachePolicy;
+pub use hipfile_core::backend::stats::{Stats, Totals};
+pub use hipfile_core::base::error::{Direction, Error, Result};
+pub use hipfile_core::device::Runtime;
+pub use hipfile_core::engine::config::DirectMode;
 pub use hipfile_core::engine::route::{Assessment, Explanation};
-pub use hipfile_core::error::{Direction, Error, Result};
-pub use hipfile_core::request::Priority;
-pub use hipfile_core::runtime::Runtime;
-pub use hipfile_core::score::{Backend, Reason};
-pub use hipfile_core::stats::{Stats, Totals};
+pub use hipfile_core::plan::request::Priority;
+pub use hipfile_core::plan::score::{Backend, Reason};
+pub use hipfile_core::store::file::CachePolicy;
 
 pub use self::batch::{BatchResults, ReadBatch, WriteBatch};
 pub use self::buffer::{DeviceBuffer, DeviceSlice};

@@ -5,9 +5,10 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use hipfile_core::memory::View;
-use hipfile_core::runtime::Shape;
-use hipfile_core::{error, module};
+use hipfile_core::base::error;
+use hipfile_core::device::Shape;
+use hipfile_core::device::memory::View;
+use hipfile_core::device::module;
 
 use self::sealed::{Pack, Packer};
 use crate::{Device, DeviceBuffer, DeviceSlice, Pod, Result, Stream};

@@ -3,9 +3,9 @@
 use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 
+use hipfile_core::base::error;
+use hipfile_core::device::memory::{Memory, View};
 use hipfile_core::engine::Engine;
-use hipfile_core::error;
-use hipfile_core::memory::{Memory, View};
 
 use crate::{Pod, Result};
 
@@ -33,7 +33,7 @@ use crate::{Pod, Result};
 /// }
 /// ```
 pub(crate) mod sealed {
-    use hipfile_core::memory::View;
+    use hipfile_core::device::memory::View;
 
     #[derive(Debug)]
     pub struct Token(pub(super) ());

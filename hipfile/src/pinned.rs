@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use hipfile_core::memory::View;
+use hipfile_core::device::memory::View;
 
 use crate::host_methods::host_methods;
 use crate::operand::{self, OwnedView};

@@ -2,9 +2,9 @@
 
 use std::ops::RangeInclusive;
 
-use hipfile_core::config::{self, Config};
+use hipfile_core::base::error;
+use hipfile_core::engine::config::{self, Config};
 use hipfile_core::engine::{self, Engine};
-use hipfile_core::error;
 
 use crate::{Device, DirectMode, Error, Result, Runtime};
 

@@ -4,8 +4,8 @@ use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 
-use hipfile_core::runtime::StreamKind;
-use hipfile_core::stream;
+use hipfile_core::device::StreamKind;
+use hipfile_core::order::stream;
 
 use crate::{Device, Error, Event, Priority, Result};
 

@@ -5,12 +5,12 @@
 use std::fmt;
 use std::marker::PhantomData;
 
+use hipfile_core::base::error;
+use hipfile_core::base::process;
 use hipfile_core::engine::ordered::late;
 use hipfile_core::engine::{Handle, Hook};
-use hipfile_core::error;
 use hipfile_core::order::completion::Outcome;
-use hipfile_core::request::Request;
-use hipfile_core::util::process;
+use hipfile_core::plan::request::Request;
 use parking_lot::Mutex;
 
 use crate::callback::Callback;

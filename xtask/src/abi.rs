@@ -24,7 +24,7 @@ int main(void) {
 
 /// The files whose constants are checked.
 const USERS: [&str; 3] =
-    ["hipfile-core/src/runtime/hip.rs", "hip-sys/src/hip.rs", "hip-sys/src/ais.rs"];
+    ["hipfile-core/src/device/hip.rs", "hip-sys/src/hip.rs", "hip-sys/src/ais.rs"];
 
 fn c_type(rust: &str) -> String {
     match rust.trim().split_once(' ') {

@@ -2,9 +2,9 @@
 
 use std::ffi::c_void;
 
-use hipfile_core::runtime::host::{Host, Limits};
-use hipfile_core::runtime::table::Table;
-use hipfile_core::runtime::{Driver, Shape};
+use hipfile_core::device::host::{Host, Limits};
+use hipfile_core::device::table::Table;
+use hipfile_core::device::{Driver, Shape};
 
 use crate::{TAG, plays, require};
 

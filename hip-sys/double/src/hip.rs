@@ -6,13 +6,13 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::{Mutex, OnceLock};
 
 use hip_sys::hip::{hipMemcpyKind, hipMemoryType, hipPointerAttribute_t};
-use hipfile_core::error::Error;
-use hipfile_core::request::Priority;
-use hipfile_core::runtime::host::{Host, Limits};
-use hipfile_core::runtime::{
+use hipfile_core::base::error::Error;
+use hipfile_core::device::host::{Host, Limits};
+use hipfile_core::device::{
     Driver, EventKind, HostFn, Location, RawCopy, RawEvent, RawFunction, RawModule, RawStream,
     Shape, StreamKind, Way,
 };
+use hipfile_core::plan::request::Priority;
 
 use crate::{TAG, caches, copy_kernel, mappings, plays, require, storage, streams};
 

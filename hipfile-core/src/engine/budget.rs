@@ -65,7 +65,7 @@ impl Budget {
 #[cfg(test)]
 proptest::proptest! {
     #[test]
-    fn shares_fit_the_limit_and_none_is_empty(limit in crate::config::MIN_PINNED_LIMIT..2 * NOMINAL) {
+    fn shares_fit_the_limit_and_none_is_empty(limit in crate::engine::config::MIN_PINNED_LIMIT..2 * NOMINAL) {
         let Budget { rings, slots, scratch, .. } = Budget::new(limit);
         let shares = rings.into_iter().chain([slots, scratch]);
         assert!(shares.clone().all(|share| share.count >= 2));

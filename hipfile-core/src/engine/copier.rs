@@ -11,13 +11,13 @@ use std::sync::{Arc, OnceLock};
 use bytemuck::Zeroable;
 
 use super::kernel_test;
-use crate::error::{Error, Result};
-use crate::gpu::{Gpu, Staging};
-use crate::plan::Extent;
-use crate::request::Request;
-use crate::runtime::table::{Row, Table};
-use crate::runtime::{RawCopy, RawFunction, RawStream, Shape, Way};
-use crate::util::{process, thread};
+use crate::base::error::{Error, Result};
+use crate::base::{process, thread};
+use crate::device::gpu::{Gpu, Staging};
+use crate::device::table::{Row, Table};
+use crate::device::{RawCopy, RawFunction, RawStream, Shape, Way};
+use crate::plan::pieces::Extent;
+use crate::plan::request::Request;
 
 /// From this size on, a driver copy is as fast as the kernel, and leaves the GPU's cores alone.
 const KERNEL_BELOW: usize = 1 << 20;

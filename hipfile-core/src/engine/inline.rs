@@ -8,13 +8,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::Mutex;
 
 use super::Engine;
-use crate::disk::{Access, Stopped};
-use crate::error::{Direction, Error, Result};
-use crate::gpu::{SideStream, Staging};
-use crate::memory::Place;
-use crate::request::{Item, Priority, Request};
-use crate::runtime::{RawCopy, Way};
-use crate::score::{self, Backend, Facts};
+use crate::base::error::{Direction, Error, Result};
+use crate::device::gpu::{SideStream, Staging};
+use crate::device::memory::Place;
+use crate::device::{RawCopy, Way};
+use crate::plan::request::{Item, Priority, Request};
+use crate::plan::score::{self, Backend, Facts};
+use crate::store::file::{Access, Stopped};
 
 /// Callers share this many streams. Sharing one costs only a wait for another's small copy.
 const STREAMS: usize = 8;
@@ -78,7 +78,7 @@ impl Engine {
     fn run_inline(&self, direction: Direction, item: &Item<'_>) -> Result<Option<usize>, Stopped> {
         let Item { file, policy, offset, view, .. } = *item;
         let (address, len, place) = (view.address(), view.size(), view.memory().place());
-        crate::util::process::check()?;
+        crate::base::process::check()?;
         item.check(direction)?;
         if len == 0 {
             return Ok(Some(0));
@@ -114,7 +114,7 @@ impl Engine {
             self.counters.measure(backend, direction, |moved| {
                 // SAFETY: `host` is our scratch memory, or a pinned buffer that the caller borrows.
                 let transfer = || unsafe { access.transfer(None, direction, offset, host, len) };
-                let result = crate::util::thread::contain(transfer)
+                let result = crate::base::thread::contain(transfer)
                     .unwrap_or_else(|panic| Err(panic.into()));
                 *moved = *result.as_ref().unwrap_or_else(|stopped| &stopped.done);
                 result

@@ -10,10 +10,10 @@ use bytemuck::Zeroable;
 use parking_lot::Mutex;
 
 use super::copier::shape_for;
-use crate::error::{Error, Result};
-use crate::gpu::{Gpu, SideStream, Staging};
-use crate::runtime::table::{Row, Table};
-use crate::runtime::{Identity, RawFunction, Runtime, Way};
+use crate::base::error::{Error, Result};
+use crate::device::gpu::{Gpu, SideStream, Staging};
+use crate::device::table::{Row, Table};
+use crate::device::{Identity, RawFunction, Runtime, Way};
 
 const BLOCK_BYTES: usize = 64 << 10;
 

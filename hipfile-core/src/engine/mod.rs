@@ -6,7 +6,9 @@
 //! driver call. Copies that belong to no stream are the pump's.
 
 mod budget;
+pub mod config;
 mod copier;
+mod copy;
 pub mod direct;
 mod inline;
 mod kernel_test;
@@ -29,16 +31,16 @@ use parking_lot::Mutex;
 use self::budget::Budget;
 pub use self::submit::{Handle, MAX_BACKGROUND};
 pub use self::transfer::Hook;
-use crate::config::Config;
-use crate::error::{self, Result};
-use crate::gpu::{Gpu, StreamHandle, Tenure};
-use crate::memory::{Memory, View};
+use crate::backend::stats::{Counters, Stats};
+use crate::base::error::{self, Result};
+use crate::base::process;
+use crate::device::gpu::{Gpu, StreamHandle, Tenure};
+use crate::device::memory::{Memory, View};
+use crate::device::{self as runtime, Driver, RawStream, StreamKind};
+use crate::engine::config::Config;
 use crate::order::faults::Faults;
 use crate::order::ledger::Ledger;
-use crate::runtime::{self, Driver, RawStream, StreamKind};
-use crate::stats::{Counters, Stats};
-use crate::stream::Stream;
-use crate::util::process;
+use crate::order::stream::Stream;
 
 /// How many dropped streams' failures are kept for [`Engine::synchronize`] to report.
 const MAX_ORPHANED_FAILURES: usize = 256;

@@ -3,12 +3,12 @@
 
 use super::ordered::late::Late;
 use super::transfer::Transfer;
-use crate::disk::{self, CachePolicy, Spare, Stopped};
-use crate::error::{Direction, Error};
-use crate::plan::Extent;
-use crate::request::Store;
-use crate::score::Backend;
-use crate::util::thread;
+use crate::base::error::{Direction, Error};
+use crate::base::thread;
+use crate::plan::pieces::Extent;
+use crate::plan::request::Store;
+use crate::plan::score::Backend;
+use crate::store::file::{self, CachePolicy, Spare, Stopped};
 
 /// With fewer separate reads than this, a piece is large reads, which need no deep queue.
 const MANY_RUNS: usize = 8;
@@ -117,7 +117,7 @@ unsafe fn read_cold_runs(transfer: &Transfer, runs: &mut Vec<&[Extent]>, host: H
         return 0;
     };
     // SAFETY: as in `run_together`.
-    unsafe { disk::read_scattered(&mut reads) };
+    unsafe { file::read_scattered(&mut reads) };
     let mut undone = reads.iter().map(|read| !read.done);
     runs.retain(|_| undone.next().unwrap_or(true));
     reads.iter().zip(lens).filter(|(read, _)| read.done).map(|(_, len)| len).sum()

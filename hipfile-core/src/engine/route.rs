@@ -7,12 +7,12 @@ use std::ops::Range;
 
 use super::Engine;
 use super::transfer::{self, Transfer};
-use crate::error::{Direction, Error, Result};
-use crate::memory::Place;
-use crate::plan::Span;
-use crate::request::{Request, Store};
-use crate::score::{self, Backend, Facts, Pairing, Reason, Reasons};
-use crate::util::sort_by_key;
+use crate::base::error::{Direction, Error, Result};
+use crate::base::sort_by_key;
+use crate::device::memory::Place;
+use crate::plan::pieces::Span;
+use crate::plan::request::{Request, Store};
+use crate::plan::score::{self, Backend, Facts, Pairing, Reason, Reasons};
 
 /// Each backend's ranges.
 #[derive(Debug, Default)]
@@ -250,7 +250,7 @@ impl fmt::Display for Explanation {
 impl Engine {
     /// Explains a request of one entry. Nothing is read, written or counted.
     pub fn explain(&self, request: &Request) -> Result<Explanation> {
-        crate::util::process::check()?;
+        crate::base::process::check()?;
         let lengths = transfer::lengths(request);
         let file_len = lengths[0].clone().map_err(|cause| request.refusal(cause))?;
         let entry = &request.entries[0];

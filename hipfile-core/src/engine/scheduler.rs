@@ -10,10 +10,10 @@ use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 
 use parking_lot::Mutex;
 
-use crate::error::Result;
-use crate::request::Priority;
-use crate::util::backoff::Backoff;
-use crate::util::thread::{self, Task};
+use crate::base::backoff::Backoff;
+use crate::base::error::Result;
+use crate::base::thread::{self, Task};
+use crate::plan::request::Priority;
 
 /// How many jobs of one priority share the workers at once. Later ones wait in line, which keeps
 /// choosing cheap however many there are. Jobs that hold a stream never wait in line.

@@ -7,14 +7,14 @@ use std::sync::{Arc, Weak};
 use super::route::Routes;
 use super::transfer::Transfer;
 use super::{Engine, staged, unstaged};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
+use crate::base::{process, thread};
+use crate::device::timeline::Fence;
 use crate::order::completion::{Completion, Outcome};
 use crate::order::ledger::{Footprint, hull};
-use crate::order::timeline::Fence;
-use crate::plan::{Cut, Plan, Span};
-use crate::request::{Request, Store};
-use crate::score::Backend;
-use crate::util::{process, thread};
+use crate::plan::pieces::{Cut, Plan, Span};
+use crate::plan::request::{Request, Store};
+use crate::plan::score::Backend;
 
 /// The most unfinished background requests on a device. Each costs about a kilobyte.
 pub const MAX_BACKGROUND: usize = 1 << 16;

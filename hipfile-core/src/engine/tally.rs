@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use parking_lot::Mutex;
 
-use crate::error::Error;
+use crate::base::error::Error;
 use crate::order::completion::Outcome;
-use crate::request::Request;
+use crate::plan::request::Request;
 
 #[derive(Debug)]
 pub(super) struct Tally {

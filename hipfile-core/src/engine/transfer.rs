@@ -14,14 +14,14 @@ use parking_lot::Mutex;
 use super::Engine;
 use super::ordered::late::Late;
 use super::tally::Tally;
-use crate::error::{Direction, Error, Result};
-use crate::gpu::{Activity, Busy};
-use crate::memory::Memory;
+use crate::base::error::{Direction, Error, Result};
+use crate::device::gpu::{Activity, Busy};
+use crate::device::memory::Memory;
 use crate::order::completion::{Completion, Outcome};
 use crate::order::faults::{Faults, Upstream};
 use crate::order::ledger::Footprint;
-use crate::plan::Extent;
-use crate::request::{Request, Store};
+use crate::plan::pieces::Extent;
+use crate::plan::request::{Request, Store};
 
 /// Runs when a request's outcome is final, before its stream moves on. It must not block.
 pub type Hook = Box<dyn FnOnce(&Outcome) + Send>;

@@ -7,9 +7,9 @@ use super::piece::{self, Host};
 use super::scheduler::{Job, Offer, Scheduler};
 use super::transfer::{Countdown, Transfer};
 use super::{Engine, direct};
-use crate::error::Direction;
-use crate::plan::{Extent, Plan};
-use crate::score::Backend;
+use crate::base::error::Direction;
+use crate::plan::pieces::{Extent, Plan};
+use crate::plan::score::Backend;
 
 impl Engine {
     /// Direct calls go through the driver, so they have threads of their own.

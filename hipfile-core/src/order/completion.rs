@@ -8,9 +8,9 @@ use std::{fmt, mem};
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::error::{Error, Result};
-use crate::gpu::Gpu;
-use crate::util::thread::Task;
+use crate::base::error::{Error, Result};
+use crate::base::thread::Task;
+use crate::device::gpu::Gpu;
 
 /// How each entry of a request ended.
 #[derive(Clone, Debug, Default)]

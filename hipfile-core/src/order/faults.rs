@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use crate::error::Error;
+use crate::base::error::Error;
 
 /// The time from one report to the next.
 #[derive(Debug, Default)]

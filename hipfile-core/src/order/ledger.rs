@@ -57,7 +57,7 @@ pub(crate) fn hull(ranges: &[Range<u64>]) -> Range<u64> {
 
 /// Sorts ranges, and joins those that touch.
 pub(crate) fn normalize(mut ranges: Vec<Range<u64>>) -> Arc<[Range<u64>]> {
-    crate::util::sort_by_key(&mut ranges, |range| range.start);
+    crate::base::sort_by_key(&mut ranges, |range| range.start);
     ranges.dedup_by(|next, kept| {
         let joins = next.start <= kept.end;
         if joins {

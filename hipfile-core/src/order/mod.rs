@@ -2,10 +2,10 @@
 //! writes must not ignore.
 
 pub mod completion;
+pub mod event;
 pub(crate) mod faults;
 pub(crate) mod ledger;
-pub(crate) mod marks;
-pub(crate) mod timeline;
+pub mod stream;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 

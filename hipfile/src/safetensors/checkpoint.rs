@@ -7,7 +7,7 @@ use std::marker::PhantomData;
 use std::path::Path;
 
 use atomic_write_file::AtomicWriteFile;
-use hipfile_core::error;
+use hipfile_core::base::error;
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::Dtype;

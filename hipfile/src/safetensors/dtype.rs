@@ -4,7 +4,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::str::FromStr;
 
-use hipfile_core::error;
+use hipfile_core::base::error;
 
 use crate::{Error, Result};
 

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 
-use hipfile_core::error;
+use hipfile_core::base::error;
 use safetensors::tensor::Metadata;
 
 use crate::{Error, RegisteredFile, Result};

@@ -5,7 +5,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use hipfile_core::error;
+use hipfile_core::base::error;
 
 use super::{Dtype, Model, TensorInfo};
 use crate::{

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path};
 
-use hipfile_core::error;
+use hipfile_core::base::error;
 
 use super::Dtype;
 use super::header::{self, Content, malformed};

@@ -5,9 +5,9 @@ use std::fs::{self, File};
 use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Arc;
 
+use hipfile::internals::core::device::RawStream;
+use hipfile::internals::core::device::host::Host;
 use hipfile::internals::core::engine::Engine;
-use hipfile::internals::core::runtime::RawStream;
-use hipfile::internals::core::runtime::host::Host;
 use hipfile::{Device, Error, RegisteredFile, Runtime, Stream, internals};
 
 use crate::support::*;

@@ -4,8 +4,8 @@
 
 use std::time::Duration;
 
+use hipfile::internals::core::device::{self as runtime, StreamKind};
 use hipfile::internals::core::engine::Engine;
-use hipfile::internals::core::runtime::{self, StreamKind};
 use hipfile::{Device, EventFlags, Runtime, Stream, internals};
 
 use crate::support::flaky::FlakyDriver;

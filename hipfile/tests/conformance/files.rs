@@ -7,7 +7,7 @@ use std::os::fd::BorrowedFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::sync::Arc;
 
-use hipfile::internals::core::disk::{Disk, Kernel};
+use hipfile::internals::core::store::file::{Disk, Kernel};
 use hipfile::{CachePolicy, Error, RegisteredFile};
 
 use crate::support::*;

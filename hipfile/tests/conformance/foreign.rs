@@ -1,7 +1,7 @@
 //! Other libraries' memory, streams and events. The bare driver plays the other library.
 #![allow(unsafe_code)]
 
-use hipfile::internals::core::runtime::{EventKind, RawCopy, RawStream, Way as CopyWay};
+use hipfile::internals::core::device::{EventKind, RawCopy, RawStream, Way as CopyWay};
 use hipfile::{Error, Runtime};
 
 use crate::support::*;

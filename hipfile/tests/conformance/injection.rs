@@ -5,9 +5,9 @@ use std::fs;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use hipfile::internals::core::config::{Config, DirectMode, MIN_PINNED_LIMIT};
+use hipfile::internals::core::device as runtime;
 use hipfile::internals::core::engine::Engine;
-use hipfile::internals::core::runtime;
+use hipfile::internals::core::engine::config::{Config, DirectMode, MIN_PINNED_LIMIT};
 use hipfile::{
     CachePolicy, Device, DeviceBuffer, Error, ReadBatch, RegisteredFile, Stream, WriteBatch,
     internals,

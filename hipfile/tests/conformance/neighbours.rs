@@ -4,7 +4,7 @@
 use std::fs;
 use std::time::Duration;
 
-use hipfile::internals::core::runtime::StreamKind;
+use hipfile::internals::core::device::StreamKind;
 use hipfile::{Backend, DeviceBuffer, Direction, Error, Priority, Reason, Runtime};
 
 use crate::support::vendor::{Name, Vendor};

@@ -4,11 +4,11 @@ use std::fs;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use hipfile::internals::core::disk::File;
+use hipfile::internals::core::device::RawStream;
+use hipfile::internals::core::device::memory::Place;
 use hipfile::internals::core::engine::ordered::late::Placement;
-use hipfile::internals::core::memory::Place;
-use hipfile::internals::core::request::{Item, Request};
-use hipfile::internals::core::runtime::RawStream;
+use hipfile::internals::core::plan::request::{Item, Request};
+use hipfile::internals::core::store::file::File;
 use hipfile::{CachePolicy, Direction, Error, Priority};
 
 use crate::support::*;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use hipfile::internals::core::disk::{Disk, Kernel};
+use hipfile::internals::core::store::file::{Disk, Kernel};
 use hipfile::safetensors::{Checkpoint, Dtype, Model};
 use hipfile::{CachePolicy, Error, RegisteredFile};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};

@@ -7,8 +7,8 @@ use hip_sys::ais::{Ais, AisError, DeviceRange};
 use hip_sys::hip::Hip;
 
 use super::{Call, DirectIo, Setback, mounts};
-use crate::error::{Direction, Error};
-use crate::runtime::Driver;
+use crate::base::error::{Direction, Error};
+use crate::device::Driver;
 
 #[derive(Debug)]
 struct Backend {

@@ -8,10 +8,10 @@ use std::sync::{Arc, OnceLock};
 use hip_sys::cufile::{self as sys, CUfileOpError as Code};
 
 use super::{Call, DirectIo, Setback};
-use crate::error::{self, Direction};
-use crate::runtime::{Driver, Runtime};
-use crate::util::process;
-use crate::util::thread::Serial;
+use crate::base::error::{self, Direction};
+use crate::base::process;
+use crate::base::thread::Serial;
+use crate::device::{Driver, Runtime};
 
 /// Without this kernel module cuFile only stages, after taking half a second to start.
 pub(super) fn has_kernel_module() -> bool {

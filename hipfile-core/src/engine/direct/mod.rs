@@ -23,21 +23,21 @@ use self::verdicts::{Verdict, Verdicts};
 use super::Engine;
 use super::scheduler::Scheduler;
 use super::transfer::Transfer;
-use crate::config::DirectMode;
-use crate::disk::{CachePolicy, File};
-use crate::error::{self, Direction, Error};
-use crate::gpu::EventHandle;
-use crate::memory::Memory;
-use crate::plan::{Extent, Span};
-use crate::request::Store;
-use crate::runtime::{Driver, EventKind, Runtime};
-use crate::score::{Backend, MIN_DIRECT_ALIGN, Pairing, Reason, Reasons};
-use crate::util::{process, thread};
+use crate::base::error::{self, Direction, Error};
+use crate::base::{process, thread};
+use crate::device::gpu::EventHandle;
+use crate::device::memory::Memory;
+use crate::device::{Driver, EventKind, Runtime};
+use crate::engine::config::DirectMode;
+use crate::plan::pieces::{Extent, Span};
+use crate::plan::request::Store;
+use crate::plan::score::{Backend, MIN_DIRECT_ALIGN, Pairing, Reason, Reasons};
+use crate::store::file::{CachePolicy, File};
 
 /// Eight calls of a MiB or more in flight keep an NVMe disk busy.
 const MAX_THREADS: usize = 8;
 
-/// One aligned range of at most [`MAX_DIRECT_CALL`](crate::score::MAX_DIRECT_CALL) bytes.
+/// One aligned range of at most [`MAX_DIRECT_CALL`](crate::plan::score::MAX_DIRECT_CALL) bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Call<'a> {
     /// Which way it moves.

@@ -4,12 +4,12 @@
 
 use super::verdicts::Verdict;
 use super::{Target, alignment};
-use crate::config::DirectMode;
-use crate::disk::File;
+use crate::base::error::Direction;
+use crate::device::memory::Memory;
 use crate::engine::Engine;
-use crate::error::Direction;
-use crate::memory::Memory;
-use crate::score::{Reason, Reasons};
+use crate::engine::config::DirectMode;
+use crate::plan::score::{Reason, Reasons};
+use crate::store::file::File;
 
 /// The size of the probes' own buffer.
 const ROOM: usize = 256 << 10;

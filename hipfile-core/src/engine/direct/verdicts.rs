@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::Mutex;
 
 use super::Setback;
-use crate::disk::File;
-use crate::score::{Reason, Reasons};
+use crate::plan::score::{Reason, Reasons};
+use crate::store::file::File;
 
 /// Past this many, all verdicts on buffers are forgotten. Each is cheap to find again.
 const MAX_BUFFERS: usize = 1 << 14;
@@ -29,7 +29,7 @@ pub(super) struct Verdicts {
     is_proven: AtomicBool,
     /// The kernel's driver has no direct path.
     is_unsupported: AtomicBool,
-    /// By [`Driver::allocation_id`](crate::runtime::Driver::allocation_id).
+    /// By [`Driver::allocation_id`](crate::device::Driver::allocation_id).
     buffers: Mutex<HashMap<u64, Verdict>>,
 }
 

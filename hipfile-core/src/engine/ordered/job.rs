@@ -12,15 +12,15 @@ use super::dealer::Dealer;
 use super::lane::Lane;
 use super::protocol::{Flow, Progress, Protocol};
 use super::rings::{Lease, slot_size};
+use crate::base::error::Direction;
 use crate::engine::copier::Segments;
 use crate::engine::piece::{self, Host};
 use crate::engine::scheduler::{Job, Offer};
 use crate::engine::submit::MAX_EXTENTS;
 use crate::engine::transfer::Transfer;
 use crate::engine::unstaged;
-use crate::error::Direction;
-use crate::plan::{Cut, Extent, Plan, Span};
-use crate::score::Backend;
+use crate::plan::pieces::{Cut, Extent, Plan, Span};
+use crate::plan::score::Backend;
 
 pub(super) struct OrderedJob {
     pub(super) transfer: Arc<Transfer>,

@@ -8,11 +8,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use parking_lot::Mutex;
 
 use super::protocol::{Flow, Protocol};
+use crate::base::backoff;
+use crate::base::error::{Error, Result};
+use crate::device::gpu::{Gpu, Staging};
+use crate::device::{RawStream, code};
 use crate::engine::budget::WORDS_BYTES;
-use crate::error::{Error, Result};
-use crate::gpu::{Gpu, Staging};
-use crate::runtime::{RawStream, code};
-use crate::util::backoff;
 
 /// Each word has a cache line of its own: the device writes one, and the CPU the other.
 const LINE: usize = 64;

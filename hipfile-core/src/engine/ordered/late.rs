@@ -6,9 +6,9 @@
 
 use std::sync::OnceLock;
 
+use crate::base::error::{self, Result};
 use crate::engine::tally::Tally;
-use crate::error::{self, Result};
-use crate::request::{Request, Store};
+use crate::plan::request::{Request, Store};
 
 /// Where a late request's bytes are, once its turn has come.
 #[derive(Clone, Copy, Debug)]

@@ -23,18 +23,18 @@ use self::protocol::{Flow, Step};
 use super::route::Routes;
 use super::transfer::{self, Hook, Transfer, Turn};
 use super::{Engine, Handle, budget};
-use crate::config::{Config, DirectMode};
-use crate::error::{Direction, Result};
-use crate::gpu::Busy;
-use crate::memory::Place;
+use crate::base::backoff::Backoff;
+use crate::base::error::{Direction, Result};
+use crate::device::Way;
+use crate::device::gpu::Busy;
+use crate::device::memory::Place;
+use crate::engine::config::{Config, DirectMode};
 use crate::order::faults::Upstream;
 use crate::order::ledger::{EVERYTHING, Footprint};
-use crate::plan::Span;
-use crate::request::{Request, Store};
-use crate::runtime::Way;
-use crate::score::Backend;
-use crate::stream::Stream;
-use crate::util::backoff::Backoff;
+use crate::order::stream::Stream;
+use crate::plan::pieces::Span;
+use crate::plan::request::{Request, Store};
+use crate::plan::score::Backend;
 
 #[derive(Debug)]
 pub(super) struct Ordered {

@@ -10,11 +10,11 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 
 use super::lane::Lane;
+use crate::base::error::Result;
+use crate::device::EventKind;
+use crate::device::gpu::{EventHandle, Staging};
 use crate::engine::Engine;
 use crate::engine::submit::MIN_PIECE;
-use crate::error::Result;
-use crate::gpu::{EventHandle, Staging};
-use crate::runtime::EventKind;
 
 const CLASSES: usize = 4;
 

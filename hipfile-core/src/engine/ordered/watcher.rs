@@ -12,9 +12,9 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::job::OrderedJob;
-use crate::error::{Error, Result};
-use crate::util::backoff::Backoff;
-use crate::util::thread;
+use crate::base::backoff::Backoff;
+use crate::base::error::{Error, Result};
+use crate::base::thread;
 
 /// How long the words may stand still before the device is asked whether it is alive.
 const HEALTH_INTERVAL: Duration = Duration::from_millis(250);

@@ -20,10 +20,10 @@ use super::copier::Segments;
 use super::piece::{self, Host};
 use super::scheduler::{Job, Offer};
 use super::transfer::{Countdown, Transfer};
-use crate::error::{Direction, Result};
-use crate::plan::Plan;
-use crate::request::Priority;
-use crate::runtime::Way;
+use crate::base::error::{Direction, Result};
+use crate::device::Way;
+use crate::plan::pieces::Plan;
+use crate::plan::request::Priority;
 
 /// How many of a write's pieces are fetched ahead of the workers. Fetching is several times as
 /// fast as any file takes bytes, so a few hide it and leave the other slots free.

@@ -10,15 +10,15 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
 use std::sync::{Arc, OnceLock};
 
 use super::slots::Slot;
+use crate::base::backoff::Backoff;
+use crate::base::error::{Error, Result};
+use crate::base::{process, thread};
+use crate::device::gpu::{EventHandle, Gpu, SideStream};
+use crate::device::timeline::{Fence, Timeline};
+use crate::device::{EventKind, Way};
 use crate::engine::Engine;
 use crate::engine::copier::{Copier, Segments};
 use crate::engine::scheduler::Dispatcher;
-use crate::error::{Error, Result};
-use crate::gpu::{EventHandle, Gpu, SideStream};
-use crate::order::timeline::{Fence, Timeline};
-use crate::runtime::{EventKind, Way};
-use crate::util::backoff::Backoff;
-use crate::util::{process, thread};
 
 /// One piece's copies.
 pub(super) struct Load {

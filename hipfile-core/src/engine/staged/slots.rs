@@ -14,11 +14,11 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 
+use crate::base::error::Result;
+use crate::base::region::Region;
+use crate::device::gpu::{Gpu, Staging};
 use crate::engine::budget::Budget;
-use crate::error::Result;
-use crate::gpu::{Gpu, Staging};
-use crate::request::Priority;
-use crate::util::region::Region;
+use crate::plan::request::Priority;
 
 /// A copy of eight slots comes within 2 % of the link's rate, where one of a single slot loses 10 %.
 const SLAB_SLOTS: usize = 8;

@@ -10,9 +10,9 @@ use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
 use hipfile::Result;
-use hipfile::internals::core::disk::{Disk, Kernel};
-use hipfile::internals::core::error;
-use hipfile::internals::core::runtime::*;
+use hipfile::internals::core::base::error;
+use hipfile::internals::core::device::*;
+use hipfile::internals::core::store::file::{Disk, Kernel};
 
 /// Blows once, at a chosen call.
 #[derive(Debug)]

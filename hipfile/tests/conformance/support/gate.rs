@@ -11,9 +11,9 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use hipfile::Stream;
-use hipfile::internals::core::disk::{Disk, Kernel};
-use hipfile::internals::core::memory::{Use, View};
-use hipfile::internals::core::runtime::RawStream;
+use hipfile::internals::core::device::RawStream;
+use hipfile::internals::core::device::memory::{Use, View};
+use hipfile::internals::core::store::file::{Disk, Kernel};
 use hipfile::internals::engine;
 
 use super::Outcome;

@@ -4,9 +4,9 @@ use std::process::ExitCode;
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::Duration;
 
-use hipfile::internals::core::config::{Config, MIN_PINNED_LIMIT};
-use hipfile::internals::core::runtime::host::Limits;
-use hipfile::internals::core::runtime::{self};
+use hipfile::internals::core::device as runtime;
+use hipfile::internals::core::device::host::Limits;
+use hipfile::internals::core::engine::config::{Config, MIN_PINNED_LIMIT};
 use hipfile::{Error, Runtime};
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 

@@ -15,9 +15,9 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 pub(crate) use anyhow::{Result, ensure};
-use hipfile::internals::core::config::Config;
-use hipfile::internals::core::disk::{Disk, File};
 use hipfile::internals::core::engine::Engine;
+use hipfile::internals::core::engine::config::Config;
+use hipfile::internals::core::store::file::{Disk, File};
 use hipfile::{
     CachePolicy, Destination, Device, DeviceBuffer, RegisteredFile, Runtime, Source, Stream,
     internals,

@@ -1,0 +1,106 @@
+//! Anonymous memory, zeroed and page-aligned, in huge pages where the kernel has them.
+//!
+//! A forked child does not inherit it. Otherwise a fork would make its pages copy-on-write. AMD's
+//! driver then stops the GPU's queues and copies the pages, while a disk's DMA lands in the old ones.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::{ptr, thread};
+
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use crate::base::error::{self, Result};
+
+const HUGE_PAGE: usize = 2 << 20;
+
+/// An owned mapping. While a device or a worker uses it, it is handled by address alone.
+#[derive(Debug)]
+pub struct Region {
+    mapping: usize,
+    mapped: usize,
+    address: usize,
+    len: usize,
+}
+
+impl Region {
+    /// Maps at least `len` bytes. No page is touched yet.
+    pub fn new(len: usize) -> Result<Self> {
+        let refuse =
+            |reason: &dyn ToString| error::out_of_memory("host", len as u128, reason.to_string());
+        if len > isize::MAX as usize {
+            return Err(refuse(&"no address space is that large"));
+        }
+        let len = Self::size_for(len);
+        let align = if len >= HUGE_PAGE { HUGE_PAGE } else { 1 };
+        let mapped = len + align - 1;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new anonymous mapping at an address of the kernel's choice replaces nothing.
+        let mapping =
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), mapped, access, MapFlags::PRIVATE) }
+                .map_err(|errno| refuse(&errno))? as usize;
+        let address = mapping.next_multiple_of(align);
+        if len >= HUGE_PAGE {
+            // SAFETY: the range is ours, and this advice changes no content. Failure costs speed.
+            let _ = unsafe { mm::madvise(address as *mut c_void, len, Advice::LinuxHugepage) };
+        }
+        let region = Self { mapping, mapped, address, len };
+        // SAFETY: the range is ours, and this advice changes no content.
+        unsafe { mm::madvise(mapping as *mut c_void, mapped, Advice::LinuxDontFork) }
+            .map_err(|errno| refuse(&errno))?;
+        Ok(region)
+    }
+
+    /// The size of a region that is asked to hold `len` bytes.
+    pub(crate) fn size_for(len: usize) -> usize {
+        len.max(1).checked_next_multiple_of(rustix::param::page_size()).unwrap_or(usize::MAX)
+    }
+
+    /// The first byte's address.
+    pub fn address(&self) -> usize {
+        self.address
+    }
+
+    /// The size in bytes, rounded up to whole pages.
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
+    /// The bytes. Whoever has been given the address must have finished with it.
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the range is mapped and initialised, and `&mut self` is exclusive.
+        unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.len) }
+    }
+
+    /// Faults every page in, on up to `threads` threads. A driver would do it on one, which takes
+    /// ten times as long as the pinning itself.
+    pub fn touch(&mut self, threads: usize) {
+        let share = self.len.div_ceil(threads).next_multiple_of(HUGE_PAGE);
+        let (address, len) = (self.address, self.len);
+        let touch_from = move |start: usize| {
+            for offset in (start..len.min(start + share)).step_by(rustix::param::page_size()) {
+                let byte = (address + offset) as *mut u8;
+                // SAFETY: the byte is in the region, `&mut self` is exclusive, and shares are
+                // disjoint.
+                unsafe { byte.write_volatile(0) };
+            }
+        };
+        thread::scope(|scope| {
+            for start in (share..len).step_by(share) {
+                // With no thread to be had, the driver faults this share in.
+                let _ = thread::Builder::new().spawn_scoped(scope, move || touch_from(start));
+            }
+            touch_from(0);
+        });
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        // In a forked child the addresses were left free, and may be another mapping's by now.
+        if super::process::forked() {
+            return;
+        }
+        // SAFETY: the mapping is ours, and its users have ended.
+        let _ = unsafe { mm::munmap(self.mapping as *mut c_void, self.mapped) };
+    }
+}

@@ -1,0 +1,197 @@
+//! A driver, and ownership of what it hands out.
+#![allow(unsafe_code)]
+
+mod activity;
+mod handles;
+mod reaper;
+mod staging;
+
+use std::collections::HashMap;
+use std::ffi::c_void;
+use std::mem;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, LazyLock};
+
+use parking_lot::Mutex;
+
+pub(crate) use self::activity::{Activity, Busy, Watched};
+pub(crate) use self::handles::{EventHandle, SideStream, StreamHandle, Tenure};
+pub(crate) use self::reaper::{Condition, Resource, Shape};
+use self::reaper::{Dropped, Reaper};
+pub(crate) use self::staging::Staging;
+use crate::base::error::Result;
+use crate::base::process;
+use crate::base::thread::{Serial, Task};
+use crate::device::{Driver, Identity, RawStream, Runtime};
+
+/// Dropped pinned memory may hold this share of the machine's memory while the GPU is busy.
+const UNRELEASED_SHARE: usize = 8;
+
+/// One open device.
+#[derive(Debug)]
+pub struct Gpu {
+    driver: Arc<dyn Driver>,
+    reaper: Arc<Reaper>,
+    notifier: Serial,
+    /// How many waits for the whole device have begun.
+    synchronizations_begun: AtomicU64,
+    /// The number of the latest one that has ended.
+    synchronization_ended: AtomicU64,
+    /// Whether some work can only be known to have ended by such a wait.
+    has_untracked_work: AtomicBool,
+}
+
+/// A physical GPU has one reaper however often it is opened, since a release affects all of its
+/// streams. Each host device is a thing of its own.
+fn reaper_for(identity: &Identity) -> Arc<Reaper> {
+    type ByDevice = HashMap<(Runtime, usize), Arc<Reaper>>;
+    static REAPERS: LazyLock<Mutex<ByDevice>> = LazyLock::new(Mutex::default);
+    let new = || Reaper::new(identity.quirks.releases_wait_for_streams);
+    match identity.runtime {
+        Runtime::Host => new(),
+        runtime => Arc::clone(REAPERS.lock().entry((runtime, identity.index)).or_insert_with(new)),
+    }
+}
+
+impl Gpu {
+    pub(crate) fn new(driver: Arc<dyn Driver>) -> Arc<Self> {
+        Arc::new(Self {
+            reaper: reaper_for(driver.identity()),
+            driver,
+            notifier: Serial::new("notify"),
+            synchronizations_begun: AtomicU64::new(0),
+            synchronization_ended: AtomicU64::new(0),
+            has_untracked_work: AtomicBool::new(false),
+        })
+    }
+
+    /// The device's driver.
+    #[inline]
+    pub fn driver(&self) -> &dyn Driver {
+        &*self.driver
+    }
+
+    pub(crate) fn shared_driver(&self) -> &Arc<dyn Driver> {
+        &self.driver
+    }
+
+    /// Has `stream` run `work`, which must not call the driver or panic.
+    ///
+    /// # Safety
+    /// The stream is live, and this device's.
+    pub(crate) unsafe fn call_host<F: FnOnce() + Send + 'static>(
+        &self,
+        stream: RawStream,
+        work: F,
+    ) -> Result<()> {
+        unsafe extern "C" fn run<F: FnOnce()>(data: *mut c_void) {
+            // SAFETY: `call_host` boxed this for us, and a stream calls us once.
+            let work = unsafe { Box::from_raw(data.cast::<F>()) };
+            work();
+        }
+        let data = Box::into_raw(Box::new(work));
+        // SAFETY: passed on from the caller. The callback frees the box, or we do if it was refused.
+        unsafe {
+            self.driver
+                .call_host(stream, run::<F>, data.cast())
+                .inspect_err(|_| drop(Box::from_raw(data)))
+        }
+    }
+
+    #[inline]
+    pub(crate) fn activity(&self) -> &Arc<Activity> {
+        &self.reaper.activity
+    }
+
+    /// Keeps the reaper from starting a release while the caller queues work.
+    #[inline]
+    pub fn queueing(&self) -> impl Sized {
+        Busy::new(&**self.activity())
+    }
+
+    /// Waits for every stream. This ends any graph capture on the device.
+    pub(crate) fn synchronize(&self) -> Result<()> {
+        let number = self.synchronizations_begun.fetch_add(1, SeqCst) + 1;
+        self.driver.synchronize()?;
+        self.synchronization_ended.fetch_max(number, SeqCst);
+        Ok(())
+    }
+
+    /// Notes work that no event follows. Returns a number for [`has_synchronized`](Self::has_synchronized).
+    pub(crate) fn note_untracked_work(&self) -> u64 {
+        self.has_untracked_work.store(true, SeqCst);
+        self.synchronizations_begun.load(SeqCst) + 1
+    }
+
+    /// Whether the wait for the whole device that has this number, or a later one, has ended.
+    pub(crate) fn has_synchronized(&self, number: u64) -> bool {
+        self.synchronization_ended.load(SeqCst) >= number
+    }
+
+    /// Has the reaper release something that no work uses.
+    pub(crate) fn reap(&self, resource: Resource) {
+        self.hand_to_reaper(Some(resource), None);
+    }
+
+    /// Has the reaper poll `has_ended` until it is true, and then release `resource`.
+    pub(crate) fn reap_after(&self, resource: Option<Resource>, has_ended: Condition) {
+        self.hand_to_reaper(resource, Some(has_ended));
+    }
+
+    fn hand_to_reaper(&self, resource: Option<Resource>, has_ended: Option<Condition>) {
+        if process::forked() {
+            return mem::forget((resource, has_ended));
+        }
+        let dropped =
+            resource.map(|resource| Dropped { driver: Arc::clone(&self.driver), resource });
+        self.reaper.add(dropped, has_ended);
+    }
+
+    /// Dropped memory of this shape that has not been released yet.
+    pub(crate) fn reuse(&self, shape: Shape) -> Option<Resource> {
+        self.reaper.reuse(&self.driver, shape)
+    }
+
+    /// Called before a user's allocation, so that dropped memory does not pile up without bound.
+    pub(crate) fn pace_allocation(&self) {
+        self.reaper.help();
+    }
+
+    /// Whether dropped pinned memory holds so much of the machine that the next allocation needs
+    /// it. The kernel gives no timely refusal, as a driver does for device memory.
+    pub(crate) fn hoards_host_memory(&self) -> bool {
+        let held = self.reaper.host_bytes();
+        held > 0 && {
+            let system = rustix::system::sysinfo();
+            held > system.totalram as usize * system.mem_unit as usize / UNRELEASED_SHARE
+        }
+    }
+
+    /// Waits until all the memory dropped so far has been released. This may wait for every
+    /// stream, and hold up other threads meanwhile.
+    pub fn flush_reaper(&self) {
+        self.reaper.flush(|| {
+            if self.has_untracked_work.swap(false, SeqCst) {
+                let _ = self.synchronize();
+            }
+        });
+    }
+
+    /// Runs a user's waker on a thread that no stream waits for.
+    pub(crate) fn notify(&self, wake: Task) {
+        if let Err(wake) = self.notifier.run(wake) {
+            let _ = crate::base::thread::contain(wake);
+        }
+    }
+}
+
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        if process::forked() {
+            mem::forget(Arc::clone(&self.driver));
+            mem::forget(Arc::clone(&self.reaper));
+            mem::forget(mem::replace(&mut self.notifier, Serial::new("")));
+        }
+    }
+}

@@ -1,0 +1,396 @@
+//! An AMD device, through the HIP runtime.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_void};
+use std::ptr::null_mut;
+use std::sync::{Arc, LazyLock};
+
+use hip_sys::Failure;
+use hip_sys::hip::{self as sys, hipMemcpyKind, hipMemoryType};
+
+use super::types::*;
+use super::{Driver, Refusal, Runtime, check_index, code, device_name, unless};
+use crate::base::error::{self, Error, Result};
+
+#[derive(Debug)]
+struct Hip {
+    api: &'static sys::Hip,
+    ordinal: i32,
+    identity: Identity,
+}
+
+const QUIRKS: Quirks = Quirks {
+    releases_wait_for_streams: true,
+    event_waits_block_queries: true,
+    event_queries_end_captures: true,
+    copy_kernel_needs_test: true,
+};
+
+fn convert(api: &sys::Hip, Failure { call, code }: Failure) -> Error {
+    // HIP keeps a thread's last error, where the caller's own checks would find ours. "Not ready"
+    // is not kept, so clearing then would erase an error of the caller's.
+    if code != code::NOT_READY {
+        // SAFETY: the call has no arguments.
+        let _ = unsafe { api.hipGetLastError() };
+    }
+    error::driver(Runtime::Hip, call, code, api.error_name(code))
+}
+
+pub(super) fn open(index: usize) -> Result<Arc<dyn Driver>, Refusal> {
+    let api = sys::Hip::load().map_err(|cause| Refusal::Absent(cause.to_string()))?;
+    let mut count = 0;
+    // SAFETY: the output is a live integer.
+    unsafe { api.hipInit(0).and_then(|()| api.hipGetDeviceCount(&mut count)) }.map_err(
+        |failure| Refusal::Absent(format!("version {}, {}", api.version(), convert(api, failure))),
+    )?;
+    let ordinal = check_index(Runtime::Hip, index, count as usize)?;
+
+    let mut name = [0u8; 256];
+    // SAFETY: the buffer is longer than the length given.
+    unsafe { api.hipDeviceGetName(name.as_mut_ptr().cast(), 255, ordinal) }
+        .map_err(|failure| convert(api, failure))?;
+    let identity =
+        Identity { runtime: Runtime::Hip, index, name: device_name(&name), quirks: QUIRKS };
+    Ok(Arc::new(Hip { api, ordinal, identity }))
+}
+
+/// See [`super::survey`].
+pub(super) fn survey() -> Option<impl Fn(usize, usize) -> Result<(Location, usize)> + Send + Sync> {
+    let api = sys::Hip::load().ok()?;
+    open(0).ok()?;
+    Some(move |address, len| {
+        let mut ordinal = 0;
+        // SAFETY: the output is a live integer.
+        unsafe { api.hipGetDevice(&mut ordinal) }.map_err(|failure| convert(api, failure))?;
+        let identity = Identity {
+            runtime: Runtime::Hip,
+            index: ordinal as usize,
+            name: String::new(),
+            quirks: QUIRKS,
+        };
+        Ok((Hip { api, ordinal, identity }.locate(address, len)?, ordinal as usize))
+    })
+}
+
+impl Hip {
+    /// Runs `call` with our device current, and then puts the caller's back.
+    #[inline]
+    fn enter(&self, call: impl FnOnce(&sys::Hip) -> Result<(), Failure>) -> Result<()> {
+        let (api, mut previous) = (self.api, 0);
+        let call = |api: &sys::Hip| {
+            let mut mode = sys::hipStreamCaptureMode::hipStreamCaptureModeRelaxed;
+            // SAFETY: the mode is a live local, which holds the thread's own after the first call.
+            let mut exchange = || unsafe { api.hipThreadExchangeStreamCaptureMode(&mut mode) };
+            exchange()?;
+            call(api).and(exchange())
+        };
+        // SAFETY: the output is live, and the runtime checks device numbers.
+        let switched = || unsafe {
+            api.hipGetDevice(&mut previous)?;
+            if previous == self.ordinal {
+                return call(api);
+            }
+            api.hipSetDevice(self.ordinal)?;
+            call(api).and(api.hipSetDevice(previous))
+        };
+        switched().map_err(|failure| convert(api, failure))
+    }
+}
+
+/// Calls a runtime function on our device.
+macro_rules! call {
+    ($hip:ident.$function:ident($($argument:expr),* $(,)?)) => {
+        // SAFETY: outputs are live locals, and the trait's contract covers handles and addresses.
+        $hip.enter(|api| unsafe { api.$function($($argument),*) })
+    };
+}
+
+impl Hip {
+    /// What the runtime knows of the one mapping that `address` is in.
+    fn mapping(&self, address: usize) -> Result<Location> {
+        // SAFETY: the struct holds only integers and pointers.
+        let mut found: sys::hipPointerAttribute_t = unsafe { std::mem::zeroed() };
+        call!(self.hipPointerGetAttributes(&mut found, address as _))?;
+        match found.type_ {
+            hipMemoryType::hipMemoryTypeUnregistered => Ok(Location::Pageable),
+            hipMemoryType::hipMemoryTypeHost => Ok(Location::Pinned),
+            kind => {
+                let (mut start, mut size) = (null_mut(), 0);
+                call!(self.hipMemGetAddressRange(&mut start, &mut size, address as _))?;
+                // The runtime's own memory, such as its queues, comes with a size that wraps round.
+                let Some(end) = (start as usize).checked_add(size) else {
+                    return Ok(Location::Pageable);
+                };
+                Ok(Location::Device {
+                    index: found.device as usize,
+                    end,
+                    managed: found.isManaged != 0 || kind != hipMemoryType::hipMemoryTypeDevice,
+                })
+            }
+        }
+    }
+
+    /// Whether `address` was mapped with `hipMemMap`, and device `index` may use it. Only such
+    /// mappings continue each other. Two plain allocations that are neighbours do not.
+    fn is_virtual(&self, address: usize, index: usize) -> bool {
+        let location = sys::hipMemLocation {
+            type_: sys::hipMemLocationType::hipMemLocationTypeDevice,
+            id: index as i32,
+        };
+        let mut access = 0;
+        call!(self.hipMemGetAccess(&mut access, &location, address as _)).is_ok() && access != 0
+    }
+}
+
+impl Driver for Hip {
+    fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
+    fn adopt_thread(&self) {
+        // SAFETY: the runtime checks device numbers. On failure, each call sets it instead.
+        let _ = unsafe { self.api.hipSetDevice(self.ordinal) };
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        call!(self.hipDeviceSynchronize())
+    }
+
+    fn while_current(&self, work: &mut dyn FnMut()) -> Result<()> {
+        self.enter(|_| {
+            work();
+            Ok(())
+        })
+    }
+
+    fn memory_info(&self) -> Result<(usize, usize)> {
+        let mut info = (0, 0);
+        call!(self.hipMemGetInfo(&mut info.0, &mut info.1)).map(|()| info)
+    }
+
+    fn alloc(&self, len: usize) -> Result<usize> {
+        let mut pointer = null_mut();
+        call!(self.hipMalloc(&mut pointer, len)).map(|()| pointer as usize)
+    }
+
+    unsafe fn free(&self, address: usize) -> Result<()> {
+        call!(self.hipFree(address as _))
+    }
+
+    unsafe fn pin(&self, address: usize, len: usize) -> Result<usize> {
+        let (host, mut view) = (address as *mut c_void, null_mut());
+        call!(self.hipHostRegister(
+            host,
+            len,
+            sys::hipHostRegisterPortable | sys::hipHostRegisterMapped
+        ))?;
+        call!(self.hipHostGetDevicePointer(&mut view, host, 0))
+            .inspect_err(|_| _ = call!(self.hipHostUnregister(host)))
+            .map(|()| view as usize)
+    }
+
+    unsafe fn unpin(&self, address: usize) -> Result<()> {
+        call!(self.hipHostUnregister(address as _))
+    }
+
+    fn locate(&self, address: usize, len: usize) -> Result<Location> {
+        let first = self.mapping(address)?;
+        let Location::Device { index, mut end, managed: false } = first else { return Ok(first) };
+        // PyTorch's expandable segments are many mappings side by side, and HIP gives one at a time.
+        let mut last = address;
+        while end - address < len
+            && let Location::Device { index: next_index, end: next_end, managed: false } =
+                self.mapping(end)?
+            && next_index == index
+            && next_end > end
+            && self.is_virtual(last, index)
+            && self.is_virtual(end, index)
+        {
+            last = end;
+            end = next_end;
+        }
+        Ok(Location::Device { index, end, managed: false })
+    }
+
+    fn allocation_id(&self, address: usize) -> Result<u64> {
+        // The runtime writes 32 bits or 64, by its version.
+        let mut id = 0u64;
+        let wanted = sys::hipPointer_attribute::HIP_POINTER_ATTRIBUTE_BUFFER_ID;
+        call!(self.hipPointerGetAttribute((&raw mut id).cast(), wanted, address as _)).map(|()| id)
+    }
+
+    fn create_stream(&self, kind: StreamKind) -> Result<RawStream> {
+        let mut range = PriorityRange::default();
+        call!(self.hipDeviceGetStreamPriorityRange(&mut range.least, &mut range.greatest))?;
+        let flags = if kind.synchronizes_with_default { 0 } else { sys::hipStreamNonBlocking };
+        let mut stream = null_mut();
+        call!(self.hipStreamCreateWithPriority(&mut stream, flags, range.number(kind.priority)))
+            .map(|()| RawStream(stream as usize))
+    }
+
+    unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
+        call!(self.hipStreamDestroy(stream.0 as _))
+    }
+
+    unsafe fn owns_stream(&self, stream: RawStream) -> Result<bool> {
+        let mut ordinal = -1;
+        call!(self.hipStreamGetDevice(stream.0 as _, &mut ordinal))
+            .map(|()| ordinal == self.ordinal)
+    }
+
+    unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()> {
+        call!(self.hipStreamSynchronize(stream.0 as _))
+    }
+
+    unsafe fn query_stream(&self, stream: RawStream) -> Result<bool> {
+        unless(code::NOT_READY, call!(self.hipStreamQuery(stream.0 as _)))
+    }
+
+    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+        let none = sys::hipStreamCaptureStatus::hipStreamCaptureStatusNone;
+        let mut status = none;
+        unless(code::CAPTURE_IMPLICIT, call!(self.hipStreamIsCapturing(stream.0 as _, &mut status)))
+            .map(|answered| !answered || status != none)
+    }
+
+    unsafe fn copy(&self, stream: RawStream, copy: RawCopy) -> Result<()> {
+        let kind = match copy.way {
+            Way::ToDevice => hipMemcpyKind::hipMemcpyHostToDevice,
+            Way::ToHost => hipMemcpyKind::hipMemcpyDeviceToHost,
+            Way::OnDevice => hipMemcpyKind::hipMemcpyDeviceToDevice,
+        };
+        call!(self.hipMemcpyAsync(copy.to as _, copy.from as _, copy.len, kind, stream.0 as _))
+    }
+
+    unsafe fn fill(
+        &self,
+        stream: RawStream,
+        address: usize,
+        pattern: [u8; 4],
+        len: usize,
+    ) -> Result<()> {
+        if let Some(byte) = single_byte(pattern) {
+            return call!(self.hipMemsetAsync(address as _, byte.into(), len, stream.0 as _));
+        }
+        call!(self.hipMemsetD32Async(
+            address as _,
+            i32::from_ne_bytes(pattern),
+            len / 4,
+            stream.0 as _
+        ))
+    }
+
+    unsafe fn wait_word(&self, stream: RawStream, word: usize, value: u64) -> Result<()> {
+        // The mask is applied to the word before the comparison.
+        call!(self.hipStreamWaitValue64(
+            stream.0 as _,
+            word as _,
+            value,
+            sys::hipStreamWaitValueGte,
+            u64::MAX
+        ))
+    }
+
+    unsafe fn write_word(&self, stream: RawStream, word: usize, value: u64) -> Result<()> {
+        call!(self.hipStreamWriteValue64(stream.0 as _, word as _, value, 0))
+    }
+
+    unsafe fn call_host(
+        &self,
+        stream: RawStream,
+        function: HostFn,
+        data: *mut c_void,
+    ) -> Result<()> {
+        call!(self.hipLaunchHostFunc(stream.0 as _, Some(function), data))
+    }
+
+    fn create_event(&self, kind: EventKind) -> Result<RawEvent> {
+        let mut flags = match kind.system_release {
+            None => 0,
+            Some(false) => sys::hipEventReleaseToDevice,
+            Some(true) => sys::hipEventReleaseToSystem,
+        };
+        flags |= u32::from(!kind.timed) * sys::hipEventDisableTiming;
+        flags |= u32::from(kind.blocking) * sys::hipEventBlockingSync;
+        let mut event = null_mut();
+        call!(self.hipEventCreateWithFlags(&mut event, flags)).map(|()| RawEvent(event as usize))
+    }
+
+    unsafe fn destroy_event(&self, event: RawEvent) -> Result<()> {
+        call!(self.hipEventDestroy(event.0 as _))
+    }
+
+    unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {
+        call!(self.hipEventRecord(event.0 as _, stream.0 as _))
+    }
+
+    unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()> {
+        call!(self.hipStreamWaitEvent(stream.0 as _, event.0 as _, 0))
+    }
+
+    unsafe fn query_event(&self, event: RawEvent) -> Result<bool> {
+        unless(code::NOT_READY, call!(self.hipEventQuery(event.0 as _)))
+    }
+
+    unsafe fn synchronize_event(&self, event: RawEvent) -> Result<()> {
+        call!(self.hipEventSynchronize(event.0 as _))
+    }
+
+    unsafe fn elapsed_ms(&self, start: RawEvent, end: RawEvent) -> Result<f32> {
+        let mut ms = 0.0;
+        call!(self.hipEventElapsedTime(&mut ms, start.0 as _, end.0 as _)).map(|()| ms)
+    }
+
+    fn copy_kernel(&self) -> Option<RawFunction> {
+        /// The runtime picks the code object for its GPU, and refuses if there is none. It would keep
+        /// open the file that an image is mapped from, so it is given a copy.
+        static BUNDLE: LazyLock<Vec<u8>> =
+            LazyLock::new(|| include_bytes!("../../kernels/copy.hipfb").into());
+        super::load_copy_kernel(self, &BUNDLE)
+    }
+
+    unsafe fn load_module(&self, image: &[u8]) -> Result<RawModule> {
+        let mut module = null_mut();
+        call!(self.hipModuleLoadData(&mut module, image.as_ptr().cast()))
+            .map(|()| RawModule(module as usize))
+    }
+
+    unsafe fn unload_module(&self, module: RawModule) -> Result<()> {
+        call!(self.hipModuleUnload(module.0 as _))
+    }
+
+    unsafe fn function(&self, module: RawModule, name: &CStr) -> Result<Option<RawFunction>> {
+        let mut kernel = null_mut();
+        unless(
+            code::NOT_FOUND,
+            call!(self.hipModuleGetFunction(&mut kernel, module.0 as _, name.as_ptr())),
+        )
+        .map(|found| found.then_some(RawFunction(kernel as usize)))
+    }
+
+    unsafe fn launch(
+        &self,
+        stream: RawStream,
+        function: RawFunction,
+        shape: Shape,
+        arguments: &[u8],
+    ) -> Result<()> {
+        let Shape { grid, block, shared_bytes } = shape;
+        let size = arguments.len();
+        // HIP_LAUNCH_PARAM_BUFFER_POINTER, _BUFFER_SIZE and _END, in the one order it accepts.
+        let mut extra = [1, arguments.as_ptr() as usize, 2, &raw const size as usize, 3];
+        call!(self.hipModuleLaunchKernel(
+            function.0 as _,
+            grid[0],
+            grid[1],
+            grid[2],
+            block[0],
+            block[1],
+            block[2],
+            shared_bytes,
+            stream.0 as _,
+            null_mut(),
+            extra.as_mut_ptr().cast(),
+        ))
+    }
+}

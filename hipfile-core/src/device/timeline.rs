@@ -1,0 +1,257 @@
+//! How far a stream has come, as far as we know.
+//!
+//! A stream's work is numbered in epochs. Whoever wants to know that an epoch's work has ended
+//! starts the next epoch, and records an event.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+
+use parking_lot::Mutex;
+
+use crate::base::backoff::Backoff;
+use crate::base::error::{Error, Result};
+use crate::device::EventKind;
+use crate::device::gpu::{EventHandle, Gpu, StreamHandle, Tenure, Watched};
+
+/// The epoch that covers all of a dropped stream's work.
+const LAST_EPOCH: u64 = u64::MAX;
+
+/// How the end of the work so far can be found out.
+#[derive(Clone, Debug)]
+enum Source {
+    /// By recording an event on the stream.
+    Stream(Arc<StreamHandle>),
+    /// The borrow has ended, and this event follows the stream's last work.
+    LastEvent(Arc<EventHandle>),
+    /// The borrow ended when no event could be recorded. Only the wait for the whole device that
+    /// has this number will tell.
+    Untracked(u64),
+    /// The stream is gone, and all of its work has ended.
+    Ended,
+}
+
+/// A stream's progress. It outlives the stream.
+#[derive(Debug)]
+pub(crate) struct Timeline {
+    gpu: Arc<Gpu>,
+    source: Mutex<Source>,
+    /// The epoch of work that is queued now.
+    epoch: AtomicU64,
+    /// Work of this epoch or an earlier one has ended.
+    settled: AtomicU64,
+    /// The epoch of the latest work that a buffer or a module has noted.
+    marked: AtomicU64,
+    /// The point that the reaper is polling. It has one at a time, so that dropping a thousand
+    /// buffers does not fill a held stream's queue with events.
+    polled: Mutex<Option<Point>>,
+}
+
+/// The end of an epoch, and the event that follows it.
+#[derive(Debug)]
+struct Point {
+    epoch: u64,
+    /// `None` if the epoch has ended already.
+    event: Option<Arc<EventHandle>>,
+}
+
+impl Point {
+    fn is_reached(&self) -> Result<bool> {
+        match self.event.as_ref().map_or(Ok(true), |event| event.is_reached()) {
+            // The event can be asked again when the capture is over.
+            Err(Error::Capturing) => Ok(false),
+            answer => answer,
+        }
+    }
+}
+
+/// A point on a timeline that a request waits for.
+#[derive(Debug)]
+pub(crate) struct Fence {
+    timeline: Arc<Timeline>,
+    point: Point,
+}
+
+impl Timeline {
+    pub(crate) fn new(gpu: &Arc<Gpu>, stream: &Arc<StreamHandle>) -> Arc<Self> {
+        let timeline = Arc::new(Self {
+            gpu: Arc::clone(gpu),
+            source: Mutex::new(Source::Stream(Arc::clone(stream))),
+            epoch: 1.into(),
+            settled: 0.into(),
+            marked: 0.into(),
+            polled: Mutex::default(),
+        });
+        gpu.activity().watch(Arc::downgrade(&timeline) as _);
+        timeline
+    }
+
+    /// The epoch of work that has just been queued, for a mark.
+    #[inline]
+    pub(super) fn mark(&self) -> u64 {
+        let epoch = self.epoch.load(SeqCst);
+        if self.marked.load(SeqCst) < epoch {
+            self.marked.fetch_max(epoch, SeqCst);
+        }
+        epoch
+    }
+
+    /// Whether the work of `epoch` is known to have ended.
+    #[inline]
+    pub(super) fn is_settled(&self, epoch: u64) -> bool {
+        epoch <= self.settled.load(SeqCst)
+    }
+
+    fn settle(&self, epoch: u64) {
+        self.settled.fetch_max(epoch, SeqCst);
+    }
+
+    /// Runs `drain`, which waits for the stream, and notes that its work so far has ended.
+    pub(crate) fn settle_by(&self, drain: impl FnOnce() -> Result<()>) -> Result<()> {
+        let epoch = self.epoch.fetch_add(1, SeqCst);
+        drain().map(|()| self.settle(epoch))
+    }
+
+    /// Called when the stream is dropped. An owned stream is kept until its work has ended. A
+    /// borrowed one is not touched after this returns.
+    pub(crate) fn close(self: &Arc<Self>, stream: &Arc<StreamHandle>) {
+        if stream.tenure != Tenure::Owned {
+            // With no pending mark, nobody will ask about its work.
+            let has_marks = !self.is_settled(self.marked.load(SeqCst));
+            let source = match has_marks.then(|| self.record(stream)) {
+                None => Source::Ended,
+                Some(Ok(Some(event))) => Source::LastEvent(event),
+                Some(_) => Source::Untracked(self.gpu.note_untracked_work()),
+            };
+            let has_event = matches!(source, Source::LastEvent(_));
+            *self.source.lock() = source;
+            stream.end_borrow();
+            if !has_event {
+                return;
+            }
+        }
+        let timeline = Arc::clone(self);
+        let epoch = self.epoch.load(SeqCst);
+        let has_ended = move || {
+            let has_ended = timeline.poll(epoch);
+            if has_ended {
+                timeline.settle(LAST_EPOCH);
+                *timeline.source.lock() = Source::Ended;
+                *timeline.polled.lock() = None;
+            }
+            has_ended
+        };
+        self.gpu.reap_after(None, Box::new(has_ended));
+    }
+
+    /// Records a new event on `stream`, or gives `None` if its borrow has just ended.
+    fn record(&self, stream: &Arc<StreamHandle>) -> Result<Option<Arc<EventHandle>>> {
+        let record = || {
+            if stream.is_capturing()? {
+                return Err(Error::Capturing);
+            }
+            let event = EventHandle::create(&self.gpu, EventKind::default())?;
+            // SAFETY: this runs while the stream is live.
+            unsafe { event.record(stream) }?;
+            // If a capture began meanwhile, the record may be a part of it.
+            if stream.is_capturing()? { Err(Error::Capturing) } else { Ok(Arc::new(event)) }
+        };
+        stream.if_live(|_| record()).transpose()
+    }
+
+    /// The end of the work so far, or `None` if only a wait for the whole device will tell.
+    fn point(&self) -> Result<Option<Point>> {
+        let epoch = self.epoch.fetch_add(1, SeqCst);
+        let source = self.source.lock().clone();
+        let event = match source {
+            Source::Stream(stream) => match self.record(&stream)? {
+                Some(event) => Some(event),
+                None if stream.tenure == Tenure::PerCall => return Ok(None),
+                // The borrow has ended, so there is another source by now.
+                None => return self.point(),
+            },
+            Source::LastEvent(event) => Some(event),
+            Source::Untracked(number) if !self.gpu.has_synchronized(number) => return Ok(None),
+            Source::Untracked(_) | Source::Ended => None,
+        };
+        Ok(Some(Point { epoch, event }))
+    }
+
+    /// A fence behind the work so far.
+    pub(crate) fn fence(self: &Arc<Self>) -> Result<Fence> {
+        let point = match self.point()? {
+            Some(point) => point,
+            None => {
+                self.settle_by(|| self.gpu.synchronize())?;
+                Point { epoch: 0, event: None }
+            }
+        };
+        Ok(Fence { timeline: Arc::clone(self), point })
+    }
+
+    /// For the reaper: whether the work of `epoch` has ended. It waits only if the driver fails.
+    pub(super) fn poll(&self, epoch: u64) -> bool {
+        let mut polled = self.polled.lock();
+        let mut advance = || {
+            while !self.is_settled(epoch) {
+                if polled.is_none() {
+                    *polled = self.point()?;
+                }
+                match &*polled {
+                    Some(point) if point.is_reached()? => self.settle(point.epoch),
+                    _ => return Ok(false),
+                }
+                *polled = None;
+            }
+            Ok(true)
+        };
+        match advance() {
+            Ok(has_ended) => has_ended,
+            Err(Error::Capturing) => false,
+            Err(_) => {
+                // If this fails too, the device is lost and runs nothing more.
+                let _ = self.settle_by(|| self.gpu.synchronize());
+                true
+            }
+        }
+    }
+}
+
+impl Watched for Timeline {
+    fn is_busy(&self) -> bool {
+        let source = self.source.lock().clone();
+        match source {
+            Source::Stream(stream) => stream.is_busy(),
+            Source::LastEvent(event) => matches!(event.is_reached(), Ok(false)),
+            Source::Untracked(_) | Source::Ended => false,
+        }
+    }
+}
+
+impl Fence {
+    pub(super) fn is_on(&self, timeline: &Arc<Timeline>) -> bool {
+        Arc::ptr_eq(&self.timeline, timeline)
+    }
+
+    pub(crate) fn wait(&self) -> Result<()> {
+        let backoff = Backoff::new();
+        while let Some(event) = &self.point.event {
+            match event.wait() {
+                Ok(()) => break,
+                Err(Error::Capturing) => backoff.pause(),
+                Err(cause) => return Err(cause),
+            }
+        }
+        self.timeline.settle(self.point.epoch);
+        Ok(())
+    }
+
+    pub(crate) fn is_reached(&self) -> Result<bool> {
+        let is_reached = self.point.is_reached()?;
+        if is_reached {
+            self.timeline.settle(self.point.epoch);
+        }
+        Ok(is_reached)
+    }
+}

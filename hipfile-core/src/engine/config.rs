@@ -1,0 +1,198 @@
+//! What a user can set for a device, in code or in the environment.
+
+use std::num::NonZero;
+
+use crate::base::error::{self, Result};
+use crate::device::Runtime;
+use crate::device::host::Limits;
+
+/// Enough for two large rings, the smaller ones, and the slots of blocking requests.
+const DEFAULT_PINNED_LIMIT: usize = 256 << 20;
+
+/// Below this, the pool's smallest share would be under a page.
+pub const MIN_PINNED_LIMIT: usize = 8 << 20;
+
+/// Past this, threads only cost memory.
+pub const MAX_WORKERS: usize = 256;
+
+/// When a device uses the direct path between the disk and its memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DirectMode {
+    /// Wherever it is possible and the faster way. Everything else is staged.
+    #[default]
+    Auto,
+    /// Never, as with `HIPFILE_FORCE_COMPAT_MODE=true`.
+    Off,
+    /// Always, as with `HIPFILE_ALLOW_COMPAT_MODE=false`: a transfer to or from device memory that
+    /// cannot go direct fails with [`Error::NotDirect`](crate::base::error::Error::NotDirect). Only the
+    /// part of a read past the file's last whole block is still staged.
+    Strict,
+}
+
+/// The settings of one engine.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Config {
+    /// The runtime to use, or `None` for whichever has a GPU.
+    pub runtime: Option<Runtime>,
+    /// The device's index in that runtime.
+    pub index: usize,
+    /// How many disk workers to run, or `None` to follow the CPUs.
+    pub workers: Option<usize>,
+    /// The most pinned memory that the engine may hold, in bytes.
+    pub pinned_limit: usize,
+    /// When to use the direct path.
+    pub direct: DirectMode,
+    /// Try the direct path on file systems that are not known to support it.
+    pub any_file_system: bool,
+    /// The most bytes in one direct call, before rounding up to whole blocks.
+    pub largest_direct_call: usize,
+    /// Keep counters.
+    pub stats: bool,
+    /// Which of a GPU driver's limits the host device imitates.
+    pub host_limits: Limits,
+    /// Order streams with host callbacks even where the runtime has stream memory operations.
+    pub force_callbacks: bool,
+    /// Use cuFile for the direct path, whatever the runtime and the kernel have.
+    pub force_cufile: bool,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            runtime: None,
+            index: 0,
+            workers: None,
+            pinned_limit: DEFAULT_PINNED_LIMIT,
+            direct: DirectMode::Auto,
+            any_file_system: false,
+            // Longer calls would keep an urgent request waiting.
+            largest_direct_call: 16 << 20,
+            stats: true,
+            host_limits: Limits::NONE,
+            force_callbacks: false,
+            force_cufile: false,
+        }
+    }
+}
+
+impl Config {
+    /// The defaults, as the environment changes them.
+    pub fn from_env() -> Result<Self> {
+        Self::from_variables(|name| {
+            std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
+        })
+    }
+
+    fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Result<Self> {
+        fn read<T>(
+            lookup: impl Fn(&str) -> Option<String>,
+            name: &'static str,
+            expected: &str,
+            parse: impl Fn(&str) -> Option<T>,
+        ) -> Result<Option<T>> {
+            let Some(value) = lookup(name).filter(|value| !value.trim().is_empty()) else {
+                return Ok(None);
+            };
+            let refuse = || error::invalid(name, format!("{value:?} is not {expected}"));
+            parse(&value.trim().to_ascii_lowercase()).map(Some).ok_or_else(refuse)
+        }
+        let boolean = |name| {
+            read(&lookup, name, "true, false, 1, 0, on, off, yes or no", |value| match value {
+                "true" | "1" | "on" | "yes" => Some(true),
+                "false" | "0" | "off" | "no" => Some(false),
+                _ => None,
+            })
+        };
+        let direct =
+            match (boolean("HIPFILE_FORCE_COMPAT_MODE")?, boolean("HIPFILE_ALLOW_COMPAT_MODE")?) {
+                (Some(true), Some(false)) => {
+                    let reason =
+                        "it is true and HIPFILE_ALLOW_COMPAT_MODE is false, which leaves no path";
+                    return Err(error::invalid("HIPFILE_FORCE_COMPAT_MODE", reason));
+                }
+                (Some(true), _) => DirectMode::Off,
+                (_, Some(false)) => DirectMode::Strict,
+                _ => DirectMode::Auto,
+            };
+        let runtime =
+            |value: &str| Runtime::ALL.into_iter().find(|runtime| runtime.to_string() == value);
+        let level = |value: &str| value.parse::<u32>().ok();
+        Ok(Self {
+            runtime: read(&lookup, "HIPFILE_RUNTIME", "hip, cuda or host", runtime)?,
+            direct,
+            any_file_system: boolean("HIPFILE_UNSUPPORTED_FILE_SYSTEMS")? == Some(true),
+            stats: read(&lookup, "HIPFILE_STATS_LEVEL", "a whole number", level)? != Some(0),
+            ..Self::default()
+        })
+    }
+
+    /// Refuses settings that are out of range.
+    pub fn validate(&self) -> Result<()> {
+        if self.workers.is_some_and(|workers| !(1..=MAX_WORKERS).contains(&workers)) {
+            return Err(error::invalid("workers", format!("it must be from 1 to {MAX_WORKERS}")));
+        }
+        if self.pinned_limit < MIN_PINNED_LIMIT {
+            let reason = format!("{} bytes is under the minimum of 8 MiB", self.pinned_limit);
+            return Err(error::invalid("pinned_limit", reason));
+        }
+        Ok(())
+    }
+
+    /// One worker for each CPU that affinity and cgroups leave us. Four keep a disk busy whatever
+    /// the CPUs, and sixteen fill a PCIe 5 link from the page cache.
+    pub fn worker_count(&self) -> usize {
+        let cpus = || std::thread::available_parallelism().map_or(1, NonZero::get);
+        self.workers.unwrap_or_else(|| cpus().clamp(4, 16))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with(variables: &[(&str, &str)]) -> Result<Config> {
+        Config::from_variables(|name| {
+            variables.iter().find(|(key, _)| *key == name).map(|(_, value)| (*value).into())
+        })
+    }
+
+    #[test]
+    fn booleans_are_taken_as_people_type_them() {
+        for yes in ["true", "1", "ON", " Yes\r"] {
+            assert_eq!(
+                with(&[("HIPFILE_FORCE_COMPAT_MODE", yes)]).unwrap().direct,
+                DirectMode::Off
+            );
+            assert!(with(&[("HIPFILE_UNSUPPORTED_FILE_SYSTEMS", yes)]).unwrap().any_file_system);
+        }
+        for no in ["FALSE", "0", "off", "no"] {
+            assert_eq!(
+                with(&[("HIPFILE_ALLOW_COMPAT_MODE", no)]).unwrap().direct,
+                DirectMode::Strict
+            );
+        }
+        assert_eq!(with(&[("HIPFILE_ALLOW_COMPAT_MODE", "")]).unwrap(), Config::default());
+        assert_eq!(with(&[("HIPFILE_RUNTIME", "CUDA")]).unwrap().runtime, Some(Runtime::Cuda));
+        assert!(!with(&[("HIPFILE_STATS_LEVEL", "0")]).unwrap().stats);
+    }
+
+    #[test]
+    fn a_bad_value_is_an_error_that_names_its_variable() {
+        for name in [
+            "RUNTIME",
+            "ALLOW_COMPAT_MODE",
+            "FORCE_COMPAT_MODE",
+            "UNSUPPORTED_FILE_SYSTEMS",
+            "STATS_LEVEL",
+        ] {
+            let name = format!("HIPFILE_{name}");
+            let message = with(&[(&name, "maybe")]).unwrap_err().to_string();
+            assert!(message.contains(&name) && message.contains("maybe"), "{message}");
+        }
+        assert!(
+            with(&[("HIPFILE_FORCE_COMPAT_MODE", "1"), ("HIPFILE_ALLOW_COMPAT_MODE", "0")])
+                .is_err()
+        );
+    }
+}

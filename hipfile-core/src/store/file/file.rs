@@ -1,0 +1,287 @@
+//! An open file: a buffered and an `O_DIRECT` descriptor for one inode. The flags of the caller's
+//! descriptor are never changed.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, SeekFrom, StatxFlags};
+use rustix::io::{Errno, retry_on_intr};
+
+use super::spare::Spares;
+use super::{Disk, Kernel};
+use crate::base::error::{self, Direction, Error, Result};
+use crate::base::process;
+use crate::engine::direct::cufile::Registration;
+use crate::engine::direct::verdicts::Verdict;
+use crate::order::ledger::{EVERYTHING, Ledger, Use};
+
+/// Network file systems report a transfer size of megabytes as their block. No real block is
+/// larger than this.
+const LARGEST_BLOCK: usize = 64 << 10;
+
+/// The alignment that `O_DIRECT` asks for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Alignment {
+    /// Of a read's offset and length.
+    pub(crate) read: usize,
+    /// Of a write's. It is whole pages and blocks, so that a buffered edge never shares one with a
+    /// direct middle.
+    pub(crate) write: usize,
+    /// Of the memory's address.
+    pub(crate) memory: usize,
+}
+
+/// A regular file or a block device.
+#[derive(Debug)]
+pub struct File {
+    path: Arc<Path>,
+    flags: OFlags,
+    pub(crate) is_block_device: bool,
+    /// The file system's device, and the inode's number on it.
+    pub(crate) inode: (u64, u64),
+    /// What each engine, by its serial, has learnt of direct transfers.
+    pub(crate) verdicts: Mutex<Vec<(u64, Verdict)>>,
+    /// Its cuFile handle, or `None` if cuFile has refused it.
+    pub(crate) cufile: OnceLock<Option<Registration>>,
+    buffered: OwnedFd,
+    direct: OnceLock<OwnedFd>,
+    direct_refused: AtomicBool,
+    pub(super) spares: Spares,
+    pub(crate) alignment: Alignment,
+    pub(crate) disk: Arc<dyn Disk>,
+    pub(crate) ledger: Arc<Ledger>,
+    /// Whether `mincore` tells us the truth about this file, once that has been tried.
+    pub(super) shows_residency: OnceLock<bool>,
+}
+
+fn proc_path(fd: BorrowedFd<'_>) -> PathBuf {
+    format!("/proc/self/fd/{}", fd.as_raw_fd()).into()
+}
+
+/// Opens the same inode again, even if it has been renamed or unlinked.
+fn reopen(fd: BorrowedFd<'_>, flags: OFlags, direct: bool) -> Result<OwnedFd, Errno> {
+    let mut kept = flags & (OFlags::RWMODE | OFlags::SYNC | OFlags::DSYNC | OFlags::NOATIME);
+    kept.set(OFlags::DIRECT, direct);
+    retry_on_intr(|| fs::open(proc_path(fd), kept | OFlags::CLOEXEC, Mode::empty()))
+}
+
+/// `None` if the file takes no direct I/O.
+fn direct_alignment(fd: BorrowedFd<'_>, block: usize) -> Option<Alignment> {
+    let page = rustix::param::page_size();
+    let (offset, memory) = match fs::statx(fd, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN) {
+        Ok(found) if found.stx_mask & StatxFlags::DIOALIGN.bits() != 0 => {
+            (found.stx_dio_offset_align as usize, found.stx_dio_mem_align as usize)
+        }
+        _ => (page, page),
+    };
+    let block = block.clamp(page, LARGEST_BLOCK.max(page)).next_power_of_two();
+    (offset.is_power_of_two() && memory.is_power_of_two()).then_some(Alignment {
+        read: offset,
+        write: offset.max(block),
+        memory,
+    })
+}
+
+impl File {
+    /// Opens `path` with the access mode and creation flags in `flags`.
+    pub fn open(path: &Path, flags: OFlags) -> Result<Self> {
+        let opened = || {
+            // Without O_NONBLOCK, opening a named pipe would wait for its other end.
+            let first = flags | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
+            let open = |flags| retry_on_intr(|| fs::open(path, flags, Mode::from(0o666)));
+            let fd = match open(first) {
+                // Someone holds a lease on the file, and a blocking open waits for it.
+                Err(Errno::WOULDBLOCK) => open(first - OFlags::NONBLOCK),
+                other => other,
+            };
+            let fd = fd.map_err(|errno| match errno {
+                Errno::ISDIR => Error::NotAFile { kind: "a directory" },
+                _ => error::os("open", errno),
+            })?;
+            fs::fcntl_setfl(&fd, flags).map_err(|errno| error::os("fcntl", errno))?;
+            Self::new(fd, path.into())
+        };
+        opened().map_err(|cause| error::file("open", path, cause))
+    }
+
+    /// Takes over a descriptor.
+    pub fn from_fd(fd: OwnedFd) -> Result<Self> {
+        let link = proc_path(fd.as_fd());
+        let path: Arc<Path> = std::fs::read_link(&link).unwrap_or(link).into();
+        Self::new(fd, Arc::clone(&path)).map_err(|cause| error::file("register", path, cause))
+    }
+
+    fn new(fd: OwnedFd, path: Arc<Path>) -> Result<Self> {
+        let status = fs::fstat(&fd).map_err(|errno| error::os("fstat", errno))?;
+        let flags = fs::fcntl_getfl(&fd).map_err(|errno| error::os("fcntl", errno))?;
+        let refuse = |kind| Err(Error::NotAFile { kind });
+        let is_block_device = match FileType::from_raw_mode(status.st_mode) {
+            _ if flags.contains(OFlags::PATH) => return refuse("an O_PATH descriptor"),
+            FileType::RegularFile => false,
+            FileType::BlockDevice => true,
+            FileType::Directory => return refuse("a directory"),
+            FileType::Fifo => return refuse("a pipe"),
+            FileType::Socket => return refuse("a socket"),
+            FileType::CharacterDevice => return refuse("a character device"),
+            _ => return refuse("a special file"),
+        };
+        let alignment = direct_alignment(fd.as_fd(), status.st_blksize as usize);
+        let (buffered, direct) = if flags.contains(OFlags::DIRECT) {
+            let twin = reopen(fd.as_fd(), flags, false);
+            (twin.map_err(|errno| error::os("reopening without O_DIRECT", errno))?, fd.into())
+        } else {
+            (fd, OnceLock::new())
+        };
+        let page = rustix::param::page_size();
+        Ok(Self {
+            path,
+            flags,
+            is_block_device,
+            inode: (status.st_dev, status.st_ino),
+            verdicts: Mutex::default(),
+            cufile: OnceLock::new(),
+            buffered,
+            direct,
+            direct_refused: alignment.is_none().into(),
+            alignment: alignment.unwrap_or(Alignment { read: page, write: page, memory: page }),
+            spares: Spares::default(),
+            disk: Arc::new(Kernel),
+            ledger: Arc::default(),
+            shows_residency: OnceLock::new(),
+        })
+    }
+
+    /// Sends this file's reads and writes to `disk`.
+    pub fn with_disk(self, disk: Arc<dyn Disk>) -> Self {
+        Self { disk, ..self }
+    }
+
+    /// The file's name, for messages.
+    pub fn path(&self) -> &Arc<Path> {
+        &self.path
+    }
+
+    /// Whether the caller opened it with `O_DIRECT`.
+    pub fn opened_direct(&self) -> bool {
+        self.flags.contains(OFlags::DIRECT)
+    }
+
+    pub(super) fn is_synchronous(&self) -> bool {
+        self.flags.intersects(OFlags::SYNC | OFlags::DSYNC)
+    }
+
+    pub(crate) fn is_readable(&self) -> bool {
+        self.flags & OFlags::RWMODE != OFlags::WRONLY
+    }
+
+    /// Makes a nameless file in the same folder, if that is allowed and on the same file system.
+    pub(crate) fn sibling(&self) -> Option<Self> {
+        let path = std::fs::read_link(proc_path(self.buffered())).ok()?;
+        let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
+        let fd = fs::open(path.parent()?, flags, Mode::from(0o600)).ok()?;
+        Self::from_fd(fd).ok().filter(|sibling| sibling.inode.0 == self.inode.0)
+    }
+
+    /// The descriptor that the file was opened or registered with.
+    pub fn original(&self) -> BorrowedFd<'_> {
+        self.direct.get().filter(|_| self.opened_direct()).unwrap_or(&self.buffered).as_fd()
+    }
+
+    pub(crate) fn buffered(&self) -> BorrowedFd<'_> {
+        self.buffered.as_fd()
+    }
+
+    /// The `O_DIRECT` descriptor, opened at first use, if the file system has such a thing.
+    pub(crate) fn direct(&self) -> Option<BorrowedFd<'_>> {
+        if self.direct_refused.load(Relaxed) {
+            return None;
+        }
+        if self.direct.get().is_none() {
+            match self.reopen(true) {
+                Ok(fd) => _ = self.direct.set(fd),
+                // A shortage may pass.
+                Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => {}
+                Err(_) => self.refuse_direct(),
+            }
+        }
+        self.direct.get().map(AsFd::as_fd)
+    }
+
+    pub(super) fn reopen(&self, direct: bool) -> Result<OwnedFd, Errno> {
+        reopen(self.buffered(), self.flags, direct)
+    }
+
+    pub(super) fn refuse_direct(&self) {
+        self.direct_refused.store(true, Relaxed);
+    }
+
+    /// Refuses a transfer that cannot be made whatever the file holds.
+    #[inline]
+    pub(crate) fn check(&self, direction: Direction, offset: u64, reach: u128) -> Result<()> {
+        let mode = self.flags & OFlags::RWMODE;
+        match direction {
+            Direction::Read if mode == OFlags::WRONLY => Err(Error::WriteOnly),
+            Direction::Write if mode == OFlags::RDONLY => Err(Error::ReadOnly),
+            Direction::Write if self.flags.contains(OFlags::APPEND) => Err(Error::Append),
+            _ if u128::from(offset) + reach > i64::MAX as u128 => Err(Error::OffsetOverflow),
+            _ => Ok(()),
+        }
+    }
+
+    /// The length as it is now, whatever is pending.
+    pub(crate) fn current_len(&self) -> Result<u64> {
+        if self.is_block_device {
+            // Seeking needs a descriptor whose position the caller does not share.
+            let own = self.reopen(false);
+            return own
+                .and_then(|fd| fs::seek(fd, SeekFrom::End(0)))
+                .map_err(|errno| error::os("lseek", errno));
+        }
+        fs::fstat(&self.buffered)
+            .map(|status| status.st_size as u64)
+            .map_err(|errno| error::os("fstat", errno))
+    }
+
+    fn after_pending<T>(
+        &self,
+        action: &'static str,
+        kind: Use,
+        call: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        process::check()
+            .and_then(|()| {
+                self.ledger.wait(EVERYTHING, kind);
+                call()
+            })
+            .map_err(|cause| error::file(action, Arc::clone(&self.path), cause))
+    }
+
+    /// The length, once pending writes have ended.
+    pub fn size(&self) -> Result<u64> {
+        self.after_pending("get the length of", Use::Shared, || self.current_len())
+    }
+
+    /// Sets the length, once pending reads and writes have ended.
+    pub fn set_len(&self, len: u64) -> Result<()> {
+        self.after_pending("set the length of", Use::Exclusive, || {
+            match self.check(Direction::Write, len, 0) {
+                Ok(()) | Err(Error::Append) => {}
+                Err(refusal) => return Err(refusal),
+            }
+            retry_on_intr(|| fs::ftruncate(&self.buffered, len))
+                .map_err(|errno| error::os("ftruncate", errno))
+        })
+    }
+
+    /// Makes the data durable, once pending writes have ended.
+    pub fn sync_data(&self) -> Result<()> {
+        self.after_pending("sync", Use::Shared, || {
+            retry_on_intr(|| fs::fdatasync(&self.buffered))
+                .map_err(|errno| error::os("fdatasync", errno))
+        })
+    }
+}

@@ -1,0 +1,71 @@
+//! Fills a new part of a file's page cache from many threads at once.
+//!
+//! Buffered writes to one file take turns on its lock, and page faults on a mapping do not. We
+//! never touch the mapping ourselves: the kernel copies into it, so a full disk or a truncated file
+//! gives an error, not SIGBUS, and `pwrite` then takes over.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::ops::Range;
+
+use rustix::mm::{self, Advice, ProtFlags};
+
+use super::File;
+use crate::base::mapping::Mapping;
+
+/// File systems on which allocated blocks and mapped writes are as dependable as `pwrite`.
+const EXT4_AND_XFS: [u64; 2] = [0xef53, 0x5846_5342];
+
+/// The part of a write that lies past the file's old end. A fault on older bytes would first read
+/// them from the disk.
+#[derive(Debug)]
+pub(super) struct Extension(Mapping);
+
+impl Extension {
+    pub(super) fn new(file: &File, range: Range<u64>) -> Option<Self> {
+        let kind = rustix::fs::fstatfs(file.buffered()).ok()?.f_type as u64;
+        let start = range
+            .start
+            .max(file.current_len().ok()?)
+            .next_multiple_of(rustix::param::page_size() as u64);
+        let suits = EXT4_AND_XFS.contains(&kind) && !file.is_synchronous() && start < range.end;
+        let mapping = Mapping::new(
+            file.buffered(),
+            suits.then_some(start..range.end)?,
+            ProtFlags::READ | ProtFlags::WRITE,
+        )
+        .ok()?;
+        // SAFETY: the range is our mapping, and this advice changes no content. It has each fault
+        // bring in 2 MiB where the file system can, which is three times as fast.
+        let _ = unsafe {
+            mm::madvise(
+                mapping.address_of(start..range.end)? as *mut c_void,
+                (range.end - start) as usize,
+                Advice::LinuxHugepage,
+            )
+        };
+        Some(Self(mapping))
+    }
+
+    /// Copies as many of the bytes as it can, from the start. The file has been extended over them.
+    ///
+    /// # Safety
+    /// `len` bytes at `address` are mapped.
+    pub(super) unsafe fn fill(&self, offset: u64, address: usize, len: usize) -> usize {
+        let Some(to) = self.0.address_of(offset..offset + len as u64) else { return 0 };
+        let page = rustix::param::page_size();
+        let (pages, size) = ((to / page * page) as *mut c_void, len + to % page);
+        let vector = |base: usize| libc::iovec { iov_base: base as *mut c_void, iov_len: len };
+        // SAFETY: both ranges are mapped, and only the kernel accesses them. Unmapping pages of a
+        // shared file keeps their content.
+        unsafe {
+            // One call faults them all in. It is only missing before Linux 5.14.
+            let _ = mm::madvise(pages, size, Advice::LinuxPopulateWrite);
+            let thread = rustix::thread::gettid().as_raw_pid();
+            let copied = libc::process_vm_readv(thread, &vector(to), 1, &vector(address), 1, 0);
+            // Done here, on every worker, it does not fall to one thread at the end.
+            let _ = mm::madvise(pages, size, Advice::LinuxDontNeed);
+            usize::try_from(copied).unwrap_or(0)
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! Asks whether a part of a file is in the page cache, and leaves the cache as it was.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeSet;
+use std::ffi::c_void;
+use std::hash::{BuildHasher, RandomState};
+use std::io::IoSliceMut;
+use std::num::NonZeroU64;
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustix::fs::{Advice, fadvise};
+use rustix::io::{Errno, ReadWriteFlags, preadv2};
+use rustix::mm::ProtFlags;
+
+use super::File;
+use crate::base::mapping::Mapping;
+
+/// The most pages from the middle of a range that speak for all of it.
+const SAMPLE: usize = 16;
+
+/// How many probes must hit for a range to count as cached. One can hit a cold page, if the disk
+/// fills it before the call has returned.
+const PROBES: u64 = 3;
+
+/// A mapping for `mincore`.
+#[derive(Debug)]
+pub(super) struct Window(Mapping);
+
+impl Window {
+    fn map(file: &File, range: Range<u64>) -> Option<Self> {
+        Mapping::new(file.buffered(), range, ProtFlags::READ).ok().map(Self)
+    }
+
+    /// A window on `range`, unless `mincore` would lie. For a file that we may not write, it
+    /// calls every page resident, even one far past the end.
+    pub(super) fn new(file: &File, range: Range<u64>) -> Option<Self> {
+        let honest = file.shows_residency.get_or_init(|| {
+            let beyond = file.current_len().unwrap_or(0) + (1 << 30);
+            Self::map(file, beyond..beyond + 1).and_then(|window| window.holds(beyond..beyond + 1))
+                == Some(false)
+        });
+        honest.then(|| Self::map(file, range))?
+    }
+
+    /// What the pages from the middle of `range` say of it, if they are in the window.
+    pub(super) fn residency(&self, range: Range<u64>) -> Option<Residency> {
+        let is_cached = self.holds(range.start.midpoint(range.end)..range.end)?;
+        Some(if is_cached { Residency::Cached } else { Residency::Cold })
+    }
+
+    /// Whether most of the first pages of `range` are resident.
+    fn holds(&self, range: Range<u64>) -> Option<bool> {
+        let page = rustix::param::page_size();
+        let count = ((range.end - range.start) as usize).div_ceil(page).clamp(1, SAMPLE);
+        let start = range.start - range.start % page as u64;
+        let address = self.0.address_of(start..start + (count * page) as u64)?;
+        let mut states = [0u8; SAMPLE];
+        // SAFETY: the pages are inside the mapping, and `states` has a byte for each.
+        let status =
+            unsafe { libc::mincore(address as *mut c_void, count * page, states.as_mut_ptr()) };
+        (status == 0).then(|| 2 * states.iter().filter(|state| *state & 1 != 0).count() > count)
+    }
+}
+
+/// What is known of a range. A wrong answer costs only speed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Residency {
+    Cached,
+    Cold,
+    /// The kernel will not say: `mincore` would lie, and the file system has no `RWF_NOWAIT`.
+    Unknown,
+}
+
+/// Tells whether ranges are cached by trying to read a byte without waiting. A miss makes the
+/// kernel fetch that page, which a later probe would take for a cached range. So the pages are
+/// chosen at random, and those that were missed are dropped from the cache with the prober.
+#[derive(Debug)]
+pub(super) struct Prober {
+    file: Arc<File>,
+    /// The offset of each page that only a probe has asked for. None can be dropped at once,
+    /// because the kernel keeps a page until the disk has filled it.
+    missed: Mutex<BTreeSet<u64>>,
+}
+
+impl Prober {
+    pub(super) fn new(file: &Arc<File>) -> Self {
+        Self { file: Arc::clone(file), missed: Mutex::default() }
+    }
+
+    /// Probes one page in each of a few equal parts of `range`, until one is missed.
+    pub(super) fn residency(&self, range: Range<u64>) -> Residency {
+        let page = rustix::param::page_size() as u64;
+        let first = range.start / page;
+        let pages = (range.end.div_ceil(page) - first).max(1);
+        let parts = PROBES.min(pages);
+        let part_pages = pages / parts;
+        let random = RandomState::new();
+        for part in 0..parts {
+            let offset = (first + part * part_pages + random.hash_one(part) % part_pages) * page;
+            let mut byte = [0];
+            let buffers = &mut [IoSliceMut::new(&mut byte)];
+            match preadv2(self.file.buffered(), buffers, offset, ReadWriteFlags::NOWAIT) {
+                Ok(_) => {}
+                Err(Errno::AGAIN) => {
+                    self.missed.lock().insert(offset);
+                    return Residency::Cold;
+                }
+                Err(_) => return Residency::Unknown,
+            }
+        }
+        Residency::Cached
+    }
+
+    /// Leaves the pages of `range` in the cache, since the request itself reads them through it.
+    pub(super) fn keep(&self, range: Range<u64>) {
+        let start = range.start - range.start % rustix::param::page_size() as u64;
+        self.missed.lock().extract_if(start..range.end, |_| true).for_each(drop);
+    }
+}
+
+impl Drop for Prober {
+    fn drop(&mut self) {
+        let page = NonZeroU64::new(rustix::param::page_size() as u64);
+        for &offset in self.missed.get_mut().iter() {
+            let _ = fadvise(self.file.buffered(), offset, page, Advice::DontNeed);
+        }
+    }
+}
+
+#[test]
+fn a_file_system_that_refuses_probes_is_not_taken_for_cached() {
+    let file = File::open("/proc/version".as_ref(), rustix::fs::OFlags::RDONLY).unwrap();
+    assert_eq!(Prober::new(&Arc::new(file)).residency(0..1 << 20), Residency::Unknown);
+}

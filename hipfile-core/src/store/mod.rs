@@ -1,0 +1,3 @@
+//! Where bytes rest.
+
+pub mod file;
