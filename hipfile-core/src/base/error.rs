@@ -4,26 +4,10 @@ use std::path::Path;
 use std::sync::Arc;
 use std::{fmt, io};
 
-use crate::device::Runtime;
-use crate::plan::score::Reason;
+use super::{Direction, Reason, Runtime};
 
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
-
-/// Which way bytes move, as the file sees it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Direction {
-    /// From a file to a buffer.
-    Read,
-    /// From a buffer to a file.
-    Write,
-}
-
-impl fmt::Display for Direction {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Read { "read" } else { "write" })
-    }
-}
 
 /// Everything that can go wrong.
 ///

@@ -1,21 +1,50 @@
-//! Small tools with no knowledge of files or GPUs.
+//! The words and small tools that every other layer uses.
 
+mod address;
+mod backend;
 pub(crate) mod backoff;
+mod bytes;
+mod direction;
 pub mod error;
 pub(crate) mod mapping;
+mod priority;
 pub mod process;
-pub(crate) mod racy;
+mod reason;
 pub mod region;
+mod runtime;
 pub(crate) mod thread;
+pub(crate) mod trace;
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+pub use self::address::{DeviceAddress, HostAddress};
+pub use self::backend::Backend;
+pub(crate) use self::backend::ByBackend;
+pub use self::bytes::{HostBytes, Readable, Writable};
+pub use self::direction::{Direction, Use};
+pub use self::priority::Priority;
+pub use self::reason::Reason;
+pub(crate) use self::reason::Reasons;
+pub use self::runtime::Runtime;
+
+/// A number above every one given out before. Work only ever waits for work with a lower one, so
+/// waits cannot form a cycle.
+pub(crate) fn next_serial() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
 
 /// A stable sort that takes time in proportion to the length, and none to speak of if the items
 /// are in order already.
 pub(crate) fn sort_by_key<T>(items: &mut [T], key: impl Fn(&T) -> u64) {
     /// Under this length, a radix sort's tables cost more than comparing does.
     const RADIX_FROM: usize = 256;
-    match items.is_sorted_by_key(&key) {
-        true => {}
-        false if items.len() < RADIX_FROM => items.sort_by_key(key),
-        false => radsort::sort_by_key(items, key),
+    if items.is_sorted_by_key(&key) {
+        return;
+    }
+    if items.len() < RADIX_FROM {
+        items.sort_by_key(key);
+    } else {
+        radsort::sort_by_key(items, key);
     }
 }

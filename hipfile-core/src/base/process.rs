@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
+use super::Runtime;
 use super::backoff::Backoff;
 use crate::base::error::{Error, Result};
-use crate::device::Runtime;
 
 /// How long exit waits for a driver call. Freeing can wait for a stream that never moves.
 const EXIT_PATIENCE: Duration = Duration::from_secs(1);
@@ -48,11 +48,10 @@ pub fn forked() -> bool {
 /// during exit.
 #[inline]
 pub fn check() -> Result<()> {
-    match (forked(), EXITING.load(Relaxed)) {
-        (true, _) => Err(Error::Forked),
-        (_, true) => Err(Error::Exiting),
-        _ => Ok(()),
+    if forked() {
+        return Err(Error::Forked);
     }
+    if EXITING.load(Relaxed) { Err(Error::Exiting) } else { Ok(()) }
 }
 
 /// Runs driver calls on one of our own threads, unless the process has begun to exit.

@@ -5,10 +5,12 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
+use std::sync::atomic::AtomicU64;
 use std::{ptr, thread};
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
+use super::{HostAddress, Writable};
 use crate::base::error::{self, Result};
 
 const HUGE_PAGE: usize = 2 << 20;
@@ -56,8 +58,8 @@ impl Region {
     }
 
     /// The first byte's address.
-    pub fn address(&self) -> usize {
-        self.address
+    pub fn address(&self) -> HostAddress {
+        HostAddress(self.address)
     }
 
     /// The size in bytes, rounded up to whole pages.
@@ -65,31 +67,42 @@ impl Region {
         self.len
     }
 
-    /// The bytes. Whoever has been given the address must have finished with it.
+    /// The bytes. A device that was given the address must have finished with it.
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
         // SAFETY: the range is mapped and initialised, and `&mut self` is exclusive.
         unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.len) }
     }
 
+    /// The bytes, for threads that share them.
+    pub(crate) fn shared_bytes(&self) -> Writable<'_> {
+        // SAFETY: the range is mapped, and a reference to it needs `&mut self`.
+        unsafe { Writable::new(self.address(), self.len) }
+    }
+
+    /// The word at `offset`, for a region whose users only access it atomically.
+    pub(crate) fn word(&self, offset: usize) -> &AtomicU64 {
+        assert!(offset.is_multiple_of(8) && offset < self.len, "a word is out of bounds");
+        // SAFETY: the word is aligned and mapped, and a plain reference to it needs `&mut self`.
+        unsafe { AtomicU64::from_ptr((self.address + offset) as *mut u64) }
+    }
+
     /// Faults every page in, on up to `threads` threads. A driver would do it on one, which takes
-    /// ten times as long as the pinning itself.
-    pub fn touch(&mut self, threads: usize) {
+    /// ten times as long as the pinning itself. Before Linux 5.14 it is left to the driver.
+    pub(crate) fn populate(&self, threads: usize) {
         let share = self.len.div_ceil(threads).next_multiple_of(HUGE_PAGE);
-        let (address, len) = (self.address, self.len);
-        let touch_from = move |start: usize| {
-            for offset in (start..len.min(start + share)).step_by(rustix::param::page_size()) {
-                let byte = (address + offset) as *mut u8;
-                // SAFETY: the byte is in the region, `&mut self` is exclusive, and shares are
-                // disjoint.
-                unsafe { byte.write_volatile(0) };
-            }
+        let populate_from = |start: usize| {
+            let first = (self.address + start) as *mut c_void;
+            // SAFETY: the range is ours, and this advice changes no content.
+            let _ = unsafe {
+                mm::madvise(first, share.min(self.len - start), Advice::LinuxPopulateWrite)
+            };
         };
         thread::scope(|scope| {
-            for start in (share..len).step_by(share) {
+            for start in (share..self.len).step_by(share) {
                 // With no thread to be had, the driver faults this share in.
-                let _ = thread::Builder::new().spawn_scoped(scope, move || touch_from(start));
+                let _ = thread::Builder::new().spawn_scoped(scope, move || populate_from(start));
             }
-            touch_from(0);
+            populate_from(0);
         });
     }
 }

@@ -9,6 +9,12 @@ use parking_lot::Mutex;
 
 use crate::base::error::{self, Error, Result};
 
+/// One worker for each CPU that affinity and cgroups leave us. Four keep a disk busy whatever the
+/// CPUs, and sixteen fill a PCIe 5 link from the page cache.
+pub(crate) fn default_workers() -> usize {
+    thread::available_parallelism().map_or(1, NonZero::get).clamp(4, 16)
+}
+
 pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<Thread> {
     let body = || {
         // The default slack of 50 µs would triple a polling thread's shortest sleep.
@@ -22,6 +28,7 @@ pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<
 }
 
 /// Turns a panic into an error, so that a stream that waits for this work is still released.
+#[inline]
 pub(crate) fn contain<T>(work: impl FnOnce() -> T) -> Result<T> {
     panic::catch_unwind(AssertUnwindSafe(work)).map_err(|payload| {
         let text = payload.downcast_ref::<String>().map(String::as_str);
