@@ -13,10 +13,14 @@ use hip_sys::cuda::{
 
 use parking_lot::Mutex;
 
+use super::Driver;
+use super::driver::{device_name, load_copy_kernel};
+use super::open::{Refusal, check_index};
+use super::status::{self, unless};
 use super::types::*;
-use super::{Driver, Refusal, Runtime, check_index, code, device_name, unless};
+use crate::base::Priority;
 use crate::base::error::{self, Error, Result};
-use crate::plan::request::Priority;
+use crate::base::{DeviceAddress, HostAddress, Runtime};
 
 #[derive(Debug)]
 struct Cuda {
@@ -62,7 +66,8 @@ pub(super) fn open(index: usize) -> Result<Arc<dyn Driver>, Refusal> {
     // SAFETY: the output is live, and the driver has just given us the device.
     unsafe { api.cuDevicePrimaryCtxRetain(&mut context, device) }
         .map_err(|failure| convert(api, failure))?;
-    let quirks = Quirks { releases_wait_for_streams: true, ..Quirks::default() };
+    let quirks =
+        Quirks { releases_wait_for_streams: true, words_tell_sooner: true, ..Quirks::default() };
     let identity = Identity { runtime: Runtime::Cuda, index, name, quirks };
     Ok(Arc::new(Cuda { api, context: context as usize, identity }))
 }
@@ -108,7 +113,9 @@ impl Cuda {
     /// Runs `call` with our context current, and then puts the caller's back.
     #[inline]
     fn enter(&self, call: impl FnOnce(&sys::Functions) -> Result<(), Failure>) -> Result<()> {
-        let (api, ours, mut theirs) = (self.api, self.context as sys::CUcontext, null_mut());
+        let api = self.api;
+        let ours = self.context as sys::CUcontext;
+        let mut theirs = null_mut();
         let call = |api: &sys::Functions| {
             let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
             // SAFETY: the mode is a live local, which holds the thread's own after the first call.
@@ -168,17 +175,17 @@ impl Driver for Cuda {
         })
     }
 
-    fn memory_info(&self) -> Result<(usize, usize)> {
-        let (mut free, mut total) = (0, 0);
-        call!(self.cuMemGetInfo_v2(&mut free, &mut total)).map(|()| (free, total))
+    fn memory_info(&self) -> Result<MemoryInfo> {
+        let mut info = MemoryInfo::default();
+        call!(self.cuMemGetInfo_v2(&mut info.free, &mut info.total)).map(|()| info)
     }
 
-    fn alloc(&self, len: usize) -> Result<usize> {
+    fn alloc(&self, len: usize) -> Result<DeviceAddress> {
         let mut address = 0;
-        call!(self.cuMemAlloc_v2(&mut address, len)).map(|()| address as usize)
+        call!(self.cuMemAlloc_v2(&mut address, len)).map(|()| DeviceAddress(address as usize))
     }
 
-    unsafe fn free(&self, address: usize) -> Result<()> {
+    unsafe fn free(&self, DeviceAddress(address): DeviceAddress) -> Result<()> {
         // `cuMemFree` waits for running kernels, and other threads' launches wait with it. That
         // could happen whenever a stream that we cannot see is busy. A free on a stream does not.
         match self.freeing_stream() {
@@ -190,16 +197,16 @@ impl Driver for Cuda {
         }
     }
 
-    unsafe fn pin(&self, address: usize, len: usize) -> Result<usize> {
+    unsafe fn pin(&self, HostAddress(address): HostAddress, len: usize) -> Result<DeviceAddress> {
         let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
         call!(self.cuMemHostRegister_v2(address as _, len, flags))?;
         let mut view = 0;
         call!(self.cuMemHostGetDevicePointer_v2(&mut view, address as _, 0))
             .inspect_err(|_| _ = call!(self.cuMemHostUnregister(address as _)))?;
-        Ok(view as usize)
+        Ok(DeviceAddress(view as usize))
     }
 
-    unsafe fn unpin(&self, address: usize) -> Result<()> {
+    unsafe fn unpin(&self, HostAddress(address): HostAddress) -> Result<()> {
         call!(self.cuMemHostUnregister(address as _))
     }
 
@@ -208,7 +215,7 @@ impl Driver for Cuda {
         locate(self.api, address)
     }
 
-    fn allocation_id(&self, address: usize) -> Result<u64> {
+    fn allocation_id(&self, DeviceAddress(address): DeviceAddress) -> Result<u64> {
         let mut wanted = Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID;
         let mut id = 0u64;
         let mut output = (&raw mut id).cast();
@@ -242,45 +249,64 @@ impl Driver for Cuda {
     }
 
     unsafe fn query_stream(&self, stream: RawStream) -> Result<bool> {
-        unless(code::NOT_READY, call!(self.cuStreamQuery(stream.0 as _)))
+        unless(status::NOT_READY, call!(self.cuStreamQuery(stream.0 as _)))
     }
 
     unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
         let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         let mut status = none;
         let asked = call!(self.cuStreamIsCapturing(stream.0 as _, &mut status));
-        Ok(!unless(code::CAPTURE_IMPLICIT, asked)? || status != none)
+        Ok(!unless(status::CAPTURE_IMPLICIT, asked)? || status != none)
     }
 
     unsafe fn copy(&self, stream: RawStream, copy: RawCopy) -> Result<()> {
-        let (RawCopy { way, to, from, len }, stream) = (copy, stream.0 as _);
-        match way {
-            Way::ToDevice => call!(self.cuMemcpyHtoDAsync_v2(to as u64, from as _, len, stream)),
-            Way::ToHost => call!(self.cuMemcpyDtoHAsync_v2(to as _, from as u64, len, stream)),
-            Way::OnDevice => call!(self.cuMemcpyDtoDAsync_v2(to as u64, from as u64, len, stream)),
+        let RawCopy { ends, len } = copy;
+        let stream = stream.0 as _;
+        match ends {
+            Ends::ToDevice { to, from } => {
+                call!(self.cuMemcpyHtoDAsync_v2(to.0 as _, from.0 as _, len, stream))
+            }
+            Ends::ToHost { to, from } => {
+                call!(self.cuMemcpyDtoHAsync_v2(to.0 as _, from.0 as _, len, stream))
+            }
+            Ends::OnDevice { to, from } => {
+                call!(self.cuMemcpyDtoDAsync_v2(to.0 as _, from.0 as _, len, stream))
+            }
         }
     }
 
     unsafe fn fill(
         &self,
         stream: RawStream,
-        address: usize,
+        DeviceAddress(address): DeviceAddress,
         pattern: [u8; 4],
         len: usize,
     ) -> Result<()> {
-        let (address, word, stream) = (address as u64, u32::from_ne_bytes(pattern), stream.0 as _);
+        let address = address as u64;
+        let word = u32::from_ne_bytes(pattern);
+        let stream = stream.0 as _;
         match single_byte(pattern) {
             Some(byte) => call!(self.cuMemsetD8Async(address, byte, len, stream)),
             None => call!(self.cuMemsetD32Async(address, word, len / 4, stream)),
         }
     }
 
-    unsafe fn wait_word(&self, stream: RawStream, word: usize, value: u64) -> Result<()> {
+    unsafe fn wait_word(
+        &self,
+        stream: RawStream,
+        DeviceAddress(word): DeviceAddress,
+        value: u64,
+    ) -> Result<()> {
         let at_least = sys::CUstreamWaitValue_flags_enum::CU_STREAM_WAIT_VALUE_GEQ.0;
         call!(self.cuStreamWaitValue64_v2(stream.0 as _, word as u64, value, at_least))
     }
 
-    unsafe fn write_word(&self, stream: RawStream, word: usize, value: u64) -> Result<()> {
+    unsafe fn write_word(
+        &self,
+        stream: RawStream,
+        DeviceAddress(word): DeviceAddress,
+        value: u64,
+    ) -> Result<()> {
         call!(self.cuStreamWriteValue64_v2(stream.0 as _, word as u64, value, 0))
     }
 
@@ -314,7 +340,7 @@ impl Driver for Cuda {
     }
 
     unsafe fn query_event(&self, event: RawEvent) -> Result<bool> {
-        unless(code::NOT_READY, call!(self.cuEventQuery(event.0 as _)))
+        unless(status::NOT_READY, call!(self.cuEventQuery(event.0 as _)))
     }
 
     unsafe fn synchronize_event(&self, event: RawEvent) -> Result<()> {
@@ -328,7 +354,7 @@ impl Driver for Cuda {
 
     fn copy_kernel(&self) -> Option<RawFunction> {
         const PTX: &str = concat!(include_str!("../../kernels/copy.ptx"), "\0");
-        super::load_copy_kernel(self, PTX.as_bytes())
+        load_copy_kernel(self, PTX.as_bytes())
     }
 
     unsafe fn load_module(&self, image: &[u8]) -> Result<RawModule> {
@@ -344,7 +370,7 @@ impl Driver for Cuda {
     unsafe fn function(&self, module: RawModule, name: &CStr) -> Result<Option<RawFunction>> {
         let mut function = null_mut();
         let asked = call!(self.cuModuleGetFunction(&mut function, module.0 as _, name.as_ptr()));
-        Ok(unless(code::NOT_FOUND, asked)?.then_some(RawFunction(function as usize)))
+        Ok(unless(status::NOT_FOUND, asked)?.then_some(RawFunction(function as usize)))
     }
 
     unsafe fn launch(
@@ -359,7 +385,8 @@ impl Driver for Cuda {
         // CU_LAUNCH_PARAM_BUFFER_POINTER, _BUFFER_SIZE and _END are casts, which bindgen skips.
         let mut extra = [1, arguments.as_ptr() as usize, 2, &raw const size as usize, 0];
         let extra = if size == 0 { null_mut() } else { extra.as_mut_ptr().cast() };
-        let (function, stream) = (function.0 as _, stream.0 as _);
+        let function = function.0 as _;
+        let stream = stream.0 as _;
         call!(self.cuLaunchKernel(
             function,
             gx,

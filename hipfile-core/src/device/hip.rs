@@ -8,9 +8,13 @@ use std::sync::{Arc, LazyLock};
 use hip_sys::Failure;
 use hip_sys::hip::{self as sys, hipMemcpyKind, hipMemoryType};
 
+use super::Driver;
+use super::driver::{device_name, load_copy_kernel};
+use super::open::{Refusal, check_index};
+use super::status::{self, unless};
 use super::types::*;
-use super::{Driver, Refusal, Runtime, check_index, code, device_name, unless};
 use crate::base::error::{self, Error, Result};
+use crate::base::{DeviceAddress, HostAddress, Runtime};
 
 #[derive(Debug)]
 struct Hip {
@@ -23,13 +27,15 @@ const QUIRKS: Quirks = Quirks {
     releases_wait_for_streams: true,
     event_waits_block_queries: true,
     event_queries_end_captures: true,
+    // Nobody has measured it.
+    words_tell_sooner: false,
     copy_kernel_needs_test: true,
 };
 
 fn convert(api: &sys::Hip, Failure { call, code }: Failure) -> Error {
     // HIP keeps a thread's last error, where the caller's own checks would find ours. "Not ready"
     // is not kept, so clearing then would erase an error of the caller's.
-    if code != code::NOT_READY {
+    if code != status::NOT_READY {
         // SAFETY: the call has no arguments.
         let _ = unsafe { api.hipGetLastError() };
     }
@@ -76,7 +82,8 @@ impl Hip {
     /// Runs `call` with our device current, and then puts the caller's back.
     #[inline]
     fn enter(&self, call: impl FnOnce(&sys::Hip) -> Result<(), Failure>) -> Result<()> {
-        let (api, mut previous) = (self.api, 0);
+        let api = self.api;
+        let mut previous = 0;
         let call = |api: &sys::Hip| {
             let mut mode = sys::hipStreamCaptureMode::hipStreamCaptureModeRelaxed;
             // SAFETY: the mode is a live local, which holds the thread's own after the first call.
@@ -163,22 +170,23 @@ impl Driver for Hip {
         })
     }
 
-    fn memory_info(&self) -> Result<(usize, usize)> {
-        let mut info = (0, 0);
-        call!(self.hipMemGetInfo(&mut info.0, &mut info.1)).map(|()| info)
+    fn memory_info(&self) -> Result<MemoryInfo> {
+        let mut info = MemoryInfo::default();
+        call!(self.hipMemGetInfo(&mut info.free, &mut info.total)).map(|()| info)
     }
 
-    fn alloc(&self, len: usize) -> Result<usize> {
+    fn alloc(&self, len: usize) -> Result<DeviceAddress> {
         let mut pointer = null_mut();
-        call!(self.hipMalloc(&mut pointer, len)).map(|()| pointer as usize)
+        call!(self.hipMalloc(&mut pointer, len)).map(|()| DeviceAddress(pointer as usize))
     }
 
-    unsafe fn free(&self, address: usize) -> Result<()> {
+    unsafe fn free(&self, DeviceAddress(address): DeviceAddress) -> Result<()> {
         call!(self.hipFree(address as _))
     }
 
-    unsafe fn pin(&self, address: usize, len: usize) -> Result<usize> {
-        let (host, mut view) = (address as *mut c_void, null_mut());
+    unsafe fn pin(&self, HostAddress(address): HostAddress, len: usize) -> Result<DeviceAddress> {
+        let host = address as *mut c_void;
+        let mut view = null_mut();
         call!(self.hipHostRegister(
             host,
             len,
@@ -186,10 +194,10 @@ impl Driver for Hip {
         ))?;
         call!(self.hipHostGetDevicePointer(&mut view, host, 0))
             .inspect_err(|_| _ = call!(self.hipHostUnregister(host)))
-            .map(|()| view as usize)
+            .map(|()| DeviceAddress(view as usize))
     }
 
-    unsafe fn unpin(&self, address: usize) -> Result<()> {
+    unsafe fn unpin(&self, HostAddress(address): HostAddress) -> Result<()> {
         call!(self.hipHostUnregister(address as _))
     }
 
@@ -212,7 +220,7 @@ impl Driver for Hip {
         Ok(Location::Device { index, end, managed: false })
     }
 
-    fn allocation_id(&self, address: usize) -> Result<u64> {
+    fn allocation_id(&self, DeviceAddress(address): DeviceAddress) -> Result<u64> {
         // The runtime writes 32 bits or 64, by its version.
         let mut id = 0u64;
         let wanted = sys::hipPointer_attribute::HIP_POINTER_ATTRIBUTE_BUFFER_ID;
@@ -243,29 +251,32 @@ impl Driver for Hip {
     }
 
     unsafe fn query_stream(&self, stream: RawStream) -> Result<bool> {
-        unless(code::NOT_READY, call!(self.hipStreamQuery(stream.0 as _)))
+        unless(status::NOT_READY, call!(self.hipStreamQuery(stream.0 as _)))
     }
 
     unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
         let none = sys::hipStreamCaptureStatus::hipStreamCaptureStatusNone;
         let mut status = none;
-        unless(code::CAPTURE_IMPLICIT, call!(self.hipStreamIsCapturing(stream.0 as _, &mut status)))
-            .map(|answered| !answered || status != none)
+        unless(
+            status::CAPTURE_IMPLICIT,
+            call!(self.hipStreamIsCapturing(stream.0 as _, &mut status)),
+        )
+        .map(|answered| !answered || status != none)
     }
 
     unsafe fn copy(&self, stream: RawStream, copy: RawCopy) -> Result<()> {
-        let kind = match copy.way {
-            Way::ToDevice => hipMemcpyKind::hipMemcpyHostToDevice,
-            Way::ToHost => hipMemcpyKind::hipMemcpyDeviceToHost,
-            Way::OnDevice => hipMemcpyKind::hipMemcpyDeviceToDevice,
+        let (to, from, kind) = match copy.ends {
+            Ends::ToDevice { to, from } => (to.0, from.0, hipMemcpyKind::hipMemcpyHostToDevice),
+            Ends::ToHost { to, from } => (to.0, from.0, hipMemcpyKind::hipMemcpyDeviceToHost),
+            Ends::OnDevice { to, from } => (to.0, from.0, hipMemcpyKind::hipMemcpyDeviceToDevice),
         };
-        call!(self.hipMemcpyAsync(copy.to as _, copy.from as _, copy.len, kind, stream.0 as _))
+        call!(self.hipMemcpyAsync(to as _, from as _, copy.len, kind, stream.0 as _))
     }
 
     unsafe fn fill(
         &self,
         stream: RawStream,
-        address: usize,
+        DeviceAddress(address): DeviceAddress,
         pattern: [u8; 4],
         len: usize,
     ) -> Result<()> {
@@ -280,7 +291,12 @@ impl Driver for Hip {
         ))
     }
 
-    unsafe fn wait_word(&self, stream: RawStream, word: usize, value: u64) -> Result<()> {
+    unsafe fn wait_word(
+        &self,
+        stream: RawStream,
+        DeviceAddress(word): DeviceAddress,
+        value: u64,
+    ) -> Result<()> {
         // The mask is applied to the word before the comparison.
         call!(self.hipStreamWaitValue64(
             stream.0 as _,
@@ -291,7 +307,12 @@ impl Driver for Hip {
         ))
     }
 
-    unsafe fn write_word(&self, stream: RawStream, word: usize, value: u64) -> Result<()> {
+    unsafe fn write_word(
+        &self,
+        stream: RawStream,
+        DeviceAddress(word): DeviceAddress,
+        value: u64,
+    ) -> Result<()> {
         call!(self.hipStreamWriteValue64(stream.0 as _, word as _, value, 0))
     }
 
@@ -329,7 +350,7 @@ impl Driver for Hip {
     }
 
     unsafe fn query_event(&self, event: RawEvent) -> Result<bool> {
-        unless(code::NOT_READY, call!(self.hipEventQuery(event.0 as _)))
+        unless(status::NOT_READY, call!(self.hipEventQuery(event.0 as _)))
     }
 
     unsafe fn synchronize_event(&self, event: RawEvent) -> Result<()> {
@@ -346,7 +367,7 @@ impl Driver for Hip {
         /// open the file that an image is mapped from, so it is given a copy.
         static BUNDLE: LazyLock<Vec<u8>> =
             LazyLock::new(|| include_bytes!("../../kernels/copy.hipfb").into());
-        super::load_copy_kernel(self, &BUNDLE)
+        load_copy_kernel(self, &BUNDLE)
     }
 
     unsafe fn load_module(&self, image: &[u8]) -> Result<RawModule> {
@@ -362,7 +383,7 @@ impl Driver for Hip {
     unsafe fn function(&self, module: RawModule, name: &CStr) -> Result<Option<RawFunction>> {
         let mut kernel = null_mut();
         unless(
-            code::NOT_FOUND,
+            status::NOT_FOUND,
             call!(self.hipModuleGetFunction(&mut kernel, module.0 as _, name.as_ptr())),
         )
         .map(|found| found.then_some(RawFunction(kernel as usize)))

@@ -8,11 +8,12 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::reaper::Condition;
 use super::timeline::{Fence, Timeline};
+use crate::base::Use;
 use crate::base::error::Result;
-use crate::device::gpu::Condition;
-use crate::order::ledger::Use;
 
+/// One stream's latest work of one kind on a buffer or module.
 #[derive(Debug)]
 struct Mark {
     timeline: Arc<Timeline>,
@@ -45,12 +46,21 @@ impl Marks {
                 mark.hull = mark.hull.start.min(range.start)..mark.hull.end.max(range.end);
                 mark.epoch = epoch;
             }
-            Some(mark) => (mark.hull, mark.epoch) = (range, epoch),
+            Some(mark) => {
+                mark.hull = range;
+                mark.epoch = epoch;
+            }
             None => {
                 marks.retain(Mark::is_pending);
                 marks.push(Mark { timeline: Arc::clone(timeline), kind, epoch, hull: range });
             }
         }
+    }
+
+    /// Whether any marked work may not have ended.
+    #[inline]
+    pub(crate) fn any_pending(&self) -> bool {
+        self.0.lock().iter().any(Mark::is_pending)
     }
 
     /// Adds to `fences` one for each stream whose work may conflict with this use.
@@ -62,7 +72,7 @@ impl Marks {
     ) -> Result<()> {
         let conflicts = |mark: &&Mark| {
             mark.is_pending()
-                && (kind == Use::Exclusive || mark.kind == Use::Exclusive)
+                && kind.conflicts_with(mark.kind)
                 && mark.hull.start < range.end
                 && range.start < mark.hull.end
         };
@@ -85,7 +95,7 @@ impl Marks {
 
     /// For an owner that is being dropped: a test of whether all marked work has ended, or `None`
     /// if that is known already.
-    pub(crate) fn into_condition(self) -> Option<Condition> {
+    pub(super) fn into_condition(self) -> Option<Condition> {
         let mut marks = self.0.into_inner();
         marks.retain(Mark::is_pending);
         if marks.is_empty() {

@@ -1,20 +1,17 @@
-//! A buffer's bytes, and the work that is pending on them. They are freed only after that work.
+//! One allocation, and the copies and kernels that may still use it. It is released only after them.
 #![allow(unsafe_code)]
 
+use std::marker::PhantomData;
 use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::base::error::{self, Error, Result};
-use crate::base::process;
+use super::marks::Marks;
+use super::reaper::{Resource, Reusable};
+use super::{Gpu, Location, MemoryInfo, Staging, Word, status};
+use crate::base::error::{self, Result};
 use crate::base::region::Region;
-use crate::device::gpu::{Gpu, Resource, Shape, Staging};
-use crate::device::marks::Marks;
-use crate::device::{Location, code};
-use crate::engine::Engine;
-use crate::order::ledger::Ledger;
-pub use crate::order::ledger::Use;
-use crate::order::stream::Stream;
+use crate::base::{DeviceAddress, process};
 
 /// Where a buffer's bytes are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,68 +24,70 @@ pub enum Place {
     Host,
 }
 
-#[derive(Debug)]
+impl Place {
+    pub(crate) const COUNT: usize = 3;
+}
+
+/// What keeps the bytes.
 enum Backing {
+    /// The driver, until we free them.
     Allocated,
     Pinned(Staging),
-    Pageable(Region),
-    /// Someone else's, or empty.
-    None,
+    /// A value that owns ordinary memory.
+    Heap(Box<dyn Send + Sync>),
+    /// Someone else does, or there are none.
+    Foreign,
 }
 
 /// One allocation.
-#[derive(Debug)]
 pub struct Memory {
     gpu: Arc<Gpu>,
     backing: Backing,
+    /// On the side of the link that `place` says.
     address: usize,
     len: usize,
     place: Place,
-    pub(crate) ledger: Arc<Ledger>,
     pub(crate) marks: Marks,
 }
 
+/// A range of device memory that stays allocated for as long as `'a` lasts.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct DeviceBytes<'a> {
+    address: DeviceAddress,
+    len: usize,
+    owner: PhantomData<&'a Memory>,
+}
+
+impl DeviceBytes<'_> {
+    pub(crate) fn address(&self) -> DeviceAddress {
+        self.address
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.len
+    }
+}
+
 impl Memory {
-    fn new(
-        gpu: &Arc<Gpu>,
-        backing: Backing,
-        address: usize,
-        len: usize,
-        place: Place,
-    ) -> Arc<Self> {
-        let (ledger, marks) = Default::default();
-        Arc::new(Self { gpu: Arc::clone(gpu), backing, address, len, place, ledger, marks })
+    fn new(gpu: &Arc<Gpu>, backing: Backing, place: Place, address: usize, len: usize) -> Self {
+        Self { gpu: Arc::clone(gpu), backing, address, len, place, marks: Marks::default() }
     }
 
     /// Allocates device memory, which holds whatever it held before.
-    pub fn device(gpu: &Arc<Gpu>, len: usize) -> Result<Arc<Self>> {
+    pub fn device(gpu: &Arc<Gpu>, len: usize) -> Result<Self> {
         process::check()?;
         if len == 0 {
-            return Ok(Self::new(gpu, Backing::None, 0, 0, Place::Device));
+            return Ok(Self::new(gpu, Backing::Foreign, Place::Device, 0, 0));
         }
-        if let Some(Resource::DeviceMemory { address, .. }) = gpu.reuse(Shape::DeviceMemory { len })
-        {
-            return Ok(Self::new(gpu, Backing::Allocated, address, len, Place::Device));
-        }
-        gpu.pace_allocation();
-        let is_full =
-            |result: &_| matches!(result, Err(Error::Driver { code: code::OUT_OF_MEMORY, .. }));
-        let mut address = gpu.driver().alloc(len);
-        if is_full(&address) {
-            // What the user has dropped may not have been freed yet.
-            gpu.flush_reaper();
-            address = gpu.driver().alloc(len);
-        }
-        if is_full(&address) {
-            let (free, total) = gpu.driver().memory_info()?;
-            let reason = format!("{free} of the device's {total} bytes are free");
-            return Err(error::out_of_memory("device", len as u128, reason));
-        }
-        Ok(Self::new(gpu, Backing::Allocated, address?, len, Place::Device))
+        let address = match gpu.reuse(Reusable::DeviceMemory { len }) {
+            Some(Resource::DeviceMemory { address, .. }) => address,
+            _ => allocate(gpu, len)?,
+        };
+        Ok(Self::new(gpu, Backing::Allocated, Place::Device, address.0, len))
     }
 
-    /// Allocates zeroed, pinned host memory.
-    pub(crate) fn pinned(gpu: &Arc<Gpu>, len: usize, threads: usize) -> Result<Arc<Self>> {
+    /// Allocates zeroed, pinned host memory, and faults it in on up to `threads` threads.
+    pub fn pinned(gpu: &Arc<Gpu>, len: usize, threads: usize) -> Result<Self> {
         process::check()?;
         gpu.pace_allocation();
         if gpu.hoards_host_memory() {
@@ -99,176 +98,147 @@ impl Memory {
             gpu.flush_reaper();
             Staging::pinned(gpu, len, threads)
         })?;
-        let address = staging.address();
-        Ok(Self::new(gpu, Backing::Pinned(staging), address, len, Place::Host))
+        let address = staging.region().address();
+        Ok(Self::new(gpu, Backing::Pinned(staging), Place::Host, address.0, len))
     }
 
     /// Allocates zeroed, page-aligned host memory that is not pinned.
-    pub fn pageable(gpu: &Arc<Gpu>, len: usize) -> Result<Arc<Self>> {
+    pub fn pageable(gpu: &Arc<Gpu>, len: usize) -> Result<Self> {
         process::check()?;
         let region = Region::new(len)?;
         let address = region.address();
-        Ok(Self::new(gpu, Backing::Pageable(region), address, len, Place::Host))
+        Ok(Self::new(gpu, Backing::Heap(Box::new(region)), Place::Host, address.0, len))
+    }
+
+    /// A copy of `bytes` in ordinary memory.
+    pub(crate) fn copy_of(gpu: &Arc<Gpu>, bytes: &[u8]) -> Self {
+        let mut copy = bytes.to_vec();
+        let address = copy.as_mut_ptr() as usize;
+        Self::new(gpu, Backing::Heap(Box::new(copy)), Place::Host, address, bytes.len())
     }
 
     /// Wraps memory that someone else owns.
     ///
     /// # Safety
     /// The range is in `place`, and stays valid until all work on it has ended.
-    pub unsafe fn borrowed(gpu: &Arc<Gpu>, address: usize, len: usize, place: Place) -> Arc<Self> {
-        Self::new(gpu, Backing::None, address, len, place)
+    pub unsafe fn borrowed(gpu: &Arc<Gpu>, address: usize, len: usize, place: Place) -> Self {
+        Self::new(gpu, Backing::Foreign, place, address, len)
     }
 
     /// Wraps another library's device memory, after checking it with the runtime.
     ///
     /// # Safety
     /// The range stays valid until all work on it has ended.
-    pub unsafe fn foreign(gpu: &Arc<Gpu>, address: usize, len: usize) -> Result<Arc<Self>> {
+    pub unsafe fn foreign(gpu: &Arc<Gpu>, address: usize, len: usize) -> Result<Self> {
         process::check()?;
-        let refuse = |reason: String| Err(error::invalid("device pointer", reason));
-        let place = match (len > 0 && address != 0)
-            .then(|| gpu.driver().locate(address, len))
-            .transpose()?
-        {
-            None if len == 0 => Place::Device,
-            Some(Location::Device { index, .. }) if index != gpu.driver().identity().index => {
-                return refuse(format!("{address:#x} is on device {index}"));
-            }
-            Some(Location::Device { end, .. }) if len > end - address => {
-                return refuse(format!(
-                    "its allocation ends after {} of the {len} bytes",
-                    end - address
-                ));
-            }
-            Some(Location::Device { managed, .. }) => {
-                if managed {
-                    Place::Managed
-                } else {
-                    Place::Device
-                }
-            }
-            _ => return refuse(format!("{address:#x} is not device memory")),
-        };
-        Ok(Self::new(gpu, Backing::None, address, len, place))
+        let place = if len == 0 { Place::Device } else { place_of(gpu, address, len)? };
+        Ok(Self::new(gpu, Backing::Foreign, place, address, len))
     }
 
-    /// The first byte's address.
-    pub fn address(&self) -> usize {
-        self.address
+    /// The device that it belongs to.
+    #[inline]
+    pub fn gpu(&self) -> &Arc<Gpu> {
+        &self.gpu
     }
 
-    /// Where the device sees memory that we pinned.
-    pub fn device_view(&self) -> Option<usize> {
-        if let Backing::Pinned(staging) = &self.backing { staging.view() } else { None }
+    /// The addresses of its bytes.
+    #[inline]
+    pub fn addresses(&self) -> Range<usize> {
+        self.address..self.address + self.len
+    }
+
+    /// Where the bytes are.
+    #[inline]
+    pub fn place(&self) -> Place {
+        self.place
     }
 
     /// Whether someone else allocated it.
     pub(crate) fn is_foreign(&self) -> bool {
-        matches!(self.backing, Backing::None)
+        matches!(self.backing, Backing::Foreign)
     }
 
-    /// Where the bytes are.
-    pub fn place(&self) -> Place {
-        self.place
+    /// Where the device sees memory that we pinned.
+    pub fn device_view(&self) -> Option<DeviceAddress> {
+        self.first_word().map(|word| word.view)
     }
+
+    /// The first word of memory that we pinned.
+    pub(crate) fn first_word(&self) -> Option<Word<'_>> {
+        if let Backing::Pinned(staging) = &self.backing { Some(staging.word(0)) } else { None }
+    }
+
+    /// The bytes at these addresses, which must be inside this device memory.
+    pub(crate) fn device_bytes(&self, addresses: Range<usize>) -> DeviceBytes<'_> {
+        let all = self.addresses();
+        let is_inside = all.start <= addresses.start && addresses.end <= all.end;
+        assert!(is_inside && self.place != Place::Host, "device bytes are out of bounds");
+        DeviceBytes {
+            address: DeviceAddress(addresses.start),
+            len: addresses.len(),
+            owner: PhantomData,
+        }
+    }
+}
+
+fn allocate(gpu: &Gpu, len: usize) -> Result<DeviceAddress> {
+    gpu.pace_allocation();
+    match gpu.driver().alloc(len) {
+        // What the user has dropped may not have been freed yet.
+        Err(cause) if status::is_out_of_memory(&cause) => gpu.flush_reaper(),
+        other => return other,
+    }
+    match gpu.driver().alloc(len) {
+        Err(cause) if status::is_out_of_memory(&cause) => {
+            let MemoryInfo { free, total } = gpu.driver().memory_info()?;
+            let reason = format!("{free} of the device's {total} bytes are free");
+            Err(error::out_of_memory("device", len as u128, reason))
+        }
+        other => other,
+    }
+}
+
+/// Where another library's range is, unless it is not inside one allocation on this device.
+fn place_of(gpu: &Gpu, address: usize, len: usize) -> Result<Place> {
+    let refuse = |reason: String| Err(error::invalid("device pointer", reason));
+    let location =
+        if address == 0 { Location::Pageable } else { gpu.driver().locate(address, len)? };
+    let Location::Device { index, end, managed } = location else {
+        return refuse(format!("{address:#x} is not device memory"));
+    };
+    if index != gpu.driver().identity().index {
+        return refuse(format!("{address:#x} is on device {index}"));
+    }
+    let room = end - address;
+    if len > room {
+        return refuse(format!("its allocation ends after {room} of the {len} bytes"));
+    }
+    Ok(if managed { Place::Managed } else { Place::Device })
 }
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        let backing = mem::replace(&mut self.backing, Backing::None);
         let pending = mem::take(&mut self.marks).into_condition();
-        let device_memory = Resource::DeviceMemory { address: self.address, len: self.len };
-        match (backing, pending) {
-            (Backing::Allocated, Some(has_ended)) => {
-                self.gpu.reap_after(Some(device_memory), has_ended);
+        let resource = match mem::replace(&mut self.backing, Backing::Foreign) {
+            Backing::Allocated => {
+                Some(Resource::DeviceMemory { address: DeviceAddress(self.address), len: self.len })
             }
-            (Backing::Allocated, None) => self.gpu.reap(device_memory),
-            (Backing::Pinned(staging), Some(has_ended)) => staging.drop_after(has_ended),
-            (Backing::Pageable(region), Some(mut has_ended)) => {
-                // If the reaper gives up on the condition, the region is leaked and not unmapped.
-                let mut region = mem::ManuallyDrop::new(Some(region));
-                let unmap_once_ended = move || {
-                    let has_ended = has_ended();
-                    drop(region.take_if(|_| has_ended));
-                    has_ended
-                };
-                self.gpu.reap_after(None, Box::new(unmap_once_ended));
-            }
-            (Backing::Pinned(_) | Backing::Pageable(_), None) | (Backing::None, _) => {}
+            Backing::Pinned(mut staging) => staging.take_resource(),
+            // With no work pending, the owner is dropped here and now.
+            Backing::Heap(owner) => pending.is_some().then_some(Resource::Heap(owner)),
+            Backing::Foreign => None,
+        };
+        match (resource, pending) {
+            (Some(resource), Some(has_ended)) => self.gpu.reap_after(Some(resource), has_ended),
+            (Some(resource), None) => self.gpu.reap(resource),
+            (None, _) => {}
         }
     }
 }
 
-/// A range of bytes inside a [`Memory`], with the engine that serves it.
-#[derive(Clone, Copy, Debug)]
-pub struct View<'a> {
-    engine: &'a Arc<Engine>,
-    memory: &'a Arc<Memory>,
-    offset: usize,
-    len: usize,
-}
-
-impl<'a> View<'a> {
-    /// All of `memory`, which `engine` made.
-    #[inline]
-    pub fn new(engine: &'a Arc<Engine>, memory: &'a Arc<Memory>) -> Self {
-        Self { engine, memory, offset: 0, len: memory.len }
-    }
-
-    /// A part of this view, in elements of `size` bytes.
-    #[inline]
-    pub fn slice(self, start: u128, end: u128, size: usize) -> Result<Self> {
-        let len = self.len / size;
-        if start > end || end > len as u128 {
-            return Err(error::out_of_range(start, end, len));
-        }
-        Ok(Self {
-            offset: self.offset + start as usize * size,
-            len: (end - start) as usize * size,
-            ..self
-        })
-    }
-
-    /// The engine that serves these bytes.
-    #[inline]
-    pub fn engine(&self) -> &'a Arc<Engine> {
-        self.engine
-    }
-
-    /// The allocation.
-    #[inline]
-    pub fn memory(&self) -> &'a Arc<Memory> {
-        self.memory
-    }
-
-    /// The first byte's address.
-    #[inline]
-    pub fn address(&self) -> usize {
-        self.memory.address + self.offset
-    }
-
-    /// The size in bytes.
-    #[inline]
-    pub fn size(&self) -> usize {
-        self.len
-    }
-
-    /// The addresses covered, as ledgers and marks take them.
-    #[inline]
-    pub(crate) fn range(&self) -> Range<u64> {
-        self.address() as u64..(self.address() + self.len) as u64
-    }
-
-    /// Notes that work just queued on `stream` uses these bytes.
-    #[inline]
-    pub fn mark(&self, stream: &Stream, kind: Use) {
-        self.memory.marks.add(&stream.timeline, self.range(), kind);
-    }
-
-    /// Waits for all the work we know of that conflicts with this use of the bytes.
-    pub fn wait(&self, kind: Use) -> Result<()> {
-        process::check()?;
-        self.memory.ledger.wait(self.range(), kind);
-        self.memory.marks.wait(self.range(), kind)
+impl std::fmt::Debug for Memory {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { place, address, len, .. } = self;
+        write!(f, "Memory({len} bytes at {address:#x}, {place:?})")
     }
 }

@@ -2,7 +2,6 @@
 //!
 //! A stream's work is numbered in epochs. Whoever wants to know that an epoch's work has ended
 //! starts the next epoch, and records an event.
-#![allow(unsafe_code)]
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -10,10 +9,11 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::Mutex;
 
+use super::activity::Watched;
+use super::stream::StreamHandle;
+use super::{EventHandle, EventKind, Gpu, LiveStream, OpenStream, Tenure};
 use crate::base::backoff::Backoff;
 use crate::base::error::{Error, Result};
-use crate::device::EventKind;
-use crate::device::gpu::{EventHandle, Gpu, StreamHandle, Tenure, Watched};
 
 /// The epoch that covers all of a dropped stream's work.
 const LAST_EPOCH: u64 = u64::MAX;
@@ -74,10 +74,11 @@ pub(crate) struct Fence {
 }
 
 impl Timeline {
-    pub(crate) fn new(gpu: &Arc<Gpu>, stream: &Arc<StreamHandle>) -> Arc<Self> {
+    pub(crate) fn new(stream: &OpenStream) -> Arc<Self> {
+        let gpu = stream.gpu();
         let timeline = Arc::new(Self {
             gpu: Arc::clone(gpu),
-            source: Mutex::new(Source::Stream(Arc::clone(stream))),
+            source: Mutex::new(Source::Stream(Arc::clone(stream.handle()))),
             epoch: 1.into(),
             settled: 0.into(),
             marked: 0.into(),
@@ -115,7 +116,8 @@ impl Timeline {
 
     /// Called when the stream is dropped. An owned stream is kept until its work has ended. A
     /// borrowed one is not touched after this returns.
-    pub(crate) fn close(self: &Arc<Self>, stream: &Arc<StreamHandle>) {
+    pub(crate) fn close(self: &Arc<Self>, stream: &OpenStream) {
+        let stream = stream.handle();
         if stream.tenure != Tenure::Owned {
             // With no pending mark, nobody will ask about its work.
             let has_marks = !self.is_settled(self.marked.load(SeqCst));
@@ -126,7 +128,6 @@ impl Timeline {
             };
             let has_event = matches!(source, Source::LastEvent(_));
             *self.source.lock() = source;
-            stream.end_borrow();
             if !has_event {
                 return;
             }
@@ -147,17 +148,16 @@ impl Timeline {
 
     /// Records a new event on `stream`, or gives `None` if its borrow has just ended.
     fn record(&self, stream: &Arc<StreamHandle>) -> Result<Option<Arc<EventHandle>>> {
-        let record = || {
+        let record = |stream: LiveStream<'_>| {
             if stream.is_capturing()? {
                 return Err(Error::Capturing);
             }
             let event = EventHandle::create(&self.gpu, EventKind::default())?;
-            // SAFETY: this runs while the stream is live.
-            unsafe { event.record(stream) }?;
+            event.record(stream)?;
             // If a capture began meanwhile, the record may be a part of it.
             if stream.is_capturing()? { Err(Error::Capturing) } else { Ok(Arc::new(event)) }
         };
-        stream.if_live(|_| record()).transpose()
+        stream.if_live(record).transpose()
     }
 
     /// The end of the work so far, or `None` if only a wait for the whole device will tell.
@@ -167,8 +167,8 @@ impl Timeline {
         let event = match source {
             Source::Stream(stream) => match self.record(&stream)? {
                 Some(event) => Some(event),
-                None if stream.tenure == Tenure::PerCall => return Ok(None),
-                // The borrow has ended, so there is another source by now.
+                None if matches!(*self.source.lock(), Source::Stream(_)) => return Ok(None),
+                // The borrow has just ended, and left another source.
                 None => return self.point(),
             },
             Source::LastEvent(event) => Some(event),

@@ -2,8 +2,7 @@
 
 use std::ffi::c_void;
 
-use super::Runtime;
-use crate::plan::request::Priority;
+use crate::base::{DeviceAddress, HostAddress, Priority, Runtime};
 
 /// Which device a driver drives.
 #[derive(Clone, Debug)]
@@ -29,6 +28,8 @@ pub struct Quirks {
     pub event_queries_end_captures: bool,
     /// The copy kernel is machine code for many cards, so each must try it before it is trusted.
     pub copy_kernel_needs_test: bool,
+    /// A small copy is seen to have ended sooner by polling a word behind it than by the driver.
+    pub words_tell_sooner: bool,
 }
 
 /// How a stream behaves.
@@ -64,6 +65,10 @@ pub struct RawStream(pub usize);
 impl RawStream {
     /// The device's default stream.
     pub const DEFAULT: Self = Self(0);
+    /// The default stream's explicit name.
+    pub const LEGACY: Self = Self(1);
+    /// Names a different stream on each thread.
+    pub const PER_THREAD: Self = Self(2);
 }
 
 /// A runtime's event handle.
@@ -81,26 +86,46 @@ pub struct RawFunction(pub usize);
 /// A function that a stream calls.
 pub type HostFn = unsafe extern "C" fn(*mut c_void);
 
-/// Where a copy's two ends are.
+/// A device's memory, in bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MemoryInfo {
+    /// What is not allocated.
+    pub free: usize,
+    /// All of it.
+    pub total: usize,
+}
+
+/// Which way bytes cross the link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Way {
-    /// From host memory to device memory.
+pub(crate) enum Way {
     ToDevice,
-    /// From device memory to host memory.
     ToHost,
-    /// From device memory to device memory.
-    OnDevice,
+}
+
+impl Way {
+    /// The ends of a copy that goes this way.
+    pub(crate) fn between(self, host: HostAddress, device: DeviceAddress) -> Ends {
+        match self {
+            Self::ToDevice => Ends::ToDevice { to: device, from: host },
+            Self::ToHost => Ends::ToHost { to: host, from: device },
+        }
+    }
+}
+
+/// A copy's destination and source.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub enum Ends {
+    ToDevice { to: DeviceAddress, from: HostAddress },
+    ToHost { to: HostAddress, from: DeviceAddress },
+    OnDevice { to: DeviceAddress, from: DeviceAddress },
 }
 
 /// One copy between two addresses.
 #[derive(Clone, Copy, Debug)]
 pub struct RawCopy {
-    /// Where the ends are.
-    pub way: Way,
-    /// The destination.
-    pub to: usize,
-    /// The source.
-    pub from: usize,
+    /// Where it goes and where it comes from.
+    pub ends: Ends,
     /// How many bytes.
     pub len: usize,
 }

@@ -19,10 +19,10 @@ use parking_lot::{Mutex, RwLock};
 
 use self::queue::Queue;
 use super::types::*;
-use super::{Driver, Runtime, code};
+use super::{Driver, status};
 use crate::base::error::{self, Result};
 use crate::base::region::Region;
-use crate::base::{backoff, racy};
+use crate::base::{DeviceAddress, HostAddress, Readable, Runtime, Writable, backoff};
 
 /// The limits of a GPU driver, for the host device to imitate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,7 +99,11 @@ pub struct Host {
 }
 
 fn stale(call: &'static str) -> error::Error {
-    error::driver(Runtime::Host, call, 400, Some("invalid handle"))
+    error::driver(Runtime::Host, call, status::INVALID_HANDLE, Some("invalid handle"))
+}
+
+fn invalid_range() -> error::Error {
+    error::driver(Runtime::Host, "copy", status::INVALID_VALUE, Some("invalid range"))
 }
 
 impl Host {
@@ -113,6 +117,8 @@ impl Host {
                 name: format!("host memory{mode}"),
                 quirks: Quirks {
                     releases_wait_for_streams: limits.shared_queues.is_some(),
+                    // This has the tests cover the path with no GPU.
+                    words_tell_sooner: true,
                     ..Quirks::default()
                 },
             },
@@ -212,17 +218,20 @@ impl Host {
         if self.is_strict() { self.synchronize() } else { Ok(()) }
     }
 
-    /// Refuses, as a driver does, a range on the wrong side of the link or across two allocations.
-    fn check_range(&self, address: usize, len: usize, on_device: bool) -> Result<()> {
-        match self.locate(address, len)? {
-            Location::Device { end, .. } if on_device && address + len <= end => Ok(()),
-            Location::Pageable | Location::Pinned if !on_device => Ok(()),
-            _ => Err(error::driver(
-                Runtime::Host,
-                "copy",
-                code::INVALID_VALUE,
-                Some("invalid range"),
-            )),
+    /// Where a range of device memory really is. As a driver does, this refuses one that is not
+    /// inside one allocation.
+    fn on_device(&self, address: DeviceAddress, len: usize) -> Result<HostAddress> {
+        match self.locate(address.0, len)? {
+            Location::Device { end, .. } if address.0 + len <= end => Ok(HostAddress(address.0)),
+            _ => Err(invalid_range()),
+        }
+    }
+
+    /// Refuses an address that is on the device.
+    fn on_host(&self, address: HostAddress) -> Result<HostAddress> {
+        match self.locate(address.0, 1)? {
+            Location::Device { .. } => Err(invalid_range()),
+            Location::Pageable | Location::Pinned => Ok(address),
         }
     }
 
@@ -243,36 +252,36 @@ impl Driver for Host {
         Ok(())
     }
 
-    fn memory_info(&self) -> Result<(usize, usize)> {
+    fn memory_info(&self) -> Result<MemoryInfo> {
         let system = rustix::system::sysinfo();
         let total = system.totalram as usize * system.mem_unit as usize;
         let used: usize =
             self.allocations.read().values().map(|allocation| allocation.region.size()).sum();
-        Ok((total.saturating_sub(used), total))
+        Ok(MemoryInfo { free: total.saturating_sub(used), total })
     }
 
-    fn alloc(&self, len: usize) -> Result<usize> {
+    fn alloc(&self, len: usize) -> Result<DeviceAddress> {
         let full =
-            || error::driver(Runtime::Host, "mmap", code::OUT_OF_MEMORY, Some("out of memory"));
+            || error::driver(Runtime::Host, "mmap", status::OUT_OF_MEMORY, Some("out of memory"));
         let region = Region::new(len).map_err(|_| full())?;
-        let address = region.address();
+        let HostAddress(address) = region.address();
         let id = self.new_handle() as u64;
         self.allocations.write().insert(address, Allocation { region, id });
-        Ok(address)
+        Ok(DeviceAddress(address))
     }
 
-    unsafe fn free(&self, address: usize) -> Result<()> {
+    unsafe fn free(&self, DeviceAddress(address): DeviceAddress) -> Result<()> {
         self.drain_if_strict()?;
         let region = self.allocations.write().remove(&address);
         region.map(drop).ok_or_else(|| stale("free"))
     }
 
-    unsafe fn pin(&self, address: usize, len: usize) -> Result<usize> {
+    unsafe fn pin(&self, HostAddress(address): HostAddress, len: usize) -> Result<DeviceAddress> {
         self.pinned.write().insert(address, address + len);
-        Ok(address)
+        Ok(DeviceAddress(address))
     }
 
-    unsafe fn unpin(&self, address: usize) -> Result<()> {
+    unsafe fn unpin(&self, HostAddress(address): HostAddress) -> Result<()> {
         self.drain_if_strict()?;
         self.pinned.write().remove(&address).map(drop).ok_or_else(|| stale("unpin"))
     }
@@ -290,7 +299,7 @@ impl Driver for Host {
         })
     }
 
-    fn allocation_id(&self, address: usize) -> Result<u64> {
+    fn allocation_id(&self, DeviceAddress(address): DeviceAddress) -> Result<u64> {
         let allocations = self.allocations.read();
         let (_, found) =
             allocations.range(..=address).next_back().ok_or_else(|| stale("allocation"))?;
@@ -322,17 +331,20 @@ impl Driver for Host {
     }
 
     unsafe fn copy(&self, stream: RawStream, copy: RawCopy) -> Result<()> {
-        for (address, on_device) in
-            [(copy.to, copy.way != Way::ToHost), (copy.from, copy.way != Way::ToDevice)]
-        {
-            self.check_range(address, copy.len, on_device)?;
-        }
+        let RawCopy { ends, len } = copy;
+        let (to, from) = match ends {
+            Ends::ToDevice { to, from } => (self.on_device(to, len)?, self.on_host(from)?),
+            Ends::ToHost { to, from } => (self.on_host(to)?, self.on_device(from, len)?),
+            Ends::OnDevice { to, from } => (self.on_device(to, len)?, self.on_device(from, len)?),
+        };
         // SAFETY: the caller keeps both ranges mapped until the entry has run.
-        self.enqueue(stream, move || unsafe { racy::copy(copy.to, copy.from, copy.len) })?;
-        let pageable = match copy.way {
-            Way::ToDevice => !self.is_pinned(copy.from),
-            Way::ToHost => !self.is_pinned(copy.to),
-            Way::OnDevice => false,
+        let (to, from) = unsafe { (Writable::new(to, len), Readable::new(from, len)) };
+        self.enqueue(stream, move || to.copy_from(from))?;
+        let pageable = match ends {
+            Ends::ToDevice { from: host, .. } | Ends::ToHost { to: host, .. } => {
+                !self.is_pinned(host.0)
+            }
+            Ends::OnDevice { .. } => false,
         };
         // SAFETY: the handle was just used.
         if pageable { unsafe { self.synchronize_stream(stream) } } else { Ok(()) }
@@ -341,22 +353,33 @@ impl Driver for Host {
     unsafe fn fill(
         &self,
         stream: RawStream,
-        address: usize,
+        DeviceAddress(address): DeviceAddress,
         pattern: [u8; 4],
         len: usize,
     ) -> Result<()> {
-        self.check_range(address, len, true)?;
+        self.on_device(DeviceAddress(address), len)?;
         // SAFETY: the caller keeps the range mapped until the entry has run.
-        self.enqueue(stream, move || unsafe { racy::fill(address, pattern, len) })
+        let bytes = unsafe { Writable::new(HostAddress(address), len) };
+        self.enqueue(stream, move || bytes.fill(pattern))
     }
 
-    unsafe fn wait_word(&self, stream: RawStream, word: usize, value: u64) -> Result<()> {
+    unsafe fn wait_word(
+        &self,
+        stream: RawStream,
+        DeviceAddress(word): DeviceAddress,
+        value: u64,
+    ) -> Result<()> {
         // SAFETY: the word is aligned, stays mapped, and is only ever accessed atomically.
         let word = unsafe { AtomicU64::from_ptr(word as *mut u64) };
         self.enqueue(stream, move || backoff::poll(|| word.load(Acquire) >= value))
     }
 
-    unsafe fn write_word(&self, stream: RawStream, word: usize, value: u64) -> Result<()> {
+    unsafe fn write_word(
+        &self,
+        stream: RawStream,
+        DeviceAddress(word): DeviceAddress,
+        value: u64,
+    ) -> Result<()> {
         // SAFETY: as in `wait_word`.
         let word = unsafe { AtomicU64::from_ptr(word as *mut u64) };
         self.enqueue(stream, move || word.store(value, Release))
@@ -388,7 +411,8 @@ impl Driver for Host {
     }
 
     unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {
-        let (event, record) = (self.event(event)?, Arc::new(OnceLock::new()));
+        let event = self.event(event)?;
+        let record = Arc::new(OnceLock::new());
         let queued = Arc::clone(&record);
         self.enqueue(stream, move || _ = queued.set(Instant::now()))?;
         *event.lock() = Some(record);
@@ -412,7 +436,7 @@ impl Driver for Host {
         let time = |event| {
             let record = self.latest_record(event)?.ok_or_else(|| stale("elapsed"))?;
             let early =
-                || error::driver(Runtime::Host, "elapsed", code::NOT_READY, Some("not ready"));
+                || error::driver(Runtime::Host, "elapsed", status::NOT_READY, Some("not ready"));
             record.get().copied().ok_or_else(early)
         };
         let (start, end) = (time(start)?, time(end)?);

@@ -11,7 +11,7 @@ use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::base::error::{self, Result};
-use crate::base::racy;
+use crate::base::{HostAddress, Readable, Writable};
 use crate::device::Shape;
 use crate::device::table::Table;
 
@@ -53,12 +53,10 @@ pub(super) unsafe extern "C" fn copy_kernel(shape: *const Shape, arguments: *con
         unsafe { (table.late as *const [usize; 2]).as_ref() }.copied().unwrap_or([0, usize::MAX]);
     for row in table.rows.iter().take(shape.grid[0] as usize) {
         let len = end.saturating_sub(row.address as usize).min(row.len as usize);
-        let (device, staged) = (
-            (row.address as usize).wrapping_add(shift),
-            table.block as usize + row.staged_at as usize,
-        );
+        let device = HostAddress((row.address as usize).wrapping_add(shift));
+        let staged = HostAddress(table.block as usize + row.staged_at as usize);
         let (to, from) = if table.to_device != 0 { (device, staged) } else { (staged, device) };
         // SAFETY: whoever launched this keeps both ranges until it has run.
-        unsafe { racy::copy(to, from, len) };
+        unsafe { Writable::new(to, len).copy_from(Readable::new(from, len)) };
     }
 }

@@ -42,7 +42,7 @@ pub(crate) struct Activity {
 
 /// While this lives, no release begins.
 #[derive(Debug)]
-pub(crate) struct Busy<A: Deref<Target = Activity>>(A);
+pub(crate) struct Busy<A: Deref<Target = Activity> = Arc<Activity>>(A);
 
 impl<A: Deref<Target = Activity>> Busy<A> {
     #[inline]

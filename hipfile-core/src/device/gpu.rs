@@ -1,29 +1,19 @@
-//! A driver, and ownership of what it hands out.
-#![allow(unsafe_code)]
-
-mod activity;
-mod handles;
-mod reaper;
-mod staging;
+//! One open device: its driver, and the threads that serve whatever it hands out.
 
 use std::collections::HashMap;
-use std::ffi::c_void;
 use std::mem;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, LazyLock};
 
 use parking_lot::Mutex;
 
-pub(crate) use self::activity::{Activity, Busy, Watched};
-pub(crate) use self::handles::{EventHandle, SideStream, StreamHandle, Tenure};
-pub(crate) use self::reaper::{Condition, Resource, Shape};
-use self::reaper::{Dropped, Reaper};
-pub(crate) use self::staging::Staging;
+use super::activity::{Activity, Busy};
+use super::reaper::{Condition, Dropped, Reaper, Resource, Reusable};
+use super::{Driver, Identity};
 use crate::base::error::Result;
-use crate::base::process;
 use crate::base::thread::{Serial, Task};
-use crate::device::{Driver, Identity, RawStream, Runtime};
+use crate::base::{Runtime, process};
 
 /// Dropped pinned memory may hold this share of the machine's memory while the GPU is busy.
 const UNRELEASED_SHARE: usize = 8;
@@ -34,6 +24,8 @@ pub struct Gpu {
     driver: Arc<dyn Driver>,
     reaper: Arc<Reaper>,
     notifier: Serial,
+    /// Whether streams wait on words, and write them, through host callbacks.
+    uses_callbacks: AtomicBool,
     /// How many waits for the whole device have begun.
     synchronizations_begun: AtomicU64,
     /// The number of the latest one that has ended.
@@ -60,6 +52,7 @@ impl Gpu {
             reaper: reaper_for(driver.identity()),
             driver,
             notifier: Serial::new("notify"),
+            uses_callbacks: AtomicBool::new(false),
             synchronizations_begun: AtomicU64::new(0),
             synchronization_ended: AtomicU64::new(0),
             has_untracked_work: AtomicBool::new(false),
@@ -72,35 +65,8 @@ impl Gpu {
         &*self.driver
     }
 
-    pub(crate) fn shared_driver(&self) -> &Arc<dyn Driver> {
-        &self.driver
-    }
-
-    /// Has `stream` run `work`, which must not call the driver or panic.
-    ///
-    /// # Safety
-    /// The stream is live, and this device's.
-    pub(crate) unsafe fn call_host<F: FnOnce() + Send + 'static>(
-        &self,
-        stream: RawStream,
-        work: F,
-    ) -> Result<()> {
-        unsafe extern "C" fn run<F: FnOnce()>(data: *mut c_void) {
-            // SAFETY: `call_host` boxed this for us, and a stream calls us once.
-            let work = unsafe { Box::from_raw(data.cast::<F>()) };
-            work();
-        }
-        let data = Box::into_raw(Box::new(work));
-        // SAFETY: passed on from the caller. The callback frees the box, or we do if it was refused.
-        unsafe {
-            self.driver
-                .call_host(stream, run::<F>, data.cast())
-                .inspect_err(|_| drop(Box::from_raw(data)))
-        }
-    }
-
     #[inline]
-    pub(crate) fn activity(&self) -> &Arc<Activity> {
+    pub(super) fn activity(&self) -> &Arc<Activity> {
         &self.reaper.activity
     }
 
@@ -108,6 +74,21 @@ impl Gpu {
     #[inline]
     pub fn queueing(&self) -> impl Sized {
         Busy::new(&**self.activity())
+    }
+
+    /// The same for work that stays on a stream until the result is dropped.
+    pub(crate) fn hold_busy(&self) -> Busy {
+        Busy::new(Arc::clone(self.activity()))
+    }
+
+    /// Whether a stream's wait on a word holds the driver's one callback thread.
+    pub(crate) fn uses_callbacks(&self) -> bool {
+        self.uses_callbacks.load(Relaxed)
+    }
+
+    /// From now on, streams use host callbacks in place of stream memory operations.
+    pub(crate) fn switch_to_callbacks(&self) {
+        self.uses_callbacks.store(true, Relaxed);
     }
 
     /// Waits for every stream. This ends any graph capture on the device.
@@ -130,12 +111,12 @@ impl Gpu {
     }
 
     /// Has the reaper release something that no work uses.
-    pub(crate) fn reap(&self, resource: Resource) {
+    pub(super) fn reap(&self, resource: Resource) {
         self.hand_to_reaper(Some(resource), None);
     }
 
     /// Has the reaper poll `has_ended` until it is true, and then release `resource`.
-    pub(crate) fn reap_after(&self, resource: Option<Resource>, has_ended: Condition) {
+    pub(super) fn reap_after(&self, resource: Option<Resource>, has_ended: Condition) {
         self.hand_to_reaper(resource, Some(has_ended));
     }
 
@@ -149,7 +130,7 @@ impl Gpu {
     }
 
     /// Dropped memory of this shape that has not been released yet.
-    pub(crate) fn reuse(&self, shape: Shape) -> Option<Resource> {
+    pub(super) fn reuse(&self, shape: Reusable) -> Option<Resource> {
         self.reaper.reuse(&self.driver, shape)
     }
 

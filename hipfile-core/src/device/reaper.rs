@@ -16,6 +16,7 @@ use std::{fmt, mem};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::activity::{Activity, RELEASE_PATIENCE};
+use crate::base::DeviceAddress;
 use crate::base::backoff::Backoff;
 use crate::base::region::Region;
 use crate::base::{process, thread};
@@ -33,29 +34,42 @@ const MAX_BACKLOG: usize = 256;
 
 /// Something that a driver has handed out.
 pub(crate) enum Resource {
-    DeviceMemory { address: usize, len: usize },
-    PinnedMemory { region: Region, view: usize },
-    Module { raw: RawModule, image: Vec<u8> },
+    DeviceMemory {
+        address: DeviceAddress,
+        len: usize,
+    },
+    PinnedMemory {
+        region: Region,
+        view: DeviceAddress,
+    },
+    /// Ordinary memory that a queued copy may use.
+    Heap(Box<dyn Send + Sync>),
+    Module {
+        raw: RawModule,
+        image: Vec<u8>,
+    },
     Stream(RawStream),
     Event(RawEvent),
 }
 
 /// What a resource must be for an allocation to take it over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Shape {
+pub(crate) enum Reusable {
     DeviceMemory { len: usize },
     PinnedMemory { len: usize },
     Module,
 }
 
 impl Resource {
-    /// `None` for a stream or an event, whose release waits for nothing.
-    fn shape(&self) -> Option<Shape> {
+    /// `None` for a resource whose release waits for nothing.
+    fn shape(&self) -> Option<Reusable> {
         match self {
-            Self::DeviceMemory { len, .. } => Some(Shape::DeviceMemory { len: *len }),
-            Self::PinnedMemory { region, .. } => Some(Shape::PinnedMemory { len: region.size() }),
-            Self::Module { .. } => Some(Shape::Module),
-            Self::Stream(_) | Self::Event(_) => None,
+            Self::DeviceMemory { len, .. } => Some(Reusable::DeviceMemory { len: *len }),
+            Self::PinnedMemory { region, .. } => {
+                Some(Reusable::PinnedMemory { len: region.size() })
+            }
+            Self::Module { .. } => Some(Reusable::Module),
+            Self::Heap(_) | Self::Stream(_) | Self::Event(_) => None,
         }
     }
 }
@@ -82,6 +96,10 @@ impl Dropped {
                     unpin().or_else(|_| unpin()).inspect_err(|_| mem::forget(region))
                 }
                 Resource::Module { raw, image } => driver.unload_module(raw).map(|()| drop(image)),
+                Resource::Heap(owner) => {
+                    drop(owner);
+                    Ok(())
+                }
                 Resource::Stream(raw) => driver.destroy_stream(raw),
                 Resource::Event(raw) => driver.destroy_event(raw),
             }
@@ -117,7 +135,7 @@ struct Unused {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Key {
     driver: usize,
-    shape: Shape,
+    shape: Reusable,
     serial: u64,
 }
 
@@ -141,7 +159,7 @@ impl State {
         self.next_serial
     }
 
-    fn add_unused(&mut self, shape: Shape, dropped: Dropped) {
+    fn add_unused(&mut self, shape: Reusable, dropped: Dropped) {
         let key = Key { driver: address_of(&dropped.driver), shape, serial: self.serial() };
         self.host_bytes += dropped.host_bytes();
         self.unused.insert(key, Unused { dropped, since: Instant::now() });
@@ -207,7 +225,7 @@ impl Reaper {
     }
 
     /// Takes over an unused resource of `driver` that has this shape.
-    pub(super) fn reuse(&self, driver: &Arc<dyn Driver>, shape: Shape) -> Option<Resource> {
+    pub(super) fn reuse(&self, driver: &Arc<dyn Driver>, shape: Reusable) -> Option<Resource> {
         let key = |serial| Key { driver: address_of(driver), shape, serial };
         let mut state = self.state.lock();
         let (found, _) = state.unused.range(key(0)..=key(u64::MAX)).next()?;

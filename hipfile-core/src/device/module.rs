@@ -1,19 +1,15 @@
 //! Modules and launches. A module is unloaded only after its launches have ended.
 #![allow(unsafe_code)]
 
-mod image;
-
 use std::ffi::CString;
 use std::mem;
 use std::sync::Arc;
 
+use super::marks::Marks;
+use super::reaper::Resource;
+use super::{Gpu, LiveStream, RawFunction, RawModule, Shape, Timeline, image, status};
 use crate::base::error::{self, Error, Result};
-use crate::base::process;
-use crate::device::gpu::{Gpu, Resource};
-use crate::device::marks::Marks;
-use crate::device::memory::{Use, View};
-use crate::device::{RawFunction, RawModule, Shape};
-use crate::order::stream::Stream;
+use crate::base::{Use, process};
 
 /// The most bytes of arguments that every runtime takes.
 pub const MAX_ARGUMENT_BYTES: usize = 4096;
@@ -41,12 +37,12 @@ impl Module {
         image::check(image).map_err(|reason| error::invalid("module image", reason))?;
         let image = [image, &[0]].concat();
         // SAFETY: the image is whole and ends with a zero, and the caller trusts it.
-        let raw = unsafe { gpu.driver().load_module(&image) }.map_err(|cause| match cause {
-            // The codes for an image that is malformed, or not for this device.
-            Error::Driver { code: 200 | 209 | 218 | 222 | 300, .. } => {
+        let raw = unsafe { gpu.driver().load_module(&image) }.map_err(|cause| {
+            if status::is_bad_image(&cause) {
                 error::invalid("module image", cause.to_string())
+            } else {
+                cause
             }
-            other => other,
         })?;
         Ok(Arc::new(Self { gpu: Arc::clone(gpu), raw, marks: Marks::default(), image }))
     }
@@ -76,49 +72,46 @@ impl Drop for Module {
 #[derive(Clone, Debug)]
 pub struct Function {
     module: Arc<Module>,
-    pub(crate) raw: RawFunction,
+    raw: RawFunction,
 }
 
 impl Function {
-    /// Queues the kernel. `buffers` stay allocated until it has ended.
+    pub(crate) fn gpu(&self) -> &Arc<Gpu> {
+        &self.module.gpu
+    }
+
+    /// Queues the kernel on `stream`, whose timeline is `timeline`.
     ///
     /// # Safety
-    /// The arguments are what the kernel expects, and it touches no memory that it should not.
+    /// The stream is the module's device's. The arguments are what the kernel expects, and the
+    /// memory that it touches stays allocated until it has ended.
     #[inline]
-    pub unsafe fn launch(
+    pub(crate) unsafe fn launch(
         &self,
-        stream: &Stream,
+        stream: LiveStream<'_>,
+        timeline: &Arc<Timeline>,
         shape: Shape,
         arguments: &[u8],
-        buffers: &[View<'_>],
     ) -> Result<()> {
-        stream.check_device(&self.module.gpu, "kernel and stream")?;
-        buffers
-            .iter()
-            .try_for_each(|view| stream.check_device(view.engine().gpu(), "stream and buffer"))?;
-        let threads: u128 = shape.block.iter().map(|side| u128::from(*side)).product();
-        if shape.grid.contains(&0) || !(1..=MAX_BLOCK).contains(&threads) {
-            let reason = format!(
-                "a grid of {:?} blocks of {:?}: no side may be 0, nor a block over {MAX_BLOCK} threads",
-                shape.grid, shape.block
-            );
-            return Err(error::invalid("launch", reason));
-        }
-        if arguments.len() > MAX_ARGUMENT_BYTES {
-            return Err(error::invalid(
-                "launch",
-                format!(
-                    "{} bytes of arguments are over the limit of {MAX_ARGUMENT_BYTES}",
-                    arguments.len()
-                ),
-            ));
-        }
-        let _queueing = stream.gpu().queueing();
-        // SAFETY: the handles are live, the marks keep the rest, and the caller vouches for the
-        // kernel.
-        unsafe { stream.gpu().driver().launch(stream.raw(), self.raw, shape, arguments) }?;
-        self.module.marks.add(&stream.timeline, 0..1, Use::Shared);
-        buffers.iter().for_each(|view| view.mark(stream, Use::Exclusive));
+        check_launch(shape, arguments).map_err(|reason| error::invalid("launch", reason))?;
+        // SAFETY: the mark keeps the module, and the caller vouches for the kernel's memory.
+        unsafe { self.module.gpu.driver().launch(stream.raw(), self.raw, shape, arguments) }?;
+        self.module.marks.add(timeline, 0..1, Use::Shared);
         Ok(())
+    }
+}
+
+#[inline]
+fn check_launch(shape: Shape, arguments: &[u8]) -> Result<(), String> {
+    let Shape { grid, block, .. } = shape;
+    let threads: u128 = block.iter().map(|side| u128::from(*side)).product();
+    if grid.contains(&0) || !(1..=MAX_BLOCK).contains(&threads) {
+        return Err(format!(
+            "a grid of {grid:?} blocks of {block:?}: no side may be 0, nor a block over {MAX_BLOCK} threads"
+        ));
+    }
+    match arguments.len() {
+        0..=MAX_ARGUMENT_BYTES => Ok(()),
+        len => Err(format!("{len} bytes of arguments are over the limit of {MAX_ARGUMENT_BYTES}")),
     }
 }
