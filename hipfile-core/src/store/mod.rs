@@ -1,3 +1,140 @@
-//! Where bytes rest.
+//! Where bytes rest: the far end of a transfer, across from its buffer.
+//!
+//! A [`Store`] lives as long as its user keeps it. Each request that names it opens a [`Session`],
+//! which moves bytes between the store and host memory. A store knows nothing of devices.
 
 pub mod file;
+mod pageable;
+
+use std::fmt;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use self::file::FileSession;
+pub(crate) use self::pageable::Pageable;
+use crate::base::error::{Error, Result};
+use crate::base::{Direction, HostBytes};
+
+/// Whether transfers use the kernel's page cache.
+///
+/// The bytes are the same either way. Unaligned edges always use the cache, and so does everything
+/// on a file system that refuses `O_DIRECT`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum CachePolicy {
+    /// Cached data is read from the cache. Large cold reads and large writes go around it.
+    #[default]
+    Auto,
+    /// Everything goes through the cache, and stays there.
+    Use,
+    /// Everything that can go around the cache does.
+    Bypass,
+}
+
+/// Equal for two stores that have the same bytes, such as two opens of one file.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct StoreId {
+    /// The file system's device number.
+    pub device: u64,
+    /// The file's number there.
+    pub inode: u64,
+}
+
+/// A place that keeps bytes at offsets.
+pub trait Store: fmt::Debug + Send + Sync {
+    /// Its name in errors. Ordinary memory has none. Copies to and from that are not counted, and
+    /// are made even behind a failed read.
+    fn name(&self) -> Option<&Arc<Path>>;
+
+    /// Tells it from other stores.
+    fn id(&self) -> StoreId;
+
+    /// Refuses a transfer of `reach` bytes at `offset` that cannot be made whatever the store holds.
+    fn check(&self, direction: Direction, offset: u64, reach: u128) -> Result<()>;
+
+    /// The length as it is now, whatever is pending.
+    fn current_len(&self) -> Result<u64>;
+
+    /// It is fastest if offsets and host addresses agree modulo this power of two.
+    fn alignment(&self) -> usize;
+
+    /// Begins one request's use of the store.
+    fn open_session(self: Arc<Self>, demand: Demand) -> Box<dyn Session>;
+}
+
+/// What one request asks of one store as a whole.
+#[derive(Clone, Debug)]
+pub struct Demand {
+    /// Whether to use the page cache.
+    pub policy: CachePolicy,
+    /// How many threads share the request.
+    pub threads: usize,
+    /// Covers every range. It is empty if the ranges are not known yet.
+    pub hull: Range<u64>,
+    /// The sum of the ranges' lengths.
+    pub bytes: u64,
+}
+
+impl Demand {
+    pub(crate) fn new(policy: CachePolicy) -> Self {
+        Self { policy, threads: 1, hull: 0..0, bytes: 0 }
+    }
+
+    /// Adds `bytes` bytes that lie inside `range`.
+    #[inline]
+    pub(crate) fn include(&mut self, range: Range<u64>, bytes: usize) {
+        self.hull = match self.bytes {
+            0 => range,
+            _ => self.hull.start.min(range.start)..self.hull.end.max(range.end),
+        };
+        self.bytes += bytes as u64;
+    }
+}
+
+/// Bytes that are contiguous both in a store and in host memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Run<'a> {
+    /// Where they start in the store.
+    pub offset: u64,
+    /// The host's end, which also says which way they move.
+    pub bytes: HostBytes<'a>,
+}
+
+impl Run<'_> {
+    fn range(&self) -> Range<u64> {
+        self.offset..self.offset + self.bytes.size() as u64
+    }
+}
+
+/// A run that failed.
+#[derive(Debug)]
+pub struct Stopped {
+    /// How many of its first bytes were moved.
+    pub done: usize,
+    /// Why the rest were not.
+    pub cause: Error,
+}
+
+/// One request's use of one store. Several workers call it at once.
+pub trait Session: fmt::Debug + Send + Sync {
+    /// Moves a run, and returns the count of bytes. Only a read that meets the end of the store
+    /// gives a lower one, and it may then have changed the bytes past that count.
+    fn transfer(&self, run: Run<'_>) -> Result<usize, Stopped>;
+
+    /// Moves several runs, and gives `ended` the index and the result of each.
+    fn transfer_each(
+        &self,
+        runs: &[Run<'_>],
+        ended: &mut dyn FnMut(usize, Result<usize, Stopped>),
+    ) {
+        for (index, run) in runs.iter().enumerate() {
+            ended(index, self.transfer(*run));
+        }
+    }
+
+    /// The session as a file's, for the ways to move bytes that need a descriptor.
+    fn as_file(&self) -> Option<&FileSession> {
+        None
+    }
+}

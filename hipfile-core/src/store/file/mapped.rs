@@ -11,7 +11,9 @@ use std::ops::Range;
 use rustix::mm::{self, Advice, ProtFlags};
 
 use super::File;
+use crate::base::Readable;
 use crate::base::mapping::Mapping;
+use crate::store::Store;
 
 /// File systems on which allocated blocks and mapped writes are as dependable as `pwrite`.
 const EXT4_AND_XFS: [u64; 2] = [0xef53, 0x5846_5342];
@@ -48,21 +50,21 @@ impl Extension {
     }
 
     /// Copies as many of the bytes as it can, from the start. The file has been extended over them.
-    ///
-    /// # Safety
-    /// `len` bytes at `address` are mapped.
-    pub(super) unsafe fn fill(&self, offset: u64, address: usize, len: usize) -> usize {
+    pub(super) fn fill(&self, offset: u64, bytes: Readable<'_>) -> usize {
+        let len = bytes.size();
         let Some(to) = self.0.address_of(offset..offset + len as u64) else { return 0 };
         let page = rustix::param::page_size();
-        let (pages, size) = ((to / page * page) as *mut c_void, len + to % page);
+        let pages = (to / page * page) as *mut c_void;
+        let size = len + to % page;
+        let thread = rustix::thread::gettid().as_raw_pid();
         let vector = |base: usize| libc::iovec { iov_base: base as *mut c_void, iov_len: len };
         // SAFETY: both ranges are mapped, and only the kernel accesses them. Unmapping pages of a
         // shared file keeps their content.
         unsafe {
             // One call faults them all in. It is only missing before Linux 5.14.
             let _ = mm::madvise(pages, size, Advice::LinuxPopulateWrite);
-            let thread = rustix::thread::gettid().as_raw_pid();
-            let copied = libc::process_vm_readv(thread, &vector(to), 1, &vector(address), 1, 0);
+            let copied =
+                libc::process_vm_readv(thread, &vector(to), 1, &vector(bytes.address().0), 1, 0);
             // Done here, on every worker, it does not fall to one thread at the end.
             let _ = mm::madvise(pages, size, Advice::LinuxDontNeed);
             usize::try_from(copied).unwrap_or(0)

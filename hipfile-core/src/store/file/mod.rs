@@ -1,110 +1,288 @@
-//! Files: their two descriptors, and the choice between the page cache and the disk itself.
-#![allow(unsafe_code)]
+//! An open file: a buffered and an `O_DIRECT` descriptor for one inode. The flags of the caller's
+//! descriptor are never changed.
 
-mod access;
-mod file;
+mod attachments;
+pub mod interceptor;
 mod mapped;
+pub mod mounts;
 mod residency;
+mod scattered;
+mod session;
 mod spare;
 mod uring;
 
-use std::os::fd::{AsRawFd, BorrowedFd};
-use std::{fmt, io};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
-pub(crate) use self::access::{Access, Stopped};
-pub use self::file::File;
-pub(crate) use self::spare::Spare;
-pub(crate) use self::uring::read_scattered;
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, SeekFrom, StatxFlags};
+use rustix::io::{Errno, retry_on_intr};
 
-/// Whether transfers use the kernel's page cache.
-///
-/// The bytes are the same either way. Unaligned edges always use the cache, and so does everything
-/// on a file system that refuses `O_DIRECT`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum CachePolicy {
-    /// Cached data is read from the cache. Large cold reads and large writes go around it.
-    #[default]
-    Auto,
-    /// Everything goes through the cache, and stays there.
-    Use,
-    /// Everything that can go around the cache does.
-    Bypass,
-}
+use self::attachments::Attachments;
+use self::interceptor::Interceptor;
+pub(crate) use self::scattered::read_cold_runs;
+pub use self::session::FileSession;
+use self::spare::Spares;
+use super::{Demand, Session, Store, StoreId};
+use crate::base::Direction;
+use crate::base::error::{self, Error, Result};
 
-/// One of many small reads.
+/// Network file systems report a transfer size of megabytes as their block. No real block is
+/// larger than this.
+const LARGEST_BLOCK: usize = 64 << 10;
+
+/// The alignment that `O_DIRECT` asks for.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Scattered<'a> {
-    fd: BorrowedFd<'a>,
-    offset: u64,
-    address: usize,
-    len: usize,
-    /// Whether all of it has been read.
-    pub(crate) done: bool,
+pub(crate) struct Alignment {
+    /// Of a read's offset and length.
+    pub(crate) read: usize,
+    /// Of a write's. It is whole pages and blocks, so that a buffered edge never shares one with a
+    /// direct middle.
+    pub(crate) write: usize,
+    /// Of the memory's address.
+    pub(crate) memory: usize,
 }
 
-/// The system calls that move a file's bytes. Tests put failing ones in their place.
-///
-/// # Safety of the methods
-/// `len` bytes at `address` are mapped, and no Rust reference forbids the access.
-#[allow(clippy::missing_safety_doc)]
-pub trait Disk: fmt::Debug + Send + Sync {
-    /// Whether bytes may also take the short cuts that go around these two calls: io_uring, and
-    /// mapped writes.
-    fn allows_short_cuts(&self) -> bool {
-        false
-    }
-    /// One `pread`.
-    unsafe fn read(
-        &self,
-        fd: BorrowedFd<'_>,
-        address: usize,
-        len: usize,
-        offset: u64,
-    ) -> io::Result<usize>;
-    /// One `pwrite`.
-    unsafe fn write(
-        &self,
-        fd: BorrowedFd<'_>,
-        address: usize,
-        len: usize,
-        offset: u64,
-    ) -> io::Result<usize>;
-}
-
-/// The real system calls. They take addresses, because users may race on pinned buffers, and a
-/// slice would promise that they do not.
+/// A regular file or a block device.
 #[derive(Debug)]
-pub struct Kernel;
-
-fn count(returned: isize) -> io::Result<usize> {
-    usize::try_from(returned).map_err(|_| io::Error::last_os_error())
+pub struct File {
+    path: Arc<Path>,
+    flags: OFlags,
+    pub(crate) is_block_device: bool,
+    pub(crate) id: StoreId,
+    /// What backends keep with the file.
+    pub(crate) attachments: Attachments,
+    buffered: OwnedFd,
+    direct: OnceLock<OwnedFd>,
+    direct_refused: AtomicBool,
+    spares: Spares,
+    pub(crate) alignment: Alignment,
+    interceptor: Option<Arc<dyn Interceptor>>,
+    /// Whether `mincore` tells us the truth about this file, once that has been tried.
+    shows_residency: OnceLock<bool>,
 }
 
-impl Disk for Kernel {
-    fn allows_short_cuts(&self) -> bool {
-        true
+fn proc_path(fd: BorrowedFd<'_>) -> PathBuf {
+    format!("/proc/self/fd/{}", fd.as_raw_fd()).into()
+}
+
+/// Opens the same inode again, even if it has been renamed or unlinked.
+fn reopen(fd: BorrowedFd<'_>, flags: OFlags) -> Result<OwnedFd, Errno> {
+    let kept =
+        flags & (OFlags::RWMODE | OFlags::SYNC | OFlags::DSYNC | OFlags::NOATIME | OFlags::DIRECT);
+    retry_on_intr(|| fs::open(proc_path(fd), kept | OFlags::CLOEXEC, Mode::empty()))
+}
+
+/// `None` if the file takes no direct I/O.
+fn direct_alignment(fd: BorrowedFd<'_>, block: usize) -> Option<Alignment> {
+    let page = rustix::param::page_size();
+    let (offset, memory) = match fs::statx(fd, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN) {
+        Ok(found) if found.stx_mask & StatxFlags::DIOALIGN.bits() != 0 => {
+            (found.stx_dio_offset_align as usize, found.stx_dio_mem_align as usize)
+        }
+        _ => (page, page),
+    };
+    let block = block.clamp(page, LARGEST_BLOCK.max(page)).next_power_of_two();
+    (offset.is_power_of_two() && memory.is_power_of_two()).then_some(Alignment {
+        read: offset,
+        write: offset.max(block),
+        memory,
+    })
+}
+
+impl File {
+    /// Opens `path` with the access mode and creation flags in `flags`.
+    pub fn open(path: &Path, flags: OFlags) -> Result<Self> {
+        let opened = || {
+            // Without O_NONBLOCK, opening a named pipe would wait for its other end.
+            let first = flags | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
+            let open = |flags| retry_on_intr(|| fs::open(path, flags, Mode::from(0o666)));
+            let fd = match open(first) {
+                // Someone holds a lease on the file, and a blocking open waits for it.
+                Err(Errno::WOULDBLOCK) => open(first - OFlags::NONBLOCK),
+                other => other,
+            };
+            let fd = fd.map_err(|errno| match errno {
+                Errno::ISDIR => Error::NotAFile { kind: "a directory" },
+                _ => error::os("open", errno),
+            })?;
+            fs::fcntl_setfl(&fd, flags).map_err(|errno| error::os("fcntl", errno))?;
+            Self::new(fd, path.into())
+        };
+        opened().map_err(|cause| error::file("open", path, cause))
     }
 
-    unsafe fn read(
-        &self,
-        fd: BorrowedFd<'_>,
-        address: usize,
-        len: usize,
-        offset: u64,
-    ) -> io::Result<usize> {
-        // SAFETY: the caller vouches for the memory.
-        count(unsafe { libc::pread(fd.as_raw_fd(), address as _, len, offset as i64) })
+    /// Takes over a descriptor.
+    pub fn from_fd(fd: OwnedFd) -> Result<Self> {
+        let link = proc_path(fd.as_fd());
+        let path: Arc<Path> = std::fs::read_link(&link).unwrap_or(link).into();
+        Self::new(fd, Arc::clone(&path)).map_err(|cause| error::file("register", path, cause))
     }
 
-    unsafe fn write(
-        &self,
-        fd: BorrowedFd<'_>,
-        address: usize,
-        len: usize,
-        offset: u64,
-    ) -> io::Result<usize> {
-        // SAFETY: the caller vouches for the memory.
-        count(unsafe { libc::pwrite(fd.as_raw_fd(), address as _, len, offset as i64) })
+    fn new(fd: OwnedFd, path: Arc<Path>) -> Result<Self> {
+        let status = fs::fstat(&fd).map_err(|errno| error::os("fstat", errno))?;
+        let flags = fs::fcntl_getfl(&fd).map_err(|errno| error::os("fcntl", errno))?;
+        let refuse = |kind| Err(Error::NotAFile { kind });
+        let is_block_device = match FileType::from_raw_mode(status.st_mode) {
+            _ if flags.contains(OFlags::PATH) => return refuse("an O_PATH descriptor"),
+            FileType::RegularFile => false,
+            FileType::BlockDevice => true,
+            FileType::Directory => return refuse("a directory"),
+            FileType::Fifo => return refuse("a pipe"),
+            FileType::Socket => return refuse("a socket"),
+            FileType::CharacterDevice => return refuse("a character device"),
+            _ => return refuse("a special file"),
+        };
+        let alignment = direct_alignment(fd.as_fd(), status.st_blksize as usize);
+        let (buffered, direct) = if flags.contains(OFlags::DIRECT) {
+            let twin = reopen(fd.as_fd(), flags - OFlags::DIRECT);
+            (twin.map_err(|errno| error::os("reopening without O_DIRECT", errno))?, fd.into())
+        } else {
+            (fd, OnceLock::new())
+        };
+        let page = rustix::param::page_size();
+        Ok(Self {
+            path,
+            flags,
+            is_block_device,
+            id: StoreId { device: status.st_dev, inode: status.st_ino },
+            attachments: Attachments::default(),
+            buffered,
+            direct,
+            direct_refused: alignment.is_none().into(),
+            alignment: alignment.unwrap_or(Alignment { read: page, write: page, memory: page }),
+            spares: Spares::default(),
+            interceptor: None,
+            shows_residency: OnceLock::new(),
+        })
+    }
+
+    /// Shows this file's reads and writes to `interceptor` before they are made.
+    pub fn with_interceptor(self, interceptor: Arc<dyn Interceptor>) -> Self {
+        Self { interceptor: Some(interceptor), ..self }
+    }
+
+    /// The file's name, for messages.
+    pub fn path(&self) -> &Arc<Path> {
+        &self.path
+    }
+
+    /// Whether the caller opened it with `O_DIRECT`.
+    pub fn opened_direct(&self) -> bool {
+        self.flags.contains(OFlags::DIRECT)
+    }
+
+    fn is_synchronous(&self) -> bool {
+        self.flags.intersects(OFlags::SYNC | OFlags::DSYNC)
+    }
+
+    pub(crate) fn is_readable(&self) -> bool {
+        self.flags & OFlags::RWMODE != OFlags::WRONLY
+    }
+
+    /// Makes a nameless file in the same folder, if that is allowed and on the same file system.
+    pub(crate) fn sibling(&self) -> Option<Self> {
+        let path = std::fs::read_link(proc_path(self.buffered())).ok()?;
+        let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
+        let fd = fs::open(path.parent()?, flags, Mode::from(0o600)).ok()?;
+        Self::from_fd(fd).ok().filter(|sibling| sibling.id.device == self.id.device)
+    }
+
+    /// The descriptor that the file was opened or registered with.
+    pub fn original(&self) -> BorrowedFd<'_> {
+        self.direct.get().filter(|_| self.opened_direct()).unwrap_or(&self.buffered).as_fd()
+    }
+
+    /// The file system that it is on, if `/proc` says.
+    pub fn mount(&self) -> Option<mounts::Mount> {
+        mounts::describe(self.id.device)
+    }
+
+    pub(crate) fn buffered(&self) -> BorrowedFd<'_> {
+        self.buffered.as_fd()
+    }
+
+    /// The `O_DIRECT` descriptor, opened at first use, if the file system has such a thing.
+    pub(crate) fn direct(&self) -> Option<BorrowedFd<'_>> {
+        if self.direct_refused.load(Relaxed) {
+            return None;
+        }
+        if self.direct.get().is_none() {
+            match reopen(self.buffered(), self.flags | OFlags::DIRECT) {
+                Ok(fd) => _ = self.direct.set(fd),
+                // A shortage may pass.
+                Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => {}
+                Err(_) => self.refuse_direct(),
+            }
+        }
+        self.direct.get().map(AsFd::as_fd)
+    }
+
+    fn reopen_buffered(&self) -> Result<OwnedFd, Errno> {
+        reopen(self.buffered(), self.flags - OFlags::DIRECT)
+    }
+
+    fn refuse_direct(&self) {
+        self.direct_refused.store(true, Relaxed);
+    }
+
+    /// Cuts or extends the file.
+    pub fn set_len(&self, len: u64) -> Result<()> {
+        match self.check(Direction::Write, len, 0) {
+            Ok(()) | Err(Error::Append) => {}
+            Err(refusal) => return Err(refusal),
+        }
+        retry_on_intr(|| fs::ftruncate(&self.buffered, len))
+            .map_err(|errno| error::os("ftruncate", errno))
+    }
+
+    /// Makes the data durable.
+    pub fn sync_data(&self) -> Result<()> {
+        retry_on_intr(|| fs::fdatasync(&self.buffered))
+            .map_err(|errno| error::os("fdatasync", errno))
+    }
+}
+
+impl Store for File {
+    fn name(&self) -> Option<&Arc<Path>> {
+        Some(&self.path)
+    }
+
+    fn id(&self) -> StoreId {
+        self.id
+    }
+
+    #[inline]
+    fn check(&self, direction: Direction, offset: u64, reach: u128) -> Result<()> {
+        let mode = self.flags & OFlags::RWMODE;
+        match direction {
+            Direction::Read if mode == OFlags::WRONLY => Err(Error::WriteOnly),
+            Direction::Write if mode == OFlags::RDONLY => Err(Error::ReadOnly),
+            Direction::Write if self.flags.contains(OFlags::APPEND) => Err(Error::Append),
+            _ if u128::from(offset) + reach > i64::MAX as u128 => Err(Error::OffsetOverflow),
+            _ => Ok(()),
+        }
+    }
+
+    fn current_len(&self) -> Result<u64> {
+        if self.is_block_device {
+            // Seeking needs a descriptor whose position the caller does not share.
+            let own = self.reopen_buffered();
+            return own
+                .and_then(|fd| fs::seek(fd, SeekFrom::End(0)))
+                .map_err(|errno| error::os("lseek", errno));
+        }
+        let status = fs::fstat(&self.buffered).map_err(|errno| error::os("fstat", errno))?;
+        Ok(status.st_size as u64)
+    }
+
+    fn alignment(&self) -> usize {
+        self.alignment.write
+    }
+
+    fn open_session(self: Arc<Self>, demand: Demand) -> Box<dyn Session> {
+        Box::new(FileSession::new(self, demand))
     }
 }

@@ -16,6 +16,7 @@ use rustix::mm::ProtFlags;
 
 use super::File;
 use crate::base::mapping::Mapping;
+use crate::store::Store;
 
 /// The most pages from the middle of a range that speak for all of it.
 const SAMPLE: usize = 16;

@@ -16,8 +16,17 @@ const MAX_SPARES: usize = 64;
 
 static OPEN: AtomicUsize = AtomicUsize::new(0);
 
+/// A descriptor that counts against the process's limit while it is open.
 #[derive(Debug)]
-struct Counted(Option<OwnedFd>);
+struct Counted(OwnedFd);
+
+impl Counted {
+    fn open(file: &File) -> Option<Self> {
+        OPEN.fetch_update(Relaxed, Relaxed, |open| (open < MAX_SPARES).then_some(open + 1)).ok()?;
+        let fd = file.reopen_buffered().inspect_err(|_| _ = OPEN.fetch_sub(1, Relaxed));
+        fd.ok().map(Self)
+    }
+}
 
 impl Drop for Counted {
     fn drop(&mut self) {
@@ -32,25 +41,20 @@ pub(super) struct Spares(Mutex<Vec<Counted>>);
 
 /// One thread's use of a spare.
 #[derive(Debug)]
-pub(crate) struct Spare<'a> {
+pub(super) struct Spare<'a> {
     file: &'a File,
     held: Option<Counted>,
 }
 
 impl<'a> Spare<'a> {
-    pub(crate) fn take(file: &'a File) -> Self {
+    pub(super) fn take(file: &'a File) -> Self {
         let idle = file.spares.0.lock().pop();
-        let open = || {
-            let (allowed, mut counted) = (OPEN.fetch_add(1, Relaxed) < MAX_SPARES, Counted(None));
-            counted.0 = Some(allowed.then(|| file.reopen(false).ok())??);
-            Some(counted)
-        };
-        Self { file, held: idle.or_else(open) }
+        Self { file, held: idle.or_else(|| Counted::open(file)) }
     }
 
-    /// The descriptor, if there is one and it is `file`'s.
-    pub(super) fn of(&self, file: &File) -> Option<BorrowedFd<'_>> {
-        self.held.as_ref().filter(|_| std::ptr::eq(self.file, file))?.0.as_ref().map(AsFd::as_fd)
+    /// The spare, or the file's own buffered descriptor if there was none to be had.
+    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
+        self.held.as_ref().map_or(self.file.buffered(), |spare| spare.0.as_fd())
     }
 }
 
