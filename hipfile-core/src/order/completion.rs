@@ -7,16 +7,17 @@ use std::time::{Duration, Instant};
 use std::{fmt, mem};
 
 use parking_lot::{Condvar, Mutex};
+use smallvec::SmallVec;
 
 use crate::base::error::{Error, Result};
-use crate::base::thread::Task;
-use crate::device::gpu::Gpu;
+use crate::base::thread::{Task, contain};
+use crate::device::Gpu;
 
 /// How each entry of a request ended.
 #[derive(Clone, Debug, Default)]
 pub struct Outcome {
     /// The bytes that arrived, from the start of each entry.
-    pub counts: Vec<usize>,
+    pub counts: SmallVec<[usize; 1]>,
     /// The entries that failed, by index.
     pub errors: BTreeMap<usize, Error>,
 }
@@ -82,7 +83,7 @@ impl Completion {
         outcome
     }
 
-    /// Runs `next` once there is an outcome. It runs on a worker, so it must not block.
+    /// Runs `next` once there is an outcome. It may run on a worker, so it must not block.
     pub fn then(&self, next: impl FnOnce() + Send + 'static) {
         let mut waiters = self.waiters.lock();
         if self.outcome().is_none() {
@@ -99,7 +100,7 @@ impl Completion {
         if let Some(waker) = waker {
             gpu.notify(Box::new(move || waker.wake()));
         }
-        continuations.into_iter().for_each(|next| next());
+        continuations.into_iter().for_each(|next| _ = contain(next));
     }
 }
 

@@ -5,24 +5,42 @@
 //! order of enqueueing decides: a write takes its [`Upstream`] when it is queued.
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 
+use super::Unreported;
 use crate::base::error::Error;
+
+#[derive(Clone, Debug)]
+struct FailedRead {
+    serial: u64,
+    error: Error,
+}
 
 /// The time from one report to the next.
 #[derive(Debug, Default)]
-struct Taint {
+struct Period {
     /// The read with the lowest serial that failed in it.
-    failure: Mutex<Option<(u64, Error)>>,
-    next: OnceLock<Arc<Taint>>,
+    failure: Mutex<Option<FailedRead>>,
+    next: OnceLock<Arc<Period>>,
+}
+
+impl Period {
+    /// The error of a read with a serial up to `last_read` that failed in this period or since.
+    fn failure_since(&self, last_read: u64) -> Option<Error> {
+        std::iter::successors(Some(self), |period| period.next.get().map(|next| &**next))
+            .find_map(|period| {
+                period.failure.lock().clone().filter(|read| read.serial <= last_read)
+            })
+            .map(|read| read.error)
+    }
 }
 
 /// One stream's reads.
 #[derive(Debug, Default)]
 struct Reads {
-    taint: Mutex<Arc<Taint>>,
+    period: Mutex<Arc<Period>>,
     unfinished: Mutex<BTreeSet<u64>>,
 }
 
@@ -33,19 +51,13 @@ pub(crate) struct Watch {
     up_to: u64,
 }
 
-fn failure(taint: &Taint, up_to: u64) -> Option<Error> {
-    std::iter::successors(Some(taint), |taint| taint.next.get().map(|next| &**next))
-        .find_map(|taint| taint.failure.lock().clone().filter(|(serial, _)| *serial <= up_to))
-        .map(|(_, error)| error)
-}
-
 impl Watch {
     fn has_ended(&self) -> bool {
         self.reads.unfinished.lock().first().is_none_or(|first| *first > self.up_to)
     }
 
     fn failure(&self) -> Option<Error> {
-        failure(&self.reads.taint.lock(), self.up_to)
+        self.reads.period.lock().failure_since(self.up_to)
     }
 
     fn matters(&self) -> bool {
@@ -53,14 +65,21 @@ impl Watch {
     }
 }
 
+/// One stream's reads up to a serial, whose failures count from a period on.
+#[derive(Debug)]
+struct ReadsAhead {
+    since: Arc<Period>,
+    up_to: u64,
+}
+
 /// The reads that one write is queued behind.
 #[derive(Debug, Default)]
-pub(crate) struct Upstream(Vec<(Arc<Taint>, u64)>);
+pub(crate) struct Upstream(Vec<ReadsAhead>);
 
 impl Upstream {
     /// Ask at the write's turn, when all of those reads have ended.
     pub(crate) fn failure(&self) -> Option<Error> {
-        self.0.iter().find_map(|(taint, up_to)| failure(taint, *up_to))
+        self.0.iter().find_map(|reads| reads.since.failure_since(reads.up_to))
     }
 }
 
@@ -72,35 +91,54 @@ struct State {
     unreported: Option<Error>,
 }
 
-#[derive(Debug, Default)]
+/// One stream's failures.
+#[derive(Debug)]
 pub(crate) struct Faults {
     reads: Arc<Reads>,
     state: Mutex<State>,
+    /// The device's list, which keeps a failure after its stream has been dropped.
+    device: Weak<Unreported>,
 }
 
 impl Faults {
+    pub(super) fn new(device: &Arc<Unreported>) -> Arc<Self> {
+        let device = Arc::downgrade(device);
+        Arc::new(Self { reads: Arc::default(), state: Mutex::default(), device })
+    }
+
     pub(crate) fn read_queued(&self, serial: u64) {
         self.reads.unfinished.lock().insert(serial);
         self.state.lock().last_queued_read = serial;
     }
 
     /// Notes the end of a read, before the stream may pass it.
-    pub(crate) fn read_ended(&self, serial: u64, error: Option<&Error>) {
+    pub(crate) fn read_ended(self: &Arc<Self>, serial: u64, error: Option<&Error>) {
         if let Some(error) = error {
+            // A report in between would clear one of the two and not the other.
             let mut state = self.state.lock();
             state.unreported.get_or_insert_with(|| error.clone());
-            let taint = self.reads.taint.lock();
-            let mut failure = taint.failure.lock();
-            if failure.as_ref().is_none_or(|(lowest, _)| serial < *lowest) {
-                *failure = Some((serial, error.clone()));
+            let period = self.reads.period.lock();
+            let mut failure = period.failure.lock();
+            if failure.as_ref().is_none_or(|lowest| serial < lowest.serial) {
+                *failure = Some(FailedRead { serial, error: error.clone() });
             }
         }
         self.reads.unfinished.lock().remove(&serial);
+        if error.is_some() {
+            self.tell_device();
+        }
     }
 
     /// Notes a failure that spoils no buffer.
-    pub(crate) fn failed(&self, error: &Error) {
+    pub(crate) fn write_failed(self: &Arc<Self>, error: &Error) {
         self.state.lock().unreported.get_or_insert_with(|| error.clone());
+        self.tell_device();
+    }
+
+    fn tell_device(self: &Arc<Self>) {
+        if let Some(device) = self.device.upgrade() {
+            device.add_stream(self);
+        }
     }
 
     /// What work queued now depends on: what an event recorded now passes on.
@@ -122,7 +160,10 @@ impl Faults {
     }
 
     pub(crate) fn upstream(&self) -> Upstream {
-        let current = |watch: Watch| (Arc::clone(&watch.reads.taint.lock()), watch.up_to);
+        let current = |watch: Watch| ReadsAhead {
+            since: Arc::clone(&watch.reads.period.lock()),
+            up_to: watch.up_to,
+        };
         Upstream(self.export().into_iter().map(current).collect())
     }
 
@@ -134,11 +175,11 @@ impl Faults {
     /// that is known by now.
     pub(crate) fn report(&self) -> Option<Error> {
         let mut state = self.state.lock();
-        let mut taint = self.reads.taint.lock();
-        if taint.failure.lock().is_some() {
-            *taint = Arc::clone(taint.next.get_or_init(Arc::default));
+        let mut period = self.reads.period.lock();
+        if period.failure.lock().is_some() {
+            *period = Arc::clone(period.next.get_or_init(Arc::default));
         }
-        drop(taint);
+        drop(period);
         let mut first = state.unreported.take();
         state.imported.retain(|watch| {
             let ended = watch.has_ended();
@@ -157,9 +198,13 @@ mod tests {
 
     const BAD: Option<&Error> = Some(&Error::Cancelled);
 
+    fn faults() -> Arc<Faults> {
+        Faults::new(&Arc::default())
+    }
+
     #[test]
     fn only_writes_queued_between_a_failed_read_and_its_report_fail() {
-        let stream = Faults::default();
+        let stream = faults();
         let before = stream.upstream();
         stream.read_queued(1);
         let behind = stream.upstream();
@@ -173,7 +218,7 @@ mod tests {
 
     #[test]
     fn a_report_does_not_excuse_a_read_that_fails_later() {
-        let stream = Faults::default();
+        let stream = faults();
         stream.read_queued(1);
         stream.read_queued(2);
         stream.read_ended(1, BAD);
@@ -185,7 +230,7 @@ mod tests {
 
     #[test]
     fn a_read_that_is_refused_at_once_hides_no_earlier_one() {
-        let stream = Faults::default();
+        let stream = faults();
         stream.read_queued(1);
         let between = stream.upstream();
         stream.read_queued(2);
@@ -198,7 +243,7 @@ mod tests {
 
     #[test]
     fn events_carry_failures_through_several_streams_but_not_later_ones() {
-        let [a, b, c, early] = <[Faults; 4]>::default();
+        let [a, b, c, early] = [(); 4].map(|()| faults());
         a.read_queued(1);
         early.import(&a.export());
         a.read_queued(2);

@@ -1,4 +1,4 @@
-//! Which unfinished requests use which bytes of one buffer or file.
+//! Which unfinished requests use which bytes of one buffer or store.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -8,16 +8,8 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use parking_lot::Mutex;
 
-use super::completion::Completion;
-
-/// Whether bytes are only read, or changed. Two uses conflict unless both only read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Use {
-    /// The bytes are read.
-    Shared,
-    /// The bytes are changed.
-    Exclusive,
-}
+use super::Completion;
+use crate::base::{Use, next_serial, sort_by_key};
 
 /// Every byte there could be.
 pub(crate) const EVERYTHING: Range<u64> = 0..u64::MAX;
@@ -51,13 +43,13 @@ pub(crate) struct Footprint {
     pub(crate) kind: Use,
 }
 
-pub(crate) fn hull(ranges: &[Range<u64>]) -> Range<u64> {
+fn hull(ranges: &[Range<u64>]) -> Range<u64> {
     ranges.first().map_or(0, |first| first.start)..ranges.last().map_or(0, |last| last.end)
 }
 
 /// Sorts ranges, and joins those that touch.
 pub(crate) fn normalize(mut ranges: Vec<Range<u64>>) -> Arc<[Range<u64>]> {
-    crate::base::sort_by_key(&mut ranges, |range| range.start);
+    sort_by_key(&mut ranges, |range| range.start);
     ranges.dedup_by(|next, kept| {
         let joins = next.start <= kept.end;
         if joins {
@@ -112,13 +104,15 @@ impl Ledger {
     #[inline]
     pub(crate) fn wait(&self, range: Range<u64>, kind: Use) {
         if self.count.load(Acquire) > 0 {
-            let (ranges, now) = ([range], super::next_serial());
+            let ranges = [range];
+            let now = next_serial();
             while let Some(blocker) = self.blocker(&ranges, kind, now) {
                 blocker.wait();
             }
         }
     }
 
+    #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.count.load(Acquire) == 0
     }
@@ -129,8 +123,14 @@ impl Ledger {
 }
 
 impl Footprint {
+    /// A use that only a wait for the whole ledger waits for.
     pub(crate) fn whole(ledger: &Arc<Ledger>) -> Self {
         Self { ledger: Arc::clone(ledger), ranges: Arc::new([EVERYTHING]), kind: Use::Shared }
+    }
+
+    /// The one range that covers all of them.
+    pub(crate) fn hull(&self) -> Range<u64> {
+        hull(&self.ranges)
     }
 
     pub(crate) fn blocker(&self, before: u64) -> Option<Arc<Completion>> {

@@ -1,17 +1,21 @@
-//! What must wait for what: completions, claims on buffers and files, and failures that later
-//! writes must not ignore.
+//! What must wait for what: claims on buffers and stores, completions, streams and events, and the
+//! failures that later writes must not ignore.
 
-pub mod completion;
-pub mod event;
-pub(crate) mod faults;
-pub(crate) mod ledger;
-pub mod stream;
+mod buffer;
+mod completion;
+mod event;
+mod faults;
+mod ledger;
+mod store;
+mod stream;
+mod unreported;
 
-use std::sync::atomic::{AtomicU64, Ordering};
-
-/// A number above every one given out before. Work only ever waits for work with a lower one, so
-/// waits cannot form a cycle.
-pub(crate) fn next_serial() -> u64 {
-    static NEXT: AtomicU64 = AtomicU64::new(1);
-    NEXT.fetch_add(1, Ordering::Relaxed)
-}
+pub(crate) use self::buffer::HeldBuffer;
+pub use self::buffer::{Buffer, Operand, View, ViewMut};
+pub use self::completion::{Completion, Outcome};
+pub use self::event::{Event, HANDLE_BYTES, Sharing};
+pub(crate) use self::faults::{Faults, Upstream};
+pub(crate) use self::ledger::{EVERYTHING, Footprint, Ledger, normalize};
+pub use self::store::SharedStore;
+pub use self::stream::Stream;
+pub(crate) use self::unreported::Unreported;

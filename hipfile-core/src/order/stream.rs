@@ -1,105 +1,105 @@
 //! A stream, and what we know of the work on it.
 #![allow(unsafe_code)]
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use parking_lot::Mutex;
-
+use super::{Faults, Ledger, Unreported, ViewMut};
 use crate::base::error::{Error, Result};
-use crate::base::process;
-use crate::device::RawStream;
-use crate::device::gpu::{Gpu, StreamHandle};
-use crate::device::timeline::Timeline;
-use crate::engine::ordered::Lane;
-use crate::order::faults::Faults;
-use crate::order::ledger::Ledger;
+use crate::base::{Use, process};
+use crate::device::{Function, Gpu, LiveStream, OpenStream, RawStream, Shape, Timeline};
 
-/// No request owns this, so it drops on a user's thread, where calling the driver is allowed.
+/// A stream, its progress, its failures and its unfinished requests.
 #[derive(Debug)]
 pub struct Stream {
-    gpu: Arc<Gpu>,
-    pub(crate) handle: Arc<StreamHandle>,
+    pub(crate) open: OpenStream,
     pub(crate) timeline: Arc<Timeline>,
     pub(crate) faults: Arc<Faults>,
-    /// The unfinished file operations.
     pub(crate) ledger: Arc<Ledger>,
-    /// Held while an operation's entries are queued. No worker ever needs it.
-    pub(crate) lane: Mutex<Weak<Lane>>,
 }
 
 impl Stream {
-    pub(crate) fn new(gpu: &Arc<Gpu>, handle: Arc<StreamHandle>) -> Self {
-        Self {
-            gpu: Arc::clone(gpu),
-            timeline: Timeline::new(gpu, &handle),
-            handle,
-            faults: Arc::default(),
-            ledger: Arc::default(),
-            lane: Mutex::default(),
-        }
+    pub(crate) fn new(open: OpenStream, unreported: &Arc<Unreported>) -> Self {
+        let timeline = Timeline::new(&open);
+        Self { open, timeline, faults: Faults::new(unreported), ledger: Arc::default() }
     }
 
     /// The runtime's handle.
     #[inline]
     pub fn raw(&self) -> RawStream {
-        self.handle.raw
+        self.live().raw()
+    }
+
+    #[inline]
+    pub(crate) fn live(&self) -> LiveStream<'_> {
+        self.open.live()
     }
 
     #[inline]
     pub(crate) fn gpu(&self) -> &Arc<Gpu> {
-        &self.gpu
+        self.open.gpu()
     }
 
-    /// Refuses `what` if it is not from the same device as this stream.
+    /// Refuses a thing that is not from this stream's device. `pair` names both, for the error.
     #[inline]
-    pub(crate) fn check_device(&self, gpu: &Arc<Gpu>, what: &'static str) -> Result<()> {
+    pub(crate) fn check_device(&self, gpu: &Arc<Gpu>, pair: &'static str) -> Result<()> {
         process::check()?;
-        if Arc::ptr_eq(&self.gpu, gpu) { Ok(()) } else { Err(Error::DeviceMismatch(what)) }
+        if Arc::ptr_eq(self.gpu(), gpu) { Ok(()) } else { Err(Error::DeviceMismatch(pair)) }
     }
 
     pub(crate) fn refuse_capture(&self) -> Result<()> {
-        // SAFETY: the handle is live while `self` is.
-        if unsafe { self.gpu.driver().is_capturing(self.raw()) }? {
-            Err(Error::Capturing)
-        } else {
-            Ok(())
-        }
+        if self.live().is_capturing()? { Err(Error::Capturing) } else { Ok(()) }
     }
 
-    /// Waits for the stream, and reports nothing.
+    /// Waits for the driver to finish the stream's work, and reports no failed request.
     pub fn wait_for_driver(&self) -> Result<()> {
-        self.refuse_capture().and_then(|()| self.drain())
+        process::check()?;
+        self.refuse_capture()?;
+        self.drain()
     }
 
-    /// Waits for the driver to finish the stream's work.
+    /// The same for a stream that is known not to be under capture.
     pub(crate) fn drain(&self) -> Result<()> {
-        // SAFETY: the handle is live while `self` is.
-        self.timeline.settle_by(|| unsafe { self.gpu.driver().synchronize_stream(self.raw()) })
+        self.timeline.settle_by(|| self.live().synchronize())
     }
 
     /// Whether all of the stream's work has ended.
     pub fn is_idle(&self) -> Result<bool> {
         process::check()?;
         self.refuse_capture()?;
-        // SAFETY: the handle is live while `self` is.
-        unsafe { self.gpu.driver().query_stream(self.raw()) }
-    }
-
-    /// Whether any file operation on it is unfinished.
-    pub fn has_requests(&self) -> bool {
-        !self.ledger.is_empty()
+        self.live().is_idle()
     }
 
     /// Takes the first failure that has not been reported.
     pub fn take_error(&self) -> Option<Error> {
         process::check().err().or_else(|| self.faults.report())
     }
+
+    /// Queues a kernel. `buffers` stay allocated until it has ended.
+    ///
+    /// # Safety
+    /// The arguments are what the kernel expects, and it touches no memory that it should not.
+    #[inline]
+    pub unsafe fn launch(
+        &self,
+        function: &Function,
+        shape: Shape,
+        arguments: &[u8],
+        buffers: &[ViewMut<'_>],
+    ) -> Result<()> {
+        self.check_device(function.gpu(), "kernel and stream")?;
+        buffers.iter().try_for_each(|view| self.check_device(view.gpu(), "stream and buffer"))?;
+        let _queueing = self.gpu().queueing();
+        // SAFETY: the devices agree, the marks keep the buffers, and the caller vouches for the rest.
+        unsafe { function.launch(self.live(), &self.timeline, shape, arguments) }?;
+        buffers.iter().for_each(|view| view.mark(self, Use::Exclusive));
+        Ok(())
+    }
 }
 
 impl Drop for Stream {
     fn drop(&mut self) {
         if self.raw() != RawStream::DEFAULT && process::check().is_ok() {
-            self.timeline.close(&self.handle);
+            self.timeline.close(&self.open);
         }
     }
 }

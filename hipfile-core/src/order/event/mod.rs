@@ -1,5 +1,4 @@
 //! Events: a point in a stream's work that threads, streams and other processes can wait for.
-#![allow(unsafe_code)]
 
 mod shared;
 
@@ -10,13 +9,20 @@ use parking_lot::Mutex;
 
 pub use self::shared::HANDLE_BYTES;
 use self::shared::{Exporter, Importer};
+use super::Stream;
+use super::faults::Watch;
 use crate::base::error::{self, Error, Result};
 use crate::base::process;
-use crate::device::gpu::EventHandle;
-use crate::device::{EventKind, RawEvent};
-use crate::engine::Engine;
-use crate::order::faults::Watch;
-use crate::order::stream::Stream;
+use crate::device::{EventHandle, EventKind, Gpu, RawEvent};
+
+/// Who may wait for an event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sharing {
+    /// Only this process may.
+    Private,
+    /// Other processes may too.
+    Interprocess,
+}
 
 #[derive(Debug)]
 enum Origin {
@@ -28,44 +34,34 @@ enum Origin {
 /// An event of ours, of another library, or of another process.
 #[derive(Debug)]
 pub struct Event {
-    engine: Arc<Engine>,
+    gpu: Arc<Gpu>,
     origin: Origin,
     /// The reads before our latest record, or `None` if we have made none.
     recorded: Mutex<Option<Vec<Watch>>>,
 }
 
 impl Event {
-    fn with(engine: &Arc<Engine>, origin: Origin) -> Self {
-        Self { engine: Arc::clone(engine), origin, recorded: Mutex::default() }
+    fn with(gpu: &Arc<Gpu>, origin: Origin) -> Self {
+        Self { gpu: Arc::clone(gpu), origin, recorded: Mutex::default() }
     }
 
     /// Creates an event.
-    pub fn new(engine: &Arc<Engine>, kind: EventKind, interprocess: bool) -> Result<Self> {
+    pub fn new(gpu: &Arc<Gpu>, kind: EventKind, sharing: Sharing) -> Result<Self> {
         process::check()?;
-        let (event, exporter) = (
-            EventHandle::create(engine.gpu(), kind)?,
-            interprocess.then(Exporter::new).transpose()?,
-        );
-        Ok(Self::with(engine, Origin::Own { event, timed: kind.timed, exporter }))
+        let event = EventHandle::create(gpu, kind)?;
+        let exporter = (sharing == Sharing::Interprocess).then(Exporter::new).transpose()?;
+        Ok(Self::with(gpu, Origin::Own { event, timed: kind.timed, exporter }))
     }
 
     /// Wraps another library's event.
-    ///
-    /// # Safety
-    /// The handle is an event of this device, and stays live until the result is dropped.
-    pub unsafe fn borrow(engine: &Arc<Engine>, raw: RawEvent) -> Result<Self> {
-        if raw.0 == 0 {
-            return Err(error::invalid("event", "the handle is null"));
-        }
-        // SAFETY: the caller keeps the event.
-        let event = unsafe { EventHandle::borrow(engine.gpu(), raw) };
-        Ok(Self::with(engine, Origin::Borrowed(event)))
+    pub fn borrowed(event: EventHandle) -> Self {
+        Self::with(&Arc::clone(event.gpu()), Origin::Borrowed(event))
     }
 
     /// Opens another process's event.
-    pub fn import(engine: &Arc<Engine>, handle: &[u8; HANDLE_BYTES]) -> Result<Self> {
+    pub fn import(gpu: &Arc<Gpu>, handle: &[u8; HANDLE_BYTES]) -> Result<Self> {
         process::check()?;
-        Ok(Self::with(engine, Origin::Imported(Importer::open(engine, handle)?)))
+        Ok(Self::with(gpu, Origin::Imported(Importer::open(gpu, handle)?)))
     }
 
     /// A handle that another process can open.
@@ -82,7 +78,7 @@ impl Event {
 
     /// The runtime's handle. An imported event has none.
     pub fn raw(&self) -> Option<RawEvent> {
-        self.native().ok().map(|event| event.raw)
+        self.native().ok().map(EventHandle::raw)
     }
 
     fn native(&self) -> Result<&EventHandle, &Importer> {
@@ -94,7 +90,7 @@ impl Event {
 
     /// Makes the event stand for the stream's work so far.
     pub fn record(&self, stream: &Stream) -> Result<()> {
-        stream.check_device(self.engine.gpu(), "event and stream")?;
+        stream.check_device(&self.gpu, "event and stream")?;
         let event = self.native().map_err(|_| {
             error::invalid("event", "only the process that exported it can record it")
         })?;
@@ -103,23 +99,21 @@ impl Event {
         if let Origin::Own { exporter: Some(exporter), .. } = &self.origin {
             exporter.record(stream)?;
         }
-        // SAFETY: both handles are live, and of one device.
-        unsafe { event.record(&stream.handle) }?;
+        event.record(stream.live())?;
         *recorded = Some(stream.faults.export());
         Ok(())
     }
 
     /// Holds `stream` until the latest record.
     pub fn hold(&self, stream: &Stream) -> Result<()> {
-        stream.check_device(self.engine.gpu(), "event and stream")?;
+        stream.check_device(&self.gpu, "event and stream")?;
         let _queueing = stream.gpu().queueing();
-        let raw = match self.native() {
-            Ok(event) => event.raw,
-            Err(importer) => return importer.hold(&self.engine, stream),
+        let event = match self.native() {
+            Ok(event) => event,
+            Err(importer) => return importer.hold(stream),
         };
         let recorded = self.recorded.lock();
-        // SAFETY: both handles are live, and of one device.
-        unsafe { stream.gpu().driver().wait_event(stream.raw(), raw) }?;
+        event.hold(stream.live())?;
         stream.faults.import(recorded.as_deref().unwrap_or_default());
         Ok(())
     }
@@ -136,7 +130,7 @@ impl Event {
         self.native().map_or_else(Importer::wait, EventHandle::wait)
     }
 
-    fn timed(&self) -> Result<RawEvent> {
+    fn timed(&self) -> Result<&EventHandle> {
         match &self.origin {
             Origin::Own { timed: false, .. } | Origin::Imported(_) => {
                 Err(Error::NoTiming("has timing turned off"))
@@ -144,22 +138,22 @@ impl Event {
             Origin::Own { .. } if self.recorded.lock().is_none() => {
                 Err(Error::NoTiming("has never been recorded"))
             }
-            Origin::Own { event, .. } | Origin::Borrowed(event) => Ok(event.raw),
+            Origin::Own { event, .. } | Origin::Borrowed(event) => Ok(event),
         }
     }
 
     /// The time from `start`'s record to this one's, or zero if that came later.
     pub fn since(&self, start: &Self) -> Result<Duration> {
         process::check()?;
-        if !Arc::ptr_eq(&self.engine, &start.engine) {
+        if !Arc::ptr_eq(&self.gpu, &start.gpu) {
             return Err(Error::DeviceMismatch("two events"));
         }
-        let (from, to) = (start.timed()?, self.timed()?);
+        let from = start.timed()?;
+        let to = self.timed()?;
         if !(start.query()? && self.query()?) {
             return Err(Error::NotReady);
         }
-        // SAFETY: both handles are live, and of one device.
-        let ms = unsafe { self.engine.gpu().driver().elapsed_ms(from, to) }?;
+        let ms = to.milliseconds_since(from)?;
         Ok(Duration::try_from_secs_f64(f64::from(ms) / 1e3).unwrap_or_default())
     }
 }

@@ -15,13 +15,12 @@ use parking_lot::Mutex;
 use rustix::fs::{self, FlockOperation, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::mm::ProtFlags;
 
-use crate::base::backoff;
 use crate::base::error::{self, Error, Result};
 use crate::base::mapping::Mapping;
 use crate::base::thread::Serial;
-use crate::device::memory::{Memory, Use, View};
-use crate::engine::Engine;
-use crate::order::stream::Stream;
+use crate::base::{Use, backoff, next_serial};
+use crate::device::{Gpu, Memory};
+use crate::order::{Buffer, Stream, View};
 
 /// The size of a handle, as in HIP and CUDA.
 pub const HANDLE_BYTES: usize = 64;
@@ -136,8 +135,7 @@ impl Exporter {
         backoff::poll(|| self.0.page().has_reached(record.saturating_sub(RECORDS as u64)));
         let shared = Arc::clone(&self.0);
         let reach = move || shared.page().word(record).store(record, Release);
-        // SAFETY: the stream is live while it is borrowed.
-        unsafe { stream.gpu().call_host(stream.raw(), reach) }?;
+        stream.live().call_host(reach)?;
         self.0.page().latest.store(record, Release);
         Ok(())
     }
@@ -148,13 +146,13 @@ impl Exporter {
 #[derive(Debug)]
 pub(super) struct Importer {
     mapping: Arc<SharedPage>,
-    gate: Arc<Memory>,
+    gate: Arc<Buffer>,
     holds: Mutex<u64>,
     gatekeeper: Serial,
 }
 
 impl Importer {
-    pub(super) fn open(engine: &Engine, handle: &[u8; HANDLE_BYTES]) -> Result<Self> {
+    pub(super) fn open(gpu: &Arc<Gpu>, handle: &[u8; HANDLE_BYTES]) -> Result<Self> {
         let [MAGIC, process, fd, nonce, ..] = bytemuck::cast::<_, [u64; 8]>(*handle) else {
             return Err(error::invalid("event handle", "hipfile did not export it"));
         };
@@ -178,7 +176,7 @@ impl Importer {
         };
         Ok(Self {
             mapping,
-            gate: engine.alloc_pinned(size_of::<u64>())?,
+            gate: Buffer::new(Memory::pinned(gpu, size_of::<u64>(), 1)?),
             holds: Mutex::new(0),
             gatekeeper: Serial::new("event"),
         })
@@ -192,42 +190,42 @@ impl Importer {
         self.mapping.wait(self.mapping.latest())
     }
 
-    pub(super) fn hold(&self, engine: &Arc<Engine>, stream: &Stream) -> Result<()> {
+    pub(super) fn hold(&self, stream: &Stream) -> Result<()> {
         stream.refuse_capture()?;
         let record = self.mapping.latest();
         if self.mapping.check(record)? {
             return Ok(());
         }
         // A wait that held the callback thread could keep the record itself from running.
-        let Some(view) = self.gate.device_view().filter(|_| !engine.waits_by_callback()) else {
-            return self.mapping.wait(record);
-        };
+        let word = self.gate.memory.first_word().filter(|_| !stream.gpu().uses_callbacks());
+        let Some(word) = word else { return self.mapping.wait(record) };
+
         let mut holds = self.holds.lock();
         *holds += 1;
-        let (ticket, serial) = (*holds, crate::order::next_serial());
-        let (mapping, gate, faults, owner) = (
-            Arc::clone(&self.mapping),
-            Arc::clone(&self.gate),
-            Arc::clone(&stream.faults),
-            Arc::clone(engine),
-        );
+        let ticket = *holds;
+        self.open_gate_after(record, ticket, stream);
+        // SAFETY: the stream is live, and the mark keeps the word until the stream has passed it.
+        let queued = unsafe { stream.gpu().driver().wait_word(stream.raw(), word.view, ticket) };
+        View::new(&self.gate).mark(stream, Use::Shared);
+        queued.or_else(|_| self.mapping.wait(record))
+    }
+
+    /// Has the gatekeeper raise the gate's word to `ticket` once `record` is reached or never will be.
+    fn open_gate_after(&self, record: u64, ticket: u64, stream: &Stream) {
+        let mapping = Arc::clone(&self.mapping);
+        let gate = Arc::clone(&self.gate);
+        let faults = Arc::clone(&stream.faults);
         // What the exporter never finished is as spoilt as a failed read.
-        stream.faults.read_queued(serial);
+        let serial = next_serial();
+        faults.read_queued(serial);
         let keep_gate = Box::new(move || {
-            let failure = mapping.wait(record).err();
-            faults.read_ended(serial, failure.as_ref());
-            if failure.is_some() {
-                owner.note_failing(&faults);
+            faults.read_ended(serial, mapping.wait(record).err().as_ref());
+            if let Some(word) = gate.memory.first_word() {
+                word.atomic.store(ticket, Release);
             }
-            // SAFETY: the word is aligned, `gate` keeps it, and the CPU only accesses it here.
-            unsafe { AtomicU64::from_ptr(gate.address() as *mut u64) }.store(ticket, Release);
         });
         if let Err(keep_gate) = self.gatekeeper.run(keep_gate) {
             keep_gate();
         }
-        // SAFETY: the stream is live, and the mark keeps the word until the stream has passed it.
-        let queued = unsafe { stream.gpu().driver().wait_word(stream.raw(), view, ticket) };
-        View::new(engine, &self.gate).mark(stream, Use::Shared);
-        queued.or_else(|_| self.mapping.wait(record))
     }
 }
