@@ -1,5 +1,17 @@
-//! From a request to pieces.
+//! From a request, by the backends' scores, to pieces. Nothing here moves a byte.
 
-pub mod pieces;
-pub mod request;
-pub mod score;
+mod explain;
+mod footprints;
+mod pieces;
+mod request;
+mod route;
+
+pub(crate) use self::explain::explain;
+pub use self::explain::{Assessment, Explanation};
+pub(crate) use self::footprints::Detail;
+pub(crate) use self::pieces::{Cut, Extent, MAX_EXTENTS, MIN_PIECE, Plan, Span, total_len};
+pub(crate) use self::request::{Entry, Lengths};
+pub use self::request::{Item, MAX_RANGES, Request, Rows};
+pub(crate) use self::route::{
+    Bid, Bidder, Lot, Occasion, Offered, Pick, Picker, Router, Routes, Terms,
+};

@@ -12,145 +12,179 @@ const SECTOR: usize = 512;
 /// The widest load of the copy kernel.
 const VECTOR: usize = 16;
 
-/// A range that is contiguous both in its file and in its buffer.
+/// A piece is not made smaller than this to find work for more threads: waking one costs as much
+/// as reading that much from the cache.
+pub(crate) const MIN_PIECE: usize = 256 << 10;
+
+/// The most extents in a piece. At a few microseconds each, that is about a full piece's time.
+pub(crate) const MAX_EXTENTS: usize = 512;
+
+/// A piece is not closed with fewer extents than this to find work for more threads.
+const MIN_EXTENTS: usize = 16;
+
+/// A range that is contiguous both in its store and in its buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Span {
+pub(crate) struct Span {
     /// The entry that it is a part of.
-    pub entry: u32,
-    /// That entry's file.
-    pub store: u32,
-    /// Where it starts in the file.
-    pub offset: u64,
+    pub(crate) entry: u32,
+    /// That entry's store.
+    pub(crate) store: u32,
+    /// Where it starts in the store.
+    pub(crate) offset: u64,
     /// Where it starts in the buffer.
-    pub address: usize,
-    /// Its size in bytes.
-    pub len: usize,
+    pub(crate) address: usize,
+    pub(crate) len: usize,
 }
 
-/// The part of a span that lies in one piece.
+impl Span {
+    /// The bytes in `part`, which counts from the span's start.
+    #[inline]
+    pub(crate) fn part(self, part: Range<usize>) -> Self {
+        let offset = self.offset + part.start as u64;
+        Self { offset, address: self.address + part.start, len: part.len(), ..self }
+    }
+}
+
+/// The part of a span that lies in one piece. The first five fields are as in a span.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Extent {
-    /// As in the span.
-    pub entry: u32,
-    /// As in the span.
-    pub store: u32,
-    /// Where it starts in the file.
-    pub offset: u64,
-    /// Where it starts in the buffer.
-    pub address: usize,
-    /// Its size in bytes.
-    pub len: u32,
+pub(crate) struct Extent {
+    pub(crate) entry: u32,
+    pub(crate) store: u32,
+    pub(crate) offset: u64,
+    pub(crate) address: usize,
+    pub(crate) len: u32,
     /// Where it is staged, from the start of its piece.
-    pub staged_at: u32,
+    pub(crate) staged_at: u32,
+}
+
+impl Extent {
+    /// All of a span that is under 4 GiB.
+    #[inline]
+    pub(crate) fn new(span: Span, staged_at: usize) -> Self {
+        let Span { entry, store, offset, address, len } = span;
+        Self { entry, store, offset, address, len: len as u32, staged_at: staged_at as u32 }
+    }
+
+    #[inline]
+    pub(crate) fn span(&self) -> Span {
+        let Self { entry, store, offset, address, len, .. } = *self;
+        Span { entry, store, offset, address, len: len as usize }
+    }
+
+    /// The offset past its last byte.
+    #[inline]
+    pub(crate) fn end(&self) -> u64 {
+        self.offset + u64::from(self.len)
+    }
 }
 
 /// How to cut.
 #[derive(Clone, Copy, Debug)]
-pub struct Cut {
+pub(crate) struct Cut {
     /// The most bytes in a piece, padding included: a multiple of `align`, under 4 GiB.
-    pub piece_bytes: usize,
+    pub(crate) piece_bytes: usize,
     /// The most extents in a piece.
-    pub piece_extents: usize,
-    /// A power of two. Large spans are staged, and so cut, in step with this alignment of the file.
-    pub align: usize,
+    pub(crate) piece_extents: usize,
+    /// A power of two. Large spans are staged, and so cut, in step with this alignment of the store.
+    pub(crate) align: usize,
+}
+
+impl Cut {
+    /// Cuts `spans` so that each of `workers` has two pieces, of at most `largest` bytes each.
+    pub(crate) fn shared_by(workers: usize, spans: &[Span], largest: usize, align: usize) -> Self {
+        let shares = 2 * workers;
+        let piece_bytes =
+            (total_len(spans) / shares).next_power_of_two().max(MIN_PIECE).min(largest);
+        Self {
+            piece_bytes,
+            piece_extents: (spans.len() / shares).clamp(MIN_EXTENTS, MAX_EXTENTS),
+            align: align.min(piece_bytes / 4),
+        }
+    }
+}
+
+pub(crate) fn total_len(spans: &[Span]) -> usize {
+    spans.iter().map(|span| span.len).sum()
 }
 
 /// Extents, grouped into pieces.
 #[derive(Debug, Default)]
-pub struct Plan {
+pub(crate) struct Plan {
     extents: Vec<Extent>,
     /// The index past each piece's last extent.
     ends: Vec<usize>,
 }
 
+/// Where in its piece to stage `span`, after the `previous` extent. `None` if it needs a new piece.
+#[inline]
+fn position_after(previous: &Extent, span: &Span, is_large: bool, cut: Cut) -> Option<usize> {
+    let used = (previous.staged_at + previous.len) as usize;
+    let in_step = |with: usize, align: usize| used + (with.wrapping_sub(used) & (align - 1));
+    let follows_in_store = previous.store == span.store && previous.end() == span.offset;
+    let follows_in_buffer = previous.address + previous.len as usize == span.address;
+    let position = if is_large {
+        in_step(span.offset as usize, cut.align)
+    } else if follows_in_store {
+        used
+    } else if (span.offset as usize | span.len).is_multiple_of(SECTOR) {
+        in_step(0, SECTOR)
+    } else if follows_in_buffer {
+        used
+    } else {
+        in_step(span.address, VECTOR)
+    };
+    // Splitting a small range that stands alone would double its system calls.
+    let needed = if is_large || follows_in_store { 1 } else { span.len };
+    (position + needed <= cut.piece_bytes).then_some(position)
+}
+
 impl Plan {
-    /// Packs `spans` in the order given. Neighbours in a file stay neighbours in a slot, so that
+    /// Packs `spans` in the order given. Neighbours in a store stay neighbours in a slot, so that
     /// one system call moves them.
-    pub fn new(spans: &[Span], cut: Cut) -> Self {
-        let mut plan =
-            Self { extents: Vec::with_capacity(spans.len() + spans.len() / 8), ends: Vec::new() };
-        let (mut first, mut used) = (0, 0);
+    pub(crate) fn new(spans: &[Span], cut: Cut) -> Self {
+        let mut extents: Vec<Extent> = Vec::with_capacity(spans.len() + spans.len() / 8);
+        let mut ends = Vec::new();
+        // The index of the open piece's first extent.
+        let mut first = 0;
         for &(mut span) in spans {
-            let large = span.len >= LARGE_SPAN;
+            let is_large = span.len >= LARGE_SPAN;
             while span.len > 0 {
-                let previous = plan.extents[first..].last();
-                let follows = previous.is_some_and(|previous| {
-                    previous.store == span.store
-                        && previous.offset + u64::from(previous.len) == span.offset
-                });
-                let in_step =
-                    |with: usize, align: usize| used + (with.wrapping_sub(used) & (align - 1));
-                let at = match previous {
-                    None => in_step(span.offset as usize, cut.align),
-                    Some(_) if large => in_step(span.offset as usize, cut.align),
-                    Some(_) if follows => used,
-                    Some(_) if (span.offset as usize | span.len).is_multiple_of(SECTOR) => {
-                        in_step(0, SECTOR)
-                    }
-                    Some(previous) if previous.address + previous.len as usize == span.address => {
-                        used
-                    }
-                    Some(_) => in_step(span.address, VECTOR),
-                };
-                let room = cut.piece_bytes.saturating_sub(at);
-                // Splitting a small range that stands alone would double its system calls.
-                let fits = if large || follows { room > 0 } else { room >= span.len };
-                if previous.is_some() && (!fits || plan.extents.len() - first >= cut.piece_extents)
-                {
-                    (first, used) = (plan.extents.len(), 0);
-                    plan.ends.push(first);
-                    continue;
+                let previous = extents.last().filter(|_| extents.len() - first < cut.piece_extents);
+                let position =
+                    previous.and_then(|previous| position_after(previous, &span, is_large, cut));
+                if position.is_none() && !extents.is_empty() {
+                    first = extents.len();
+                    ends.push(first);
                 }
-                let Span { entry, store, offset, address, .. } = span;
-                let len = span.len.min(room);
-                plan.extents.push(Extent {
-                    entry,
-                    store,
-                    offset,
-                    address,
-                    len: len as u32,
-                    staged_at: at as u32,
-                });
-                used = at + len;
-                span = Span {
-                    offset: offset + len as u64,
-                    address: address + len,
-                    len: span.len - len,
-                    ..span
-                };
+                let position = position.unwrap_or(span.offset as usize & (cut.align - 1));
+                let len = span.len.min(cut.piece_bytes - position);
+                extents.push(Extent::new(span.part(0..len), position));
+                span = span.part(len..span.len);
             }
         }
-        if plan.extents.len() > first {
-            plan.ends.push(plan.extents.len());
+        if !extents.is_empty() {
+            ends.push(extents.len());
         }
-        plan
+        Self { extents, ends }
     }
 
     /// Makes each span, all of which are under 4 GiB, a piece of its own.
-    pub fn one_each(spans: &[Span]) -> Self {
-        let extent = |&Span { entry, store, offset, address, len }: &Span| Extent {
-            entry,
-            store,
-            offset,
-            address,
-            len: len as u32,
-            staged_at: 0,
-        };
-        Self { extents: spans.iter().map(extent).collect(), ends: (1..=spans.len()).collect() }
+    pub(crate) fn one_each(spans: &[Span]) -> Self {
+        let extents = spans.iter().map(|span| Extent::new(*span, 0)).collect();
+        Self { extents, ends: (1..=spans.len()).collect() }
     }
 
-    /// How many pieces there are.
-    pub fn piece_count(&self) -> usize {
+    pub(crate) fn piece_count(&self) -> usize {
         self.ends.len()
     }
 
     /// The extents of one piece.
-    pub fn piece(&self, index: usize) -> &[Extent] {
+    pub(crate) fn piece(&self, index: usize) -> &[Extent] {
         self.pieces(index..index + 1)
     }
 
     /// The extents of several pieces in a row.
-    pub fn pieces(&self, pieces: Range<usize>) -> &[Extent] {
+    pub(crate) fn pieces(&self, pieces: Range<usize>) -> &[Extent] {
         let start_of = |piece: usize| piece.checked_sub(1).map_or(0, |before| self.ends[before]);
         &self.extents[start_of(pieces.start)..start_of(pieces.end)]
     }

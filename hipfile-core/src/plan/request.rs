@@ -1,0 +1,399 @@
+//! A request: ranges of stores and the buffers that they pair with, all moving one way.
+//!
+//! Each entry is validated as it is added. Nothing checks it again.
+
+use std::collections::{BTreeMap, HashMap};
+use std::hash::Hash;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use smallvec::SmallVec;
+
+use super::Span;
+use crate::base::error::{self, Error, Result};
+use crate::base::{Direction, Priority};
+use crate::device::{Gpu, Place};
+use crate::order::{HeldBuffer, Operand, SharedStore};
+use crate::store::{CachePolicy, Demand, Session, Store};
+
+/// The most ranges in a request, counting each row of a strided entry. Its plan then takes 2 GiB.
+pub const MAX_RANGES: usize = 1 << 26;
+
+/// The length of each of a request's stores at one moment. For a write, none is a limit.
+pub(crate) type Lengths = SmallVec<[Result<u64>; 1]>;
+
+/// Rows of `len` bytes that start `pitch` bytes apart in a store, and are packed in memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Rows {
+    /// The bytes in each row.
+    pub len: usize,
+    /// The distance between rows in the store.
+    pub pitch: u64,
+}
+
+/// One range of a store and the buffer that it pairs with, as a caller gives it.
+#[derive(Clone, Copy, Debug)]
+pub struct Item<'a> {
+    /// The store.
+    pub store: &'a Arc<SharedStore>,
+    /// Whether to use the page cache.
+    pub policy: CachePolicy,
+    /// Where the range starts in the store.
+    pub offset: u64,
+    /// The buffer, whose size is the range's.
+    pub operand: Operand<'a>,
+    /// How the range is spread out in the store, if it is.
+    pub rows: Option<Rows>,
+    /// Whether a read fails if it meets the end of the store.
+    pub exact: bool,
+}
+
+impl Item<'_> {
+    #[inline]
+    fn check(&self) -> Result<()> {
+        let len = self.operand.size();
+        let reach = match self.rows {
+            Some(Rows { len: row, pitch }) if len > 0 => {
+                if !len.is_multiple_of(row) || pitch < row as u64 {
+                    let reason = format!(
+                        "{len} bytes are not whole rows of {row} that fit a pitch of {pitch}"
+                    );
+                    return Err(error::invalid("stride", reason));
+                }
+                (len / row - 1) as u128 * u128::from(pitch) + row as u128
+            }
+            _ => len as u128,
+        };
+        self.store.store.check(self.operand.direction(), self.offset, reach)
+    }
+}
+
+/// An item, as a request keeps it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Entry {
+    /// An index of the request's stores.
+    pub(crate) store: u32,
+    /// An index of the request's buffers.
+    pub(crate) buffer: u32,
+    pub(crate) offset: u64,
+    pub(crate) address: usize,
+    pub(crate) len: usize,
+    /// A plain range is one row.
+    rows: Rows,
+    pub(crate) place: Place,
+    pub(crate) exact: bool,
+    /// It failed validation, and moves nothing.
+    is_rejected: bool,
+}
+
+impl Entry {
+    #[inline]
+    fn is_live(&self) -> bool {
+        self.len > 0 && !self.is_rejected
+    }
+
+    #[inline]
+    pub(crate) fn is_strided(&self) -> bool {
+        self.rows.len < self.len
+    }
+
+    /// The first row of the entry, which has this index in its request.
+    #[inline]
+    pub(crate) fn first_row(&self, index: usize) -> Span {
+        let Self { store, offset, address, rows, .. } = *self;
+        Span { entry: index as u32, store, offset, address, len: rows.len.min(self.len) }
+    }
+
+    /// The rows that start before the entry's byte `limit`.
+    #[inline]
+    pub(super) fn rows(&self, index: usize, limit: usize) -> impl Iterator<Item = Span> {
+        let first = self.first_row(index);
+        let pitch = self.rows.pitch;
+        let next = move |row: &Span| {
+            Some(Span {
+                offset: row.offset.wrapping_add(pitch),
+                address: row.address + row.len,
+                ..*row
+            })
+        };
+        std::iter::successors(Some(first), next)
+            .take_while(move |row| row.address - first.address < limit)
+    }
+
+    /// The part of the store from the entry's first byte to its last.
+    #[inline]
+    pub(crate) fn hull(&self) -> Range<u64> {
+        let rows_before_last = if self.is_strided() { self.len / self.rows.len - 1 } else { 0 };
+        self.offset..self.offset + rows_before_last as u64 * self.rows.pitch + self.rows.len as u64
+    }
+
+    /// How many of the entry's bytes a store of this length holds.
+    pub(crate) fn available(&self, store_len: u64) -> usize {
+        if !self.is_live() || store_len >= self.hull().end {
+            return self.len;
+        }
+        let inside = store_len.saturating_sub(self.offset);
+        let whole_rows = (inside / self.rows.pitch) as usize;
+        whole_rows * self.rows.len + self.rows.len.min((inside % self.rows.pitch) as usize)
+    }
+}
+
+/// A store with a cache policy, as one request uses it.
+#[derive(Debug)]
+pub(crate) struct UsedStore {
+    pub(crate) shared: Arc<SharedStore>,
+    pub(crate) demand: Demand,
+    session: OnceLock<Box<dyn Session>>,
+}
+
+impl UsedStore {
+    #[inline]
+    pub(crate) fn store(&self) -> &dyn Store {
+        &*self.shared.store
+    }
+
+    /// The session, which opens at its first use. No entry may be added after that.
+    #[inline]
+    pub(crate) fn session(&self) -> &dyn Session {
+        &**self
+            .session
+            .get_or_init(|| Arc::clone(&self.shared.store).open_session(self.demand.clone()))
+    }
+}
+
+/// Numbers the distinct values of a key, which mostly repeats the one before.
+#[derive(Debug)]
+pub(super) struct Numbering<K> {
+    last_key: Option<K>,
+    last_number: u32,
+    /// Boxed, and made only with a second key, so that a request of one entry is cheap to move.
+    #[allow(clippy::box_collection)]
+    earlier: Option<Box<HashMap<K, u32>>>,
+}
+
+impl<K: Copy + Eq + Hash> Numbering<K> {
+    #[inline]
+    pub(super) fn new() -> Self {
+        Self { last_key: None, last_number: 0, earlier: None }
+    }
+
+    /// The number of `key`. If it is new, `add` gives it one.
+    #[inline]
+    pub(super) fn number(&mut self, key: K, add: impl FnOnce() -> usize) -> u32 {
+        let known = match self.last_key.replace(key) {
+            None => None,
+            Some(last) if last == key => return self.last_number,
+            Some(last) => {
+                let earlier = self.earlier.get_or_insert_default();
+                earlier.insert(last, self.last_number);
+                earlier.get(&key).copied()
+            }
+        };
+        self.last_number = known.unwrap_or_else(|| add() as u32);
+        self.last_number
+    }
+}
+
+/// A request being put together.
+#[derive(Debug)]
+pub struct Request {
+    pub(crate) gpu: Arc<Gpu>,
+    pub(crate) direction: Direction,
+    /// Its standing among other requests.
+    pub priority: Priority,
+    pub(crate) stores: SmallVec<[UsedStore; 1]>,
+    pub(crate) buffers: SmallVec<[HeldBuffer; 1]>,
+    pub(crate) entries: SmallVec<[Entry; 1]>,
+    /// Why entries failed validation, by index.
+    pub(crate) rejections: BTreeMap<usize, Error>,
+    /// Whether this is one call's only range, so that a refusal is that call's error.
+    is_single: bool,
+    /// Whether its one entry may move anywhere in its store and buffer before it runs.
+    pub(super) is_unplaced: bool,
+    ranges: usize,
+    store_numbers: Numbering<(usize, CachePolicy)>,
+    buffer_numbers: Numbering<usize>,
+}
+
+impl Request {
+    /// A request with no entries.
+    #[inline]
+    pub fn new(gpu: &Arc<Gpu>, direction: Direction) -> Self {
+        Self {
+            gpu: Arc::clone(gpu),
+            direction,
+            priority: Priority::Normal,
+            stores: SmallVec::new(),
+            buffers: SmallVec::new(),
+            entries: SmallVec::new(),
+            rejections: BTreeMap::new(),
+            is_single: false,
+            is_unplaced: false,
+            ranges: 0,
+            store_numbers: Numbering::new(),
+            buffer_numbers: Numbering::new(),
+        }
+    }
+
+    /// A request for one range, or the reason that it cannot be made.
+    #[inline]
+    pub fn single(item: Item<'_>, priority: Priority) -> Result<Self> {
+        let mut request = Self::new(item.operand.gpu(), item.operand.direction());
+        request.priority = priority;
+        request.is_single = true;
+        request.push(item);
+        match request.rejections.pop_first() {
+            Some((_, cause)) => Err(request.refusal(cause)),
+            None => Ok(request),
+        }
+    }
+
+    /// Adds an entry and returns its index. One that is invalid fails alone, when the request runs.
+    pub fn push(&mut self, item: Item<'_>) -> usize {
+        let index = self.entries.len();
+        let mut entry = self.entry_for(&item);
+        match self.admit(&item, &entry) {
+            Ok(()) if entry.is_live() => {
+                self.stores[entry.store as usize].demand.include(entry.hull(), entry.len);
+            }
+            Ok(()) => {}
+            Err(cause) => {
+                entry.is_rejected = true;
+                self.rejections.insert(index, cause);
+            }
+        }
+        self.entries.push(entry);
+        index
+    }
+
+    /// Describes `item`, and keeps its store and buffer.
+    #[inline]
+    fn entry_for(&mut self, item: &Item<'_>) -> Entry {
+        let Item { store, policy, offset, operand, rows, exact } = *item;
+        let store = self.store_numbers.number((Arc::as_ptr(store) as usize, policy), || {
+            let demand = Demand::new(policy);
+            self.stores.push(UsedStore {
+                shared: Arc::clone(store),
+                demand,
+                session: OnceLock::new(),
+            });
+            self.stores.len() - 1
+        });
+        let buffer = self.buffer_numbers.number(Arc::as_ptr(operand.buffer()) as usize, || {
+            self.buffers.push(operand.hold());
+            self.buffers.len() - 1
+        });
+        let len = operand.size();
+        // Rows with no gaps between them are one range.
+        let rows = rows.filter(|rows| rows.pitch != rows.len as u64);
+        Entry {
+            store,
+            buffer,
+            offset,
+            address: operand.address(),
+            len,
+            rows: rows.unwrap_or(Rows { len, pitch: len as u64 }),
+            place: operand.place(),
+            exact,
+            is_rejected: false,
+        }
+    }
+
+    /// Validates an item, and counts its ranges against the limit.
+    #[inline]
+    fn admit(&mut self, item: &Item<'_>, entry: &Entry) -> Result<()> {
+        assert_eq!(item.operand.direction(), self.direction, "an entry goes the wrong way");
+        item.check()?;
+        if !Arc::ptr_eq(item.operand.gpu(), &self.gpu) {
+            return Err(Error::DeviceMismatch("batch and buffer"));
+        }
+        let rows = if entry.is_strided() { entry.len / entry.rows.len } else { entry.len.min(1) };
+        if rows > MAX_RANGES - self.ranges {
+            let reason = format!("it has more than {MAX_RANGES} ranges or rows");
+            return Err(error::invalid("request", reason));
+        }
+        self.ranges += rows;
+        Ok(())
+    }
+
+    /// Says how many threads will share the request. Call it before any session is opened.
+    #[inline]
+    pub(crate) fn share_among(&mut self, threads: usize) {
+        self.stores.iter_mut().for_each(|store| store.demand.threads = threads);
+    }
+
+    /// Says that the request's one entry may yet move. Nothing is then allocated ahead or mapped,
+    /// and it claims all of its store and buffer.
+    pub(crate) fn unplace(&mut self) {
+        self.is_unplaced = true;
+        self.stores.iter_mut().for_each(|store| store.demand = Demand::new(store.demand.policy));
+    }
+
+    /// Lets go of the stores and buffers. Only the entries can be used afterwards.
+    pub(crate) fn release(&mut self) {
+        self.buffers.clear();
+        self.stores.clear();
+    }
+
+    /// How many entries there are.
+    pub fn entry_count(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// The entries that have bytes to move, with their indexes.
+    #[inline]
+    pub(crate) fn live(&self) -> impl Iterator<Item = (usize, &Entry)> {
+        self.entries.iter().enumerate().filter(|(_, entry)| entry.is_live())
+    }
+
+    #[inline]
+    pub(crate) fn has_bytes(&self) -> bool {
+        self.ranges > 0
+    }
+
+    /// Whether the stores are ordinary memory, which makes the request a mere copy.
+    #[inline]
+    pub(crate) fn is_copy(&self) -> bool {
+        self.stores.iter().all(|used| used.store().name().is_none())
+    }
+
+    /// The coarsest alignment that any of the stores wants.
+    #[inline]
+    pub(crate) fn alignment(&self) -> usize {
+        self.stores.iter().map(|used| used.store().alignment()).max().unwrap_or(1)
+    }
+
+    /// The buffer of the entry with this index.
+    #[inline]
+    pub(crate) fn buffer_of(&self, entry: u32) -> &HeldBuffer {
+        &self.buffers[self.entries[entry as usize].buffer as usize]
+    }
+
+    /// The stores' lengths as they are now.
+    pub(crate) fn lengths(&self) -> Lengths {
+        let length = |used: &UsedStore| match self.direction {
+            Direction::Read => used.store().current_len(),
+            Direction::Write => Ok(u64::MAX),
+        };
+        self.stores.iter().map(length).collect()
+    }
+
+    /// Says which entry `cause` stopped, and how far that had come.
+    pub(crate) fn failure(&self, index: usize, done: usize, cause: Error) -> Error {
+        let Entry { store, offset, len, .. } = self.entries[index];
+        let Some(path) = self.stores[store as usize].store().name().cloned() else { return cause };
+        Error::Transfer {
+            direction: self.direction,
+            path,
+            offset,
+            len,
+            done,
+            cause: Arc::new(cause),
+        }
+    }
+
+    /// The error for a request that is refused as a whole.
+    pub(crate) fn refusal(&self, cause: Error) -> Error {
+        if self.is_single { self.failure(0, 0, cause) } else { cause }
+    }
+}
