@@ -1,11 +1,13 @@
 //! Counts of what each backend has carried, and of why the direct one has not.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
-use crate::base::error::Direction;
-use crate::plan::score::{Backend, Reason, Reasons};
+use super::Work;
+use super::carrier::Carried;
+use crate::base::{Backend, ByBackend, Direction, Reason, Reasons};
+use crate::plan::Routes;
 
 /// What one backend has done in one direction.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -46,45 +48,72 @@ struct Cell {
     nanoseconds: AtomicU64,
 }
 
+/// What has been counted of one request, so that nothing is counted twice.
+#[derive(Debug, Default)]
+pub(super) struct Counted {
+    backends: ByBackend<AtomicBool>,
+    reasons: AtomicU32,
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Counters {
-    enabled: bool,
+    is_off: bool,
     cells: [[Cell; 2]; Backend::ALL.len()],
     fallbacks: [[AtomicU64; Reason::ALL.len()]; 2],
 }
 
 impl Counters {
-    pub(crate) fn new(enabled: bool) -> Self {
-        Self { enabled, ..Self::default() }
+    /// Counters that stay at zero.
+    pub(crate) fn off() -> Self {
+        Self { is_off: true, ..Self::default() }
     }
 
-    pub(crate) fn operation(&self, backend: Backend, direction: Direction) {
-        if self.enabled {
-            self.cells[backend as usize][direction as usize].operations.fetch_add(1, Relaxed);
+    #[inline]
+    fn covers(&self, work: &Work) -> bool {
+        !self.is_off && !work.request.is_copy()
+    }
+
+    /// Counts the backends that have a part in a request, and what kept it off the direct path.
+    #[inline]
+    pub(super) fn count_routes(&self, work: &Work, routes: &Routes) {
+        if !self.covers(work) {
+            return;
+        }
+        let direction = work.request.direction as usize;
+        for (backend, _) in routes.parts() {
+            if !work.counted.backends[backend].swap(true, Relaxed) {
+                self.cells[backend as usize][direction].operations.fetch_add(1, Relaxed);
+            }
+        }
+        // A host buffer needs no direct path, so it has not fallen back from one.
+        if routes.unrouted.is_empty()
+            && routes.parts().all(|(backend, _)| backend == Backend::InPlace)
+        {
+            return;
+        }
+        let Reasons(reasons) = routes.declined[Backend::Direct];
+        let known = work.counted.reasons.fetch_or(reasons, Relaxed);
+        for reason in Reasons(reasons & !known).iter() {
+            self.fallbacks[direction][reason as usize].fetch_add(1, Relaxed);
         }
     }
 
-    pub(crate) fn fallback(&self, direction: Direction, reasons: Reasons) {
-        for reason in reasons.iter().filter(|_| self.enabled) {
-            self.fallbacks[direction as usize][reason as usize].fetch_add(1, Relaxed);
-        }
-    }
-
-    /// Times `work`, which adds the bytes that it moves to its argument.
-    pub(crate) fn measure<T>(
+    /// Counts the time that `carry` takes, and the bytes that it moves.
+    #[inline]
+    pub(super) fn time(
         &self,
         backend: Backend,
-        direction: Direction,
-        work: impl FnOnce(&mut usize) -> T,
-    ) -> T {
-        let (start, mut bytes) = (self.enabled.then(Instant::now), 0);
-        let result = work(&mut bytes);
+        work: &Work,
+        carry: impl FnOnce() -> Carried,
+    ) -> Carried {
+        let start = self.covers(work).then(Instant::now);
+        let carried = carry();
         if let Some(start) = start {
-            let cell = &self.cells[backend as usize][direction as usize];
-            cell.bytes.fetch_add(bytes as u64, Relaxed);
+            let cell = &self.cells[backend as usize][work.request.direction as usize];
+            cell.bytes.fetch_add(carried.bytes as u64, Relaxed);
             cell.nanoseconds.fetch_add(start.elapsed().as_nanos() as u64, Relaxed);
         }
-        result
+        carried
     }
 
     pub(crate) fn snapshot(&self) -> Stats {

@@ -1,0 +1,146 @@
+//! What the direct backend bids for.
+
+use std::collections::HashMap;
+
+use super::rules::{Middle, Rules};
+use super::vendor::Vendor;
+use super::verdicts::Verdict;
+use super::{Direct, DirectMode, alignment};
+use crate::base::{Backend, Direction, Reason, Reasons};
+use crate::device::Place;
+use crate::plan::{Bid, Bidder, Lot, Occasion, Offered, Pick, Picker, Span, Terms};
+use crate::store::CachePolicy;
+use crate::store::file::{File, FileSession};
+
+const SCORE: u8 = 100;
+
+impl Bidder for Direct {
+    fn backend(&self) -> Backend {
+        Backend::Direct
+    }
+
+    fn bid<'a>(&'a self, lot: Lot<'a>) -> Bid<'a> {
+        Bid { score: SCORE, terms: self.terms(lot) }
+    }
+}
+
+impl Direct {
+    fn terms<'a>(&'a self, lot: Lot<'a>) -> Terms<'a> {
+        let Some(session) = lot.file() else {
+            return Terms::Refuses(Reason::NoDirectDescriptor.into());
+        };
+        let policy = session.demand.policy;
+        let obstacles = self
+            .obstacles(&session.file)
+            .with(Reason::NotDeviceMemory, lot.place != Place::Device)
+            .with(Reason::CacheRequested, policy == CachePolicy::Use)
+            .with(Reason::Late, lot.occasion == Occasion::Late);
+        if !obstacles.is_empty() && lot.occasion != Occasion::Explained {
+            return Terms::Refuses(obstacles);
+        }
+        let rules = Rules {
+            obstacles,
+            align: alignment(&session.file),
+            weighs_cache: policy == CachePolicy::Auto && self.settings.mode != DirectMode::Strict,
+            file_len: lot.store_len,
+        };
+        Terms::TakesSome(Box::new(Middles {
+            direct: self,
+            lot,
+            session,
+            rules,
+            buffers: HashMap::new(),
+        }))
+    }
+
+    /// What rules out the direct path between `file` and this device.
+    #[inline]
+    fn obstacles(&self, file: &File) -> Reasons {
+        if self.settings.mode == DirectMode::Off {
+            return Reason::DirectDisabled.into();
+        }
+        let Some(vendor) = self.vendor() else { return Reason::NoDirectIo.into() };
+        self.verdicts
+            .refusal(file)
+            .with(Reason::FileSystem, !self.takes_file_system(vendor, file))
+            .with(Reason::NoDirectDescriptor, file.direct().is_none())
+    }
+
+    fn takes_file_system(&self, vendor: &dyn Vendor, file: &File) -> bool {
+        if self.settings.any_file_system || file.is_block_device {
+            return true;
+        }
+        *self
+            .file_systems
+            .lock()
+            .entry(file.id.device)
+            .or_insert_with(|| vendor.takes_file_system(file))
+    }
+}
+
+/// Picks the aligned middles of one file's ranges, except where the page cache is faster.
+struct Middles<'a> {
+    direct: &'a Direct,
+    lot: Lot<'a>,
+    session: &'a FileSession,
+    rules: Rules,
+    /// What rules out each buffer, by its index in the request, once that has mattered.
+    buffers: HashMap<u32, Reasons>,
+}
+
+impl Middles<'_> {
+    /// What rules out a range that would otherwise go direct. `blocks` is its middle.
+    fn last_obstacles(&mut self, blocks: Span) -> Reasons {
+        let Self { direct, lot, session, .. } = *self;
+        // A stream that waits for a direct transfer has nothing to fall back on.
+        let needs_proof = lot.occasion == Occasion::Ordered;
+        if needs_proof {
+            self.rules.obstacles = direct.prove_file(&session.file);
+            if !self.rules.obstacles.is_empty() {
+                return self.rules.obstacles;
+            }
+        }
+        let entry = &lot.request.entries[blocks.entry as usize];
+        *self.buffers.entry(entry.buffer).or_insert_with(|| {
+            let memory = &lot.request.buffer_of(blocks.entry).memory;
+            let allocation = direct.allocation_of(entry.address);
+            if needs_proof && memory.is_foreign() {
+                let block = memory.device_bytes(blocks.address..blocks.address + self.rules.align);
+                return direct.prove_buffer(&session.file, allocation, block);
+            }
+            Reasons::NONE.with(
+                Reason::BufferRefused,
+                direct.verdicts.on_buffer(allocation) == Verdict::Refused,
+            )
+        })
+    }
+}
+
+impl Picker for Middles<'_> {
+    fn pick(&mut self, offered: &Offered) -> Pick {
+        let span = offered.span;
+        let Middle { bytes, reasons } = self.rules.middle(span);
+        let mut pick = Pick { parts: Vec::new(), reasons };
+        if bytes.is_empty() {
+            return pick;
+        }
+        let obstacles = self.last_obstacles(span.part(bytes.clone()));
+        if !obstacles.is_empty() {
+            pick.reasons |= obstacles;
+            return pick;
+        }
+        let prefers_cache =
+            self.rules.weighs_cache && self.lot.request.direction == Direction::Read;
+        for call in
+            self.rules.calls(bytes, self.direct.workers.cap(), self.direct.settings.largest_call)
+        {
+            let in_file = span.offset + call.start as u64..span.offset + call.end as u64;
+            if prefers_cache && self.session.is_cached(in_file) {
+                pick.reasons |= Reason::Cached.into();
+            } else {
+                pick.parts.push(call);
+            }
+        }
+        pick
+    }
+}

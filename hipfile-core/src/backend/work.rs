@@ -1,0 +1,247 @@
+//! A request while backends carry it: which of its bytes still count, and why the others do not.
+
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use super::stats::Counted;
+use super::tally::Tally;
+use crate::base::DeviceAddress;
+use crate::base::error::{self, Error, Result};
+use crate::base::trace::Trace;
+use crate::device::{Segment, Segments};
+use crate::order::Outcome;
+use crate::plan::{Extent, Lengths, Occasion, Request, Span};
+
+/// Where a late request's bytes are, once its turn has come.
+#[derive(Clone, Copy, Debug)]
+pub struct Placement {
+    /// In the store.
+    pub offset: u64,
+    /// In memory.
+    pub address: usize,
+    /// How many: no more than it was queued with.
+    pub len: usize,
+}
+
+/// What to add, wrapping, to the offsets and addresses that were planned.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Shift {
+    offset: u64,
+    pub(crate) address: usize,
+}
+
+#[derive(Debug)]
+pub(crate) struct Work {
+    pub(crate) request: Request,
+    pub(crate) occasion: Occasion,
+    pub(super) trace: Trace,
+    pub(super) counted: Counted,
+    tally: Tally,
+    /// Whether the entries have been cut to their stores' lengths.
+    is_measured: AtomicBool,
+    stopped: OnceLock<Box<Error>>,
+    shift: OnceLock<Shift>,
+}
+
+impl Work {
+    /// Up to `threads` threads will share it.
+    #[inline]
+    pub(crate) fn new(mut request: Request, occasion: Occasion, threads: usize) -> Self {
+        request.share_among(threads);
+        let trace = Trace::new(|| {
+            tracing::debug_span!(
+                "request",
+                direction = %request.direction,
+                entries = request.entries.len(),
+                bytes = request.entries.iter().map(|entry| entry.len).sum::<usize>(),
+                ordered = occasion != Occasion::Unordered,
+            )
+        });
+        Self {
+            tally: Tally::new(&request),
+            counted: Counted::default(),
+            is_measured: AtomicBool::new(false),
+            stopped: OnceLock::new(),
+            shift: OnceLock::new(),
+            request,
+            occasion,
+            trace,
+        }
+    }
+
+    /// Cuts each entry to what its store holds `now`. An entry fails if its store held more of it
+    /// `before`, when a stream's copies were queued for it.
+    pub(crate) fn measure(&self, before: &Lengths, now: &Lengths) {
+        self.is_measured.store(true, Release);
+        let holds_all = |store: usize| match (&before[store], &now[store]) {
+            (Ok(_), Ok(len)) => self.request.stores[store].demand.hull.end <= *len,
+            _ => false,
+        };
+        if (0..now.len()).all(holds_all) {
+            return;
+        }
+        for (index, entry) in self.request.live() {
+            let (before, now) = match (&before[entry.store as usize], &now[entry.store as usize]) {
+                (Ok(before), Ok(now)) => (*before, *now),
+                (Err(cause), _) | (_, Err(cause)) => {
+                    self.tally.fail(index, 0, cause);
+                    continue;
+                }
+            };
+            let count = entry.available(now);
+            if count < entry.available(before) {
+                self.tally.fail(index, count, &Error::FileShrank);
+            } else if count < entry.len {
+                self.end_with_store(index, count);
+            }
+        }
+    }
+
+    /// Ends an entry where its store does.
+    fn end_with_store(&self, entry: usize, count: usize) {
+        if self.request.entries[entry].exact {
+            self.tally.fail(entry, count, &Error::UnexpectedEof);
+        } else {
+            self.tally.end(entry, count);
+        }
+    }
+
+    /// Moves the request's one entry, and cuts it to its real size and to its store's length.
+    pub(crate) fn place(&self, placement: Placement) -> Result<()> {
+        let Placement { offset, address, len } = placement;
+        let entry = &self.request.entries[0];
+        let buffer = self.request.buffer_of(0).memory.addresses();
+        if len > entry.len {
+            return Err(error::invalid("size", "it has grown since the request was queued"));
+        }
+        if address < buffer.start || address.saturating_add(len) > buffer.end {
+            return Err(error::invalid("placement", "it is outside the buffer"));
+        }
+        self.request.stores[0].store().check(self.request.direction, offset, len as u128)?;
+        let room = self.request.lengths().swap_remove(0)?.saturating_sub(offset);
+        let shift = Shift {
+            offset: offset.wrapping_sub(entry.offset),
+            address: address.wrapping_sub(entry.address),
+        };
+        let _ = self.shift.set(shift);
+        self.is_measured.store(true, Release);
+        self.tally.end(0, room.min(len as u64) as usize);
+        Ok(())
+    }
+
+    /// How far [`place`](Self::place) has moved the request.
+    #[inline]
+    pub(crate) fn shift(&self) -> Shift {
+        self.shift.get().copied().unwrap_or_default()
+    }
+
+    /// The part of an extent that still counts, and where that really is.
+    #[inline]
+    pub(super) fn locate(&self, extent: &Extent) -> Span {
+        let shift = self.shift();
+        Span {
+            offset: extent.offset.wrapping_add(shift.offset),
+            address: extent.address.wrapping_add(shift.address),
+            len: self.wanted(extent),
+            ..extent.span()
+        }
+    }
+
+    /// The position from which an entry's bytes no longer count.
+    #[inline]
+    pub(crate) fn limit(&self, entry: usize) -> usize {
+        self.tally.limit(entry)
+    }
+
+    /// Where `extent` starts in its entry.
+    #[inline]
+    fn position(&self, extent: &Extent) -> usize {
+        extent.address - self.request.entries[extent.entry as usize].address
+    }
+
+    /// How many of an extent's bytes still count.
+    #[inline]
+    pub(crate) fn wanted(&self, extent: &Extent) -> usize {
+        self.limit(extent.entry as usize)
+            .saturating_sub(self.position(extent))
+            .min(extent.len as usize)
+    }
+
+    /// Adds the copy of an extent's first `len` bytes. Its piece is staged from `base` on.
+    #[inline]
+    pub(crate) fn add_segment(
+        &self,
+        segments: &mut Segments,
+        base: usize,
+        extent: &Extent,
+        len: usize,
+    ) {
+        segments.push(Segment {
+            staged_at: base + extent.staged_at as usize,
+            address: DeviceAddress(extent.address),
+            len,
+            buffer: DeviceAddress(self.request.buffer_of(extent.entry).memory.addresses().start),
+        });
+    }
+
+    /// The copies of the bytes that still count of a piece, which is staged from `base` on.
+    #[inline]
+    pub(crate) fn wanted_segments(&self, base: usize, extents: &[Extent]) -> Segments {
+        let mut segments = Segments::default();
+        for extent in extents {
+            self.add_segment(&mut segments, base, extent, self.wanted(extent));
+        }
+        segments
+    }
+
+    /// Notes that the store ended after `done` of an extent's bytes.
+    pub(super) fn note_end_of_store(&self, extent: &Extent, done: usize) {
+        if self.is_measured.load(Acquire) {
+            self.fail(extent, done, &Error::FileShrank);
+        } else {
+            self.end_with_store(extent.entry as usize, self.position(extent) + done);
+        }
+    }
+
+    /// Fails an extent after `done` of its bytes, unless the rest no longer counts.
+    pub(crate) fn fail(&self, extent: &Extent, done: usize, cause: &Error) {
+        if done < self.wanted(extent) {
+            self.tally.fail(extent.entry as usize, self.position(extent) + done, cause);
+        }
+    }
+
+    pub(crate) fn fail_all(&self, extents: &[Extent], cause: &Error) {
+        extents.iter().for_each(|extent| self.fail(extent, 0, cause));
+    }
+
+    pub(super) fn fail_entry(&self, entry: usize, cause: &Error) {
+        self.tally.fail(entry, 0, cause);
+    }
+
+    /// Fails each piece that has not started.
+    pub(crate) fn stop(&self, cause: Error) {
+        let _ = self.stopped.set(Box::new(cause));
+    }
+
+    #[inline]
+    pub(crate) fn stopped(&self) -> Option<&Error> {
+        self.stopped.get().map(|cause| &**cause)
+    }
+
+    /// Fails the whole request, and what had seemed to arrive with it.
+    pub(crate) fn void(&self, cause: &Error) {
+        self.stop(cause.clone());
+        self.request.live().for_each(|(index, _)| self.fail_entry(index, cause));
+    }
+
+    /// The outcome as it stands.
+    #[inline]
+    pub(crate) fn outcome(&self) -> Outcome {
+        let outcome = self.tally.outcome(&self.request);
+        if let Some(error) = outcome.first_error() {
+            self.trace.event(|span| tracing::debug!(parent: span, %error, "request failed"));
+        }
+        outcome
+    }
+}
