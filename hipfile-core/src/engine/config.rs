@@ -1,34 +1,16 @@
 //! What a user can set for a device, in code or in the environment.
 
-use std::num::NonZero;
+use std::sync::Arc;
 
+use crate::backend::{DirectMode, DirectSettings};
 use crate::base::error::{self, Result};
-use crate::device::Runtime;
+use crate::base::{Runtime, thread};
 use crate::device::host::Limits;
-
-/// Enough for two large rings, the smaller ones, and the slots of blocking requests.
-const DEFAULT_PINNED_LIMIT: usize = 256 << 20;
-
-/// Below this, the pool's smallest share would be under a page.
-pub const MIN_PINNED_LIMIT: usize = 8 << 20;
+use crate::device::{self, Driver};
+use crate::pool::{DEFAULT_PINNED_LIMIT, MIN_PINNED_LIMIT};
 
 /// Past this, threads only cost memory.
 pub const MAX_WORKERS: usize = 256;
-
-/// When a device uses the direct path between the disk and its memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum DirectMode {
-    /// Wherever it is possible and the faster way. Everything else is staged.
-    #[default]
-    Auto,
-    /// Never, as with `HIPFILE_FORCE_COMPAT_MODE=true`.
-    Off,
-    /// Always, as with `HIPFILE_ALLOW_COMPAT_MODE=false`: a transfer to or from device memory that
-    /// cannot go direct fails with [`Error::NotDirect`](crate::base::error::Error::NotDirect). Only the
-    /// part of a read past the file's last whole block is still staged.
-    Strict,
-}
 
 /// The settings of one engine.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -37,7 +19,7 @@ pub struct Config {
     pub runtime: Option<Runtime>,
     /// The device's index in that runtime.
     pub index: usize,
-    /// How many disk workers to run, or `None` to follow the CPUs.
+    /// The most disk workers to use at once, or `None` to follow the CPUs.
     pub workers: Option<usize>,
     /// The most pinned memory that the engine may hold, in bytes.
     pub pinned_limit: usize,
@@ -139,11 +121,25 @@ impl Config {
         Ok(())
     }
 
-    /// One worker for each CPU that affinity and cgroups leave us. Four keep a disk busy whatever
-    /// the CPUs, and sixteen fill a PCIe 5 link from the page cache.
+    /// The most disk workers that the device uses at once.
     pub fn worker_count(&self) -> usize {
-        let cpus = || std::thread::available_parallelism().map_or(1, NonZero::get);
-        self.workers.unwrap_or_else(|| cpus().clamp(4, 16))
+        self.workers.unwrap_or_else(thread::default_workers)
+    }
+
+    /// Opens the device that the settings name, unless one of them is out of range.
+    pub fn open_driver(&self) -> Result<Arc<dyn Driver>> {
+        self.validate()?;
+        device::open(self.runtime, self.index, self.host_limits)
+    }
+
+    pub(super) fn direct_settings(&self) -> DirectSettings {
+        DirectSettings {
+            mode: self.direct,
+            any_file_system: self.any_file_system,
+            largest_call: self.largest_direct_call,
+            force_cufile: self.force_cufile,
+            workers: self.worker_count(),
+        }
     }
 }
 

@@ -1,295 +1,175 @@
-//! A request while it runs. It owns the files and buffers until its last part has ended.
+//! A request from its submission to its outcome. Ownership alone takes it there.
 //!
-//! Each backend's share is a part. A part first *settles*, when its results are final, and then
-//! *retires*, when nothing touches the buffers for it any more. On a stream, the first comes before
-//! the stream is released, so that later work there sees the outcome.
+//! Each backend's share is a [`Part`], and so is the submitter's. With the last part, the request
+//! *settles*: its results are final. On a stream that comes before the stream is released, so that
+//! later work there sees the outcome. With the last reference to the [`Transfer`], nothing touches
+//! the buffers for it any more, and the outcome is published.
 
-use std::mem;
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use super::Engine;
-use super::ordered::late::Late;
-use super::tally::Tally;
-use crate::base::error::{Direction, Error, Result};
-use crate::device::gpu::{Activity, Busy};
-use crate::device::memory::Memory;
-use crate::order::completion::{Completion, Outcome};
-use crate::order::faults::{Faults, Upstream};
-use crate::order::ledger::Footprint;
-use crate::plan::pieces::Extent;
-use crate::plan::request::{Request, Store};
+use super::pending::KeepAlive;
+use crate::backend::Work;
+use crate::base::error::Error;
+use crate::base::thread::contain;
+use crate::base::{Direction, next_serial};
+use crate::order::{Completion, Faults, Footprint, Outcome};
 
 /// Runs when a request's outcome is final, before its stream moves on. It must not block.
 pub type Hook = Box<dyn FnOnce(&Outcome) + Send>;
 
-/// What a stream-ordered request knows from the moment it was queued.
-pub(super) struct Turn {
-    pub(super) faults: Arc<Faults>,
-    pub(super) upstream: Upstream,
-    /// Each file's length. A read's copies inside it are queued as certain.
-    pub(super) lengths: Vec<Result<u64>>,
-    pub(super) late: Option<Late>,
-    /// The stream has our work on it, even if its handle is one that we may not ask about.
-    pub(super) _busy: Busy<Arc<Activity>>,
+/// What a request that runs without its caller has besides its work.
+#[derive(Default)]
+pub(super) struct Ties {
+    /// They make later blocking and background work wait for it.
+    pub(super) claims: Vec<Footprint>,
+    /// Its stream's.
+    pub(super) faults: Option<Arc<Faults>>,
+    pub(super) hook: Option<Hook>,
+    /// Dropped just before the outcome is published.
+    pub(super) ticket: Option<Box<dyn Send + Sync>>,
+    pub(super) engine: Option<KeepAlive>,
 }
 
-#[derive(Default)]
-pub(super) struct Held {
-    pub(super) memories: Vec<Arc<Memory>>,
-    pub(super) claims: Vec<Footprint>,
-    pub(super) hook: Option<Hook>,
-    settled: Option<Outcome>,
+enum Settlement {
+    Open(Option<Hook>),
+    Settled(Outcome),
 }
 
 pub(super) struct Transfer {
-    pub(super) request: Request,
-    pub(super) serial: u64,
-    pub(super) tally: Tally,
+    pub(super) work: Work,
     pub(super) completion: Arc<Completion>,
-    pub(super) turn: Option<Turn>,
-    pub(super) held: Mutex<Held>,
-    pub(super) span: tracing::Span,
-    /// Whether it counts against the limit on background requests.
-    pub(super) background: bool,
-    /// Taken by whoever starts the request, or cancels it first.
-    pub(super) started: AtomicBool,
-    /// Whether a late refusal of the direct path has been counted.
-    pub(super) fell_back: AtomicBool,
-    begun: OnceLock<Vec<Result<u64>>>,
-    stopped: OnceLock<Error>,
-    unsettled: AtomicUsize,
-    unretired: AtomicUsize,
-}
-
-/// The length of each of a read's files, as it is now.
-pub(super) fn lengths(request: &Request) -> Vec<Result<u64>> {
-    let length = |store: &Store| match store {
-        Store::File(access) if request.direction == Direction::Read => access.file.current_len(),
-        _ => Ok(u64::MAX),
-    };
-    request.stores.iter().map(length).collect()
+    serial: u64,
+    claims: Vec<Footprint>,
+    faults: Option<Arc<Faults>>,
+    open_parts: AtomicUsize,
+    settlement: Mutex<Settlement>,
+    ticket: Option<Box<dyn Send + Sync>>,
+    _engine: Option<KeepAlive>,
 }
 
 impl Transfer {
-    /// It starts with one part, its submitter's.
-    pub(super) fn new(mut request: Request, turn: Option<Turn>, background: bool) -> Arc<Self> {
-        request.entries.shrink_to_fit();
-        let (direction, entries) = (request.direction, request.entries.len());
-        let bytes = || request.entries.iter().map(|entry| entry.len).sum::<usize>();
-        Arc::new(Self {
-            span: tracing::debug_span!("request", %direction, entries, bytes = bytes(), ordered = turn.is_some()),
-            serial: crate::order::next_serial(),
-            tally: Tally::new(&request),
-            completion: Arc::default(),
-            held: Mutex::new(Held {
-                memories: mem::take(&mut request.memories),
-                ..Held::default()
-            }),
-            started: AtomicBool::new(turn.is_some()),
-            fell_back: AtomicBool::new(false),
-            begun: OnceLock::new(),
-            stopped: OnceLock::new(),
-            unsettled: 1.into(),
-            unretired: 1.into(),
-            request,
-            turn,
-            background,
-        })
+    /// Submits `work`, and gives the submitter's part.
+    pub(super) fn begin(work: Work, ties: Ties) -> Part {
+        let Ties { mut claims, faults, hook, ticket, engine } = ties;
+        let serial = next_serial();
+        let completion = Arc::<Completion>::default();
+        claims.retain(|claim| !claim.ranges.is_empty());
+        claims.iter().for_each(|claim| claim.claim(serial, &completion));
+        if let Some(faults) = faults.as_ref().filter(|_| work.request.direction == Direction::Read)
+        {
+            faults.read_queued(serial);
+        }
+        let transfer = Self {
+            work,
+            completion,
+            serial,
+            claims,
+            faults,
+            open_parts: AtomicUsize::new(1),
+            settlement: Mutex::new(Settlement::Open(hook)),
+            ticket,
+            _engine: engine,
+        };
+        Part { transfer: Arc::new(transfer), is_finished: false }
     }
 
-    pub(super) fn engine(&self) -> &Engine {
-        &self.request.engine
+    /// An earlier request that is unfinished, and uses the same bytes.
+    pub(super) fn blocker(&self) -> Option<Arc<Completion>> {
+        self.claims.iter().find_map(|claim| claim.blocker(self.serial))
     }
 
-    pub(super) fn late(&self) -> Option<&Late> {
-        self.turn.as_ref()?.late.as_ref()
-    }
-
-    pub(super) fn direction(&self) -> Direction {
-        self.request.direction
-    }
-
-    pub(super) fn claim(&self, footprints: Vec<Footprint>) {
-        let mut held = self.held.lock();
-        held.claims = footprints;
-        held.claims.retain(|footprint| !footprint.ranges.is_empty());
-        held.claims.iter().for_each(|footprint| footprint.claim(self.serial, &self.completion));
-    }
-
-    /// Looks at the world as the request's turn comes, once. Returns each file's length.
-    pub(super) fn begin(&self) -> &[Result<u64>] {
-        self.begun.get_or_init(|| {
-            if let Some(cause) = self.turn.as_ref().and_then(|turn| turn.upstream.failure()) {
-                self.stop(Error::Poisoned(Arc::new(cause)));
-            }
-            let lengths = lengths(&self.request);
-            if let Some(late) = self.late() {
-                late.resolve(&self.request, &self.tally, &lengths[0]);
-                return lengths;
-            }
-            let whole = |(store, len): (&Store, &Result<u64>)| match (store, len) {
-                (Store::File(access), Ok(len)) => access.fits(*len),
-                _ => false,
-            };
-            if self.turn.is_none() && self.request.stores.iter().zip(&lengths).all(whole) {
-                return lengths;
-            }
-            for (index, entry) in self.request.live() {
-                let now = &lengths[entry.store as usize];
-                let then =
-                    self.turn.as_ref().map_or(now, |turn| &turn.lengths[entry.store as usize]);
-                match (then, now) {
-                    (Err(cause), _) | (_, Err(cause)) => self.tally.fail(index, 0, cause),
-                    (Ok(then), Ok(now)) => match entry.available(*now) {
-                        count if count == entry.len => {}
-                        count if count < entry.available(*then) => {
-                            self.tally.fail(index, count, &Error::FileShrank)
-                        }
-                        count if entry.exact => {
-                            self.tally.fail(index, count, &Error::UnexpectedEof)
-                        }
-                        count => self.tally.end(index, count),
-                    },
-                }
-            }
-            lengths
-        })
-    }
-
-    /// Fails each piece that has not started.
-    pub(super) fn stop(&self, cause: Error) {
-        let _ = self.stopped.set(cause);
-    }
-
-    pub(super) fn stopped(&self) -> Option<&Error> {
-        self.stopped.get()
-    }
-
-    /// Fails the whole request, and what had seemed to arrive with it.
+    /// Fails the whole request, even if it had settled as a success.
     pub(super) fn void(&self, cause: &Error) {
-        self.stop(cause.clone());
-        let mut held = self.held.lock();
-        for (index, _) in self.request.live() {
-            self.tally.fail(index, 0, cause);
+        let mut settlement = self.settlement.lock();
+        self.work.void(cause);
+        if let Settlement::Settled(outcome) = &mut *settlement
+            && outcome.errors.is_empty()
+        {
+            *outcome = self.conclude();
         }
-        if held.settled.as_ref().is_some_and(|outcome| outcome.errors.is_empty()) {
-            held.settled = Some(self.conclude());
-        }
-    }
-
-    /// Where `extent` starts in its entry.
-    pub(super) fn position(&self, extent: &Extent) -> usize {
-        extent.address - self.request.entries[extent.entry as usize].address
-    }
-
-    /// How many of an extent's bytes still count.
-    pub(super) fn wanted(&self, extent: &Extent) -> usize {
-        self.tally
-            .limit(extent.entry as usize)
-            .saturating_sub(self.position(extent))
-            .min(extent.len as usize)
-    }
-
-    /// Fails an extent after `done` of its bytes, unless the rest no longer counts.
-    pub(super) fn fail(&self, extent: &Extent, done: usize, cause: &Error) {
-        if done < self.wanted(extent) {
-            self.tally.fail(extent.entry as usize, self.position(extent) + done, cause);
-        }
-    }
-
-    pub(super) fn fail_all(&self, extents: &[Extent], cause: &Error) {
-        extents.iter().for_each(|extent| self.fail(extent, 0, cause));
-    }
-
-    /// Adds a part. The caller holds one that has not settled.
-    pub(super) fn add_part(&self) {
-        self.unsettled.fetch_add(1, Relaxed);
-        self.unretired.fetch_add(1, Relaxed);
     }
 
     /// Works out the outcome, and tells the stream.
     fn conclude(&self) -> Outcome {
-        let outcome = self.tally.outcome(&self.request);
-        let error = outcome.first_error();
-        if let Some(error) = error {
-            tracing::debug!(parent: &self.span, %error, "request failed");
-        }
-        if let Some(Turn { faults, .. }) = &self.turn {
-            match (self.direction(), error) {
-                (Direction::Read, _) => faults.read_ended(self.serial, error),
-                (Direction::Write, Some(error)) => faults.failed(error),
+        let outcome = self.work.outcome();
+        if let Some(faults) = &self.faults {
+            match (self.work.request.direction, outcome.first_error()) {
+                (Direction::Read, error) => faults.read_ended(self.serial, error),
+                (Direction::Write, Some(error)) => faults.write_failed(error),
                 (Direction::Write, None) => {}
-            }
-            if error.is_some() {
-                self.engine().note_failing(faults);
             }
         }
         outcome
     }
 
-    pub(super) fn settle_part(&self) {
-        if self.unsettled.fetch_sub(1, AcqRel) == 1 {
-            let mut held = self.held.lock();
-            let outcome = self.conclude();
-            if let Some(hook) = held.hook.take() {
-                hook(&outcome);
-            }
-            held.settled = Some(outcome);
+    fn settle(&self) {
+        let mut settlement = self.settlement.lock();
+        let outcome = self.conclude();
+        if let Settlement::Open(hook) = &mut *settlement
+            && let Some(hook) = hook.take()
+        {
+            let _ = contain(|| hook(&outcome));
         }
-    }
-
-    pub(super) fn retire_part(&self) {
-        if self.unretired.fetch_sub(1, AcqRel) == 1 {
-            let Held { memories, claims, settled, .. } = mem::take(&mut *self.held.lock());
-            // Whoever sees the outcome and drops a buffer must be its last owner.
-            drop(memories);
-            if self.background {
-                self.engine().background_count.fetch_sub(1, Relaxed);
-            }
-            let outcome = settled.unwrap_or_else(|| self.tally.outcome(&self.request));
-            self.completion.publish(outcome, &self.engine().gpu);
-            claims.iter().for_each(|claim| claim.release(self.serial));
-        }
-    }
-
-    pub(super) fn end_part(&self) {
-        self.settle_part();
-        self.retire_part();
+        *settlement = Settlement::Settled(outcome);
     }
 }
 
-/// Counts a job's pieces out, in order, and back in.
-#[derive(Debug)]
-pub(super) struct Countdown {
-    total: usize,
-    next: AtomicUsize,
-    left: AtomicUsize,
+impl Drop for Transfer {
+    fn drop(&mut self) {
+        let outcome = match self.settlement.get_mut() {
+            Settlement::Settled(outcome) => std::mem::take(outcome),
+            Settlement::Open(_) => {
+                unreachable!("each part keeps the transfer, and the last settles it")
+            }
+        };
+        // Whoever sees the outcome and drops a buffer or a file must be its last owner.
+        self.work.request.release();
+        self.ticket = None;
+        self.completion.publish(outcome, &self.work.request.gpu);
+        self.claims.iter().for_each(|claim| claim.release(self.serial));
+    }
 }
 
-impl Countdown {
-    pub(super) fn new(total: usize) -> Self {
-        Self { total, next: 0.into(), left: total.into() }
+/// A share of a request that has not settled. If it is dropped without
+/// [`finish`](Self::finish), as in a panic, the request fails and still ends.
+pub(super) struct Part {
+    transfer: Arc<Transfer>,
+    is_finished: bool,
+}
+
+impl Part {
+    /// Another part of the same request.
+    pub(super) fn split(&self) -> Self {
+        self.transfer.open_parts.fetch_add(1, Relaxed);
+        Self { transfer: Arc::clone(&self.transfer), is_finished: false }
     }
 
-    /// The next one, if any is left. Only a job's `offer` hands out, under the scheduler's lock.
-    pub(super) fn next(&self) -> Option<usize> {
-        Some(self.next.load(Relaxed)).filter(|next| *next < self.total)
+    /// Ends the part. Each of its bytes has been moved, or has been failed.
+    pub(super) fn finish(mut self) {
+        self.is_finished = true;
     }
+}
 
-    pub(super) fn take_one(&self) -> usize {
-        self.next.fetch_add(1, Relaxed)
+impl Deref for Part {
+    type Target = Arc<Transfer>;
+
+    fn deref(&self) -> &Arc<Transfer> {
+        &self.transfer
     }
+}
 
-    pub(super) fn take_rest(&self) -> std::ops::Range<usize> {
-        self.next.swap(self.total, Relaxed)..self.total
-    }
-
-    /// Notes that `count` pieces have ended. Returns true after the last.
-    pub(super) fn finish(&self, count: usize) -> bool {
-        self.left.fetch_sub(count, AcqRel) == count
+impl Drop for Part {
+    fn drop(&mut self) {
+        if !self.is_finished {
+            self.transfer.void(&Error::Internal("a part of the request was abandoned".into()));
+        }
+        if self.transfer.open_parts.fetch_sub(1, AcqRel) == 1 {
+            self.transfer.settle();
+        }
     }
 }

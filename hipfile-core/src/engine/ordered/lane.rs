@@ -1,211 +1,74 @@
-//! The two pinned words of a stream that has unfinished jobs, and the entries that act on them.
-#![allow(unsafe_code)]
+//! The pinned words of a stream that has unfinished jobs.
 
-use std::sync::Arc;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Release;
 
 use parking_lot::Mutex;
 
-use super::protocol::{Flow, Protocol};
-use crate::base::backoff;
-use crate::base::error::{Error, Result};
-use crate::device::gpu::{Gpu, Staging};
-use crate::device::{RawStream, code};
-use crate::engine::budget::WORDS_BYTES;
+use super::handover::Words;
+use super::protocol::{Protocol, Shape, Values};
+use crate::base::DeviceAddress;
+use crate::base::error::Result;
+use crate::device::Word;
+use crate::pool::{Block, WORD_LINE};
 
-/// Each word has a cache line of its own: the device writes one, and the CPU the other.
-const LINE: usize = 64;
-
-/// A word in pinned memory that a stream can write, or wait on.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Word {
-    address: usize,
-    /// Where the device sees it.
-    view: usize,
-}
-
-impl Word {
-    /// # Safety
-    /// The word is aligned, and stays mapped while the result is used.
-    unsafe fn atomic<'a>(self) -> &'a AtomicU64 {
-        // SAFETY: passed on from the caller, and the CPU only ever accesses it atomically.
-        unsafe { AtomicU64::from_ptr(self.address as *mut u64) }
-    }
-}
-
-/// Queues stores to words and waits on them: as stream memory operations, or where the runtime
-/// refuses those, as host callbacks. The two can be mixed.
-#[derive(Debug)]
-pub(super) struct Signals {
-    use_callbacks: AtomicBool,
-}
-
-impl Signals {
-    pub(super) fn new(use_callbacks: bool) -> Self {
-        Self { use_callbacks: use_callbacks.into() }
-    }
-
-    pub(super) fn use_callbacks(&self) -> bool {
-        self.use_callbacks.load(Relaxed)
-    }
-
-    /// # Safety
-    /// The stream is live, and the word stays pinned until the stream has run this entry.
-    pub(super) unsafe fn store(
-        &self,
-        gpu: &Gpu,
-        stream: RawStream,
-        word: Word,
-        value: u64,
-    ) -> Result<()> {
-        // SAFETY: passed on from the caller.
-        unsafe {
-            self.enqueue(
-                gpu,
-                stream,
-                || gpu.driver().write_word(stream, word.view, value),
-                move || word.atomic().store(value, Release),
-            )
-        }
-    }
-
-    /// # Safety
-    /// As for [`store`](Self::store).
-    pub(super) unsafe fn wait(
-        &self,
-        gpu: &Gpu,
-        stream: RawStream,
-        word: Word,
-        value: u64,
-    ) -> Result<()> {
-        // SAFETY: passed on from the caller.
-        unsafe {
-            self.enqueue(
-                gpu,
-                stream,
-                || gpu.driver().wait_word(stream, word.view, value),
-                move || backoff::poll(|| word.atomic().load(Acquire) >= value),
-            )
-        }
-    }
-
-    unsafe fn enqueue(
-        &self,
-        gpu: &Gpu,
-        stream: RawStream,
-        native: impl FnOnce() -> Result<()>,
-        callback: impl FnOnce() + Send + 'static,
-    ) -> Result<()> {
-        if !self.use_callbacks() {
-            match native() {
-                // HIP gives the second where it takes only signal memory.
-                Err(Error::Driver { code: code::NOT_SUPPORTED | code::INVALID_VALUE, .. }) => {
-                    self.use_callbacks.store(true, Relaxed)
-                }
-                other => return other,
-            }
-        }
-        // SAFETY: passed on from the caller.
-        unsafe { gpu.call_host(stream, callback) }
-    }
-}
-
-/// The pinned block that lanes take their words from.
-#[derive(Debug)]
-pub(super) struct Words {
-    staging: Staging,
-    free: Mutex<Vec<usize>>,
-}
-
-impl Words {
-    pub(super) fn new(gpu: &Arc<Gpu>) -> Result<Arc<Self>> {
-        let free = Mutex::new((0..WORDS_BYTES).step_by(2 * LINE).collect());
-        Ok(Arc::new(Self { staging: Staging::pinned(gpu, WORDS_BYTES, 1)?, free }))
-    }
-
-    /// A new lane, unless every pair of words is taken.
-    pub(super) fn lane(self: &Arc<Self>) -> Option<Arc<Lane>> {
-        let (view, offset) = (self.staging.view()?, self.free.lock().pop()?);
-        let word = |offset| Word { address: self.staging.address() + offset, view: view + offset };
-        let (reached, released) = (word(offset), word(offset + LINE));
-        let lane = Lane {
-            words: Arc::clone(self),
-            offset,
-            reached,
-            released,
-            floor: 0.into(),
-            planned: Mutex::default(),
-        };
-        for word in [reached, released] {
-            lane.atomic(word).store(0, Release);
-        }
-        Some(Arc::new(lane))
-    }
-}
+// Where the words are in the lane's block. The stream writes the first, and the CPU the others.
+const REACHED: usize = 0;
+const RELEASED: usize = WORD_LINE;
+const SHIFT: usize = RELEASED + size_of::<u64>();
+const END: usize = SHIFT + size_of::<u64>();
 
 /// Each job keeps its lane until the stream has run the job's last entry.
 #[derive(Debug)]
-pub(crate) struct Lane {
-    words: Arc<Words>,
-    offset: usize,
-    pub(super) reached: Word,
-    pub(super) released: Word,
-    /// Stands in for signals that a failed stream will never give.
+pub(in crate::engine) struct Lane {
+    block: Block,
     floor: AtomicU64,
-    /// The values of both words once every job so far has ended.
-    planned: Mutex<(u64, u64)>,
+    /// The values of the words once every job so far has ended.
+    planned: Mutex<Values>,
 }
 
 impl Lane {
-    fn atomic(&self, word: Word) -> &AtomicU64 {
-        // SAFETY: all of our words are inside the block that `self` keeps.
-        unsafe { word.atomic() }
+    pub(super) fn new(block: Block) -> Result<Self> {
+        block.slab().pin(1)?;
+        for offset in [REACHED, RELEASED] {
+            block.word(offset).atomic.store(0, Release);
+        }
+        Ok(Self { block, floor: AtomicU64::new(0), planned: Mutex::default() })
     }
 
-    /// Gives the next job its values.
-    pub(super) fn plan(&self, flow: Flow, chunks: usize, slots: usize) -> Protocol {
-        let mut planned = self.planned.lock();
-        let protocol =
-            Protocol { flow, chunks, slots, reached_before: planned.0, released_before: planned.1 };
-        *planned = (protocol.end(), protocol.released(chunks));
-        protocol
+    pub(super) fn reached(&self) -> Word<'_> {
+        self.block.word(REACHED)
     }
 
-    /// The two words after `released`, which the copy kernel reads for a late request.
-    fn late_words(&self) -> [Word; 2] {
-        [8, 16].map(|after| Word {
-            address: self.released.address + after,
-            view: self.released.view + after,
-        })
+    pub(super) fn released(&self) -> Word<'_> {
+        self.block.word(RELEASED)
     }
 
-    pub(super) fn late_view(&self) -> usize {
-        self.late_words()[0].view
-    }
-
-    pub(super) fn set_late(&self, shift: usize, end: usize) {
-        for (word, value) in self.late_words().into_iter().zip([shift, end]) {
-            self.atomic(word).store(value as u64, Release);
+    /// The words as the CPU uses them.
+    pub(super) fn words(&self) -> Words<'_, AtomicU64> {
+        Words {
+            reached: self.reached().atomic,
+            released: self.released().atomic,
+            floor: &self.floor,
         }
     }
 
-    pub(super) fn reached(&self) -> u64 {
-        self.atomic(self.reached).load(Acquire).max(self.floor.load(Acquire))
+    /// Gives the next job its values.
+    pub(super) fn next_protocol(&self, shape: Shape) -> Protocol {
+        let mut planned = self.planned.lock();
+        let protocol = Protocol { shape, before: *planned };
+        *planned = protocol.after();
+        protocol
     }
 
-    pub(super) fn release(&self, value: u64) {
-        self.atomic(self.released).fetch_max(value, AcqRel);
+    /// Where the copy kernel finds a late request's placement.
+    pub(super) fn placement_view(&self) -> DeviceAddress {
+        self.block.word(SHIFT).view
     }
 
-    /// Acts as if the stream had reached `value`. It must have no entry left before that.
-    pub(super) fn skip_to(&self, value: u64) {
-        self.floor.fetch_max(value, AcqRel);
-    }
-}
-
-impl Drop for Lane {
-    fn drop(&mut self) {
-        self.words.free.lock().push(self.offset);
+    /// Has the copy kernel add `shift` to its addresses, and stop at `end`, which is not shifted.
+    pub(super) fn set_placement(&self, shift: usize, end: usize) {
+        self.block.word(SHIFT).atomic.store(shift as u64, Release);
+        self.block.word(END).atomic.store(end as u64, Release);
     }
 }

@@ -4,6 +4,8 @@
 //! which workers write. A job is a number of chunks, each one slot's worth, that take turns in a
 //! ring's slots.
 
+use std::ops::Range;
+
 /// What a job does with its chunks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flow {
@@ -28,108 +30,128 @@ pub enum Step {
     Prime(usize),
 }
 
+/// How a job's pieces lie in its ring.
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    /// What it does with them.
+    pub flow: Flow,
+    /// How many pieces it has: at least one.
+    pub pieces: usize,
+    /// How many of them make a chunk.
+    pub per_chunk: usize,
+    /// How many slots the chunks take turns in.
+    pub slots: usize,
+}
+
+impl Shape {
+    /// For a job with no ring.
+    pub fn unstaged(pieces: usize) -> Self {
+        Self { flow: Flow::Write, pieces, per_chunk: pieces, slots: 1 }
+    }
+
+    /// How many chunks there are.
+    pub fn chunks(&self) -> usize {
+        self.pieces.div_ceil(self.per_chunk)
+    }
+
+    /// The indexes of a chunk's pieces.
+    pub fn pieces_of(&self, chunk: usize) -> Range<usize> {
+        let first = chunk * self.per_chunk;
+        first..self.pieces.min(first + self.per_chunk)
+    }
+
+    /// How many pieces the ring holds at once.
+    pub fn places(&self) -> usize {
+        self.per_chunk * self.slots
+    }
+
+    /// Which of those places a piece has.
+    pub fn place_of(&self, piece: usize) -> usize {
+        piece % self.places()
+    }
+}
+
+/// What the two words hold.
+#[derive(Clone, Copy, Debug, Default)]
+#[allow(missing_docs)]
+pub struct Values {
+    pub reached: u64,
+    pub released: u64,
+}
+
 /// One job's share of the words' values.
 #[derive(Clone, Copy, Debug)]
 pub struct Protocol {
-    /// What it does.
-    pub flow: Flow,
-    /// How many chunks it has: at least one.
-    pub chunks: usize,
-    /// How many slots they take turns in.
-    pub slots: usize,
-    /// The value of `reached` once the job before this one has ended.
-    pub reached_before: u64,
-    /// The same for `released`.
-    pub released_before: u64,
+    /// The job.
+    pub shape: Shape,
+    /// The words once the job before this one has ended.
+    pub before: Values,
 }
 
 impl Protocol {
     /// `reached` once the stream's earlier work has ended. Only a job that then waits for another
     /// stream's ring signals this very value.
     pub fn arrival(&self) -> u64 {
-        self.reached_before + 1
+        self.before.reached + 1
     }
 
     /// `reached` once workers may start on `chunk`.
     pub fn opens(&self, chunk: usize) -> u64 {
-        let passed = match self.flow {
-            Flow::Read => (chunk + 1).saturating_sub(self.slots),
+        let passed = match self.shape.flow {
+            Flow::Read => (chunk + 1).saturating_sub(self.shape.slots),
             Flow::Write => chunk,
         };
         self.arrival() + 1 + passed as u64
     }
 
-    /// Whether workers may start on `chunk`. The second test only matters once a failed stream's
-    /// signals have been skipped.
-    pub fn is_open(&self, chunk: usize, reached: u64, progress: &Progress) -> bool {
-        reached >= self.opens(chunk) && chunk < progress.whole + self.slots
-    }
-
     /// `released` once workers have finished the first `chunks` chunks.
     pub fn released(&self, chunks: usize) -> u64 {
-        self.released_before + chunks as u64
+        self.before.released + chunks as u64
     }
 
     /// `reached` once the stream has run the job's last entry, and will not touch its memory again.
     pub fn end(&self) -> u64 {
-        self.opens(0) + self.chunks as u64
+        self.opens(0) + self.shape.chunks() as u64
+    }
+
+    /// The words once this job has ended.
+    pub fn after(&self) -> Values {
+        Values { reached: self.end(), released: self.released(self.shape.chunks()) }
     }
 
     /// The entries to queue, in order.
     pub fn steps(&self) -> Vec<Step> {
-        let mut steps = Vec::with_capacity(4 * self.chunks + 2);
-        match self.flow {
-            Flow::Read => {
-                steps.extend((0..self.slots.min(self.chunks)).map(Step::Prime));
-                steps.push(Step::Signal(self.opens(0)));
-                for chunk in 0..self.chunks {
-                    let next = chunk + self.slots;
-                    steps.extend([Step::Wait(self.released(chunk + 1)), Step::Copy(chunk)]);
-                    steps.extend((next < self.chunks).then_some(Step::Prime(next)));
-                    // Only the last signal, and one that opens a chunk, tell anyone anything.
-                    steps.extend(
-                        (next < self.chunks || chunk + 1 == self.chunks)
-                            .then_some(Step::Signal(self.opens(next))),
-                    );
-                }
-            }
-            Flow::Write => {
-                for chunk in 0..self.chunks {
-                    steps.extend(
-                        chunk
-                            .checked_sub(self.slots)
-                            .map(|last| Step::Wait(self.released(last + 1))),
-                    );
-                    steps.extend([Step::Copy(chunk), Step::Signal(self.opens(chunk))]);
-                }
-                steps.extend([Step::Wait(self.released(self.chunks)), Step::Signal(self.end())]);
-            }
+        let mut steps = Vec::with_capacity(4 * self.shape.chunks() + 2);
+        match self.shape.flow {
+            Flow::Read => self.add_read_steps(&mut steps),
+            Flow::Write => self.add_write_steps(&mut steps),
         }
         steps
     }
-}
 
-/// Which of a job's pieces have ended. Chunks are released in order, and only whole: a straggler
-/// must never land in a slot that has passed to another chunk.
-#[derive(Debug)]
-pub struct Progress {
-    /// For each chunk, its pieces that have not ended.
-    left: Vec<u32>,
-    whole: usize,
-}
-
-impl Progress {
-    /// For `pieces` pieces, `per_chunk` to a chunk.
-    pub fn new(pieces: usize, per_chunk: usize) -> Self {
-        let left = (0..pieces).step_by(per_chunk).map(|first| per_chunk.min(pieces - first) as u32);
-        Self { left: left.collect(), whole: 0 }
+    fn add_read_steps(&self, steps: &mut Vec<Step>) {
+        let chunks = self.shape.chunks();
+        steps.extend((0..self.shape.slots.min(chunks)).map(Step::Prime));
+        steps.push(Step::Signal(self.opens(0)));
+        for chunk in 0..chunks {
+            steps.extend([Step::Wait(self.released(chunk + 1)), Step::Copy(chunk)]);
+            // Only a signal that opens a chunk, and the last one, tell anyone anything.
+            let next_in_slot = chunk + self.shape.slots;
+            if next_in_slot < chunks {
+                steps.extend([Step::Prime(next_in_slot), Step::Signal(self.opens(next_in_slot))]);
+            }
+        }
+        steps.push(Step::Signal(self.end()));
     }
 
-    /// Ends a piece of `chunk`. Returns how many chunks can now be released, if that has risen.
-    pub fn end_piece(&mut self, chunk: usize) -> Option<usize> {
-        self.left[chunk] -= 1;
-        let more = self.left[self.whole..].iter().take_while(|left| **left == 0).count();
-        self.whole += more;
-        (more > 0).then_some(self.whole)
+    fn add_write_steps(&self, steps: &mut Vec<Step>) {
+        let chunks = self.shape.chunks();
+        for chunk in 0..chunks {
+            if let Some(last_in_slot) = chunk.checked_sub(self.shape.slots) {
+                steps.push(Step::Wait(self.released(last_in_slot + 1)));
+            }
+            steps.extend([Step::Copy(chunk), Step::Signal(self.opens(chunk))]);
+        }
+        steps.extend([Step::Wait(self.released(chunks)), Step::Signal(self.end())]);
     }
 }

@@ -7,16 +7,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::lane::Lane;
+use super::Lane;
 use crate::base::error::Result;
-use crate::device::EventKind;
-use crate::device::gpu::{EventHandle, Staging};
-use crate::engine::Engine;
-use crate::engine::submit::MIN_PIECE;
-
-const CLASSES: usize = 4;
+use crate::device::{EventHandle, EventKind, Gpu, LiveStream};
+use crate::plan::MIN_PIECE;
+use crate::pool::{Block, Blocks, Budget, RING_CLASSES};
 
 /// A ring has at least this many slots, so that the disk can run ahead of the link.
 const SLOTS: usize = 4;
@@ -34,168 +31,198 @@ pub(super) fn slot_size(ring: usize, bytes: usize) -> usize {
 
 #[derive(Debug)]
 pub(super) struct Ring {
-    pub(super) staging: Staging,
+    pub(super) block: Block,
     /// Follows the last job's entries. Only the largest rings are worth the extra entry.
-    pub(super) event: Option<EventHandle>,
+    event: Option<EventHandle>,
 }
 
+/// A ring, and who is using it.
 #[derive(Debug)]
 struct Tenancy {
     ring: Arc<Ring>,
     class: usize,
-    /// Unfinished jobs that use the ring.
+    /// How many unfinished jobs use the ring.
     jobs: usize,
-    /// The lane of the last of them.
-    lane: Option<Arc<Lane>>,
-    /// That lane's value at that job's arrival, once the event follows the job.
+    /// The stream of the last of them, unless the ring is idle or must become so first.
+    tenant: Option<Tenant>,
+}
+
+#[derive(Debug)]
+struct Tenant {
+    lane: Arc<Lane>,
+    /// The lane's value at its last job's arrival, once the ring's event follows that job.
     passes_at: Option<u64>,
 }
 
-#[derive(Debug, Default)]
-struct State {
-    rings: Vec<Tenancy>,
-    /// Rings made, or being made, in each class.
-    made: [usize; CLASSES],
+impl Tenancy {
+    fn is_held_by(&self, lane: &Arc<Lane>) -> bool {
+        self.tenant.as_ref().is_some_and(|tenant| Arc::ptr_eq(&tenant.lane, lane))
+    }
+
+    fn can_pass_on(&self) -> bool {
+        let Some(Tenant { lane, passes_at: Some(arrival) }) = &self.tenant else { return false };
+        lane.words().progress() >= *arrival
+    }
 }
 
-#[derive(Debug, Default)]
-pub(super) struct Rings {
-    state: Mutex<State>,
-    freed: Condvar,
-}
-
-/// A job's right to a ring. [`Rings::end`] ends it.
-#[derive(Debug)]
-pub(super) struct Lease {
-    pub(super) ring: Arc<Ring>,
-    index: usize,
-    /// The job must first wait for the ring's event.
-    pub(super) handed_over: bool,
-}
-
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Choice {
     /// One of this class that is the lane's own, idle, or new.
     Private(usize),
+    /// One that another stream is finishing with.
     HandedOver,
 }
 
-impl State {
-    fn lease(&mut self, index: usize, lane: &Arc<Lane>, handed_over: bool) -> Lease {
-        let tenancy = &mut self.rings[index];
-        (tenancy.lane, tenancy.passes_at) = (Some(Arc::clone(lane)), None);
-        tenancy.jobs += 1;
-        Lease { ring: Arc::clone(&tenancy.ring), index, handed_over }
-    }
-
-    fn find(&self, choice: Choice, lane: &Arc<Lane>) -> Option<usize> {
-        let position = |test: &dyn Fn(&Tenancy) -> bool| self.rings.iter().position(test);
-        match choice {
-            Choice::Private(class) => position(&|it| {
-                it.class == class && it.lane.as_ref().is_some_and(|own| Arc::ptr_eq(own, lane))
-            })
-            .or_else(|| position(&|it| it.class == class && it.jobs == 0)),
-            Choice::HandedOver => (0..self.rings.len())
-                .filter(|index| {
-                    let it = &self.rings[*index];
-                    it.lane
-                        .as_ref()
-                        .zip(it.passes_at)
-                        .is_some_and(|(owner, arrival)| owner.reached() >= arrival)
-                })
-                .min_by_key(|index| self.rings[*index].jobs),
+/// The index of a ring that exists and suits `choice`.
+fn find(tenancies: &[Tenancy], choice: Choice, lane: &Arc<Lane>) -> Option<usize> {
+    let all = tenancies.iter().enumerate();
+    let found = match choice {
+        Choice::Private(class) => {
+            let mut of_class = all.filter(|(_, tenancy)| tenancy.class == class);
+            let own = of_class.clone().find(|(_, tenancy)| tenancy.is_held_by(lane));
+            own.or_else(|| of_class.find(|(_, tenancy)| tenancy.jobs == 0))
         }
-    }
+        Choice::HandedOver => {
+            all.filter(|(_, tenancy)| tenancy.can_pass_on()).min_by_key(|(_, tenancy)| tenancy.jobs)
+        }
+    };
+    found.map(|(index, _)| index)
 }
 
-/// The choices for a job of `bytes` bytes, the best first.
-fn choices(engine: &Engine, bytes: usize) -> Vec<Choice> {
-    let size = |class: usize| engine.budget.rings[class].size;
-    let wanted = (0..CLASSES).find(|class| size(*class) >= 2 * bytes).unwrap_or(CLASSES - 1);
-    let (roomy, tight): (Vec<_>, Vec<_>) = (0..=wanted)
-        .rev()
-        .partition(|class| *class == wanted || bytes / (size(*class) / SLOTS) <= CHUNKS_THAT_FIT);
-    let private = |classes: Vec<usize>| classes.into_iter().map(Choice::Private);
-    private(roomy)
-        .chain((wanted + 1..CLASSES).map(Choice::Private))
-        .chain([Choice::HandedOver])
-        .chain(private(tight))
-        .collect()
+#[derive(Debug)]
+pub(super) struct Rings {
+    gpu: Arc<Gpu>,
+    /// The smallest is first.
+    classes: [Blocks; RING_CLASSES],
+    /// How many threads fault a new ring in.
+    threads: usize,
+    tenancies: Mutex<Vec<Tenancy>>,
+    freed: Condvar,
 }
 
 impl Rings {
+    pub(super) fn new(gpu: &Arc<Gpu>, budget: &Budget, threads: usize) -> Arc<Self> {
+        Arc::new(Self {
+            gpu: Arc::clone(gpu),
+            classes: budget.rings.each_ref().map(|share| Blocks::new(gpu, share)),
+            threads,
+            tenancies: Mutex::default(),
+            freed: Condvar::new(),
+        })
+    }
+
+    /// The choices for a job of `bytes` bytes, the best first.
+    fn choices(&self, bytes: usize) -> Vec<Choice> {
+        let size = |class: usize| self.classes[class].size();
+        let wanted =
+            (0..RING_CLASSES).find(|class| size(*class) >= 2 * bytes).unwrap_or(RING_CLASSES - 1);
+        let fits_queue = |class: &usize| bytes / (size(*class) / SLOTS) <= CHUNKS_THAT_FIT;
+        let smaller = (0..wanted).rev();
+
+        let mut choices = vec![Choice::Private(wanted)];
+        choices.extend(smaller.clone().filter(fits_queue).map(Choice::Private));
+        choices.extend((wanted + 1..RING_CLASSES).map(Choice::Private));
+        choices.push(Choice::HandedOver);
+        choices.extend(smaller.filter(|class| !fits_queue(class)).map(Choice::Private));
+        choices
+    }
+
     /// Finds a ring, and waits for one if every ring belongs to a stream that is held up.
-    pub(super) fn lease(&self, engine: &Engine, lane: &Arc<Lane>, bytes: usize) -> Result<Lease> {
-        let (mut state, mut failure) = (self.state.lock(), None);
-        let choices = choices(engine, bytes);
+    pub(super) fn lease(self: &Arc<Self>, lane: &Arc<Lane>, bytes: usize) -> Result<Lease> {
+        let choices = self.choices(bytes);
+        let mut tenancies = self.tenancies.lock();
         loop {
+            let mut failure = None;
             for &choice in &choices {
-                if let Some(index) = state.find(choice, lane) {
-                    return Ok(state.lease(index, lane, matches!(choice, Choice::HandedOver)));
-                }
-                let Choice::Private(class) = choice else { continue };
-                if state.made[class] == engine.budget.rings[class].count {
-                    continue;
-                }
-                state.made[class] += 1;
-                // The watcher needs this lock, so it is never held across a driver call.
-                match parking_lot::MutexGuard::unlocked(&mut state, || make(engine, class)) {
-                    Ok(ring) => {
-                        state.rings.push(Tenancy {
-                            ring,
-                            class,
-                            jobs: 0,
-                            lane: None,
-                            passes_at: None,
+                match self.find_or_make(&mut tenancies, choice, lane) {
+                    Ok(Some(index)) => {
+                        let tenancy = &mut tenancies[index];
+                        tenancy.tenant = Some(Tenant { lane: Arc::clone(lane), passes_at: None });
+                        tenancy.jobs += 1;
+                        return Ok(Lease {
+                            ring: Arc::clone(&tenancy.ring),
+                            rings: Arc::clone(self),
+                            index,
+                            choice,
                         });
-                        let index = state.rings.len() - 1;
-                        return Ok(state.lease(index, lane, false));
                     }
-                    Err(cause) => {
-                        state.made[class] -= 1;
-                        failure = Some(cause);
-                    }
+                    Ok(None) => {}
+                    Err(cause) => failure = Some(cause),
                 }
             }
-            if let Some(cause) = failure.take().filter(|_| state.rings.is_empty()) {
+            if let Some(cause) = failure.filter(|_| tenancies.is_empty()) {
                 return Err(cause);
             }
             // Nothing announces that a job has reached its turn, hence the timeout.
-            self.freed.wait_for(&mut state, Duration::from_millis(1));
+            self.freed.wait_for(&mut tenancies, Duration::from_millis(1));
         }
     }
 
-    /// Notes that the ring's event now follows the job that arrives at `arrival`.
-    pub(super) fn offer(&self, lease: &Lease, lane: &Arc<Lane>, arrival: u64) {
-        let tenancy = &mut self.state.lock().rings[lease.index];
-        if tenancy.lane.as_ref().is_some_and(|owner| Arc::ptr_eq(owner, lane)) {
-            tenancy.passes_at = Some(arrival);
-        }
+    fn find_or_make(
+        &self,
+        tenancies: &mut MutexGuard<'_, Vec<Tenancy>>,
+        choice: Choice,
+        lane: &Arc<Lane>,
+    ) -> Result<Option<usize>> {
+        let found = find(tenancies, choice, lane);
+        let (None, Choice::Private(class)) = (found, choice) else { return Ok(found) };
+        let Some(block) = self.classes[class].lease()? else { return Ok(None) };
+        // The watcher needs this lock, so it is never held across a driver call.
+        let ring = MutexGuard::unlocked(tenancies, || self.make(block, class))?;
+        tenancies.push(Tenancy { ring, class, jobs: 0, tenant: None });
+        Ok(Some(tenancies.len() - 1))
     }
 
-    /// Keeps a ring from every stream until it is idle. A job whose entries were not all
-    /// queued leaves no stream that is behind all of the ring's work.
-    pub(super) fn quarantine(&self, lease: &Lease) {
-        let tenancy = &mut self.state.lock().rings[lease.index];
-        (tenancy.lane, tenancy.passes_at) = (None, None);
-    }
-
-    pub(super) fn end(&self, lease: &Lease) {
-        let tenancy = &mut self.state.lock().rings[lease.index];
-        tenancy.jobs -= 1;
-        if tenancy.jobs == 0 {
-            (tenancy.lane, tenancy.passes_at) = (None, None);
-            self.freed.notify_one();
-        }
+    fn make(&self, block: Block, class: usize) -> Result<Arc<Ring>> {
+        let is_largest = class == RING_CLASSES - 1;
+        let event =
+            is_largest.then(|| EventHandle::create(&self.gpu, EventKind::default())).transpose()?;
+        block.slab().pin(self.threads)?;
+        Ok(Arc::new(Ring { block, event }))
     }
 }
 
-fn make(engine: &Engine, class: usize) -> Result<Arc<Ring>> {
-    let size = engine.budget.rings[class].size;
-    let event = (class == CLASSES - 1)
-        .then(|| EventHandle::create(&engine.gpu, EventKind::default()))
-        .transpose()?;
-    let staging = Staging::pinned(&engine.gpu, size, engine.workers.size())?;
-    engine.budget.spend(size);
-    Ok(Arc::new(Ring { staging, event }))
+/// A job's right to a ring, which ends when it is dropped.
+#[derive(Debug)]
+pub(super) struct Lease {
+    pub(super) ring: Arc<Ring>,
+    rings: Arc<Rings>,
+    index: usize,
+    choice: Choice,
+}
+
+impl Lease {
+    /// The event that the job must first wait for, if the ring comes from another stream.
+    pub(super) fn last_tenant(&self) -> Option<&EventHandle> {
+        self.ring.event.as_ref().filter(|_| self.choice == Choice::HandedOver)
+    }
+
+    /// Lets the ring pass to another stream once `lane` has come to `arrival`, behind the entries
+    /// that `stream` has now. Without an event, it only passes on once it is idle.
+    pub(super) fn offer_on(&self, stream: LiveStream<'_>, lane: &Arc<Lane>, arrival: u64) {
+        if self.ring.event.as_ref().is_none_or(|event| event.record(stream).is_err()) {
+            return;
+        }
+        let tenancy = &mut self.rings.tenancies.lock()[self.index];
+        if tenancy.is_held_by(lane) {
+            tenancy.tenant = Some(Tenant { lane: Arc::clone(lane), passes_at: Some(arrival) });
+        }
+    }
+
+    /// Keeps the ring from every stream until it is idle. A job whose entries were not all queued
+    /// leaves no stream that is behind all of the ring's work.
+    pub(super) fn quarantine(&self) {
+        self.rings.tenancies.lock()[self.index].tenant = None;
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let tenancy = &mut self.rings.tenancies.lock()[self.index];
+        tenancy.jobs -= 1;
+        if tenancy.jobs == 0 {
+            tenancy.tenant = None;
+            self.rings.freed.notify_one();
+        }
+    }
 }

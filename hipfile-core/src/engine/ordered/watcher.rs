@@ -15,6 +15,7 @@ use super::job::OrderedJob;
 use crate::base::backoff::Backoff;
 use crate::base::error::{Error, Result};
 use crate::base::thread;
+use crate::engine::pump::Pump;
 
 /// How long the words may stand still before the device is asked whether it is alive.
 const HEALTH_INTERVAL: Duration = Duration::from_millis(250);
@@ -22,32 +23,56 @@ const HEALTH_INTERVAL: Duration = Duration::from_millis(250);
 /// One lane's jobs. Only the first can be running, so thousands behind it cost nothing.
 struct Line {
     jobs: VecDeque<Arc<OrderedJob>>,
-    first_started: bool,
+    has_first_started: bool,
     last_seen: u64,
 }
 
 #[derive(Default)]
 struct Shared {
     lines: Mutex<Vec<Line>>,
-    poked: AtomicBool,
-    closed: AtomicBool,
+    thread: OnceLock<Thread>,
+    is_poked: AtomicBool,
+    is_closed: AtomicBool,
 }
 
-#[derive(Default)]
+impl fmt::Debug for Shared {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Shared").finish_non_exhaustive()
+    }
+}
+
+/// Wakes the watcher.
+#[derive(Clone, Debug)]
+pub(in crate::engine) struct Poker(Arc<Shared>);
+
+impl Poker {
+    /// Says that a word is about to change.
+    pub(in crate::engine) fn poke(&self) {
+        self.0.poke();
+    }
+}
+
+/// The handle to the thread, which ends with it.
+#[derive(Debug, Default)]
 pub(super) struct Watcher {
     shared: Arc<Shared>,
-    thread: OnceLock<Thread>,
     starting: Mutex<()>,
 }
 
 impl Watcher {
-    pub(super) fn start(&self) -> Result<()> {
+    /// Starts the thread, unless that has been done. It asks `pump` whether the device is alive.
+    pub(super) fn start(&self, pump: &Arc<Pump>) -> Result<()> {
         let _one_at_a_time = self.starting.lock();
-        if self.thread.get().is_none() {
+        if self.shared.thread.get().is_none() {
             let shared = Arc::clone(&self.shared);
-            let _ = self.thread.set(thread::spawn("watch", move || shared.run())?);
+            let pump = Arc::clone(pump);
+            let _ = self.shared.thread.set(thread::spawn("watch", move || shared.run(&pump))?);
         }
         Ok(())
+    }
+
+    pub(super) fn poker(&self) -> Poker {
+        Poker(Arc::clone(&self.shared))
     }
 
     /// Adds a job, before any of its entries is queued: queueing may block until it runs.
@@ -56,98 +81,96 @@ impl Watcher {
         match lines.iter_mut().find(|line| Arc::ptr_eq(&line.jobs[0].lane, &job.lane)) {
             Some(line) => line.jobs.push_back(job),
             None => {
-                lines.push(Line { jobs: [job].into(), first_started: false, last_seen: 0 });
+                lines.push(Line { jobs: [job].into(), has_first_started: false, last_seen: 0 });
                 drop(lines);
-                self.poke();
+                self.shared.poke();
             }
-        }
-    }
-
-    /// Says that a word is about to change.
-    pub(super) fn poke(&self) {
-        if let Some(thread) = self.thread.get() {
-            self.shared.poked.store(true, Release);
-            thread.unpark();
         }
     }
 }
 
 impl Drop for Watcher {
     fn drop(&mut self) {
-        self.shared.closed.store(true, Release);
-        self.poke();
+        // Each job keeps the engine, so none is left.
+        self.shared.is_closed.store(true, Release);
+        self.shared.poke();
     }
 }
 
-impl fmt::Debug for Watcher {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Watcher").finish_non_exhaustive()
-    }
-}
-
+/// What a scan finds to do, once the lines are unlocked.
 enum Duty {
-    Start,
-    Prod,
-    Retire,
+    Start(Arc<OrderedJob>),
+    Prod(Arc<OrderedJob>),
+    Retire(Arc<OrderedJob>),
+}
+
+impl Duty {
+    fn perform(self) {
+        match self {
+            Self::Start(job) => job.workers.submit(job.clone(), job.transfer.work.request.priority),
+            Self::Prod(job) => job.workers.prod(),
+            Self::Retire(job) => drop(job),
+        }
+    }
+}
+
+impl Line {
+    /// Adds what is to be done for this lane, and says whether it has jobs left.
+    fn scan(&mut self, duties: &mut Vec<Duty>) -> bool {
+        let reached = self.jobs[0].lane.words().progress();
+        while let Some(ended) = self.jobs.pop_front_if(|job| job.handover.has_ended(reached)) {
+            duties.push(Duty::Retire(ended));
+            self.has_first_started = false;
+        }
+        let Some(first) = self.jobs.front() else { return false };
+        if !self.has_first_started && reached >= first.handover.protocol.opens(0) {
+            duties.push(Duty::Start(Arc::clone(first)));
+            self.has_first_started = true;
+        } else if reached != self.last_seen {
+            duties.push(Duty::Prod(Arc::clone(first)));
+        }
+        self.last_seen = reached;
+        true
+    }
 }
 
 impl Shared {
-    fn run(self: Arc<Self>) {
-        let (mut backoff, mut checked) = (Backoff::new(), Instant::now());
-        while !self.closed.load(Acquire) {
-            let poked = self.poked.swap(false, AcqRel);
-            let duties = self.scan();
-            if poked || !duties.is_empty() {
-                (backoff, checked) = (Backoff::new(), Instant::now());
-            }
-            for (duty, job) in duties {
-                let scheduler = job.transfer.engine().scheduler(job.backend);
-                let _ = thread::contain(|| match duty {
-                    Duty::Start => scheduler.submit(job.clone(), job.transfer.request.priority),
-                    Duty::Prod => scheduler.dispatch(),
-                    Duty::Retire => job.retire(),
-                });
-            }
-            let waiting = self.lines.lock().first().map(|line| Arc::clone(&line.jobs[0].transfer));
-            let Some(transfer) = waiting else {
-                std::thread::park();
-                continue;
-            };
-            if checked.elapsed() > HEALTH_INTERVAL {
-                checked = Instant::now();
-                let shared = Arc::clone(&self);
-                transfer.engine().pump.check_health(move |cause| shared.abandon(&cause));
-            }
-            drop(transfer);
-            backoff.pause();
+    fn poke(&self) {
+        if let Some(thread) = self.thread.get() {
+            self.is_poked.store(true, Release);
+            thread.unpark();
         }
     }
 
-    fn scan(&self) -> Vec<(Duty, Arc<OrderedJob>)> {
+    fn run(self: Arc<Self>, pump: &Pump) {
+        let mut backoff = Backoff::new();
+        let mut last_sign_of_life = Instant::now();
         let mut duties = Vec::new();
-        self.lines.lock().retain_mut(|line| {
-            let reached = line.jobs[0].lane.reached();
-            while let Some(ended) = line.jobs.pop_front_if(|job| job.has_ended(reached)) {
-                duties.push((Duty::Retire, ended));
-                line.first_started = false;
+        while !self.is_closed.load(Acquire) {
+            let was_poked = self.is_poked.swap(false, AcqRel);
+            self.lines.lock().retain_mut(|line| line.scan(&mut duties));
+            if was_poked || !duties.is_empty() {
+                backoff = Backoff::new();
+                last_sign_of_life = Instant::now();
             }
-            let Some(first) = line.jobs.front() else { return false };
-            if !line.first_started && reached >= first.protocol.opens(0) {
-                duties.push((Duty::Start, Arc::clone(first)));
-                line.first_started = true;
-            } else if reached != line.last_seen {
-                duties.push((Duty::Prod, Arc::clone(first)));
+            duties.drain(..).for_each(|duty| _ = thread::contain(|| duty.perform()));
+            if self.lines.lock().is_empty() {
+                std::thread::park();
+                continue;
             }
-            line.last_seen = reached;
-            true
-        });
-        duties
+            if last_sign_of_life.elapsed() > HEALTH_INTERVAL {
+                last_sign_of_life = Instant::now();
+                let shared = Arc::clone(&self);
+                pump.check_health(move |cause| shared.abandon(&cause));
+            }
+            backoff.pause();
+        }
     }
 
     /// Fails every job. The device is lost, so none of their entries will run.
     fn abandon(&self, cause: &Error) {
         let jobs: Vec<_> = self.lines.lock().iter().flat_map(|line| line.jobs.clone()).collect();
         jobs.iter().for_each(|job| job.transfer.void(cause));
-        jobs.iter().for_each(|job| job.lane.skip_to(job.protocol.end()));
+        jobs.iter().for_each(|job| job.skip_entries());
     }
 }

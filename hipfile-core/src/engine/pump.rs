@@ -1,0 +1,346 @@
+//! The one thread that calls the driver for requests that hold no stream.
+//!
+//! Workers cannot: a driver call may block behind a stream that is waiting for a worker. No stream
+//! ever waits for the pump.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::mem;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
+use std::sync::{Arc, OnceLock};
+
+use crate::base::backoff::Backoff;
+use crate::base::error::{Error, Result};
+use crate::base::{Priority, process, thread};
+use crate::device::{
+    Copier, EventHandle, EventKind, Fence, Gpu, OpenStream, Segments, Timeline, Way,
+};
+use crate::pool::{Block, Workers};
+
+/// The link is kept this many slots ahead, besides the copy that it is making: enough to cover a
+/// late wake-up of the pump.
+const AHEAD: usize = 2;
+
+/// How many commands are taken in a row, before the copies in flight are looked at again.
+const COMMANDS_IN_A_ROW: usize = 32;
+
+/// How many waits for fences are polled in a row, so that thousands do not slow the copies.
+const WAITS_IN_A_ROW: usize = 8;
+
+/// One piece's copies.
+pub(super) struct Load {
+    pub(super) way: Way,
+    pub(super) priority: Priority,
+    pub(super) slot: Block,
+    /// They lie in the slot, and in buffers that `done` keeps.
+    pub(super) segments: Segments,
+    /// Runs on the pump once the device has finished with the slot.
+    pub(super) done: Box<dyn FnOnce(Block, Result<()>) + Send>,
+}
+
+type Then = Box<dyn FnOnce(Result<()>) + Send>;
+
+/// What to do once some fences have been reached.
+struct Wait {
+    fences: Vec<Fence>,
+    then: Then,
+}
+
+enum Command {
+    Copy(Load),
+    After(Wait),
+    Acquire(Then),
+    CheckHealth(Box<dyn FnOnce(Error) + Send>),
+}
+
+/// The handle to the thread, which ends with it.
+#[derive(Debug)]
+pub(super) struct Pump {
+    tools: Tools,
+    commands: OnceLock<Sender<Command>>,
+}
+
+#[derive(Clone, Debug)]
+struct Tools {
+    gpu: Arc<Gpu>,
+    copier: Arc<Copier>,
+    /// They are prodded whenever a slot comes back.
+    workers: Arc<Workers>,
+}
+
+impl Pump {
+    pub(super) fn new(gpu: &Arc<Gpu>, copier: &Arc<Copier>, workers: &Arc<Workers>) -> Self {
+        let tools = Tools {
+            gpu: Arc::clone(gpu),
+            copier: Arc::clone(copier),
+            workers: Arc::clone(workers),
+        };
+        Self { tools, commands: OnceLock::new() }
+    }
+
+    /// Starts the thread, unless that has been done. The other methods need it.
+    pub(super) fn start(&self) -> Result<()> {
+        if self.commands.get().is_none() {
+            let (sender, commands) = mpsc::channel();
+            let pump = Running {
+                tools: self.tools.clone(),
+                tracks: Default::default(),
+                spare_events: Vec::new(),
+                waits: VecDeque::new(),
+                acquiring: None,
+            };
+            thread::spawn("pump", move || pump.run(&commands))?;
+            // If another caller won the race, this thread ends with its sender.
+            let _ = self.commands.set(sender);
+        }
+        Ok(())
+    }
+
+    fn send(&self, command: Command) {
+        // The thread ends only with the sender.
+        let _ = self.commands.get().expect("the pump has been started").send(command);
+    }
+
+    pub(super) fn copy(&self, load: Load) {
+        self.send(Command::Copy(load));
+    }
+
+    /// Runs `then` on the pump once every fence has been reached.
+    pub(super) fn after(&self, fences: Vec<Fence>, then: impl FnOnce(Result<()>) + Send + 'static) {
+        self.send(Command::After(Wait { fences, then: Box::new(then) }));
+    }
+
+    /// Runs `then` on the pump once the GPU's caches hold nothing from before this call. A direct
+    /// read needs that: the disk writes to device memory behind their back.
+    pub(super) fn acquire(&self, then: impl FnOnce(Result<()>) + Send + 'static) {
+        self.send(Command::Acquire(Box::new(then)));
+    }
+
+    /// Runs `lost` if the device no longer runs anything.
+    pub(super) fn check_health(&self, lost: impl FnOnce(Error) + Send + 'static) {
+        self.send(Command::CheckHealth(Box::new(lost)));
+    }
+}
+
+/// Loads in neighbouring slots whose copies have been queued, and the event behind them.
+struct InFlight {
+    event: EventHandle,
+    loads: Vec<Load>,
+}
+
+/// One side stream. There is one for each way, and again for urgent copies.
+#[derive(Default)]
+struct Track {
+    stream: Option<OpenStream>,
+    /// Loads that wait for the link, oldest first. Waiting here and not on the stream lets
+    /// neighbours join.
+    held: Vec<Load>,
+    in_flight: VecDeque<InFlight>,
+}
+
+impl Track {
+    const COUNT: usize = 4;
+
+    fn number_for(load: &Load) -> usize {
+        2 * usize::from(load.priority == Priority::High) + usize::from(load.way == Way::ToHost)
+    }
+
+    fn is_busy(&self) -> bool {
+        !self.in_flight.is_empty() || !self.held.is_empty()
+    }
+
+    /// If the link wants more: the oldest held load, and those in the slots around it.
+    fn next_loads(&mut self) -> Option<Vec<Load>> {
+        let ahead: usize = self.in_flight.iter().skip(1).map(|queued| queued.loads.len()).sum();
+        if self.held.is_empty() || ahead >= AHEAD {
+            return None;
+        }
+        let mut loads = vec![self.held.remove(0)];
+        while let Some(before) =
+            self.held.iter().position(|load| load.slot.is_followed_by(&loads[0].slot))
+        {
+            loads.insert(0, self.held.remove(before));
+        }
+        while let Some(after) =
+            self.held.iter().position(|load| loads[loads.len() - 1].slot.is_followed_by(&load.slot))
+        {
+            loads.push(self.held.remove(after));
+        }
+        Some(loads)
+    }
+}
+
+/// The thread's own state.
+struct Running {
+    tools: Tools,
+    tracks: [Track; Track::COUNT],
+    spare_events: Vec<EventHandle>,
+    waits: VecDeque<Wait>,
+    /// Of the stream that acquires are made on.
+    acquiring: Option<Arc<Timeline>>,
+}
+
+impl Running {
+    fn run(mut self, commands: &Receiver<Command>) {
+        let _ = process::unless_exiting(|| {
+            self.tools.gpu.driver().adopt_thread();
+            Ok(())
+        });
+        let mut backoff = Backoff::new();
+        loop {
+            let mut has_progressed = false;
+            match self.receive(commands, &backoff) {
+                Ok(first) => {
+                    self.obey(first);
+                    commands
+                        .try_iter()
+                        .take(COMMANDS_IN_A_ROW)
+                        .for_each(|command| self.obey(command));
+                    has_progressed = true;
+                }
+                Err(RecvTimeoutError::Timeout) => {}
+                // Pending work keeps the sender alive.
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+            for track in 0..Track::COUNT {
+                has_progressed |= self.advance(track);
+            }
+            has_progressed |= self.poll_waits();
+            if has_progressed {
+                backoff = Backoff::new();
+            }
+        }
+    }
+
+    /// Waits for a command, but with work in flight only until it is time to poll that again.
+    fn receive(
+        &self,
+        commands: &Receiver<Command>,
+        backoff: &Backoff,
+    ) -> Result<Command, RecvTimeoutError> {
+        let is_busy = !self.waits.is_empty() || self.tracks.iter().any(Track::is_busy);
+        match (commands.try_recv(), backoff.sleep_time()) {
+            (Ok(command), _) => Ok(command),
+            (Err(TryRecvError::Empty), None) => {
+                std::thread::yield_now();
+                Err(RecvTimeoutError::Timeout)
+            }
+            (Err(TryRecvError::Empty), Some(time)) if is_busy => commands.recv_timeout(time),
+            (Err(_), _) => commands.recv().map_err(Into::into),
+        }
+    }
+
+    fn obey(&mut self, command: Command) {
+        match command {
+            Command::Copy(load) if load.segments.is_empty() => self.finish(vec![load], &Ok(())),
+            Command::Copy(load) => self.tracks[Track::number_for(&load)].held.push(load),
+            Command::After(wait) if wait.fences.is_empty() => {
+                _ = thread::contain(|| (wait.then)(Ok(())))
+            }
+            Command::After(wait) => self.waits.push_back(wait),
+            Command::Acquire(then) => match process::unless_exiting(|| self.acquire()) {
+                Ok(fence) => self.waits.push_back(Wait { fences: vec![fence], then }),
+                Err(cause) => _ = thread::contain(|| then(Err(cause))),
+            },
+            Command::CheckHealth(lost) => {
+                // A lost device fails every call. One failure alone might pass.
+                if let Err(cause @ Error::Driver { .. }) = self.ping().or_else(|_| self.ping()) {
+                    lost(cause);
+                }
+            }
+        }
+    }
+
+    fn new_event(&self) -> Result<EventHandle> {
+        EventHandle::create(&self.tools.gpu, EventKind::default())
+    }
+
+    fn ping(&self) -> Result<bool> {
+        process::unless_exiting(|| self.new_event()?.is_reached())
+    }
+
+    /// A fence's event is a default one, whose record is a system-scope acquire.
+    fn acquire(&mut self) -> Result<Fence> {
+        match &mut self.acquiring {
+            Some(timeline) => timeline.fence(),
+            none => {
+                none.insert(Timeline::new(&OpenStream::for_own_copies(&self.tools.gpu)?)).fence()
+            }
+        }
+    }
+
+    /// Queues the copies of loads in neighbouring slots, and an event behind them.
+    fn enqueue(&mut self, track: usize, loads: &mut [Load]) -> Result<EventHandle> {
+        let event = self.spare_events.pop().map_or_else(|| self.new_event(), Ok)?;
+        let stream = match &mut self.tracks[track].stream {
+            Some(stream) => stream,
+            none => none.insert(OpenStream::for_own_copies(&self.tools.gpu)?),
+        };
+        let segments = Segments::join(loads.iter_mut().map(|load| mem::take(&mut load.segments)));
+        let Load { way, slot, .. } = &loads[0];
+        slot.pin_if_possible();
+        // SAFETY: each load keeps its slot and its buffers until the event is reached or the
+        // stream has been waited for.
+        unsafe { self.tools.copier.enqueue(stream.live(), *way, slot.slab(), &segments) }?;
+        event.record(stream.live())?;
+        Ok(event)
+    }
+
+    /// Fails loads, once whatever they had queued has ended.
+    fn abandon(&self, track: usize, loads: Vec<Load>, cause: Error) {
+        if let Some(stream) = &self.tracks[track].stream {
+            let _ = process::unless_exiting(|| stream.run(|_| Ok(())));
+        }
+        self.finish(loads, &Err(cause));
+    }
+
+    fn finish(&self, loads: Vec<Load>, result: &Result<()>) {
+        for Load { slot, done, .. } in loads {
+            let _ = thread::contain(|| done(slot, result.clone()));
+        }
+        self.tools.workers.prod();
+    }
+
+    /// Keeps a track's stream fed, and ends its oldest copy if that has been made.
+    fn advance(&mut self, track: usize) -> bool {
+        let in_flight = &mut self.tracks[track].in_flight;
+        let reached =
+            in_flight.front().map(|oldest| process::unless_exiting(|| oldest.event.is_reached()));
+        let ended = in_flight.pop_front_if(|_| !matches!(reached, Some(Ok(false))));
+        // The link comes first: waking workers takes a while.
+        while let Some(mut loads) = self.tracks[track].next_loads() {
+            match process::unless_exiting(|| self.enqueue(track, &mut loads)) {
+                Ok(event) => self.tracks[track].in_flight.push_back(InFlight { event, loads }),
+                Err(cause) => self.abandon(track, loads, cause),
+            }
+        }
+        let Some(InFlight { event, loads }) = ended else { return false };
+        self.spare_events.push(event);
+        match reached {
+            Some(Err(cause)) => self.abandon(track, loads, cause),
+            _ => self.finish(loads, &Ok(())),
+        }
+        true
+    }
+
+    /// Polls a few of the waits, in rotation, and says whether any has ended.
+    fn poll_waits(&mut self) -> bool {
+        let mut any_ended = false;
+        for _ in 0..self.waits.len().min(WAITS_IN_A_ROW) {
+            let Some(mut wait) = self.waits.pop_front() else { break };
+            let reached = process::unless_exiting(|| {
+                while wait.fences.last().map_or(Ok(false), Fence::is_reached)? {
+                    wait.fences.pop();
+                }
+                Ok(wait.fences.is_empty())
+            });
+            if matches!(reached, Ok(false)) {
+                self.waits.push_back(wait);
+            } else {
+                any_ended = true;
+                let _ = thread::contain(|| (wait.then)(reached.map(drop)));
+            }
+        }
+        any_ended
+    }
+}

@@ -1,0 +1,208 @@
+//! One backend's part of a request that holds no stream, as the workers see it.
+//!
+//! A staged piece gets a slot. For a read, a worker fills it and the pump then copies it to the
+//! device. For a write, the pump fetches it first and a worker then drains it.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+
+use super::Unordered;
+use crate::backend::{Piece, Work};
+use crate::base::error::{Error, Result};
+use crate::base::thread::Task;
+use crate::base::{Backend, Direction};
+use crate::device::Way;
+use crate::engine::pump::Load;
+use crate::engine::transfer::Part;
+use crate::plan::Plan;
+use crate::pool::{Block, Job, Offer};
+
+/// How many of a write's pieces are fetched ahead of the workers. Fetching is several times as
+/// fast as any file takes bytes, so a few hide it and leave the other slots free.
+const FETCH_AHEAD: usize = 6;
+
+/// A piece, by its index in the plan, and its slot.
+struct Slotted {
+    index: usize,
+    slot: Block,
+}
+
+/// The pieces that no worker has been given yet.
+struct Backlog {
+    /// Those that have no slot either.
+    untouched: Range<usize>,
+    /// How many of a write's pieces have a slot, fetched or not.
+    ahead: usize,
+    fetched: VecDeque<Slotted>,
+}
+
+/// Its part ends when it is dropped, which is after its last piece.
+pub(super) struct UnorderedJob {
+    unordered: Arc<Unordered>,
+    /// It is only `None` during the drop.
+    part: Option<Part>,
+    backend: Backend,
+    needs_staging: bool,
+    plan: Plan,
+    backlog: Mutex<Backlog>,
+    ended_pieces: AtomicUsize,
+    slot_cursor: AtomicUsize,
+}
+
+impl UnorderedJob {
+    pub(super) fn new(
+        unordered: &Arc<Unordered>,
+        part: Part,
+        backend: Backend,
+        plan: Plan,
+    ) -> Self {
+        let backlog =
+            Backlog { untouched: 0..plan.piece_count(), ahead: 0, fetched: VecDeque::new() };
+        Self {
+            unordered: Arc::clone(unordered),
+            part: Some(part),
+            backend,
+            needs_staging: unordered.common.backends.get(backend).needs_staging(),
+            plan,
+            backlog: Mutex::new(backlog),
+            ended_pieces: AtomicUsize::new(0),
+            slot_cursor: AtomicUsize::new(0),
+        }
+    }
+
+    fn part(&self) -> &Part {
+        self.part.as_ref().expect("the job has not been dropped")
+    }
+
+    fn work(&self) -> &Work {
+        &self.part().work
+    }
+
+    fn end_pieces(&self, count: usize) {
+        self.ended_pieces.fetch_add(count, Relaxed);
+    }
+
+    /// Runs a piece, and finds other backends for whatever this one hands back.
+    fn run(&self, index: usize, slot: Option<&Block>) {
+        let backends = &self.unordered.common.backends;
+        let work = self.work();
+        let piece =
+            Piece { work, extents: self.plan.piece(index), staging: slot.map(Block::bytes) };
+        for leftover in backends.run(self.backend, &piece) {
+            if self.unordered.start_jobs(self.part(), &backends.reroute(work, &leftover)).is_err() {
+                leftover.give_up(work);
+            }
+        }
+    }
+
+    /// Has the pump copy the bytes of a piece that still count, and then call `next`.
+    fn copy(self: Arc<Self>, way: Way, piece: Slotted, next: fn(&Self, Slotted)) {
+        let Slotted { index, slot } = piece;
+        let segments = self.work().wanted_segments(slot.offset(), self.plan.piece(index));
+        let priority = self.work().request.priority;
+        let pump = Arc::clone(&self.unordered.common.pump);
+        let done = Box::new(move |slot, result: Result<()>| {
+            if let Err(cause) = result {
+                self.work().fail_all(self.plan.piece(index), &cause);
+            }
+            next(&self, Slotted { index, slot });
+        });
+        pump.copy(Load { way, priority, slot, segments, done });
+    }
+
+    /// The next piece with a slot for it. With no slot ever to be had, the request is stopped.
+    fn slot_next(&self, backlog: &mut Backlog, filler: Option<usize>) -> Option<Slotted> {
+        let work = self.work();
+        if backlog.untouched.is_empty() || work.stopped().is_some() {
+            return None;
+        }
+        let leased = self.unordered.slots.lease(work.request.priority, filler, &self.slot_cursor);
+        let slot = leased.map_err(|cause| work.stop(cause)).ok().flatten()?;
+        Some(Slotted { index: backlog.untouched.next()?, slot })
+    }
+
+    fn next_unstaged(self: Arc<Self>, backlog: &mut Backlog) -> Option<Task> {
+        let index = backlog.untouched.next()?;
+        Some(Box::new(move || {
+            self.run(index, None);
+            self.end_pieces(1);
+        }))
+    }
+
+    fn next_staged_read(self: Arc<Self>, backlog: &mut Backlog, worker: usize) -> Option<Task> {
+        let piece = self.slot_next(backlog, Some(worker))?;
+        Some(Box::new(move || {
+            self.run(piece.index, Some(&piece.slot));
+            self.copy(Way::ToDevice, piece, |job, _| job.end_pieces(1));
+        }))
+    }
+
+    fn next_staged_write(self: Arc<Self>, backlog: &mut Backlog) -> Option<Task> {
+        let fetched = backlog.fetched.pop_front().inspect(|_| backlog.ahead -= 1);
+        while backlog.ahead < FETCH_AHEAD
+            && let Some(piece) = self.slot_next(backlog, None)
+        {
+            backlog.ahead += 1;
+            Arc::clone(&self)
+                .copy(Way::ToHost, piece, |job, piece| job.backlog.lock().fetched.push_back(piece));
+        }
+        let piece = fetched?;
+        Some(Box::new(move || {
+            // Extents whose copy failed no longer count, and are not written.
+            self.run(piece.index, Some(&piece.slot));
+            drop(piece);
+            self.end_pieces(1);
+        }))
+    }
+
+    /// If the request has been stopped: one task that fails all the pieces that have no slot.
+    fn fail_the_rest(self: Arc<Self>, backlog: &mut Backlog) -> Option<Task> {
+        let cause: Error = self.work().stopped().filter(|_| !backlog.untouched.is_empty())?.clone();
+        let rest = std::mem::take(&mut backlog.untouched);
+        Some(Box::new(move || {
+            self.work().fail_all(self.plan.pieces(rest.clone()), &cause);
+            self.end_pieces(rest.len());
+        }))
+    }
+}
+
+impl Job for UnorderedJob {
+    fn offer(self: Arc<Self>, worker: usize) -> Offer {
+        let backlog = &mut *self.backlog.lock();
+        let job = Arc::clone(&self);
+        let task = match self.work().request.direction {
+            _ if !self.needs_staging => job.next_unstaged(backlog),
+            Direction::Read => job.next_staged_read(backlog, worker),
+            Direction::Write => job.next_staged_write(backlog),
+        };
+        match task.or_else(|| Arc::clone(&self).fail_the_rest(backlog)) {
+            None => Offer::Later,
+            Some(task) if backlog.untouched.is_empty() && backlog.ahead == 0 => Offer::Last(task),
+            Some(task) => Offer::Piece(task),
+        }
+    }
+}
+
+impl Drop for UnorderedJob {
+    fn drop(&mut self) {
+        // After a panic, some piece has not ended. Dropping the part then fails the request.
+        let all_ended = *self.ended_pieces.get_mut() == self.plan.piece_count();
+        let Some(part) = self.part.take().filter(|_| all_ended) else { return };
+        let common = &self.unordered.common;
+        let is_read = part.work.request.direction == Direction::Read;
+        if !(is_read && common.backends.get(self.backend).reaches_device()) {
+            return part.finish();
+        }
+        common.pump.acquire(move |acquired| {
+            if let Err(cause) = acquired {
+                part.void(&cause);
+            }
+            part.finish();
+        });
+    }
+}

@@ -1,0 +1,129 @@
+//! Requests that hold no stream. A blocking one waits for the work in its way, is routed, and is
+//! handed to the workers as one job for each backend.
+
+mod background;
+mod job;
+mod small;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+pub(super) use self::background::Background;
+pub use self::background::MAX_BACKGROUND;
+use super::Common;
+use super::transfer::{Part, Ties, Transfer};
+use crate::backend::Work;
+use crate::base::error::Result;
+use crate::base::thread::contain;
+use crate::base::{next_serial, process};
+use crate::device::{Fence, SideStreams};
+use crate::order::{Footprint, Outcome};
+use crate::plan::{Cut, Detail, Occasion, Request, Routes};
+use crate::pool::{Blocks, Budget, Slots};
+
+/// Runs one device's blocking and background requests.
+#[derive(Debug)]
+pub struct Unordered {
+    common: Common,
+    slots: Slots,
+    scratch: Blocks,
+    side_streams: Arc<SideStreams>,
+    /// How many background requests are unfinished.
+    background_count: Arc<AtomicUsize>,
+}
+
+impl Unordered {
+    pub(super) fn new(common: Common, budget: &Budget, side_streams: &Arc<SideStreams>) -> Self {
+        Self {
+            slots: Slots::new(&common.gpu, budget, common.workers.cap()),
+            scratch: Blocks::new(&common.gpu, &budget.scratch),
+            side_streams: Arc::clone(side_streams),
+            background_count: Arc::default(),
+            common,
+        }
+    }
+
+    /// Runs a request to its end, after the work we know of that conflicts with it.
+    pub fn run(self: &Arc<Self>, request: Request) -> Result<Outcome> {
+        wait_for_conflicts(&request).map_err(|cause| request.refusal(cause))?;
+        let work = Work::new(request, Occasion::Unordered, self.common.workers.cap());
+        if !work.request.has_bytes() || self.run_if_small(&work) {
+            return Ok(work.outcome());
+        }
+        self.start_threads().map_err(|cause| work.request.refusal(cause))?;
+        let part = Transfer::begin(work, Ties::default());
+        let completion = Arc::clone(&part.completion);
+        self.launch(part);
+        Ok(completion.wait().clone())
+    }
+
+    /// Starts the threads and pins the slots that a transfer of `len` bytes would use.
+    pub(super) fn prepare(&self, len: usize) -> Result<()> {
+        self.start_threads()?;
+        self.slots.prepare(len)
+    }
+
+    fn start_threads(&self) -> Result<()> {
+        self.common.workers.start()?;
+        self.common.pump.start()
+    }
+
+    /// Routes a request whose way is clear, and starts its jobs. `part` is the submitter's.
+    fn launch(self: &Arc<Self>, part: Part) {
+        let start = || {
+            let lengths = part.work.request.lengths();
+            part.work.measure(&lengths, &lengths);
+            let routes = self.common.backends.route(&part.work, &lengths);
+            self.common.backends.commit(&part.work, &routes);
+            self.start_jobs(&part, &routes)
+        };
+        if let Err(cause) = contain(start).flatten() {
+            part.void(&cause);
+        }
+        part.finish();
+    }
+
+    /// Hands each backend's spans to its workers, as another part of the request.
+    fn start_jobs(self: &Arc<Self>, part: &Part, routes: &Routes) -> Result<()> {
+        let request = &part.work.request;
+        for (backend, spans) in routes.parts() {
+            let carrier = self.common.backends.get(backend);
+            let workers = carrier.workers();
+            workers.start()?;
+            let cut = Cut::shared_by(workers.cap(), spans, self.slots.size(), request.alignment());
+            let job = job::UnorderedJob::new(self, part.split(), backend, carrier.plan(spans, cut));
+            workers.submit(Arc::new(job), request.priority);
+        }
+        Ok(())
+    }
+}
+
+/// Refuses a request that cannot run, and waits for the earlier work on its bytes.
+#[inline]
+fn wait_for_conflicts(request: &Request) -> Result<()> {
+    process::check()?;
+    request.refuse_overlap()?;
+    if !request.is_contended() {
+        return Ok(());
+    }
+    let now = next_serial();
+    let mut footprints = request.footprints(Detail::Hull);
+    if footprints.iter().any(|footprint| footprint.blocker(now).is_some()) {
+        footprints = request.footprints(Detail::Exact);
+    }
+    for footprint in &footprints {
+        while let Some(blocker) = footprint.blocker(now) {
+            blocker.wait();
+        }
+    }
+    fences(request, &footprints)?.iter().try_for_each(Fence::wait)
+}
+
+/// Fences behind the copies and kernels that are in a request's way.
+fn fences(request: &Request, footprints: &[Footprint]) -> Result<Vec<Fence>> {
+    let mut fences = Vec::new();
+    for (buffer, footprint) in request.buffers.iter().zip(footprints) {
+        buffer.memory.marks.fence(footprint.hull(), footprint.kind, &mut fences)?;
+    }
+    Ok(fences)
+}
