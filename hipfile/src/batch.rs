@@ -5,9 +5,9 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::vec;
 
-use hipfile_core::engine::Handle;
-use hipfile_core::order::completion::Outcome;
-use hipfile_core::plan::request::{Item, Request, Rows};
+use hipfile_core::engine::{Engine, Handle};
+use hipfile_core::order::Outcome;
+use hipfile_core::plan::{Item, Request, Rows};
 
 use crate::{
     Completion, Destination, Device, Direction, Priority, RegisteredFile, Result, Source, Stream,
@@ -37,6 +37,7 @@ use crate::{
 /// ```
 #[must_use = "a batch does nothing until it is run"]
 pub struct ReadBatch<'a> {
+    engine: Arc<Engine>,
     request: Request,
     /// A host buffer must not be looked at between being named and being filled.
     buffers: PhantomData<&'a ()>,
@@ -58,6 +59,7 @@ pub struct ReadBatch<'a> {
 /// ```
 #[must_use = "a batch does nothing until it is run"]
 pub struct WriteBatch<'a> {
+    engine: Arc<Engine>,
     request: Request,
     buffers: PhantomData<&'a ()>,
 }
@@ -70,7 +72,7 @@ impl<'a> ReadBatch<'a> {
         buffer: impl Destination<'a>,
         offset: u64,
     ) -> usize {
-        self.request.push(file.item(operand::view(&buffer), offset))
+        self.request.push(file.item(operand::destination(&buffer).operand, offset))
     }
 
     /// Adds a read like [`RegisteredFile::read_exact_at`], and returns its index.
@@ -80,7 +82,7 @@ impl<'a> ReadBatch<'a> {
         buffer: impl Destination<'a>,
         offset: u64,
     ) -> usize {
-        self.request.push(file.exact_item(operand::view(&buffer), offset))
+        self.request.push(file.exact_item(operand::destination(&buffer).operand, offset))
     }
 
     /// Adds a read like [`RegisteredFile::read_strided_at`], and returns its index.
@@ -93,7 +95,8 @@ impl<'a> ReadBatch<'a> {
         pitch: u64,
     ) -> usize {
         let rows = Some(Rows { len: row_bytes, pitch });
-        self.request.push(Item { rows, ..file.exact_item(operand::view(&buffer), offset) })
+        self.request
+            .push(Item { rows, ..file.exact_item(operand::destination(&buffer).operand, offset) })
     }
 }
 
@@ -105,7 +108,7 @@ impl<'a> WriteBatch<'a> {
         buffer: impl Source<'a>,
         offset: u64,
     ) -> usize {
-        self.request.push(file.item(operand::view(&buffer), offset))
+        self.request.push(file.item(operand::source(&buffer).operand, offset))
     }
 }
 
@@ -118,7 +121,8 @@ macro_rules! batch_methods {
         impl $batch<'_> {
             /// An empty batch for `device`'s buffers.
             pub fn new(device: &Device) -> Self {
-                Self { request: Request::new(&device.engine, $direction), buffers: PhantomData }
+                let request = Request::new(device.engine.gpu(), $direction);
+                Self { engine: Arc::clone(&device.engine), request, buffers: PhantomData }
             }
 
             /// Sets the whole batch's priority. Those of its files do not count.
@@ -142,7 +146,7 @@ macro_rules! batch_methods {
             /// Only what stops the whole batch before any byte moves, such as
             /// [destinations that overlap](crate::Error::Overlap). The rest is in the results.
             pub fn run(self) -> Result<BatchResults> {
-                Arc::clone(self.request.engine()).run(self.request).map(BatchResults)
+                self.engine.unordered.run(self.request).map(BatchResults)
             }
 
             /// Runs it without blocking the caller or any stream.
@@ -150,7 +154,7 @@ macro_rules! batch_methods {
             /// # Errors
             /// As for [`run`](Self::run).
             pub fn run_background(self) -> Result<Completion<BatchResults>> {
-                Arc::clone(self.request.engine()).spawn(self.request).map(completion)
+                self.engine.unordered.spawn(self.request).map(completion)
             }
 
             /// Runs it in order on `stream`, where any entry's failure counts as one.
@@ -158,9 +162,7 @@ macro_rules! batch_methods {
             /// # Errors
             /// As for [`run`](Self::run), or it cannot be queued on that stream.
             pub fn run_async(self, stream: &Stream) -> Result<Completion<BatchResults>> {
-                Arc::clone(self.request.engine())
-                    .enqueue(self.request, &stream.inner, None)
-                    .map(completion)
+                self.engine.ordered.enqueue(self.request, &stream.inner, None).map(completion)
             }
         }
 

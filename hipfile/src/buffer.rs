@@ -6,11 +6,13 @@ use std::marker::PhantomData;
 use std::ops::RangeBounds;
 use std::sync::Arc;
 
-use hipfile_core::base::error;
-use hipfile_core::device::memory::{Memory, Place, Use, View};
+use hipfile_core::base::{HostAddress, Use, error};
+use hipfile_core::device::{Memory, Place};
+use hipfile_core::engine::Copies;
 use parking_lot::Mutex;
 
-use crate::operand::{self, OwnedView, operand};
+use crate::operand::{self, operand};
+use crate::view::{OwnedView, View};
 use crate::{Completion, Destination, Device, Pod, Result, Source, Stream};
 
 /// Elements in device memory.
@@ -70,7 +72,7 @@ impl Device {
     /// [`Error::OutOfMemory`](crate::Error::OutOfMemory) says how much was free.
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
         let buffer = self.alloc_unfilled(len)?;
-        buffer.view().fill(&[0], None).map(|()| buffer)
+        self.engine.copies.fill(buffer.view().device_bytes(), &[0], None).map(|()| buffer)
     }
 
     /// Allocates a copy of `elements`.
@@ -90,7 +92,7 @@ impl Device {
 }
 
 impl<T: Pod> DeviceBuffer<T> {
-    pub(crate) fn new(device: &Device, memory: Arc<Memory>) -> Self {
+    pub(crate) fn new(device: &Device, memory: Memory) -> Self {
         let bytes = OwnedView::whole(&device.engine, memory);
         Self { bytes, is_shareable: true, element: PhantomData }
     }
@@ -137,7 +139,7 @@ impl<T: Pod> DeviceBuffer<T> {
     /// # Errors
     /// No thread could be started, or no memory pinned.
     pub fn register(&self) -> Result<()> {
-        self.view().engine().prepare(self.view())
+        self.view().engine.prepare(self.view().size())
     }
 }
 
@@ -164,6 +166,11 @@ fn zeroed<T: Pod>(len: usize) -> Result<Vec<T>> {
 macro_rules! device_methods {
     ($name:literal, $type:ty, $life:lifetime $(, $declared:lifetime)?) => {
         impl<$($declared,)? T: Pod> $type {
+            #[inline]
+            fn copies(&self) -> &Copies {
+                &self.view().engine.copies
+            }
+
             /// How many elements it has.
             pub fn len(&self) -> usize {
                 self.view().size() / size_of::<T>()
@@ -176,7 +183,7 @@ macro_rules! device_methods {
 
             /// The device that it is on.
             pub fn device(&self) -> Device {
-                Device { engine: Arc::clone(self.view().engine()) }
+                Device { engine: Arc::clone(self.view().engine) }
             }
 
             /// The device address of its first element, to lend to another library. Work that the
@@ -213,7 +220,7 @@ macro_rules! device_methods {
             /// # Errors
             /// The lengths differ, or the driver failed.
             pub fn upload(&self, elements: &[T]) -> Result<()> {
-                self.view().upload(bytemuck::cast_slice(elements), None)
+                self.copies().upload(self.view().device_bytes(), bytemuck::cast_slice(elements), None)
             }
 
             /// Copies `elements` here, in order on `stream`. They have all been read when this
@@ -221,9 +228,10 @@ macro_rules! device_methods {
             /// [`PinnedBuffer`](crate::PinnedBuffer) never does.
             ///
             /// # Errors
-            /// The lengths or the devices differ, or the driver failed.
+            /// The lengths or the devices differ, or the driver failed. A stream under graph capture
+            /// is refused, since the graph would read `elements` later.
             pub fn upload_async(&self, elements: &[T], stream: &Stream) -> Result<()> {
-                self.view().upload(bytemuck::cast_slice(elements), Some(&stream.inner))
+                self.copies().upload(self.view().device_bytes(), bytemuck::cast_slice(elements), Some(&stream.inner))
             }
 
             /// Copies this to `elements`, after earlier work that changes these bytes.
@@ -231,7 +239,7 @@ macro_rules! device_methods {
             /// # Errors
             /// The lengths differ, or the driver failed.
             pub fn download(&self, elements: &mut [T]) -> Result<()> {
-                self.view().download(bytemuck::cast_slice_mut(elements))
+                self.copies().download(bytemuck::cast_slice_mut(elements), self.view().bytes)
             }
 
             /// [Downloads](Self::download) to a new `Vec`.
@@ -259,7 +267,7 @@ macro_rules! device_methods {
             /// # Errors
             /// The lengths or the devices differ, the two overlap, or the driver failed.
             pub fn copy_from<'b>(&self, source: impl Source<'b, Element = T>) -> Result<()> {
-                self.view().copy_from(operand::view(&source), None)
+                self.copies().copy(self.view().device_bytes(), operand::view(&source).bytes, None)
             }
 
             /// Copies device or host memory here, in order on `stream`.
@@ -276,7 +284,7 @@ macro_rules! device_methods {
             /// # Errors
             /// As for [`copy_from`](Self::copy_from).
             pub fn copy_to<'b>(&self, destination: impl Destination<'b, Element = T>) -> Result<()> {
-                operand::view(&destination).copy_from(self.view(), None)
+                self.copies().copy(operand::writable(&destination), self.view().bytes, None)
             }
 
             /// Copies this to device or host memory, in order on `stream`.
@@ -285,7 +293,7 @@ macro_rules! device_methods {
             /// As for [`copy_from`](Self::copy_from).
             #[inline]
             pub fn copy_to_async<'b>(&self, destination: impl Destination<'b, Element = T>, stream: &Stream) -> Result<()> {
-                operand::view(&destination).copy_from(self.view(), Some(&stream.inner))
+                self.copies().copy(operand::writable(&destination), self.view().bytes, Some(&stream.inner))
             }
 
             /// Sets every element, after earlier work on these bytes.
@@ -293,7 +301,7 @@ macro_rules! device_methods {
             /// # Errors
             /// The driver failed.
             pub fn fill(&self, value: T) -> Result<()> {
-                self.view().fill(bytemuck::bytes_of(&value), None)
+                self.copies().fill(self.view().device_bytes(), bytemuck::bytes_of(&value), None)
             }
 
             /// Sets every element, in order on `stream`.
@@ -301,7 +309,7 @@ macro_rules! device_methods {
             /// # Errors
             /// The devices differ, or the driver failed.
             pub fn fill_async(&self, value: T, stream: &Stream) -> Result<()> {
-                self.view().fill(bytemuck::bytes_of(&value), Some(&stream.inner))
+                self.copies().fill(self.view().device_bytes(), bytemuck::bytes_of(&value), Some(&stream.inner))
             }
         }
 
@@ -322,27 +330,23 @@ operand!(DeviceSlice<'a, T>: Source, Destination);
 
 #[inline]
 fn copy_async(to: View<'_>, from: View<'_>, stream: &Stream) -> Result<()> {
-    let memory = from.memory();
+    let memory = from.buffer().memory();
     if memory.place() == Place::Host && memory.device_view().is_none() {
         // A driver may read memory that is not pinned during the call, ahead of the stream.
         from.wait(Use::Shared)?;
     }
-    to.copy_from(from, Some(&stream.inner))
+    to.engine.copies.copy(to.device_bytes(), from.bytes, Some(&stream.inner))
 }
 
 fn download_async<T: Pod + Send>(view: View<'_>, stream: &Stream) -> Result<Completion<Vec<T>>> {
     let mut elements = zeroed::<T>(view.size() / size_of::<T>())?;
-    let address = elements.as_mut_ptr() as usize;
+    let address = HostAddress(elements.as_mut_ptr() as usize);
     let filled = Arc::new(Mutex::new(None));
     let shelf = Arc::clone(&filled);
-    // SAFETY: the closure owns the `Vec`, which nothing can reach until it has been called.
-    let handle = unsafe {
-        view.download_async(
-            address,
-            Box::new(move |_| *shelf.lock() = Some(elements)),
-            &stream.inner,
-        )
-    }?;
+    let keeper = Box::new(move |_: &_| *shelf.lock() = Some(elements));
+    // SAFETY: the keeper owns the `Vec`, which nothing can reach until it has been called.
+    let handle =
+        unsafe { view.engine.copies.download_async(address, view.bytes, keeper, &stream.inner) }?;
     Ok(Completion::new(handle, move |outcome| {
         outcome.total()?;
         filled

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use hipfile_core::base::process;
 use hipfile_core::engine::Handle;
-use hipfile_core::order::completion::{self, Outcome};
+use hipfile_core::order::{self, Outcome};
 
 use crate::Result;
 use crate::callback::Callback;
@@ -52,10 +52,7 @@ impl<T> Completion<T> {
         Self { handle, extract: Box::new(extract), seen: AtomicBool::new(false) }
     }
 
-    fn look(
-        &self,
-        how: impl FnOnce(&completion::Completion) -> Option<&Outcome>,
-    ) -> Option<Result<T>> {
+    fn look(&self, how: impl FnOnce(&order::Completion) -> Option<&Outcome>) -> Option<Result<T>> {
         if process::forked() {
             return Some(Err(crate::Error::Forked));
         }
@@ -85,7 +82,7 @@ impl<T> Completion<T> {
     /// The result, if the request has ended.
     #[must_use]
     pub fn try_wait(&self) -> Option<Result<T>> {
-        self.look(completion::Completion::outcome)
+        self.look(order::Completion::outcome)
     }
 
     /// Whether waiting would return at once. This takes nothing, and reports no failure.

@@ -103,7 +103,7 @@ impl Device {
     /// The driver failed.
     pub fn free_bytes(&self) -> Result<usize> {
         process::check()?;
-        self.engine.gpu().driver().memory_info().map(|(free, _)| free)
+        self.engine.gpu().driver().memory_info().map(|memory| memory.free)
     }
 
     /// The bytes of pinned memory that it holds for staging, which never pass its
@@ -127,7 +127,7 @@ impl Device {
     /// [`Error::Capturing`](crate::Error::Capturing) if a stream that we made or borrowed is under
     /// capture. It cannot see other streams.
     pub fn synchronize(&self) -> Result<()> {
-        self.engine.synchronize()
+        self.engine.streams.synchronize_all()
     }
 }
 

@@ -3,8 +3,8 @@
 use std::sync::OnceLock;
 
 use hipfile_core::base::process;
-use hipfile_core::device::{self as runtime, Location, Survey};
-use hipfile_core::engine::config::Config;
+use hipfile_core::device::{self, Location, Survey};
+use hipfile_core::engine::Config;
 
 use crate::{Device, Error, Result, Runtime};
 
@@ -58,7 +58,7 @@ impl Device {
     /// # Errors
     /// [`Error::NoGpu`] says why the runtime has none, or the driver failed.
     pub fn list_of(runtime: Runtime) -> Result<Vec<DeviceInfo>> {
-        let names = runtime::device_names(runtime)?.into_iter().enumerate();
+        let names = device::device_names(runtime)?.into_iter().enumerate();
         Ok(names.map(|(index, name)| DeviceInfo { runtime, index, name }).collect())
     }
 }
@@ -90,7 +90,7 @@ impl PointerInfo {
         static SURVEY: OnceLock<Result<Option<(Runtime, Survey)>>> = OnceLock::new();
         process::check()?;
         let address = pointer as usize;
-        let survey = SURVEY.get_or_init(|| Ok(runtime::survey(Config::from_env()?.runtime)));
+        let survey = SURVEY.get_or_init(|| Ok(device::survey(Config::from_env()?.runtime)));
         let Some((runtime, survey)) = survey.as_ref().map_err(Error::clone)? else {
             let location = Location::Pageable;
             return Ok(Self { address, location, runtime: None, current_index: None });

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use hipfile_core::base::error;
 use hipfile_core::device::EventKind;
-use hipfile_core::order::event::{self, HANDLE_BYTES};
+use hipfile_core::order::{self, HANDLE_BYTES, Sharing};
 
 use crate::{Device, Result, Stream};
 
@@ -70,7 +70,7 @@ impl EventHandle {
 /// # Ok::<(), hipfile::Error>(())
 /// ```
 pub struct Event {
-    pub(crate) inner: event::Event,
+    pub(crate) inner: order::Event,
 }
 
 impl Device {
@@ -105,7 +105,8 @@ impl Device {
             blocking: flags.contains(EventFlags::BLOCKING_SYNC),
             system_release,
         };
-        event::Event::new(&self.engine, kind, interprocess).map(|inner| Event { inner })
+        let sharing = if interprocess { Sharing::Interprocess } else { Sharing::Private };
+        order::Event::new(self.engine.gpu(), kind, sharing).map(|inner| Event { inner })
     }
 
     /// Opens an event that another process has [exported](Event::export). It follows that process's
@@ -118,7 +119,7 @@ impl Device {
     /// # Errors
     /// The handle is not one of ours, or its event no longer exists.
     pub fn open_event(&self, handle: EventHandle) -> Result<Event> {
-        event::Event::import(&self.engine, &handle.0).map(|inner| Event { inner })
+        order::Event::import(self.engine.gpu(), &handle.0).map(|inner| Event { inner })
     }
 }
 

@@ -5,17 +5,17 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 
-use hipfile_core::base::error;
-use hipfile_core::device::memory::View;
-use hipfile_core::engine::direct::mounts;
-use hipfile_core::order::completion::Outcome;
-use hipfile_core::plan::request::{Item, Request, Rows};
+use hipfile_core::base::{Use, error};
+use hipfile_core::engine::Engine;
+use hipfile_core::order::{Operand, Outcome, SharedStore};
+use hipfile_core::plan::{Item, Request, Rows};
+use hipfile_core::store::Store;
 use hipfile_core::store::file::File;
 use rustix::fs::OFlags;
 
-use crate::Direction::{self, Read, Write};
+use crate::operand::{self, End, destination, source};
 use crate::{
-    CachePolicy, Completion, Destination, Explanation, Priority, Result, Source, Stream, operand,
+    CachePolicy, Completion, Destination, Direction, Explanation, Priority, Result, Source, Stream,
 };
 
 /// A regular file or block device, ready for transfers to and from any [`Device`](crate::Device).
@@ -46,6 +46,8 @@ use crate::{
 #[derive(Clone)]
 pub struct RegisteredFile {
     file: Arc<File>,
+    /// The same file, with the requests that are pending on it.
+    store: Arc<SharedStore>,
     policy: CachePolicy,
     priority: Priority,
 }
@@ -53,7 +55,8 @@ pub struct RegisteredFile {
 impl RegisteredFile {
     pub(crate) fn new(file: File) -> Self {
         let policy = if file.opened_direct() { CachePolicy::Bypass } else { CachePolicy::Auto };
-        Self { file: Arc::new(file), policy, priority: Priority::Normal }
+        let file = Arc::new(file);
+        Self { store: SharedStore::new(file.clone()), file, policy, priority: Priority::Normal }
     }
 
     /// Opens a file for reading.
@@ -108,7 +111,7 @@ impl RegisteredFile {
     /// The system call failed.
     #[allow(clippy::len_without_is_empty)]
     pub fn len(&self) -> Result<u64> {
-        self.file.size()
+        self.after_pending("get the length of", Use::Shared, File::current_len)
     }
 
     /// Cuts or extends the file, once its pending transfers have ended.
@@ -116,7 +119,7 @@ impl RegisteredFile {
     /// # Errors
     /// It is open read-only, or the system call failed.
     pub fn set_len(&self, len: u64) -> Result<()> {
-        self.file.set_len(len)
+        self.after_pending("set the length of", Use::Exclusive, |file| file.set_len(len))
     }
 
     /// Waits for the file's pending writes, and then for the disk to hold its data durably. Whether
@@ -125,45 +128,53 @@ impl RegisteredFile {
     /// # Errors
     /// The disk failed, now or while writing back.
     pub fn sync_data(&self) -> Result<()> {
-        self.file.sync_data()
+        self.after_pending("sync", Use::Shared, File::sync_data)
+    }
+
+    /// Waits for the requests that conflict with this use of the whole file, and then makes `call`.
+    fn after_pending<T>(
+        &self,
+        action: &'static str,
+        kind: Use,
+        call: impl FnOnce(&File) -> Result<T>,
+    ) -> Result<T> {
+        let result = self.store.wait(kind).and_then(|()| call(&self.file));
+        result.map_err(|cause| error::file(action, Arc::clone(self.file.path()), cause))
     }
 
     /// The mount that the file is on, or `None` if `/proc/self/mountinfo` does not list it.
     pub fn mount(&self) -> Option<Mount> {
-        let device = rustix::fs::fstat(self).ok()?.st_dev;
-        let (file_system, options) = mounts::describe(device)?;
-        Some(Mount { file_system, options })
+        self.file.mount().map(|mount| Mount { file_system: mount.kind, options: mount.options })
     }
 
     /// A range of this file, which a read may find to be past its end.
     #[inline]
-    pub(crate) fn item<'a>(&'a self, view: View<'a>, offset: u64) -> Item<'a> {
-        Item { file: &self.file, policy: self.policy, offset, view, rows: None, exact: false }
-    }
-
-    /// A range of this file, all of which a read must find.
-    #[inline]
-    pub(crate) fn exact_item<'a>(&'a self, view: View<'a>, offset: u64) -> Item<'a> {
-        Item { exact: true, ..self.item(view, offset) }
-    }
-
-    pub(crate) fn request(&self, direction: Direction, item: Item<'_>) -> Result<Request> {
-        Request::single(direction, item, self.priority)
+    pub(crate) fn item<'a>(&'a self, operand: Operand<'a>, offset: u64) -> Item<'a> {
+        Item { store: &self.store, policy: self.policy, offset, operand, rows: None, exact: false }
     }
 
     #[inline]
-    fn run(&self, direction: Direction, item: Item<'_>) -> Result<usize> {
-        item.view.engine().run_one(direction, item, self.priority)
+    pub(crate) fn exact_item<'a>(&'a self, operand: Operand<'a>, offset: u64) -> Item<'a> {
+        Item { exact: true, ..self.item(operand, offset) }
     }
 
-    fn spawn(&self, direction: Direction, item: Item<'_>) -> Result<Completion> {
-        let handle = item.view.engine().spawn(self.request(direction, item)?)?;
+    #[inline]
+    pub(crate) fn request(&self, item: Item<'_>) -> Result<Request> {
+        Request::single(item, self.priority)
+    }
+
+    #[inline]
+    fn run(&self, engine: &Engine, item: Item<'_>) -> Result<usize> {
+        engine.unordered.run(self.request(item)?)?.total()
+    }
+
+    fn spawn(&self, engine: &Engine, item: Item<'_>) -> Result<Completion> {
+        let handle = engine.unordered.spawn(self.request(item)?)?;
         Ok(Completion::new(handle, Outcome::total))
     }
 
-    fn enqueue(&self, direction: Direction, item: Item<'_>, stream: &Stream) -> Result<Completion> {
-        let request = self.request(direction, item)?;
-        let handle = item.view.engine().enqueue(request, &stream.inner, None)?;
+    fn enqueue(&self, engine: &Engine, item: Item<'_>, stream: &Stream) -> Result<Completion> {
+        let handle = engine.ordered.enqueue(self.request(item)?, &stream.inner, None)?;
         Ok(Completion::new(handle, Outcome::total))
     }
 
@@ -174,7 +185,8 @@ impl RegisteredFile {
     /// # Errors
     /// The transfer is [refused](Self), or the disk or the driver failed.
     pub fn read_at<'a>(&self, buffer: impl Destination<'a>, offset: u64) -> Result<usize> {
-        self.run(Read, self.item(operand::view(&buffer), offset))
+        let End { engine, operand } = destination(&buffer);
+        self.run(engine, self.item(operand, offset))
     }
 
     /// Like [`read_at`](Self::read_at), but the file must not end first.
@@ -182,7 +194,8 @@ impl RegisteredFile {
     /// # Errors
     /// [`Error::UnexpectedEof`](crate::Error::UnexpectedEof) too.
     pub fn read_exact_at<'a>(&self, buffer: impl Destination<'a>, offset: u64) -> Result<()> {
-        self.run(Read, self.exact_item(operand::view(&buffer), offset)).map(drop)
+        let End { engine, operand } = destination(&buffer);
+        self.run(engine, self.exact_item(operand, offset)).map(drop)
     }
 
     /// Fills `buffer` with rows of `row_bytes` bytes that start `pitch` bytes apart in the file,
@@ -199,7 +212,8 @@ impl RegisteredFile {
         pitch: u64,
     ) -> Result<()> {
         let rows = Some(Rows { len: row_bytes, pitch });
-        self.run(Read, Item { rows, ..self.exact_item(operand::view(&buffer), offset) }).map(drop)
+        let End { engine, operand } = destination(&buffer);
+        self.run(engine, Item { rows, ..self.exact_item(operand, offset) }).map(drop)
     }
 
     /// Writes all of `buffer` at `offset`, after earlier work on the same bytes of either. Returns
@@ -210,7 +224,8 @@ impl RegisteredFile {
     /// [`bytes_done`](crate::Error::bytes_done) then holds any mix of old bytes, new bytes and, if
     /// it extended the file, zeros.
     pub fn write_at<'a>(&self, buffer: impl Source<'a>, offset: u64) -> Result<usize> {
-        self.run(Write, self.item(operand::view(&buffer), offset))
+        let End { engine, operand } = source(&buffer);
+        self.run(engine, self.item(operand, offset))
     }
 
     /// [`write_at`](Self::write_at) without the count, under the name that
@@ -234,7 +249,8 @@ impl RegisteredFile {
         offset: u64,
         stream: &Stream,
     ) -> Result<Completion> {
-        self.enqueue(Read, self.item(operand::view(&buffer), offset), stream)
+        let End { engine, operand } = destination(&buffer);
+        self.enqueue(engine, self.item(operand, offset), stream)
     }
 
     /// Like [`read_at_async`](Self::read_at_async), but it is a failure if the file ends first.
@@ -247,7 +263,8 @@ impl RegisteredFile {
         offset: u64,
         stream: &Stream,
     ) -> Result<Completion> {
-        self.enqueue(Read, self.exact_item(operand::view(&buffer), offset), stream)
+        let End { engine, operand } = destination(&buffer);
+        self.enqueue(engine, self.exact_item(operand, offset), stream)
     }
 
     /// [Writes](Self::write_at) in order on `stream`. Later work there starts once the file has the
@@ -261,7 +278,8 @@ impl RegisteredFile {
         offset: u64,
         stream: &Stream,
     ) -> Result<Completion> {
-        self.enqueue(Write, self.item(operand::view(&buffer), offset), stream)
+        let End { engine, operand } = source(&buffer);
+        self.enqueue(engine, self.item(operand, offset), stream)
     }
 
     /// [Reads](Self::read_at) without blocking the caller or any stream. Streams do not wait for
@@ -275,7 +293,8 @@ impl RegisteredFile {
         buffer: impl Destination<'a>,
         offset: u64,
     ) -> Result<Completion> {
-        self.spawn(Read, self.item(operand::view(&buffer), offset))
+        let End { engine, operand } = destination(&buffer);
+        self.spawn(engine, self.item(operand, offset))
     }
 
     /// Like [`read_at_background`](Self::read_at_background), but it is a failure if the file ends
@@ -288,7 +307,8 @@ impl RegisteredFile {
         buffer: impl Destination<'a>,
         offset: u64,
     ) -> Result<Completion> {
-        self.spawn(Read, self.exact_item(operand::view(&buffer), offset))
+        let End { engine, operand } = destination(&buffer);
+        self.spawn(engine, self.exact_item(operand, offset))
     }
 
     /// [Writes](Self::write_at) without blocking the caller or any stream. Wait for the completion
@@ -301,7 +321,8 @@ impl RegisteredFile {
         buffer: impl Source<'a>,
         offset: u64,
     ) -> Result<Completion> {
-        self.spawn(Write, self.item(operand::view(&buffer), offset))
+        let End { engine, operand } = source(&buffer);
+        self.spawn(engine, self.item(operand, offset))
     }
 
     /// Says how a transfer would be carried out now: each backend's score, and each reason for a
@@ -319,6 +340,7 @@ impl RegisteredFile {
     ///
     /// # Errors
     /// The transfer would be [refused](Self) whatever the backend.
+    #[allow(unsafe_code)]
     pub fn explain<'a>(
         &self,
         direction: Direction,
@@ -326,7 +348,12 @@ impl RegisteredFile {
         offset: u64,
     ) -> Result<Explanation> {
         let view = operand::view(&buffer);
-        view.engine().explain(&self.request(direction, self.item(view, offset))?)
+        let operand = match direction {
+            // SAFETY: an explanation writes nothing.
+            Direction::Read => Operand::Destination(unsafe { view.bytes.assume_writable() }),
+            Direction::Write => Operand::Source(view.bytes),
+        };
+        view.engine.explain(&self.request(self.item(operand, offset))?)
     }
 }
 
@@ -349,7 +376,7 @@ impl AsFd for RegisteredFile {
 
 impl fmt::Debug for RegisteredFile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { file, policy, priority } = self;
+        let Self { file, policy, priority, .. } = self;
         f.debug_struct("RegisteredFile")
             .field("path", file.path())
             .field("policy", policy)

@@ -5,8 +5,8 @@
 use std::ffi::c_void;
 
 use hipfile_core::base::error;
-use hipfile_core::device::memory::{Memory, Place};
-use hipfile_core::device::{RawEvent, RawStream};
+use hipfile_core::device::{EventHandle, Memory, OpenStream, Place, RawEvent, RawStream, Tenure};
+use hipfile_core::order;
 
 use crate::{Device, DeviceBuffer, Event, Pod, PointerInfo, Result, Stream, operand};
 
@@ -77,8 +77,10 @@ impl Device {
     /// its clones are dropped.
     pub unsafe fn borrow_stream(&self, raw: *mut c_void) -> Result<Stream> {
         // SAFETY: the caller keeps the stream live until the last clone of the result is dropped.
-        let inner = unsafe { self.engine.borrow_stream(RawStream(raw as usize)) }?;
-        Ok(Stream { inner, device: self.clone() })
+        let open = unsafe {
+            OpenStream::borrow(self.engine.gpu(), RawStream(raw as usize), Tenure::Borrowed)
+        }?;
+        Ok(Stream { inner: self.engine.streams.adopt(open), device: self.clone() })
     }
 
     /// Borrows a stream that its owner may destroy between calls, as a C caller may. The handle is
@@ -93,8 +95,10 @@ impl Device {
     /// another stream on each thread, the result is only synchronized or queried.
     pub unsafe fn borrow_stream_per_call(&self, raw: *mut c_void) -> Result<Stream> {
         // SAFETY: the caller keeps the stream live during each call that is given the result.
-        let inner = unsafe { self.engine.borrow_stream_per_call(RawStream(raw as usize)) }?;
-        Ok(Stream { inner, device: self.clone() })
+        let open = unsafe {
+            OpenStream::borrow(self.engine.gpu(), RawStream(raw as usize), Tenure::PerCall)
+        }?;
+        Ok(Stream { inner: self.engine.streams.adopt(open), device: self.clone() })
     }
 
     /// Borrows another library's `hipEvent_t` or `CUevent`.
@@ -106,7 +110,7 @@ impl Device {
     /// The handle is an event of this device, and is not destroyed before the result is dropped.
     pub unsafe fn borrow_event(&self, raw: *mut c_void) -> Result<Event> {
         // SAFETY: the caller keeps this device's event live until the result is dropped.
-        unsafe { hipfile_core::order::event::Event::borrow(&self.engine, RawEvent(raw as usize)) }
-            .map(|inner| Event { inner })
+        let event = unsafe { EventHandle::borrow(self.engine.gpu(), RawEvent(raw as usize)) }?;
+        Ok(Event { inner: order::Event::borrowed(event) })
     }
 }

@@ -3,10 +3,11 @@
 use std::marker::PhantomData;
 
 use hipfile_core::base::error;
-use hipfile_core::device::memory::{Memory, Place, View};
+use hipfile_core::device::{Memory, Place};
 
 use crate::host_methods::host_methods;
-use crate::operand::{self, OwnedView};
+use crate::operand;
+use crate::view::{OwnedView, View};
 use crate::{Device, Pod, Result};
 
 /// Elements in ordinary host memory. It has the rules and the methods of a

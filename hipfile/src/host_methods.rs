@@ -19,7 +19,7 @@ macro_rules! host_methods {
             /// # Errors
             /// The driver failed, so it is unknown whether they have.
             pub fn as_slice(&self) -> Result<&[T]> {
-                self.view().wait(hipfile_core::device::memory::Use::Shared)?;
+                self.view().wait(hipfile_core::base::Use::Shared)?;
                 // SAFETY: the memory is aligned and initialised. Nothing is filling it, and
                 // starting to takes `&mut self`.
                 Ok(unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len()) })
@@ -30,7 +30,7 @@ macro_rules! host_methods {
             /// # Errors
             /// As for [`as_slice`](Self::as_slice).
             pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
-                self.view().wait(hipfile_core::device::memory::Use::Exclusive)?;
+                self.view().wait(hipfile_core::base::Use::Exclusive)?;
                 // SAFETY: the memory is aligned and initialised. Nothing is using it, and starting
                 // to takes a borrow of `self`.
                 Ok(unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.len()) })
@@ -72,7 +72,7 @@ macro_rules! host_methods {
 
             /// The device whose streams and batches can use it.
             pub fn device(&self) -> Device {
-                Device { engine: std::sync::Arc::clone(self.view().engine()) }
+                Device { engine: std::sync::Arc::clone(self.view().engine) }
             }
 
             /// The host address of its first element, to lend to another library. This does not

@@ -1,10 +1,10 @@
-//! Doors to the engine, for this workspace's tests and benchmark. They may change in any release.
+//! Doors to the engine, for this workspace's tests. They may change in any release.
 
 use std::sync::Arc;
 
 pub use hipfile_core as core;
-use hipfile_core::device::memory::View;
 use hipfile_core::engine::Engine;
+use hipfile_core::order::View;
 use hipfile_core::store::file::File;
 
 use crate::{Device, RegisteredFile, Source, operand};
@@ -19,12 +19,12 @@ pub fn engine(device: &Device) -> &Arc<Engine> {
     &device.engine
 }
 
-/// A registered file over any disk.
+/// A registered file that may have an interceptor.
 pub fn file(file: File) -> RegisteredFile {
     RegisteredFile::new(file)
 }
 
 /// A buffer's bytes, as the engine sees them.
 pub fn view<'a>(buffer: &impl Source<'a>) -> View<'_> {
-    operand::view(buffer)
+    operand::view(buffer).bytes
 }

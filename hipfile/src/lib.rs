@@ -66,16 +66,14 @@ pub mod safetensors;
 mod settings;
 mod stream;
 mod stream_transfer;
+mod view;
 
 pub use bytemuck::Pod;
-pub use hipfile_core::backend::stats::{Stats, Totals};
-pub use hipfile_core::base::error::{Direction, Error, Result};
-pub use hipfile_core::device::Runtime;
-pub use hipfile_core::engine::config::DirectMode;
-pub use hipfile_core::engine::route::{Assessment, Explanation};
-pub use hipfile_core::plan::request::Priority;
-pub use hipfile_core::plan::score::{Backend, Reason};
-pub use hipfile_core::store::file::CachePolicy;
+pub use hipfile_core::backend::{DirectMode, Stats, Totals};
+pub use hipfile_core::base::error::{Error, Result};
+pub use hipfile_core::base::{Backend, Direction, Priority, Reason, Runtime};
+pub use hipfile_core::plan::{Assessment, Explanation};
+pub use hipfile_core::store::CachePolicy;
 
 pub use self::batch::{BatchResults, ReadBatch, WriteBatch};
 pub use self::buffer::{DeviceBuffer, DeviceSlice};

@@ -6,9 +6,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use hipfile_core::base::error;
-use hipfile_core::device::Shape;
-use hipfile_core::device::memory::View;
-use hipfile_core::device::module;
+use hipfile_core::device::{self, Shape};
+use hipfile_core::order::ViewMut;
 
 use self::sealed::{Pack, Packer};
 use crate::{Device, DeviceBuffer, DeviceSlice, Pod, Result, Stream};
@@ -46,11 +45,11 @@ use crate::{Device, DeviceBuffer, DeviceSlice, Pod, Result, Stream};
 /// # Ok::<(), hipfile::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Module(Arc<module::Module>);
+pub struct Module(Arc<device::Module>);
 
 /// A kernel of a [`Module`].
 #[derive(Clone)]
-pub struct Function(module::Function);
+pub struct Function(device::Function);
 
 impl Device {
     /// Loads a module from its image.
@@ -62,7 +61,7 @@ impl Device {
     /// The image is trusted code: the driver parses it, and its initialisers run.
     pub unsafe fn load_module(&self, image: &[u8]) -> Result<Module> {
         // SAFETY: the caller trusts the image.
-        unsafe { module::Module::load(self.engine.gpu(), image) }.map(Module)
+        unsafe { device::Module::load(self.engine.gpu(), image) }.map(Module)
     }
 
     /// Loads a module from a file.
@@ -137,7 +136,7 @@ impl Function {
         let mut packer = Packer::new();
         arguments.pack(&mut packer);
         // SAFETY: the caller vouches that the arguments and the geometry suit the kernel.
-        unsafe { self.0.launch(&stream.inner, launch.0, &packer.bytes, &packer.buffers) }
+        unsafe { stream.inner.launch(&self.0, launch.0, &packer.bytes, &packer.buffers) }
     }
 
     /// Queues the kernel with arguments that are already laid out as a C struct of its parameters,
@@ -156,9 +155,10 @@ impl Function {
         arguments: &[u8],
         buffers: &[DeviceSlice<'_, u8>],
     ) -> Result<()> {
-        let buffers: sealed::Views<'_> = buffers.iter().map(DeviceSlice::view).collect();
+        let buffers: sealed::Views<'_> =
+            buffers.iter().map(|slice| slice.view().device_bytes()).collect();
         // SAFETY: the caller vouches that the arguments and the geometry suit the kernel.
-        unsafe { self.0.launch(&stream.inner, launch.0, arguments, &buffers) }
+        unsafe { stream.inner.launch(&self.0, launch.0, arguments, &buffers) }
     }
 }
 
@@ -189,9 +189,9 @@ impl fmt::Debug for Function {
 mod sealed {
     use smallvec::SmallVec;
 
-    use super::{Pod, View};
+    use super::{Pod, ViewMut};
 
-    pub(super) type Views<'a> = SmallVec<[View<'a>; 8]>;
+    pub(super) type Views<'a> = SmallVec<[ViewMut<'a>; 8]>;
 
     /// Lays arguments out as C would. A usual launch allocates nothing.
     #[derive(Debug)]
@@ -213,7 +213,7 @@ mod sealed {
         }
 
         #[inline]
-        pub(super) fn buffer(&mut self, view: View<'a>) {
+        pub(super) fn buffer(&mut self, view: ViewMut<'a>) {
             self.value(&(view.address() as u64));
             self.buffers.push(view);
         }
@@ -259,8 +259,8 @@ numbers!(u8 u16 u32 u64 usize i8 i16 i32 i64 isize f32 f64);
 
 argument! {
     <T> ByValue<T> => |wrapper, packer| packer.value(&wrapper.0);
-    <T> &DeviceBuffer<T> => |buffer, packer| packer.buffer(buffer.view());
-    <T> DeviceSlice<'_, T> => |slice, packer| packer.buffer(slice.view());
+    <T> &DeviceBuffer<T> => |buffer, packer| packer.buffer(buffer.view().device_bytes());
+    <T> DeviceSlice<'_, T> => |slice, packer| packer.buffer(slice.view().device_bytes());
 }
 
 macro_rules! tuples {

@@ -1,12 +1,13 @@
 //! What a transfer can take bytes from, and put them in.
 
-use std::ops::{Bound, Range, RangeBounds};
+use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
 use hipfile_core::base::error;
-use hipfile_core::device::memory::{Memory, View};
 use hipfile_core::engine::Engine;
+use hipfile_core::order::{Operand, ViewMut};
 
+use crate::view::View;
 use crate::{Pod, Result};
 
 /// Code in other crates cannot name these items, but it can reach a supertrait's methods through a
@@ -33,7 +34,7 @@ use crate::{Pod, Result};
 /// }
 /// ```
 pub(crate) mod sealed {
-    use hipfile_core::device::memory::View;
+    use crate::view::View;
 
     #[derive(Debug)]
     pub struct Token(pub(super) ());
@@ -51,6 +52,35 @@ pub(crate) mod sealed {
 #[inline]
 pub(crate) fn view(operand: &impl sealed::Operand) -> View<'_> {
     operand.sealed_view(sealed::Token(())).0
+}
+
+/// The bytes of an operand that may be filled.
+#[inline]
+#[allow(unsafe_code)]
+pub(crate) fn writable<'a>(buffer: &impl Destination<'a>) -> ViewMut<'_> {
+    // SAFETY: host memory is only a destination while it is owned or borrowed mutably, and its
+    // accessors wait for the work that is pending on it.
+    unsafe { view(buffer).bytes.assume_writable() }
+}
+
+/// The buffer's end of a transfer, and the engine that serves it.
+#[derive(Clone, Copy)]
+pub(crate) struct End<'a> {
+    pub(crate) engine: &'a Arc<Engine>,
+    pub(crate) operand: Operand<'a>,
+}
+
+/// The end of a read.
+#[inline]
+pub(crate) fn destination<'a>(buffer: &impl Destination<'a>) -> End<'_> {
+    End { engine: view(buffer).engine, operand: Operand::Destination(writable(buffer)) }
+}
+
+/// The end of a write.
+#[inline]
+pub(crate) fn source<'a>(buffer: &impl Source<'a>) -> End<'_> {
+    let View { engine, bytes } = view(buffer);
+    End { engine, operand: Operand::Source(bytes) }
 }
 
 /// What a transfer can read: a [`DeviceBuffer`](crate::DeviceBuffer), a
@@ -91,39 +121,6 @@ macro_rules! operand {
 }
 
 pub(crate) use operand;
-
-/// A [`View`] that owns its handles.
-#[derive(Debug)]
-pub(crate) struct OwnedView {
-    engine: Arc<Engine>,
-    memory: Arc<Memory>,
-    /// Counted from the allocation's start.
-    bytes: Range<usize>,
-}
-
-impl OwnedView {
-    /// All of `memory`, which belongs to `engine`'s device.
-    pub(crate) fn whole(engine: &Arc<Engine>, memory: Arc<Memory>) -> Self {
-        let size = View::new(engine, &memory).size();
-        Self { engine: Arc::clone(engine), memory, bytes: 0..size }
-    }
-
-    pub(crate) fn of(view: View<'_>) -> Self {
-        let start = view.address() - view.memory().address();
-        Self {
-            engine: Arc::clone(view.engine()),
-            memory: Arc::clone(view.memory()),
-            bytes: start..start + view.size(),
-        }
-    }
-
-    #[inline]
-    pub(crate) fn view(&self) -> View<'_> {
-        View::new(&self.engine, &self.memory)
-            .slice(self.bytes.start as u128, self.bytes.end as u128, 1)
-            .expect("the range was taken from a view of this memory")
-    }
-}
 
 /// Gives `view` back if it can be taken as elements of `U`.
 pub(crate) fn cast<U: Pod>(view: View<'_>) -> Result<View<'_>> {
@@ -169,5 +166,5 @@ pub(crate) fn slice<T: Pod>(view: View<'_>, range: impl RangeBounds<usize>) -> R
         Bound::Excluded(&end) => end as u128,
         Bound::Unbounded => (view.size() / size_of::<T>()) as u128,
     };
-    view.slice(start, end, size_of::<T>())
+    view.slice(start..end, size_of::<T>())
 }

@@ -2,10 +2,11 @@
 
 use std::marker::PhantomData;
 
-use hipfile_core::device::memory::View;
+use hipfile_core::device::Memory;
 
 use crate::host_methods::host_methods;
-use crate::operand::{self, OwnedView};
+use crate::operand;
+use crate::view::{OwnedView, View};
 use crate::{Device, Pod, Result};
 
 /// Elements in host memory that a device and a disk can both reach with no staging. A forked child
@@ -62,7 +63,8 @@ impl Device {
     /// # Errors
     /// [`Error::OutOfMemory`](crate::Error::OutOfMemory) if it cannot be had, or not pinned.
     pub fn alloc_pinned<T: Pod>(&self, len: usize) -> Result<PinnedBuffer<T>> {
-        let memory = self.engine.alloc_pinned(operand::bytes_for::<T>("pinned", len)?)?;
+        let size = operand::bytes_for::<T>("pinned", len)?;
+        let memory = Memory::pinned(self.engine.gpu(), size, self.engine.worker_count())?;
         Ok(PinnedBuffer { bytes: OwnedView::whole(&self.engine, memory), element: PhantomData })
     }
 }

@@ -3,8 +3,8 @@
 use std::ops::RangeInclusive;
 
 use hipfile_core::base::error;
-use hipfile_core::engine::config::{self, Config};
-use hipfile_core::engine::{self, Engine};
+use hipfile_core::engine::{self, Config, Engine};
+use hipfile_core::pool;
 
 use crate::{Device, DirectMode, Error, Result, Runtime};
 
@@ -41,9 +41,9 @@ pub struct Settings {
 
 impl Settings {
     /// The most disk workers that can be asked for.
-    pub const MAX_WORKERS: usize = config::MAX_WORKERS;
+    pub const MAX_WORKERS: usize = engine::MAX_WORKERS;
     /// The lowest limit on pinned staging memory, in bytes.
-    pub const MIN_PINNED_LIMIT: usize = config::MIN_PINNED_LIMIT;
+    pub const MIN_PINNED_LIMIT: usize = pool::MIN_PINNED_LIMIT;
     /// The most unfinished background requests on a device. One more is [`Error::Busy`].
     pub const MAX_BACKGROUND_REQUESTS: usize = engine::MAX_BACKGROUND;
 

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use hipfile_core::device::StreamKind;
-use hipfile_core::order::stream;
+use hipfile_core::engine;
 
 use crate::{Device, Error, Event, Priority, Result};
 
@@ -32,7 +32,7 @@ use crate::{Device, Error, Event, Priority, Result};
 /// ```
 #[derive(Clone)]
 pub struct Stream {
-    pub(crate) inner: Arc<stream::Stream>,
+    pub(crate) inner: Arc<engine::Stream>,
     pub(crate) device: Device,
 }
 
@@ -52,7 +52,7 @@ impl Device {
 
     /// The runtime's default (null) stream.
     pub fn default_stream(&self) -> Stream {
-        Stream { inner: Arc::clone(self.engine.default_stream()), device: self.clone() }
+        Stream { inner: Arc::clone(self.engine.streams.default_stream()), device: self.clone() }
     }
 }
 
@@ -97,7 +97,7 @@ impl StreamBuilder {
     /// # Errors
     /// The driver failed.
     pub fn create(self) -> Result<Stream> {
-        Ok(Stream { inner: self.device.engine.create_stream(self.kind)?, device: self.device })
+        Ok(Stream { inner: self.device.engine.streams.create(self.kind)?, device: self.device })
     }
 }
 
@@ -107,7 +107,7 @@ impl Stream {
     /// # Errors
     /// The first failure on this stream that has not been reported yet.
     pub fn synchronize(&self) -> Result<()> {
-        self.device.engine.synchronize_stream(&self.inner)
+        self.device.engine.streams.synchronize(&self.inner)
     }
 
     /// Reports what [`synchronize`](Self::synchronize) would, of the work that has ended, without

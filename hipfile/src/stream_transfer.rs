@@ -5,16 +5,16 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use hipfile_core::base::error;
-use hipfile_core::base::process;
-use hipfile_core::engine::ordered::late;
+use hipfile_core::backend;
+use hipfile_core::base::{error, process};
 use hipfile_core::engine::{Handle, Hook};
-use hipfile_core::order::completion::Outcome;
-use hipfile_core::plan::request::Request;
+use hipfile_core::order::{Operand, Outcome};
+use hipfile_core::plan::Request;
 use parking_lot::Mutex;
 
 use crate::callback::Callback;
-use crate::operand::{self, OwnedView};
+use crate::operand;
+use crate::view::OwnedView;
 use crate::{Completion, Destination, Direction, RegisteredFile, Result, Source, Stream};
 
 /// Where a transfer's bytes are. All three numbers count bytes.
@@ -130,7 +130,7 @@ impl<'a> StreamTransfer<'a> {
             }
         });
         let buffer = self.buffer.view();
-        let engine = buffer.engine();
+        let engine = buffer.engine;
         let request = self.request(self.first)?;
         let placer = self.place.take().filter(|_| self.first.len > 0).map(|place| Placer {
             place: Mutex::new(place),
@@ -138,13 +138,13 @@ impl<'a> StreamTransfer<'a> {
             buffer_size: buffer.size(),
         });
         let handle = match placer {
-            None => engine.enqueue(request, &stream.inner, Some(hook)),
-            Some(placer) if engine.takes_late(buffer.memory().place()) => {
+            None => engine.ordered.enqueue(request, &stream.inner, Some(hook)),
+            Some(placer) if engine.ordered.takes_late(buffer.place()) => {
                 self.enqueue_late(request, stream, hook, placer)
             }
             Some(placer) => {
                 stream.inner.wait_for_driver()?;
-                engine.enqueue(self.request(placer.ask()?)?, &stream.inner, Some(hook))
+                engine.ordered.enqueue(self.request(placer.ask()?)?, &stream.inner, Some(hook))
             }
         };
         Ok(Completion::new(handle?, Outcome::total))
@@ -152,8 +152,13 @@ impl<'a> StreamTransfer<'a> {
 
     fn request(&self, placement: Placement) -> Result<Request> {
         let start = placement.buffer_offset as u128;
-        let view = self.buffer.view().slice(start, start + placement.len as u128, 1)?;
-        self.file.request(self.direction, self.file.item(view, placement.file_offset))
+        let view = self.buffer.view().slice(start..start + placement.len as u128, 1)?;
+        let operand = match self.direction {
+            // SAFETY: a read is only made of a `Destination`, which is borrowed for as long as we are.
+            Direction::Read => Operand::Destination(unsafe { view.bytes.assume_writable() }),
+            Direction::Write => Operand::Source(view.bytes),
+        };
+        self.file.request(self.file.item(operand, placement.file_offset))
     }
 
     fn enqueue_late(
@@ -167,11 +172,9 @@ impl<'a> StreamTransfer<'a> {
         let base = buffer.address();
         let resolver = move || {
             let Placement { file_offset, buffer_offset, len } = placer.ask()?;
-            Ok(late::Placement { offset: file_offset, address: base + buffer_offset, len })
+            Ok(backend::Placement { offset: file_offset, address: base + buffer_offset, len })
         };
-        // SAFETY: `ask` keeps each placement inside the buffer. The request holds the buffer's
-        // allocation until it has ended, and claims all of it.
-        unsafe { buffer.engine().enqueue_late(request, &stream.inner, hook, Box::new(resolver)) }
+        buffer.engine.ordered.enqueue_late(request, &stream.inner, hook, Box::new(resolver))
     }
 }
 

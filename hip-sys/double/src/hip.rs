@@ -7,12 +7,12 @@ use std::sync::{Mutex, OnceLock};
 
 use hip_sys::hip::{hipMemcpyKind, hipMemoryType, hipPointerAttribute_t};
 use hipfile_core::base::error::Error;
+use hipfile_core::base::{DeviceAddress, HostAddress, Priority};
 use hipfile_core::device::host::{Host, Limits};
 use hipfile_core::device::{
-    Driver, EventKind, HostFn, Location, RawCopy, RawEvent, RawFunction, RawModule, RawStream,
-    Shape, StreamKind, Way,
+    Driver, Ends, EventKind, HostFn, Location, RawCopy, RawEvent, RawFunction, RawModule,
+    RawStream, Shape, StreamKind,
 };
-use hipfile_core::plan::request::Priority;
 
 use crate::{TAG, caches, copy_kernel, mappings, plays, require, storage, streams};
 
@@ -155,26 +155,30 @@ calls! {
         *function = storage::find(CStr::from_ptr(name)).filter(|_| !plays("no-hip-ais")).ok_or(Code(INVALID_VALUE))?
     }
 
-    fn hipMemGetInfo(free: *mut usize, total: *mut usize) { (*free, *total) = device().memory_info()? }
+    fn hipMemGetInfo(free: *mut usize, total: *mut usize) {
+        let memory = device().memory_info()?;
+        *free = memory.free;
+        *total = memory.total
+    }
     fn hipMalloc(address: *mut usize, len: usize) {
         streams::check_mode()?;
-        *address = device().alloc(len)? | TAG
+        *address = device().alloc(len)?.0 | TAG
     }
     fn hipFree(address: usize) {
         if address != 0 {
             finish_streams()?;
-            device().free(untag(address)?)?
+            device().free(DeviceAddress(untag(address)?))?
         }
     }
     fn hipHostMalloc(address: *mut *mut c_void, len: usize, _flags: c_uint) { libc::posix_memalign(address, 4096, len) }
     fn hipHostFree(address: *mut c_void) { libc::free(address) }
     fn hipHostRegister(address: usize, len: usize, _flags: c_uint) {
         streams::check_mode()?;
-        device().pin(address, len)?
+        device().pin(HostAddress(address), len)?
     }
     fn hipHostUnregister(address: usize) {
         finish_streams()?;
-        device().unpin(address)?
+        device().unpin(HostAddress(address))?
     }
     fn hipHostGetDevicePointer(view: *mut usize, address: usize, _flags: c_uint) { *view = address | TAG }
     fn hipPointerGetAttributes(attributes: *mut hipPointerAttribute_t, address: usize) {
@@ -194,11 +198,11 @@ calls! {
         require(attribute == 7, "only a buffer's number is asked for");
         let (index, _) = allocation(address).ok_or(Code(INVALID_VALUE))?;
         let on = DEVICES[index].get().ok_or(Code(INVALID_VALUE))?;
-        *id = (on.allocation_id(untag(address)?)? as usize * DEVICES.len() + index) as u32
+        *id = (on.allocation_id(DeviceAddress(untag(address)?))? as usize * DEVICES.len() + index) as u32
     }
 
     fn hipMemAddressReserve(address: *mut usize, len: usize) {
-        *address = device().alloc(len)? | TAG;
+        *address = device().alloc(len)?.0 | TAG;
         mappings::reserve(*address, len)
     }
     fn hipMemCreate(handle: *mut usize) { *handle = 1 }
@@ -213,13 +217,21 @@ calls! {
     }
 
     fn hipMemcpyAsync(to: usize, from: usize, len: usize, kind: hipMemcpyKind, on: usize) {
-        let way = match (to & TAG != 0, from & TAG != 0, kind) {
-            (true, false, hipMemcpyKind::hipMemcpyHostToDevice | hipMemcpyKind::hipMemcpyDefault) => Way::ToDevice,
-            (false, true, hipMemcpyKind::hipMemcpyDeviceToHost | hipMemcpyKind::hipMemcpyDefault) => Way::ToHost,
-            (true, true, hipMemcpyKind::hipMemcpyDeviceToDevice | hipMemcpyKind::hipMemcpyDefault) => Way::OnDevice,
+        let device_to = DeviceAddress(to & !TAG);
+        let device_from = DeviceAddress(from & !TAG);
+        let ends = match (to & TAG != 0, from & TAG != 0, kind) {
+            (true, false, hipMemcpyKind::hipMemcpyHostToDevice | hipMemcpyKind::hipMemcpyDefault) => {
+                Ends::ToDevice { to: device_to, from: HostAddress(from) }
+            }
+            (false, true, hipMemcpyKind::hipMemcpyDeviceToHost | hipMemcpyKind::hipMemcpyDefault) => {
+                Ends::ToHost { to: HostAddress(to), from: device_from }
+            }
+            (true, true, hipMemcpyKind::hipMemcpyDeviceToDevice | hipMemcpyKind::hipMemcpyDefault) => {
+                Ends::OnDevice { to: device_to, from: device_from }
+            }
             _ => return Err(Code(21)),
         };
-        queue(on, |on| device().copy(on, RawCopy { way, to: to & !TAG, from: from & !TAG, len }))?
+        queue(on, |on| device().copy(on, RawCopy { ends, len }))?
     }
     fn hipMemcpy(to: usize, from: usize, len: usize, kind: hipMemcpyKind) {
         match hipMemcpyAsync(to, from, len, kind, 0) {
@@ -229,12 +241,12 @@ calls! {
     }
     fn hipMemsetAsync(address: usize, byte: c_int, len: usize, on: usize) {
         let address = untag(address)?;
-        queue(on, |on| device().fill(on, address, [byte as u8; 4], len))?
+        queue(on, |on| device().fill(on, DeviceAddress(address), [byte as u8; 4], len))?
     }
     fn hipMemsetD32Async(address: usize, word: c_int, count: usize, on: usize) {
         require(address.is_multiple_of(4), "a 32-bit fill is aligned");
         let address = untag(address)?;
-        queue(on, |on| device().fill(on, address, word.to_ne_bytes(), 4 * count))?
+        queue(on, |on| device().fill(on, DeviceAddress(address), word.to_ne_bytes(), 4 * count))?
     }
 
     fn hipStreamCreateWithPriority(created: *mut usize, flags: c_uint, priority: c_int) {
@@ -274,11 +286,11 @@ calls! {
     fn hipStreamWaitValue64(handle: usize, word: usize, value: u64, flags: c_uint, mask: u64) {
         require((flags, mask) == (0, u64::MAX), "a wait compares the whole word, for at least a value");
         let word = untag(if plays("no-wait-value") { 0 } else { word })?;
-        queue(handle, |on| device().wait_word(on, word, value))?
+        queue(handle, |on| device().wait_word(on, DeviceAddress(word), value))?
     }
     fn hipStreamWriteValue64(handle: usize, word: usize, value: u64, _flags: c_uint) {
         let word = untag(word)?;
-        queue(handle, |on| device().write_word(on, word, value))?
+        queue(handle, |on| device().write_word(on, DeviceAddress(word), value))?
     }
     fn hipLaunchHostFunc(handle: usize, function: HostFn, data: *mut c_void) { queue(handle, |on| device().call_host(on, function, data))? }
 

@@ -97,12 +97,8 @@ impl Call {
         if !arguments.are_fixed() {
             transfer = transfer.place_at_turn(move || placement(&buffer, arguments.current()));
         }
-        // While the borrow lives, later calls on the stream share its staging and its failures.
-        let borrow = stream.clone();
-        let report = move |result: hipfile::Result<usize>| {
-            arguments.set_result(result.map_err(Into::into));
-            drop(borrow);
-        };
+        let report =
+            move |result: hipfile::Result<usize>| arguments.set_result(result.map_err(Into::into));
         match transfer.on_result(report).enqueue(stream) {
             Ok(_completion) => {}
             Err(error) if belongs_in_result(&error) => arguments.set_result(Err(error.into())),

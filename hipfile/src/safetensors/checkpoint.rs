@@ -12,7 +12,8 @@ use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::Dtype;
 use super::header::{MAX_HEADER, PREFIX};
-use crate::operand::{self, OwnedView};
+use crate::operand;
+use crate::view::OwnedView;
 use crate::{Device, DeviceSlice, Error, RegisteredFile, Result, Source, WriteBatch};
 
 /// The header is padded with spaces to this, so that the data can be moved with direct I/O.
