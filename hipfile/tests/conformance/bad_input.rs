@@ -149,6 +149,7 @@ fn a_stream_under_capture_is_refused(fx: &Fixture) -> Outcome {
     let refused = |stream: &Stream, buffer: &hipfile::DeviceBuffer<u8>| {
         assert_fails!(file.read_at_async(buffer, 0, stream), Error::Capturing, "graph capture");
         assert_fails!(file.write_at_async(buffer, 0, stream), Error::Capturing);
+        assert_fails!(buffer.slice(..1)?.upload_async(&[1], stream), Error::Capturing);
         assert_fails!(stream.synchronize(), Error::Capturing);
         Ok(())
     };

@@ -1,19 +1,20 @@
 //! The kernel that copies many small ranges: a GPU uses it only if it works there.
 
-use hipfile::{ReadBatch, Runtime};
+use hipfile::{Device, ReadBatch, Runtime};
 
+use crate::support::flaky::flaky_device;
 use crate::support::*;
 
 cases![every_runtime_has_a_working_kernel, a_gpu_works_without_a_kernel_that_it_cannot_use];
 
 /// Reads many small ranges in reverse order, which is the kernel's job where there is one.
-fn small_ranges_arrive(fx: &Fixture) -> Outcome {
+fn small_ranges_arrive(fx: &Fixture, gpu: &Device) -> Outcome {
     const EACH: usize = 1000;
     const COUNT: usize = 300;
     let data = pattern(1, EACH * COUNT);
     let (file, _) = fx.file_with(&data)?;
-    let buffer = fx.buffer(data.len())?;
-    let mut batch = ReadBatch::new(&fx.gpu);
+    let buffer = gpu.alloc::<u8>(data.len())?;
+    let mut batch = ReadBatch::new(gpu);
     for (index, at) in (0..data.len()).step_by(EACH).rev().enumerate() {
         batch.read_exact_at(&file, buffer.slice(at..at + EACH)?, (index * EACH) as u64);
     }
@@ -23,14 +24,19 @@ fn small_ranges_arrive(fx: &Fixture) -> Outcome {
 }
 
 fn every_runtime_has_a_working_kernel(fx: &Fixture) -> Outcome {
-    assert!(fx.engine().load_copy_kernel());
-    small_ranges_arrive(fx)
+    let (gpu, driver) = flaky_device(&fx.target.config, usize::MAX)?;
+    assert!(gpu.load_copy_kernel());
+    let launches_before = driver.calls("launch");
+    small_ranges_arrive(fx, &gpu)?;
+    assert!(driver.calls("launch") > launches_before, "the kernel did not run");
+    assert!(driver.calls("copy") < 30, "the driver copied the ranges one by one");
+    Ok(())
 }
 
 fn a_gpu_works_without_a_kernel_that_it_cannot_use(fx: &Fixture) -> Outcome {
     if role().is_some() {
         assert!(!fx.engine().load_copy_kernel());
-        return small_ranges_arrive(fx);
+        return small_ranges_arrive(fx, &fx.gpu);
     }
     let faults: &[_] = match fx.gpu.runtime() {
         Runtime::Hip if double::is_loaded() => {

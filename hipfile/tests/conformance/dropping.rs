@@ -4,11 +4,10 @@
 
 use std::time::Duration;
 
-use hipfile::internals::core::device::{self as runtime, StreamKind};
-use hipfile::internals::core::engine::Engine;
+use hipfile::internals::core::device::StreamKind;
 use hipfile::{Device, EventFlags, Runtime, Stream, internals};
 
-use crate::support::flaky::FlakyDriver;
+use crate::support::flaky::flaky_device;
 use crate::support::*;
 
 cases![
@@ -66,8 +65,7 @@ fn dropping_blocks_no_queueing_on_a_held_stream(fx: &Fixture) -> Outcome {
 }
 
 fn memory_is_released_once_the_streams_are_idle_and_no_sooner(fx: &Fixture) -> Outcome {
-    let driver = FlakyDriver::new(runtime::open(&fx.target.config)?, usize::MAX);
-    let gpu = internals::device(Engine::with_driver(&fx.target.config, driver.clone()));
+    let (gpu, driver) = flaky_device(&fx.target.config, usize::MAX)?;
     let releases_wait = internals::engine(&gpu).gpu().driver().identity().quirks;
     skip_unless(releases_wait.releases_wait_for_streams, "releasing waits for nothing here")?;
     on_each_kind_of_stream(&gpu, |stream| {

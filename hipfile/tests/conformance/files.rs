@@ -3,17 +3,19 @@
 
 use std::fs::{self, File};
 use std::io::{self, Seek};
-use std::os::fd::BorrowedFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::sync::Arc;
 
-use hipfile::internals::core::store::file::{Disk, Kernel};
+use hipfile::internals::core::base::HostBytes;
+use hipfile::internals::core::store::Run;
+use hipfile::internals::core::store::file::interceptor::{Admission, Interceptor, Method};
 use hipfile::{CachePolicy, Error, RegisteredFile};
 
 use crate::support::*;
 
 cases![
     reads_at_any_offset_length_and_address,
+    a_small_call_watches_a_word_where_that_is_faster,
     writes_at_any_offset_length_and_address,
     pinned_buffers_are_sources_and_destinations,
     read_past_end_returns_true_count_and_leaves_the_rest,
@@ -192,31 +194,14 @@ fn odd_length_written_with_o_direct_is_exact(fx: &Fixture) -> Outcome {
 #[derive(Debug)]
 struct Sparse;
 
-impl Disk for Sparse {
-    unsafe fn read(
-        &self,
-        fd: BorrowedFd<'_>,
-        address: usize,
-        len: usize,
-        offset: u64,
-    ) -> io::Result<usize> {
-        // SAFETY: passed on from the caller.
-        unsafe { Kernel.read(fd, address, len, offset) }
-    }
-
-    unsafe fn write(
-        &self,
-        fd: BorrowedFd<'_>,
-        address: usize,
-        len: usize,
-        offset: u64,
-    ) -> io::Result<usize> {
-        // SAFETY: the memory is a slot, which is the caller's alone.
-        unsafe {
-            let is_hole =
-                [address, address + len - 1].iter().all(|byte| *(*byte as *const u8) == 0);
-            if is_hole { Ok(len) } else { Kernel.write(fd, address, len, offset) }
-        }
+impl Interceptor for Sparse {
+    fn admit(&self, _: Method, run: Run<'_>) -> io::Result<Admission> {
+        let len = run.bytes.size();
+        // SAFETY: the byte is in a slot, which is the calling worker's alone.
+        let is_zero =
+            |index: usize| unsafe { *((run.bytes.address() + index).0 as *const u8) } == 0;
+        let is_hole = matches!(run.bytes, HostBytes::Source(_)) && is_zero(0) && is_zero(len - 1);
+        Ok(if is_hole { Admission::Pretend } else { Admission::Make(len) })
     }
 }
 
@@ -411,5 +396,22 @@ pub(crate) fn many_workers_extend_a_file_through_the_page_cache(fx: &Fixture) ->
         evict(&path)?;
         assert_same(&fs::read(path)?, &[&expected[..], &data].concat());
     }
+    Ok(())
+}
+
+fn a_small_call_watches_a_word_where_that_is_faster(fx: &Fixture) -> Outcome {
+    let quirks = fx.engine().gpu().driver().identity().quirks;
+    skip_unless(
+        quirks.words_tell_sooner && !fx.target.config.force_callbacks,
+        "it asks the driver here",
+    )?;
+    let (gpu, driver) = flaky::flaky_device(&fx.target.config, usize::MAX)?;
+    let data = pattern(21, 4096);
+    let (file, path) = fx.file_with(&data)?;
+    let buffer = gpu.alloc::<u8>(data.len())?;
+    file.read_exact_at(&buffer, 0)?;
+    file.write_all_at(&buffer, data.len() as u64)?;
+    assert_eq!(driver.calls("write_word"), 2);
+    assert_same(&fs::read(path)?, &data.repeat(2));
     Ok(())
 }

@@ -1,7 +1,8 @@
 //! Other libraries' memory, streams and events. The bare driver plays the other library.
 #![allow(unsafe_code)]
 
-use hipfile::internals::core::device::{EventKind, RawCopy, RawStream, Way as CopyWay};
+use hipfile::internals::core::base::{DeviceAddress, HostAddress};
+use hipfile::internals::core::device::{Ends, EventKind, RawCopy, RawStream};
 use hipfile::{Error, Runtime};
 
 use crate::support::*;
@@ -24,7 +25,7 @@ fn borrowed_objects_work_and_stay_their_owners(fx: &Fixture) -> Outcome {
     );
     // SAFETY: the three outlive their borrows, and are freed once the work on them has ended.
     unsafe {
-        let buffer = fx.gpu.borrow_buffer((address + 8) as *mut u64, MIB / 8)?;
+        let buffer = fx.gpu.borrow_buffer((address + 8).0 as *mut u64, MIB / 8)?;
         let (stream, event) =
             (fx.gpu.borrow_stream(raw_stream.0 as _)?, fx.gpu.borrow_event(raw_event.0 as _)?);
         theirs.fill(raw_stream, address, [9; 4], MIB + 8)?;
@@ -34,15 +35,8 @@ fn borrowed_objects_work_and_stay_their_owners(fx: &Fixture) -> Outcome {
 
         theirs.synchronize_event(raw_event)?;
         fx.engine().gpu().flush_reaper();
-        theirs.copy(
-            raw_stream,
-            RawCopy {
-                way: CopyWay::ToHost,
-                to: found.as_mut_ptr() as usize,
-                from: address + 8,
-                len: MIB,
-            },
-        )?;
+        let ends = Ends::ToHost { to: HostAddress(found.as_mut_ptr() as usize), from: address + 8 };
+        theirs.copy(raw_stream, RawCopy { ends, len: MIB })?;
         theirs.synchronize_stream(raw_stream)?;
         theirs
             .destroy_event(raw_event)
@@ -86,7 +80,7 @@ fn our_objects_can_be_lent(fx: &Fixture) -> Outcome {
     unsafe {
         fx.engine().gpu().driver().fill(
             RawStream(fx.stream.as_raw() as usize),
-            buffer.as_ptr() as usize,
+            DeviceAddress(buffer.as_ptr() as usize),
             [4; 4],
             4096,
         )

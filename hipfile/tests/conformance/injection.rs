@@ -2,23 +2,25 @@
 //! error, shows nobody else's data, leaks nothing, and leaves the device working.
 
 use std::fs;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use hipfile::internals::core::device as runtime;
-use hipfile::internals::core::engine::Engine;
-use hipfile::internals::core::engine::config::{Config, DirectMode, MIN_PINNED_LIMIT};
+use hipfile::internals::core::engine::{Config, Engine};
+use hipfile::internals::core::pool::MIN_PINNED_LIMIT;
+use hipfile::internals::core::store::file::interceptor::Method;
 use hipfile::{
-    CachePolicy, Device, DeviceBuffer, Error, ReadBatch, RegisteredFile, Stream, WriteBatch,
+    CachePolicy, DeviceBuffer, DirectMode, Error, ReadBatch, RegisteredFile, Stream, WriteBatch,
     internals,
 };
 
-use crate::support::flaky::{DiskFault, FlakyDisk, FlakyDriver, Fuse};
+use crate::support::flaky::{DiskFault, FlakyDisk, Fuse, flaky_device};
 use crate::support::*;
 
 cases![
     every_disk_call_can_fail,
+    io_uring_serves_cold_scattered_reads_and_may_fail,
+    a_mapping_serves_a_large_write_and_may_fail,
     every_driver_call_can_fail,
+    every_launch_of_the_copy_kernel_can_fail,
     little_or_no_memory_can_be_pinned,
     a_lost_device_fails_what_is_in_flight
 ];
@@ -26,26 +28,59 @@ cases![
 /// What earlier transfers leave in the staging memory. No pattern has this byte.
 const SECRET: u8 = 0xfd;
 
+/// No request of a scenario makes this many calls. A sweep that gets here fails, and so cannot
+/// leave calls untried in silence.
+const MOST_CALLS: usize = 1000;
+
 #[derive(Clone, Copy, Debug)]
 struct Scenario {
     way: Way,
     writing: bool,
     len: usize,
     entries: usize,
+    /// The bytes between entries in the file. With none, they merge into one call.
+    gap: usize,
+    /// Whether a write's file starts out empty.
+    extends_file: bool,
+}
+
+impl Scenario {
+    fn read(way: Way, len: usize, entries: usize) -> Self {
+        Self { way, writing: false, len, entries, gap: 0, extends_file: false }
+    }
+
+    fn and_write(self) -> [Self; 2] {
+        [self, Self { writing: true, ..self }]
+    }
 }
 
 /// The larger size goes round a small ring, and takes several slots.
 fn scenarios() -> impl Iterator<Item = Scenario> {
-    let shapes = [
-        (Way::Blocking, 9000, 1),
-        (Way::Blocking, 300 * KIB, 1),
-        (Way::Background, 300 * KIB, 1),
-        (Way::Ordered, 2200 * KIB, 1),
+    let reads = [
+        Scenario::read(Way::Blocking, 9000, 1),
+        Scenario::read(Way::Blocking, 300 * KIB, 1),
+        Scenario::read(Way::Background, 300 * KIB, 1),
+        Scenario::read(Way::Ordered, 2200 * KIB, 1),
+        Scenario::read(Way::Blocking, 300 * KIB, 6),
+        Scenario::read(Way::Ordered, 300 * KIB, 6),
     ];
-    let batches = [(Way::Blocking, 300 * KIB, 6), (Way::Ordered, 300 * KIB, 6)];
-    shapes.into_iter().chain(batches).flat_map(|(way, len, entries)| {
-        [false, true].map(|writing| Scenario { way, writing, len, entries })
-    })
+    reads.into_iter().flat_map(Scenario::and_write)
+}
+
+/// Many small ranges that do not merge, which are io_uring's and the copy kernel's job.
+fn scattered() -> [Scenario; 2] {
+    [Way::Blocking, Way::Ordered].map(|way| Scenario { gap: 24, ..Scenario::read(way, 12_000, 12) })
+}
+
+/// Has `attempt` fail each call in turn, until it says that there was no such call.
+fn sweep(scenario: Scenario, mut attempt: impl FnMut(usize) -> Result<bool>) -> Outcome {
+    for call in 0..MOST_CALLS {
+        if !attempt(call)? {
+            ensure!(call > 0, "{scenario:?} made no call");
+            return Ok(());
+        }
+    }
+    anyhow::bail!("{scenario:?} made over {MOST_CALLS} calls")
 }
 
 fn small(fx: &Fixture) -> Config {
@@ -59,10 +94,15 @@ fn small(fx: &Fixture) -> Config {
 }
 
 impl Scenario {
+    fn file_len(self) -> usize {
+        self.len + self.entries * self.gap + 1
+    }
+
     /// Each entry's place in the buffer and in the file. They go in opposite orders.
     fn places(self) -> impl Iterator<Item = (usize, usize)> {
         let each = self.len / self.entries;
-        (0..self.entries).map(move |entry| (entry * each, (self.entries - 1 - entry) * each + 1))
+        (0..self.entries)
+            .map(move |entry| (entry * each, (self.entries - 1 - entry) * (each + self.gap) + 1))
     }
 
     /// Each entry's result.
@@ -107,9 +147,10 @@ impl Scenario {
         fuse: &Fuse,
         calls_before: usize,
     ) -> Result<(bool, Vec<Error>)> {
-        let (old, new) = (vec![UNTOUCHED; self.len + 1], pattern(calls_before, self.len + 1));
+        let old = vec![UNTOUCHED; self.file_len()];
+        let new = pattern(calls_before, self.file_len());
         let (on_disk, in_memory) = if self.writing { (&old, &new) } else { (&new, &old) };
-        fs::write(path, on_disk)?;
+        fs::write(path, if self.extends_file { &[] } else { &on_disk[..] })?;
         let buffer = stream.device().alloc_from(&in_memory[..self.len])?;
 
         fuse.arm(calls_before);
@@ -120,7 +161,11 @@ impl Scenario {
         let errors: Vec<_> = results.iter().filter_map(|result| result.clone().err()).collect();
         ensure!(reported.is_ok() || !errors.is_empty(), "only the stream failed: {reported:?}");
 
-        let (memory, disk) = (buffer.to_vec()?, fs::read(path)?);
+        let memory = buffer.to_vec()?;
+        let mut disk = fs::read(path)?;
+        if self.extends_file {
+            disk.resize(self.file_len(), UNTOUCHED);
+        }
         ensure!(
             !memory.contains(&SECRET) && !disk.contains(&SECRET),
             "another transfer's bytes showed"
@@ -133,14 +178,14 @@ impl Scenario {
         }
         assert_same(
             if self.writing { &memory } else { &disk },
-            &new[..self.len + usize::from(!self.writing)],
+            &new[..if self.writing { self.len } else { self.file_len() }],
         );
         Ok((blew, errors))
     }
 
     /// Leaves [`SECRET`] in the staging memory that it uses.
     fn leave_secrets(self, fx: &Fixture, stream: &Stream) -> Outcome {
-        let (file, path) = fx.file_with(&vec![SECRET; self.len + 1])?;
+        let (file, path) = fx.file_with(&vec![SECRET; self.file_len()])?;
         Self { writing: false, ..self }
             .run(&file, &stream.device().alloc(self.len)?, stream)?
             .into_iter()
@@ -164,58 +209,154 @@ fn without_leaks(fx: &Fixture, sweep: impl FnOnce() -> Outcome) -> Outcome {
     })
 }
 
+const DISK_FAULTS: [DiskFault; 5] = [
+    DiskFault::ShortCount,
+    DiskFault::Errno(libc::EINTR),
+    DiskFault::Errno(libc::EIO),
+    DiskFault::Errno(libc::ENOSPC),
+    DiskFault::Panic,
+];
+
+/// Whether `error` is what `fault` should be reported as.
+fn is_true_report(error: &Error, fault: DiskFault) -> bool {
+    match fault {
+        DiskFault::Errno(errno) => errno != libc::EINTR && error.raw_os_error() == Some(errno),
+        DiskFault::Panic => {
+            matches!(error.root_cause(), Error::Internal(text) if text.contains("planted"))
+        }
+        DiskFault::ShortCount => false,
+    }
+}
+
 fn every_disk_call_can_fail(fx: &Fixture) -> Outcome {
     if delegated(fx)? {
         return Ok(());
     }
-    use DiskFault::{Errno, Panic, ShortCount};
     without_leaks(fx, || {
         let stream = internals::device(Engine::open(&small(fx))?).stream()?;
-        for (scenario, fault) in scenarios().flat_map(|it| {
-            [ShortCount, Errno(libc::EINTR), Errno(libc::EIO), Errno(libc::ENOSPC), Panic]
-                .map(|fault| (it, fault))
-        }) {
-            let disk = Arc::new(FlakyDisk(fault, Fuse::default()));
+        for (scenario, fault) in scenarios().flat_map(|it| DISK_FAULTS.map(|fault| (it, fault))) {
+            let disk = FlakyDisk::new(fault, Method::Plain);
             let (file, path) = fx.file_on(disk.clone(), &[])?;
             // Around the cache, a piece is up to three calls.
-            let file =
-                file.with_cache_policy(if scenario.len < MIB && fault != Errno(libc::ENOSPC) {
-                    CachePolicy::Bypass
-                } else {
-                    CachePolicy::Use
-                });
-            for call in 0.. {
+            let bypasses = scenario.len < MIB && fault != DiskFault::Errno(libc::ENOSPC);
+            let file = file.with_cache_policy(if bypasses {
+                CachePolicy::Bypass
+            } else {
+                CachePolicy::Use
+            });
+            sweep(scenario, |call| {
                 scenario.leave_secrets(fx, &stream)?;
-                let (blew, errors) = scenario.attempt(&stream, &file, &path, &disk.1, call)?;
-                let is_true = |error: &Error| match fault {
-                    Errno(errno) => errno != libc::EINTR && error.raw_os_error() == Some(errno),
-                    Panic => {
-                        matches!(error.root_cause(), Error::Internal(text) if text.contains("planted"))
-                    }
-                    ShortCount => false,
-                };
+                let (blew, errors) = scenario.attempt(&stream, &file, &path, &disk.fuse, call)?;
                 ensure!(
-                    errors.iter().all(|error| blew && is_true(error)),
+                    errors.iter().all(|error| blew && is_true_report(error, fault)),
                     "{scenario:?}, {fault:?} at {call}: {errors:?}"
                 );
                 // A merged call that fails is made again for each of its entries.
-                let must_fail = blew
-                    && scenario.entries == 1
-                    && ![ShortCount, Errno(libc::EINTR)].contains(&fault);
+                let is_harmless =
+                    [DiskFault::ShortCount, DiskFault::Errno(libc::EINTR)].contains(&fault);
+                let must_fail = blew && scenario.entries == 1 && !is_harmless;
                 ensure!(!must_fail || !errors.is_empty(), "{scenario:?} hid {fault:?} at {call}");
-                if !blew {
-                    ensure!(call > 0, "{scenario:?} made no call");
-                    break;
-                }
-            }
+                Ok(blew)
+            })?;
         }
         Ok(())
     })
 }
 
-fn flaky_device(config: &Config, largest_pin: usize) -> Result<(Device, Arc<FlakyDriver>)> {
-    let driver = FlakyDriver::new(runtime::open(config)?, largest_pin);
-    Ok((internals::device(Engine::with_driver(config, driver.clone())), driver))
+/// Checks that `method` moves most of a scenario's bytes, and that plain calls make up for each of
+/// its failures. Only a panic fails the request.
+fn sweep_short_cut(
+    fx: &Fixture,
+    stream: &Stream,
+    scenario: Scenario,
+    method: Method,
+    policy: CachePolicy,
+) -> Outcome {
+    for fault in [DiskFault::ShortCount, DiskFault::Errno(libc::EIO), DiskFault::Panic] {
+        let disk = FlakyDisk::new(fault, method);
+        let (file, path) = fx.file_on(disk.clone(), &[])?;
+        let file = file.with_cache_policy(policy);
+        sweep(scenario, |call| {
+            disk.moved.store(0, SeqCst);
+            let (blew, errors) = scenario.attempt(stream, &file, &path, &disk.fuse, call)?;
+            let must_fail = blew && fault == DiskFault::Panic;
+            ensure!(
+                errors.is_empty() != must_fail,
+                "{scenario:?}, {fault:?} at {call}: {errors:?}"
+            );
+            ensure!(errors.iter().all(|error| is_true_report(error, fault)), "{errors:?}");
+            let moved = disk.moved.load(SeqCst);
+            ensure!(
+                blew || moved > scenario.len / 2,
+                "{method:?} moved only {moved} bytes of {scenario:?}"
+            );
+            Ok(blew)
+        })?;
+    }
+    Ok(())
+}
+
+fn io_uring_serves_cold_scattered_reads_and_may_fail(fx: &Fixture) -> Outcome {
+    skip_unless(io_uring::IoUring::new(1).is_ok(), "io_uring is forbidden here")?;
+    let stream = internals::device(Engine::open(&small(fx))?).stream()?;
+    // Whatever goes around the cache counts as cold.
+    let sweep =
+        |scenario| sweep_short_cut(fx, &stream, scenario, Method::Uring, CachePolicy::Bypass);
+    scattered().into_iter().try_for_each(sweep)
+}
+
+fn a_mapping_serves_a_large_write_and_may_fail(fx: &Fixture) -> Outcome {
+    fx.only_once_per_runtime()?;
+    let file_system = fx.file_with(&[])?.0.mount().map(|mount| mount.file_system);
+    skip_unless(
+        matches!(file_system.as_deref(), Some("ext4" | "xfs")),
+        "only ext4 and XFS are mapped",
+    )?;
+    let stream =
+        internals::device(Engine::open(&Config { workers: Some(8), ..small(fx) })?).stream()?;
+    // The size is the smallest that is mapped.
+    let write = Scenario {
+        writing: true,
+        extends_file: true,
+        ..Scenario::read(Way::Background, 4 * MIB, 1)
+    };
+    sweep_short_cut(fx, &stream, write, Method::Mapped, CachePolicy::Use)
+}
+
+/// How a device has been used before the request that meets a failure.
+#[derive(Clone, Copy, PartialEq)]
+enum History {
+    /// The request makes the calls that allocate and pin.
+    New,
+    /// The copy kernel is loaded, and the staging memory holds secrets.
+    Used,
+}
+
+/// Fails each of a scenario's driver calls in turn. Returns how many launches it makes when none fails.
+fn sweep_driver(fx: &Fixture, scenario: Scenario, history: History) -> Result<usize> {
+    let (file, path) = fx.file_with(&[])?;
+    let mut launches = 0;
+    sweep(scenario, |call| {
+        let (gpu, driver) = flaky_device(&small(fx), usize::MAX)?;
+        let stream = gpu.stream()?;
+        if history == History::Used {
+            gpu.load_copy_kernel();
+            scenario.leave_secrets(fx, &stream)?;
+        }
+        let launches_before = driver.calls("launch");
+        let (blew, errors) = scenario.attempt(&stream, &file, &path, &driver.fuse, call)?;
+        launches = driver.calls("launch") - launches_before;
+        ensure!(
+            errors.iter().all(|error| blew && error.to_string().contains("planted")),
+            "{scenario:?} at {call}: {errors:?}"
+        );
+        let (_, errors) = scenario.attempt(&stream, &file, &path, &Fuse::default(), 0)?;
+        ensure!(errors.is_empty(), "after {scenario:?} at {call}: {errors:?}");
+        drop((gpu, stream));
+        eventually("nothing is left pinned", || driver.pinned_bytes() == 0)?;
+        Ok(blew)
+    })?;
+    Ok(launches)
 }
 
 fn every_driver_call_can_fail(fx: &Fixture) -> Outcome {
@@ -223,33 +364,20 @@ fn every_driver_call_can_fail(fx: &Fixture) -> Outcome {
         return Ok(());
     }
     without_leaks(fx, || {
-        let (file, path) = fx.file_with(&[])?;
-        // A new engine's first request makes the calls that allocate and pin. A used one has secrets.
-        for (scenario, used) in scenarios().flat_map(|it| [(it, false), (it, true)]) {
-            // Polling makes calls without end, which are all alike.
-            for call in 0..60 {
-                let (gpu, driver) = flaky_device(&small(fx), usize::MAX)?;
-                let stream = gpu.stream()?;
-                if used {
-                    internals::engine(&gpu).load_copy_kernel();
-                    scenario.leave_secrets(fx, &stream)?;
-                }
-                let (blew, errors) = scenario.attempt(&stream, &file, &path, &driver.fuse, call)?;
-                ensure!(
-                    errors.iter().all(|error| blew && error.to_string().contains("planted")),
-                    "{scenario:?} at {call}: {errors:?}"
-                );
-                let (_, errors) = scenario.attempt(&stream, &file, &path, &Fuse::default(), 0)?;
-                ensure!(errors.is_empty(), "after {scenario:?} at {call}: {errors:?}");
-                drop((gpu, stream));
-                eventually("nothing is left pinned", || driver.pinned_bytes() == 0)?;
-                if !blew {
-                    break;
-                }
-            }
+        for scenario in scenarios() {
+            sweep_driver(fx, scenario, History::New)?;
+            sweep_driver(fx, scenario, History::Used)?;
         }
         Ok(())
     })
+}
+
+fn every_launch_of_the_copy_kernel_can_fail(fx: &Fixture) -> Outcome {
+    skip_unless(fx.gpu.load_copy_kernel(), "this runtime has no copy kernel")?;
+    for scenario in scattered().into_iter().flat_map(Scenario::and_write) {
+        ensure!(sweep_driver(fx, scenario, History::Used)? > 0, "{scenario:?} launched nothing");
+    }
+    Ok(())
 }
 
 fn little_or_no_memory_can_be_pinned(fx: &Fixture) -> Outcome {

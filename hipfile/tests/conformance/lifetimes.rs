@@ -4,7 +4,7 @@
 use std::any::Any;
 use std::fs;
 
-use hipfile::internals::core::engine::config::MIN_PINNED_LIMIT;
+use hipfile::internals::core::pool::MIN_PINNED_LIMIT;
 
 use crate::support::*;
 

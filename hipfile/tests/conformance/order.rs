@@ -4,12 +4,8 @@ use std::fs;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use hipfile::internals::core::device::RawStream;
-use hipfile::internals::core::device::memory::Place;
-use hipfile::internals::core::engine::ordered::late::Placement;
-use hipfile::internals::core::plan::request::{Item, Request};
-use hipfile::internals::core::store::file::File;
-use hipfile::{CachePolicy, Direction, Error, Priority};
+use hipfile::internals::core::device::Place;
+use hipfile::{Direction, Error, Placement, StreamTransfer};
 
 use crate::support::*;
 
@@ -28,6 +24,7 @@ cases![
     a_cancelled_read_releases_its_stream,
     a_file_cut_short_before_a_reads_turn_is_an_error,
     the_device_reports_a_dropped_streams_failure,
+    a_panic_in_a_hook_leaves_no_stream_held,
     host_callbacks_give_the_same_order,
     a_late_request_is_placed_at_its_turn,
 ];
@@ -310,13 +307,13 @@ fn host_callbacks_give_the_same_order(fx: &Fixture) -> Outcome {
 }
 
 /// What the C ABI's asynchronous calls are made of.
-#[allow(unsafe_code)]
 fn a_late_request_is_placed_at_its_turn(fx: &Fixture) -> Outcome {
     const ROOM: usize = 12 * MIB;
-    skip_unless(fx.engine().takes_late(Place::Device), "this runtime has no copy kernel")?;
+    skip_unless(fx.engine().ordered.takes_late(Place::Device), "this runtime has no copy kernel")?;
     let (mut memory, mut disk) = (pattern(14, ROOM), pattern(15, ROOM - 100));
-    let (path, buffer) = (fx.path_with(&disk)?, fx.gpu.alloc_from(&memory)?);
-    let file = std::sync::Arc::new(File::open(&path, rustix::fs::OFlags::RDWR)?);
+    let (file, path) = fx.file_with(&disk)?;
+    let buffer = fx.gpu.alloc_from(&memory)?;
+    let first = Placement::new(1 << 30, MIB, 10 * MIB);
     let (read, write) = (Direction::Read, Direction::Write);
     for (direction, offset, at, len) in [
         (read, 4096, 16, 9 * MIB),
@@ -325,33 +322,13 @@ fn a_late_request_is_placed_at_its_turn(fx: &Fixture) -> Outcome {
         (write, 0, 0, 0),
         (read, 0, 0, 10 * MIB + 1),
     ] {
-        let slice = buffer.slice(MIB..11 * MIB)?;
-        let view = hipfile::internals::view(&slice);
-        let item = Item {
-            file: &file,
-            policy: CachePolicy::Auto,
-            offset: 1 << 30,
-            view,
-            rows: None,
-            exact: false,
+        let transfer = match direction {
+            Direction::Read => StreamTransfer::read(&file, &buffer, first),
+            Direction::Write => StreamTransfer::write(&file, &buffer, first),
         };
-        let placement =
-            Placement { offset: offset as u64, address: buffer.as_ptr() as usize + at, len };
-        // SAFETY: each placement is inside the buffer, and the request is waited for.
-        let handle = unsafe {
-            let (request, stream) = (
-                Request::single(direction, item, Priority::Normal)?,
-                fx.engine().borrow_stream(RawStream(fx.stream.as_raw() as usize))?,
-            );
-            fx.engine().enqueue_late(
-                request,
-                &stream,
-                Box::new(|_| {}),
-                Box::new(move || Ok(placement)),
-            )?
-        };
-        match handle.completion().wait().total() {
-            grown if len > view.size() => _ = assert_fails!(grown, Error::Invalid { .. }, "grown"),
+        let placement = Placement::new(offset as u64, at, len);
+        match transfer.place_at_turn(move || Some(placement)).enqueue(&fx.stream)?.wait() {
+            grown if len > first.len => _ = assert_fails!(grown, Error::Invalid { .. }, "grown"),
             count if direction == read => {
                 let there = &disk[offset..disk.len().min(offset + len)];
                 assert_eq!(count?, there.len());
@@ -362,5 +339,30 @@ fn a_late_request_is_placed_at_its_turn(fx: &Fixture) -> Outcome {
         assert_same(&buffer.to_vec()?, &memory);
         assert_same(&fs::read(&path)?, &disk);
     }
+    Ok(())
+}
+
+fn a_panic_in_a_hook_leaves_no_stream_held(fx: &Fixture) -> Outcome {
+    // Unlike `panic!`, this prints nothing.
+    fn planted<T>() -> T {
+        std::panic::resume_unwind(Box::new("a planted panic"))
+    }
+    let data = pattern(16, MIB);
+    let (file, _) = fx.file_with(&data)?;
+    let buffer = fx.buffer(MIB)?;
+    let read = || StreamTransfer::read(&file, &buffer, Placement::new(0, 0, MIB));
+
+    let unplaced = read().place_at_turn(planted).enqueue(&fx.stream).and_then(|read| read.wait());
+    assert_fails!(unplaced, Error::Invalid { .. }, "placement");
+    let _ = fx.stream.synchronize();
+    assert_same(&buffer.to_vec()?, &vec![UNTOUCHED; MIB]);
+
+    let gate = Gate::hold(&fx.stream)?;
+    let reported = read().on_result(|_| planted()).enqueue(&fx.stream)?;
+    reported.on_finish(planted);
+    gate.open()?;
+    assert_eq!(reported.wait()?, MIB);
+    fx.stream.synchronize()?;
+    assert_same(&buffer.to_vec()?, &data);
     Ok(())
 }

@@ -2,12 +2,14 @@
 #![allow(unsafe_code)]
 
 use std::fs::{self, File};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use hipfile::internals::core::store::file::{Disk, Kernel};
+use hipfile::internals::core::base::HostBytes;
+use hipfile::internals::core::store::Run;
+use hipfile::internals::core::store::file::interceptor::{Admission, Interceptor, Method};
 use hipfile::safetensors::{Checkpoint, Dtype, Model};
 use hipfile::{CachePolicy, Error, RegisteredFile};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -269,28 +271,12 @@ fn use_after_fork_is_an_error_and_never_a_hang(fx: &Fixture) -> Outcome {
 #[derive(Debug, Default)]
 struct SpyingDisk(std::sync::Mutex<Vec<usize>>);
 
-impl Disk for SpyingDisk {
-    unsafe fn read(
-        &self,
-        fd: BorrowedFd<'_>,
-        address: usize,
-        len: usize,
-        offset: u64,
-    ) -> std::io::Result<usize> {
-        self.0.lock().unwrap().push(address);
-        // SAFETY: passed on from the caller.
-        unsafe { Kernel.read(fd, address, len, offset) }
-    }
-
-    unsafe fn write(
-        &self,
-        fd: BorrowedFd<'_>,
-        address: usize,
-        len: usize,
-        offset: u64,
-    ) -> std::io::Result<usize> {
-        // SAFETY: passed on from the caller.
-        unsafe { Kernel.write(fd, address, len, offset) }
+impl Interceptor for SpyingDisk {
+    fn admit(&self, _: Method, run: Run<'_>) -> std::io::Result<Admission> {
+        if let HostBytes::Destination(bytes) = run.bytes {
+            self.0.lock().unwrap().push(bytes.address().0);
+        }
+        Ok(Admission::Make(run.bytes.size()))
     }
 }
 

@@ -4,38 +4,52 @@
 use std::collections::HashMap;
 use std::ffi::{CStr, c_void};
 use std::io;
-use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
-use hipfile::Result;
-use hipfile::internals::core::base::error;
+use hipfile::internals::core::base::{DeviceAddress, HostAddress, error};
 use hipfile::internals::core::device::*;
-use hipfile::internals::core::store::file::{Disk, Kernel};
+use hipfile::internals::core::engine::{Config, Engine};
+use hipfile::internals::core::store::Run;
+use hipfile::internals::core::store::file::interceptor::{Admission, Interceptor, Method};
+use hipfile::{Device, Result, internals};
+
+/// A loop that polls makes calls without end, which are all alike. So only this many calls of each
+/// kind that is polled can blow a fuse, and a sweep over all the calls ends.
+const POLLS: usize = 3;
+
+/// The driver's calls that such loops make.
+const POLLED: [&str; 3] = ["query_event", "query_stream", "is_capturing"];
 
 /// Blows once, at a chosen call.
 #[derive(Debug)]
-pub(crate) struct Fuse(AtomicIsize);
+pub(crate) struct Fuse {
+    calls_left: AtomicIsize,
+    polls: [AtomicUsize; POLLED.len()],
+}
 
 impl Default for Fuse {
     fn default() -> Self {
-        Self(isize::MAX.into())
+        Self { calls_left: isize::MAX.into(), polls: Default::default() }
     }
 }
 
 impl Fuse {
     pub(crate) fn arm(&self, calls_before: usize) {
-        self.0.store(calls_before as isize, SeqCst);
+        self.polls.iter().for_each(|polls| polls.store(0, SeqCst));
+        self.calls_left.store(calls_before as isize, SeqCst);
     }
 
     /// Says whether it has blown.
     pub(crate) fn disarm(&self) -> bool {
-        self.0.swap(isize::MAX, SeqCst) < 0
+        self.calls_left.swap(isize::MAX, SeqCst) < 0
     }
 
-    fn blows(&self) -> bool {
-        self.0.fetch_sub(1, SeqCst) == 0
+    fn blows(&self, call: &str) -> bool {
+        let polled = POLLED.iter().position(|name| *name == call);
+        let counts = polled.is_none_or(|kind| self.polls[kind].fetch_add(1, SeqCst) < POLLS);
+        counts && self.calls_left.fetch_sub(1, SeqCst) == 0
     }
 }
 
@@ -47,40 +61,40 @@ pub(crate) enum DiskFault {
 }
 
 #[derive(Debug)]
-pub(crate) struct FlakyDisk(pub(crate) DiskFault, pub(crate) Fuse);
+pub(crate) struct FlakyDisk {
+    fault: DiskFault,
+    /// Only calls of this kind can fail. With any but the plain one, short cuts are allowed.
+    method: Method,
+    pub(crate) fuse: Fuse,
+    /// The bytes that calls of that kind have moved.
+    pub(crate) moved: AtomicUsize,
+}
 
 impl FlakyDisk {
-    fn admit(&self, len: usize) -> io::Result<usize> {
-        match self.1.blows().then_some(self.0) {
-            None => Ok(len),
-            Some(DiskFault::ShortCount) => Ok(len.div_ceil(3)),
+    pub(crate) fn new(fault: DiskFault, method: Method) -> Arc<Self> {
+        Arc::new(Self { fault, method, fuse: Fuse::default(), moved: 0.into() })
+    }
+}
+
+impl Interceptor for FlakyDisk {
+    fn takes_short_cuts(&self) -> bool {
+        self.method != Method::Plain
+    }
+
+    fn admit(&self, method: Method, run: Run<'_>) -> io::Result<Admission> {
+        let len = run.bytes.size();
+        match (method == self.method && self.fuse.blows("disk")).then_some(self.fault) {
+            None => Ok(Admission::Make(len)),
+            Some(DiskFault::ShortCount) => Ok(Admission::Make(len.div_ceil(3))),
             Some(DiskFault::Errno(errno)) => Err(io::Error::from_raw_os_error(errno)),
             Some(DiskFault::Panic) => std::panic::resume_unwind(Box::new("a planted panic")),
         }
     }
-}
 
-impl Disk for FlakyDisk {
-    unsafe fn read(
-        &self,
-        fd: BorrowedFd<'_>,
-        address: usize,
-        len: usize,
-        offset: u64,
-    ) -> io::Result<usize> {
-        // SAFETY: passed on from the caller.
-        self.admit(len).and_then(|len| unsafe { Kernel.read(fd, address, len, offset) })
-    }
-
-    unsafe fn write(
-        &self,
-        fd: BorrowedFd<'_>,
-        address: usize,
-        len: usize,
-        offset: u64,
-    ) -> io::Result<usize> {
-        // SAFETY: passed on from the caller.
-        self.admit(len).and_then(|len| unsafe { Kernel.write(fd, address, len, offset) })
+    fn note_moved(&self, method: Method, bytes: usize) {
+        if method == self.method {
+            self.moved.fetch_add(bytes, SeqCst);
+        }
     }
 }
 
@@ -94,10 +108,12 @@ pub(crate) struct FlakyDriver {
     largest_pin: usize,
     pinned: Mutex<HashMap<usize, usize>>,
     releases_begun: AtomicUsize,
+    /// Each call that has been made, and how often.
+    calls: Mutex<HashMap<&'static str, usize>>,
 }
 
 impl FlakyDriver {
-    pub(crate) fn new(inner: Arc<dyn Driver>, largest_pin: usize) -> Arc<Self> {
+    fn new(inner: Arc<dyn Driver>, largest_pin: usize) -> Arc<Self> {
         Arc::new(Self {
             inner,
             fuse: Fuse::default(),
@@ -105,6 +121,7 @@ impl FlakyDriver {
             largest_pin,
             pinned: Mutex::default(),
             releases_begun: 0.into(),
+            calls: Mutex::default(),
         })
     }
 
@@ -117,12 +134,22 @@ impl FlakyDriver {
         self.releases_begun.load(SeqCst)
     }
 
+    /// How often the driver's method of this name has been called.
+    pub(crate) fn calls(&self, name: &str) -> usize {
+        self.calls.lock().unwrap().get(name).copied().unwrap_or(0)
+    }
+
     fn refusal(&self, call: &'static str) -> hipfile::Error {
         error::driver(self.identity().runtime, call, 999, Some("a planted failure"))
     }
 
     fn admit(&self, call: &'static str) -> Result<()> {
-        if self.lost.load(SeqCst) || self.fuse.blows() { Err(self.refusal(call)) } else { Ok(()) }
+        *self.calls.lock().unwrap().entry(call).or_default() += 1;
+        if self.lost.load(SeqCst) || self.fuse.blows(call) {
+            Err(self.refusal(call))
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -151,7 +178,7 @@ impl Driver for FlakyDriver {
         self.inner.copy_kernel()
     }
 
-    unsafe fn pin(&self, address: usize, len: usize) -> Result<usize> {
+    unsafe fn pin(&self, address: HostAddress, len: usize) -> Result<DeviceAddress> {
         self.admit("pin").and(if len > self.largest_pin {
             Err(self.refusal("pin"))
         } else {
@@ -159,35 +186,35 @@ impl Driver for FlakyDriver {
         })?;
         // SAFETY: passed on from the caller.
         unsafe { self.inner.pin(address, len) }
-            .inspect(|_| _ = self.pinned.lock().unwrap().insert(address, len))
+            .inspect(|_| _ = self.pinned.lock().unwrap().insert(address.0, len))
     }
 
-    unsafe fn unpin(&self, address: usize) -> Result<()> {
+    unsafe fn unpin(&self, address: HostAddress) -> Result<()> {
         self.releases_begun.fetch_add(1, SeqCst);
         self.admit("unpin")?;
         // SAFETY: passed on from the caller.
         unsafe { self.inner.unpin(address) }
-            .inspect(|()| _ = self.pinned.lock().unwrap().remove(&address))
+            .inspect(|()| _ = self.pinned.lock().unwrap().remove(&address.0))
     }
 
     flaky! {
         fn synchronize() -> ();
-        fn memory_info() -> (usize, usize);
-        fn alloc(len: usize) -> usize;
+        fn memory_info() -> MemoryInfo;
+        fn alloc(len: usize) -> DeviceAddress;
         fn locate(address: usize, len: usize) -> Location;
-        fn allocation_id(address: usize) -> u64;
+        fn allocation_id(address: DeviceAddress) -> u64;
         fn create_stream(kind: StreamKind) -> RawStream;
         fn create_event(kind: EventKind) -> RawEvent;
-        [unsafe] fn free(address: usize) -> ();
+        [unsafe] fn free(address: DeviceAddress) -> ();
         [unsafe] fn destroy_stream(stream: RawStream) -> ();
         [unsafe] fn owns_stream(stream: RawStream) -> bool;
         [unsafe] fn synchronize_stream(stream: RawStream) -> ();
         [unsafe] fn query_stream(stream: RawStream) -> bool;
         [unsafe] fn is_capturing(stream: RawStream) -> bool;
         [unsafe] fn copy(stream: RawStream, copy: RawCopy) -> ();
-        [unsafe] fn fill(stream: RawStream, address: usize, pattern: [u8; 4], len: usize) -> ();
-        [unsafe] fn wait_word(stream: RawStream, word: usize, value: u64) -> ();
-        [unsafe] fn write_word(stream: RawStream, word: usize, value: u64) -> ();
+        [unsafe] fn fill(stream: RawStream, address: DeviceAddress, pattern: [u8; 4], len: usize) -> ();
+        [unsafe] fn wait_word(stream: RawStream, word: DeviceAddress, value: u64) -> ();
+        [unsafe] fn write_word(stream: RawStream, word: DeviceAddress, value: u64) -> ();
         [unsafe] fn call_host(stream: RawStream, function: HostFn, data: *mut c_void) -> ();
         [unsafe] fn destroy_event(event: RawEvent) -> ();
         [unsafe] fn record_event(event: RawEvent, stream: RawStream) -> ();
@@ -200,4 +227,13 @@ impl Driver for FlakyDriver {
         [unsafe] fn function(module: RawModule, name: &CStr) -> Option<RawFunction>;
         [unsafe] fn launch(stream: RawStream, function: RawFunction, shape: Shape, arguments: &[u8]) -> ();
     }
+}
+
+/// A device over a flaky driver, which cannot pin a block of more than `largest_pin` bytes.
+pub(crate) fn flaky_device(
+    config: &Config,
+    largest_pin: usize,
+) -> Result<(Device, Arc<FlakyDriver>)> {
+    let driver = FlakyDriver::new(config.open_driver()?, largest_pin);
+    Ok((internals::device(Engine::with_driver(config, driver.clone())), driver))
 }

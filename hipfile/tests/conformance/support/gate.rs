@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
@@ -11,9 +10,11 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use hipfile::Stream;
-use hipfile::internals::core::device::RawStream;
-use hipfile::internals::core::device::memory::{Use, View};
-use hipfile::internals::core::store::file::{Disk, Kernel};
+use hipfile::internals::core::base::Use;
+use hipfile::internals::core::device::{Memory, OpenStream, RawStream, Tenure};
+use hipfile::internals::core::order::{Buffer, View};
+use hipfile::internals::core::store::Run;
+use hipfile::internals::core::store::file::interceptor::{Admission, Interceptor, Method};
 use hipfile::internals::engine;
 
 use super::Outcome;
@@ -37,21 +38,26 @@ pub(crate) struct Gate {
 impl Gate {
     pub(crate) fn hold(stream: &Stream) -> anyhow::Result<Self> {
         let (engine, raw) = (engine(stream.device()), RawStream(stream.as_raw() as usize));
-        let word = engine.alloc_pinned(8)?;
+        let word = Buffer::new(Memory::pinned(engine.gpu(), 8, 1)?);
+        let address = word.memory().addresses().start;
         let _queueing = engine.gpu().queueing();
         // SAFETY: the stream is live, and the mark keeps the word until it has been passed.
         unsafe {
             let driver = engine.gpu().driver();
-            if driver.wait_word(raw, word.device_view().expect("it is pinned"), 1).is_err() {
-                driver.call_host(raw, wait_for_word, word.address() as _)?;
+            if driver.wait_word(raw, word.memory().device_view().expect("it is pinned"), 1).is_err()
+            {
+                driver.call_host(raw, wait_for_word, address as _)?;
             }
-            View::new(engine, &word).mark(&*engine.borrow_stream(raw)?, Use::Shared);
+            let stream =
+                engine.streams.adopt(OpenStream::borrow(engine.gpu(), raw, Tenure::Borrowed)?);
+            View::new(&word).mark(&stream, Use::Shared);
         }
         let (open, opened) = mpsc::channel();
         let keeper = std::thread::spawn(move || {
             let in_time = opened.recv_timeout(PATIENCE) != Err(RecvTimeoutError::Timeout);
             // SAFETY: the word is aligned, and this thread keeps it.
-            unsafe { AtomicU64::from_ptr(word.address() as *mut u64) }.store(1, SeqCst);
+            unsafe { AtomicU64::from_ptr(address as *mut u64) }.store(1, SeqCst);
+            drop(word);
             in_time
         });
         Ok(Self { open, keeper })
@@ -107,7 +113,7 @@ impl SlowDisk {
     }
 
     /// How many bytes the call may move.
-    fn admit(&self, offset: u64, len: usize) -> io::Result<usize> {
+    fn permit(&self, offset: u64, len: usize) -> io::Result<usize> {
         self.calls.fetch_add(1, SeqCst);
         let (mut permits, wait) = self
             .granted
@@ -125,26 +131,8 @@ impl SlowDisk {
     }
 }
 
-impl Disk for SlowDisk {
-    unsafe fn read(
-        &self,
-        fd: BorrowedFd<'_>,
-        address: usize,
-        len: usize,
-        offset: u64,
-    ) -> io::Result<usize> {
-        // SAFETY: passed on from the caller.
-        unsafe { Kernel.read(fd, address, self.admit(offset, len)?, offset) }
-    }
-
-    unsafe fn write(
-        &self,
-        fd: BorrowedFd<'_>,
-        address: usize,
-        len: usize,
-        offset: u64,
-    ) -> io::Result<usize> {
-        // SAFETY: passed on from the caller.
-        unsafe { Kernel.write(fd, address, self.admit(offset, len)?, offset) }
+impl Interceptor for SlowDisk {
+    fn admit(&self, _: Method, run: Run<'_>) -> io::Result<Admission> {
+        self.permit(run.offset, run.bytes.size()).map(Admission::Make)
     }
 }

@@ -4,9 +4,9 @@ use std::process::ExitCode;
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::Duration;
 
-use hipfile::internals::core::device as runtime;
 use hipfile::internals::core::device::host::Limits;
-use hipfile::internals::core::engine::config::{Config, MIN_PINNED_LIMIT};
+use hipfile::internals::core::engine::Config;
+use hipfile::internals::core::pool::MIN_PINNED_LIMIT;
 use hipfile::{Error, Runtime};
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 
@@ -98,7 +98,7 @@ pub(crate) fn main(cases: &[Case]) -> ExitCode {
     let (targets, mut trials) = (targets(), Vec::new());
     let everything = std::env::var_os("HIPFILE_RUNTIME").is_none();
     for target in &targets {
-        match runtime::open(&target.config) {
+        match target.config.open_driver() {
             Err(absent @ Error::NoGpu { .. }) if everything => {
                 trials.push(Trial::ignorable_test(
                     format!("{}::everything", target.name),

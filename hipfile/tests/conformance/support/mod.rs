@@ -15,9 +15,9 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 pub(crate) use anyhow::{Result, ensure};
-use hipfile::internals::core::engine::Engine;
-use hipfile::internals::core::engine::config::Config;
-use hipfile::internals::core::store::file::{Disk, File};
+use hipfile::internals::core::engine::{Config, Engine};
+use hipfile::internals::core::store::file::File;
+use hipfile::internals::core::store::file::interceptor::Interceptor;
 use hipfile::{
     CachePolicy, Destination, Device, DeviceBuffer, RegisteredFile, Runtime, Source, Stream,
     internals,
@@ -146,14 +146,14 @@ impl Fixture {
         Ok((open(&path, 0)?, path))
     }
 
-    /// The same, with `disk` in the kernel's place. It never takes the direct path around that.
+    /// The same, with `disk` between it and the kernel. It never takes the direct path around that.
     pub(crate) fn file_on(
         &self,
-        disk: Arc<impl Disk + 'static>,
+        disk: Arc<impl Interceptor + 'static>,
         bytes: &[u8],
     ) -> Result<(RegisteredFile, PathBuf)> {
         let path = self.path_with(bytes)?;
-        let file = internals::file(File::open(&path, OFlags::RDWR)?.with_disk(disk));
+        let file = internals::file(File::open(&path, OFlags::RDWR)?.with_interceptor(disk));
         Ok((file.with_cache_policy(CachePolicy::Use), path))
     }
 
