@@ -42,6 +42,8 @@ impl Link {
     pub(super) fn rate(&self) -> Result<f64> {
         const COPIES: usize = 8;
         let from = self.pinned.as_slice()?;
+        // For some milliseconds after gigabytes have been freed, copies are slower. This absorbs that.
+        self.copy(from, COPIES / 2)?;
         Ok(super::gigabytes(COPIES * from.len()) / time(|| self.copy(from, COPIES))?)
     }
 }

@@ -231,7 +231,8 @@ impl Bench<'_> {
             || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
         // This fails only in a forked or exiting process, which the benchmark is not.
         let _ = self.gpu.release_dropped_memory();
-        std::thread::sleep(REST / 10);
+        // The reaper's thread ends a little after its last release, which is not idle time.
+        std::thread::sleep(REST / 2);
         let before = used();
         std::thread::sleep(REST);
         let share = (used() - before).div_duration_f64(REST);
