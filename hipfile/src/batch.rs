@@ -38,7 +38,7 @@ use crate::{
 #[must_use = "a batch does nothing until it is run"]
 pub struct ReadBatch<'a> {
     engine: Arc<Engine>,
-    request: Request,
+    pub(crate) request: Request,
     /// A host buffer must not be looked at between being named and being filled.
     buffers: PhantomData<&'a ()>,
 }
@@ -60,7 +60,7 @@ pub struct ReadBatch<'a> {
 #[must_use = "a batch does nothing until it is run"]
 pub struct WriteBatch<'a> {
     engine: Arc<Engine>,
-    request: Request,
+    pub(crate) request: Request,
     buffers: PhantomData<&'a ()>,
 }
 
@@ -180,7 +180,7 @@ batch_methods!(WriteBatch, Direction::Write);
 /// How each entry of a batch ended.
 #[derive(Clone, Debug)]
 #[must_use = "entries may have failed: call `total`, or look at each"]
-pub struct BatchResults(Outcome);
+pub struct BatchResults(pub(crate) Outcome);
 
 impl BatchResults {
     /// The bytes that all entries moved.
