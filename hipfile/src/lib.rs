@@ -59,6 +59,7 @@ mod host_methods;
 #[doc(hidden)]
 pub mod internals;
 mod module;
+mod named;
 mod operand;
 mod pinned;
 #[cfg(feature = "safetensors")]

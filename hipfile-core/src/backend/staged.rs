@@ -23,9 +23,12 @@ impl Bidder for Staged {
     }
 
     fn bid<'a>(&'a self, lot: Lot<'a>) -> Bid<'a> {
+        let is_strict = self.direct_mode == DirectMode::Strict;
         let terms = if lot.place == Place::Host {
             Terms::Refuses(Reason::HostMemory.into())
-        } else if self.direct_mode == DirectMode::Strict && lot.file().is_some() {
+        } else if is_strict && lot.is_by_path() {
+            Terms::Refuses(Reason::Strict.into())
+        } else if is_strict && lot.file().is_some() {
             Terms::TakesSome(Box::new(OnlyTheEnd))
         } else {
             Terms::TakesAll

@@ -56,6 +56,11 @@ impl Tally {
         }
     }
 
+    /// Shows `visit` each entry that has failed, in order, with its cause.
+    pub(super) fn each_failure(&self, mut visit: impl FnMut(usize, &Error)) {
+        self.failures.lock().iter().for_each(|(entry, failure)| visit(*entry, &failure.cause));
+    }
+
     #[inline]
     pub(super) fn outcome(&self, request: &Request) -> Outcome {
         let mut counts = SmallVec::with_capacity(self.limits.len());

@@ -1,14 +1,15 @@
 //! A request while backends carry it: which of its bytes still count, and why the others do not.
 
+use std::collections::BTreeMap;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::stats::Counted;
 use super::tally::Tally;
-use crate::base::DeviceAddress;
 use crate::base::error::{self, Error, Result};
 use crate::base::trace::Trace;
+use crate::base::{DeviceAddress, Direction};
 use crate::device::{Segment, Segments};
 use crate::order::Outcome;
 use crate::plan::{Extent, Lengths, Occasion, Request, Span};
@@ -235,10 +236,35 @@ impl Work {
         self.request.live().for_each(|(index, _)| self.fail_entry(index, cause));
     }
 
+    /// Fails every entry of each file that is written by path and has a failed entry. Such a file
+    /// never gets its name, so none of its bytes have arrived.
+    fn fail_unpublished_files(&self) {
+        let Request { entries, stores, .. } = &self.request;
+        let mut causes = BTreeMap::new();
+        self.tally.each_failure(|entry, cause| {
+            let store = entries[entry].store;
+            if stores[store as usize].store().is_by_path() {
+                causes.entry(store).or_insert_with(|| cause.clone());
+            }
+        });
+        if causes.is_empty() {
+            return;
+        }
+        for (index, entry) in entries.iter().enumerate() {
+            if let Some(cause) = causes.get(&entry.store) {
+                self.fail_entry(index, cause);
+            }
+        }
+    }
+
     /// The outcome as it stands.
     #[inline]
     pub(crate) fn outcome(&self) -> Outcome {
-        let outcome = self.tally.outcome(&self.request);
+        let mut outcome = self.tally.outcome(&self.request);
+        if !outcome.errors.is_empty() && self.request.direction == Direction::Write {
+            self.fail_unpublished_files();
+            outcome = self.tally.outcome(&self.request);
+        }
         if let Some(error) = outcome.first_error() {
             self.trace.event(|span| tracing::debug!(parent: span, %error, "request failed"));
         }

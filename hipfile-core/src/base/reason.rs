@@ -65,6 +65,8 @@ reasons! {
         "unset HIPFILE_ALLOW_COMPAT_MODE, or change the device's direct mode";
     BufferRefused: "the driver has refused direct transfers to this buffer's kind of memory",
         "allocate it with hipMalloc, not from a pool or an expandable segment";
+    ByPath: "the file is named by its path, and is not open when the request is routed",
+        "open it as a RegisteredFile";
 }
 
 /// A set of [`Reason`]s, as one bit for each.

@@ -20,13 +20,13 @@ pub(crate) enum Detail {
 }
 
 /// A footprint that is being gathered.
-struct Draft<'a> {
+struct Sketch<'a> {
     ledger: &'a Arc<Ledger>,
     kind: Use,
     ranges: Vec<Range<u64>>,
 }
 
-impl<'a> Draft<'a> {
+impl<'a> Sketch<'a> {
     fn new(ledger: &'a Arc<Ledger>, kind: Use) -> Self {
         Self { ledger, kind, ranges: Vec::new() }
     }
@@ -61,23 +61,24 @@ impl Request {
     /// The bytes used of each buffer, in the order of `buffers`, and then of each store.
     pub(crate) fn footprints(&self, detail: Detail) -> Vec<Footprint> {
         let buffer_use = Use::of_buffer(self.direction);
-        let mut drafts: Vec<_> =
-            self.buffers.iter().map(|buffer| Draft::new(&buffer.ledger, buffer_use)).collect();
-        // A store is listed twice if it is named with two cache policies, and has one draft.
+        let mut sketches: Vec<_> =
+            self.buffers.iter().map(|buffer| Sketch::new(&buffer.ledger, buffer_use)).collect();
+        // A store is listed twice if it is named with two cache policies, and has one sketch.
         let mut numbering = Numbering::new();
-        let mut draft_of_store = Vec::new();
+        let mut sketch_of_store = Vec::new();
         for UsedStore { shared, .. } in &self.stores {
-            draft_of_store.push(numbering.number(Arc::as_ptr(shared) as usize, || {
-                drafts.push(Draft::new(&shared.ledger, Use::of_store(self.direction)));
-                drafts.len() - 1
+            sketch_of_store.push(numbering.number(Arc::as_ptr(shared) as usize, || {
+                sketches.push(Sketch::new(&shared.ledger, Use::of_store(self.direction)));
+                sketches.len() - 1
             }));
         }
         for (_, entry) in self.live() {
             let reach = |range| if self.is_unplaced { EVERYTHING } else { range };
-            drafts[entry.buffer as usize].add(reach(addresses(entry)), detail);
-            drafts[draft_of_store[entry.store as usize] as usize].add(reach(entry.hull()), detail);
+            sketches[entry.buffer as usize].add(reach(addresses(entry)), detail);
+            sketches[sketch_of_store[entry.store as usize] as usize]
+                .add(reach(entry.hull()), detail);
         }
-        drafts.into_iter().map(Draft::finish).collect()
+        sketches.into_iter().map(Sketch::finish).collect()
     }
 
     /// Refuses entries whose destinations overlap: which bytes arrived there would be chance.

@@ -2,6 +2,7 @@
 
 mod explain;
 mod footprints;
+mod named;
 mod pieces;
 mod request;
 mod route;

@@ -266,6 +266,16 @@ impl Request {
         index
     }
 
+    /// Takes back an entry of one plain range. If it was rejected already, its own cause stays.
+    pub(super) fn reject(&mut self, index: usize, cause: Error) {
+        let entry = &mut self.entries[index];
+        if entry.is_live() {
+            self.ranges -= 1;
+        }
+        entry.is_rejected = true;
+        self.rejections.entry(index).or_insert(cause);
+    }
+
     /// Describes `item`, and keeps its store and buffer.
     #[inline]
     fn entry_for(&mut self, item: &Item<'_>) -> Entry {

@@ -43,6 +43,12 @@ impl<'a> Lot<'a> {
     pub(crate) fn file(&self) -> Option<&'a FileSession> {
         self.request.stores[self.store as usize].session().as_file()
     }
+
+    /// Whether the store is a file that has not been opened yet.
+    #[inline]
+    pub(crate) fn is_by_path(&self) -> bool {
+        self.request.stores[self.store as usize].store().is_by_path()
+    }
 }
 
 /// A backend, as the router sees it.

@@ -4,6 +4,7 @@
 //! which moves bytes between the store and host memory. A store knows nothing of devices.
 
 pub mod file;
+mod named;
 mod pageable;
 
 use std::fmt;
@@ -12,6 +13,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use self::file::FileSession;
+pub(crate) use self::named::NamedFile;
 pub(crate) use self::pageable::Pageable;
 use crate::base::error::{Error, Result};
 use crate::base::{Direction, HostBytes};
@@ -50,10 +52,16 @@ pub trait Store: fmt::Debug + Send + Sync {
     /// Tells it from other stores.
     fn id(&self) -> StoreId;
 
+    /// Whether it is a file that a single request has named by its path. Such a file has no
+    /// descriptor until a worker needs one, and the entries that write it succeed or fail together.
+    fn is_by_path(&self) -> bool {
+        false
+    }
+
     /// Refuses a transfer of `reach` bytes at `offset` that cannot be made whatever the store holds.
     fn check(&self, direction: Direction, offset: u64, reach: u128) -> Result<()>;
 
-    /// The length as it is now, whatever is pending.
+    /// The length as it is now, whatever is pending, or `u64::MAX` if only a read can tell.
     fn current_len(&self) -> Result<u64>;
 
     /// It is fastest if offsets and host addresses agree modulo this power of two.

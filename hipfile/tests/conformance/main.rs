@@ -17,6 +17,7 @@ mod kernels;
 mod lifetimes;
 mod model;
 mod modules;
+mod named_files;
 mod neighbours;
 mod order;
 mod safetensors;
@@ -39,6 +40,7 @@ const SUITE: &[&[Case]] = &[
     neighbours::CASES,
     dropping::CASES,
     batches::CASES,
+    named_files::CASES,
     copy_kernel::CASES,
     direct::CASES,
     safetensors::CASES,

@@ -26,6 +26,9 @@ impl Bidder for Direct {
 
 impl Direct {
     fn terms<'a>(&'a self, lot: Lot<'a>) -> Terms<'a> {
+        if lot.is_by_path() {
+            return Terms::Refuses(Reason::ByPath.into());
+        }
         let Some(session) = lot.file() else {
             return Terms::Refuses(Reason::NoDirectDescriptor.into());
         };

@@ -1,0 +1,73 @@
+//! A file that one request names by its path. The thread that submits the request makes no system
+//! call on it: the first worker that needs the file opens it, and the last one closes it.
+//!
+//! A write goes to a draft, which takes the file's name once it has every byte. So whoever opens
+//! the path finds a whole file or none.
+
+mod draft;
+mod original;
+mod permit;
+mod session;
+
+use std::path::{self, Path};
+use std::sync::Arc;
+
+use self::session::NamedSession;
+use super::{Demand, Session, Store, StoreId};
+use crate::base::error::{Error, Result};
+use crate::base::{Direction, next_serial};
+
+/// No file system has this device number, so no open file shares an id with a named one.
+const NO_DEVICE: u64 = u64::MAX;
+
+/// A path, and which way one request moves its bytes.
+#[derive(Debug)]
+pub(crate) struct NamedFile {
+    path: Arc<Path>,
+    direction: Direction,
+    serial: u64,
+}
+
+impl NamedFile {
+    pub(crate) fn new(path: &Path, direction: Direction) -> Self {
+        // The working directory may have changed by the time that a worker opens the file. A path
+        // that cannot be made absolute cannot be opened either, and the worker will say why.
+        let absolute = path.is_relative().then(|| path::absolute(path).ok()).flatten();
+        let path = absolute.as_deref().unwrap_or(path).into();
+        Self { path, direction, serial: next_serial() }
+    }
+}
+
+impl Store for NamedFile {
+    fn name(&self) -> Option<&Arc<Path>> {
+        Some(&self.path)
+    }
+
+    /// Each is distinct, since two writes to one path have a draft each.
+    fn id(&self) -> StoreId {
+        StoreId { device: NO_DEVICE, inode: self.serial }
+    }
+
+    fn is_by_path(&self) -> bool {
+        true
+    }
+
+    #[inline]
+    fn check(&self, _: Direction, offset: u64, reach: u128) -> Result<()> {
+        let overflows = u128::from(offset) + reach > i64::MAX as u128;
+        if overflows { Err(Error::OffsetOverflow) } else { Ok(()) }
+    }
+
+    /// No limit is known. A read that meets the end of the file fails there.
+    fn current_len(&self) -> Result<u64> {
+        Ok(u64::MAX)
+    }
+
+    fn alignment(&self) -> usize {
+        rustix::param::page_size()
+    }
+
+    fn open_session(self: Arc<Self>, demand: Demand) -> Box<dyn Session> {
+        Box::new(NamedSession::new(self, demand))
+    }
+}

@@ -1,0 +1,231 @@
+//! Opens a named file when a worker needs it, and closes it when none does.
+//!
+//! The file is open only while a worker is inside this session or the session has a [`Permit`].
+//! That bounds the descriptors, however many files are half done.
+
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use super::NamedFile;
+use super::draft::Draft;
+use super::original::Original;
+use super::permit::Permit;
+use crate::base::Direction;
+use crate::base::error::{Error, Result};
+use crate::store::file::File;
+use crate::store::{Demand, Run, Session, Stopped, Store};
+
+/// The file while it is open. Its own session moves the bytes.
+#[derive(Debug)]
+struct Opened {
+    file: Arc<File>,
+    session: Box<dyn Session>,
+}
+
+/// Holds a file open between its pieces.
+#[derive(Debug)]
+struct Kept {
+    _opened: Arc<Opened>,
+    _permit: Permit,
+}
+
+/// The file that is opened in the path's name.
+#[derive(Debug)]
+enum Backing {
+    Original(Original),
+    Draft(Draft),
+}
+
+#[derive(Debug)]
+struct State {
+    opened: Weak<Opened>,
+    kept: Option<Kept>,
+    backing: Backing,
+    /// The bytes of the request that no run has moved yet.
+    bytes_left: u64,
+    /// Why no more runs are tried.
+    failure: Option<Error>,
+}
+
+impl State {
+    /// Fails the rest of the file's runs, and returns the cause.
+    fn give_up(&mut self, cause: &Error) -> Error {
+        self.kept = None;
+        if let Backing::Draft(draft) = &mut self.backing {
+            draft.discard();
+        }
+        // The request adds the path that its user gave, which a draft's name would only obscure.
+        self.failure.get_or_insert_with(|| cause.root_cause().clone()).clone()
+    }
+}
+
+/// One request's use of one named file.
+#[derive(Debug)]
+pub(super) struct NamedSession {
+    named: Arc<NamedFile>,
+    demand: Demand,
+    /// It is held while the file is opened or renamed, but never while bytes move.
+    state: Mutex<State>,
+}
+
+impl NamedSession {
+    pub(super) fn new(named: Arc<NamedFile>, demand: Demand) -> Self {
+        let backing = match named.direction {
+            Direction::Read => Backing::Original(Original::default()),
+            Direction::Write => Backing::Draft(Draft::default()),
+        };
+        let state = State {
+            opened: Weak::new(),
+            kept: None,
+            backing,
+            bytes_left: demand.bytes,
+            failure: None,
+        };
+        Self { named, demand, state: Mutex::new(state) }
+    }
+
+    /// The file, which stays open for as long as the caller keeps the result.
+    fn open(&self) -> Result<Arc<Opened>> {
+        let mut state = self.state.lock();
+        if let Some(cause) = &state.failure {
+            return Err(cause.clone());
+        }
+        if let Some(opened) = state.opened.upgrade() {
+            return Ok(opened);
+        }
+        let file = match &mut state.backing {
+            Backing::Original(original) => original.open(&self.named.path),
+            Backing::Draft(draft) => draft.open(&self.named.path),
+        };
+        let file = Arc::new(file.map_err(|cause| state.give_up(&cause))?);
+        let session = Arc::clone(&file).open_session(self.demand.clone());
+        let opened = Arc::new(Opened { file, session });
+        state.opened = Arc::downgrade(&opened);
+        state.kept = Permit::take().map(|_permit| Kept { _opened: Arc::clone(&opened), _permit });
+        Ok(opened)
+    }
+
+    /// Counts a run that has moved whole. After the last, the file is let go and a draft published.
+    fn count(&self, opened: &Opened, bytes: usize) -> Result<()> {
+        let mut state = self.state.lock();
+        state.bytes_left -= bytes as u64;
+        if state.bytes_left > 0 {
+            return Ok(());
+        }
+        state.kept = None;
+        let Backing::Draft(draft) = &mut state.backing else { return Ok(()) };
+        let published = draft.publish(&opened.file, &self.named.path);
+        published.map_err(|cause| state.give_up(&cause))
+    }
+}
+
+impl Session for NamedSession {
+    fn transfer(&self, run: Run<'_>) -> Result<usize, Stopped> {
+        let nothing_done = |cause| Stopped { done: 0, cause };
+        let opened = self.open().map_err(nothing_done)?;
+        match opened.session.transfer(run) {
+            Ok(done) if done < run.bytes.size() => {
+                Err(Stopped { done, cause: Error::UnexpectedEof })
+            }
+            Ok(done) => self.count(&opened, done).map(|()| done).map_err(nothing_done),
+            Err(Stopped { cause, .. }) if self.named.direction == Direction::Write => {
+                Err(nothing_done(self.state.lock().give_up(&cause)))
+            }
+            Err(stopped) => Err(stopped),
+        }
+    }
+
+    fn transfer_each(
+        &self,
+        runs: &[Run<'_>],
+        ended: &mut dyn FnMut(usize, Result<usize, Stopped>),
+    ) {
+        // One open serves all the runs, even with no permit. If it fails, each run is told why.
+        let _opened = self.open();
+        for (index, run) in runs.iter().enumerate() {
+            ended(index, self.transfer(*run));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::io::ErrorKind;
+    use std::path::Path;
+
+    use super::*;
+    use crate::base::HostBytes;
+    use crate::base::region::Region;
+    use crate::store::CachePolicy;
+    use crate::store::named::permit::MAX_KEPT_OPEN;
+
+    /// A session for a file of two bytes, each of which is a run.
+    fn session(path: &Path, direction: Direction) -> NamedSession {
+        let mut demand = Demand::new(CachePolicy::Auto);
+        demand.include(0..2, 2);
+        NamedSession::new(Arc::new(NamedFile::new(path, direction)), demand)
+    }
+
+    /// Writes `b'w'` at `offset`, or reads the byte there.
+    fn move_byte(session: &NamedSession, offset: u64) -> Result<u8> {
+        let mut memory = Region::new(1)?;
+        memory.bytes_mut()[0] = b'w';
+        let bytes = HostBytes::new(session.named.direction, memory.shared_bytes().slice(0..1));
+        session.transfer(Run { offset, bytes }).map_err(|stopped| stopped.cause)?;
+        Ok(memory.bytes_mut()[0])
+    }
+
+    fn is_open(session: &NamedSession) -> bool {
+        session.state.lock().opened.strong_count() > 0
+    }
+
+    /// The tests take turns, since they share the process's permits.
+    static PERMITS: Mutex<()> = Mutex::new(());
+
+    #[test]
+    fn a_half_written_file_is_absent_and_its_draft_goes_with_the_session() {
+        let _turn = PERMITS.lock();
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("file");
+        let files = || fs::read_dir(folder.path()).unwrap().count();
+        let write = session(&path, Direction::Write);
+        move_byte(&write, 0).unwrap();
+        assert!(!path.exists());
+        assert_eq!(files(), 1);
+        drop(write);
+        assert_eq!(files(), 0);
+    }
+
+    #[test]
+    fn past_the_permits_a_draft_is_closed_between_runs_and_still_ends_whole() {
+        let _turn = PERMITS.lock();
+        let folder = tempfile::tempdir().unwrap();
+        let paths: Vec<_> =
+            (0..2 * MAX_KEPT_OPEN).map(|file| folder.path().join(file.to_string())).collect();
+        let writes: Vec<_> = paths.iter().map(|path| session(path, Direction::Write)).collect();
+        writes.iter().for_each(|write| _ = move_byte(write, 1).unwrap());
+        assert_eq!(writes.iter().filter(|write| is_open(write)).count(), MAX_KEPT_OPEN);
+        writes.iter().for_each(|write| _ = move_byte(write, 0).unwrap());
+        assert!(!writes.iter().any(is_open));
+        assert!(paths.iter().all(|path| fs::read(path).unwrap() == b"ww"));
+    }
+
+    #[test]
+    fn a_read_never_joins_a_file_and_its_replacement() {
+        let _turn = PERMITS.lock();
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("file");
+        fs::write(&path, "ab").unwrap();
+        let reads: Vec<_> = (0..=MAX_KEPT_OPEN).map(|_| session(&path, Direction::Read)).collect();
+        reads.iter().for_each(|read| assert_eq!(move_byte(read, 0).unwrap(), b'a'));
+
+        let replacement = folder.path().join("replacement");
+        fs::write(&replacement, "AB").unwrap();
+        fs::rename(&replacement, &path).unwrap();
+        let (closed, kept) = reads.split_last().unwrap();
+        kept.iter().for_each(|read| assert_eq!(move_byte(read, 1).unwrap(), b'b'));
+        assert_eq!(move_byte(closed, 1).unwrap_err().kind(), ErrorKind::StaleNetworkFileHandle);
+    }
+}
