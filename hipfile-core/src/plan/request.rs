@@ -339,10 +339,11 @@ impl Request {
         self.stores.iter_mut().for_each(|store| store.demand = Demand::new(store.demand.policy));
     }
 
-    /// Lets go of the stores and buffers. Only the entries can be used afterwards.
+    /// Lets go of the stores, the buffers and the entries.
     pub(crate) fn release(&mut self) {
         self.buffers.clear();
         self.stores.clear();
+        self.entries = SmallVec::new();
     }
 
     /// How many entries there are.

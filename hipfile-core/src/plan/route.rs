@@ -202,6 +202,14 @@ impl Routes {
         }
     }
 
+    /// Makes room for `count` more entries that go the way of those so far. Growing by doubling
+    /// would take up to twice the memory.
+    fn expect_more(&mut self, count: usize) {
+        for spans in self.spans.0.iter_mut().filter(|spans| !spans.is_empty()) {
+            spans.reserve_exact(count);
+        }
+    }
+
     /// Takes back the spans of the entry that was dealt last.
     pub(super) fn refuse(&mut self, entry: usize, declined: ByBackend<Reasons>) {
         for spans in &mut self.spans.0 {
@@ -264,7 +272,10 @@ impl<'a, B: Bidder + ?Sized> Router<'a, B> {
         }
         let mut rankings: Vec<[Option<Ranking<'a>>; Place::COUNT]> = Vec::new();
         rankings.resize_with(self.request.stores.len(), Default::default);
-        for (index, entry) in self.request.live() {
+        for (count, (index, entry)) in self.request.live().enumerate() {
+            if count == 1 {
+                routes.expect_more(self.request.entries.len());
+            }
             let ranking = &mut rankings[entry.store as usize][entry.place as usize];
             let ranking = ranking.get_or_insert_with(|| self.rank(entry.store, entry.place));
             routes.deal_entry(ranking, index, entry, limit(index));
