@@ -11,7 +11,9 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_int64, c_void_p
+from pathlib import Path
 from typing import Any
 
 Tensors = dict[str, Any]
@@ -78,6 +80,50 @@ def run_kvikio(group: str, path: str, size: int) -> dict[str, float]:
         ordered = seconds(lambda: file.raw_read_async(buffer, stream.ptr).check_bytes_done())
     later = statistics.median(rates[1:])
     return {"first": rates[0], "cached": later, "ordered": size / 1e9 / ordered}
+
+
+def run_kvikio_files(path: str, size: int) -> dict[str, float]:
+    """Reads the files that the `kv` group has left beside `path`, on a pool of 32 threads.
+
+    A task opens one file, reads its blocks and closes it. The views are made off the clock.
+    """
+    import cupy
+    import kvikio
+
+    block, blocks_in_a_file = 64 << 10, 32
+    names = sorted(Path(path).parent.glob("kv/*/*.bin"), key=lambda name: int(name.stem))
+    buffer = cupy.zeros(size, dtype="uint8")
+    pages = random.Random(1).sample(range(size // block), len(names) * blocks_in_a_file)
+    views = [buffer[page * block : (page + 1) * block] for page in pages]
+
+    def blocks_of(number: int) -> list[tuple[Any, int]]:
+        its_views = views[number * blocks_in_a_file : (number + 1) * blocks_in_a_file]
+        return [(view, position * block) for position, view in enumerate(its_views)]
+
+    def one_by_one(number: int) -> None:
+        with kvikio.CuFile(names[number], "r") as file:
+            for view, offset in blocks_of(number):
+                file.raw_read(view, file_offset=offset)
+
+    def all_at_once(number: int) -> None:
+        with kvikio.CuFile(names[number], "r") as file:
+            for future in [file.pread(view, file_offset=at) for view, at in blocks_of(number)]:
+                future.get()
+
+    def make_context_current() -> None:
+        cupy.cuda.Device().synchronize()
+
+    with ThreadPoolExecutor(32, initializer=make_context_current) as pool:
+
+        def restore(read_file: Callable[[int], None]) -> float:
+            buffer.fill(0)
+            cupy.cuda.Device().synchronize()
+            taken = seconds(lambda: list(pool.map(read_file, range(len(names)))))
+            check(views[-1].get().tobytes(), path, (len(views) - 1) * block)
+            return taken
+
+        best = min(restore(read_file) for read_file in 2 * [one_by_one, all_at_once])
+    return {"kv_files": len(views) * block / 1e9 / best}
 
 
 def run_libhipfile(path: str, size: int) -> dict[str, float]:
@@ -166,7 +212,9 @@ def run_loader(library: str, group: str, path: str) -> dict[str, float]:
 
 def main() -> None:
     library, group, path, size = sys.argv[1:]
-    if library == "KvikIO":
+    if library == "KvikIO" and group == "kv":
+        print(json.dumps(run_kvikio_files(path, int(size))))
+    elif library == "KvikIO":
         print(json.dumps(run_kvikio(group, path, int(size))))
     elif library == "libhipfile":
         print(json.dumps(run_libhipfile(path, int(size))))

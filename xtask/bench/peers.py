@@ -44,6 +44,7 @@ SETTINGS = {
         Setting("InstantTensor", "mmap", {"INSTANTTENSOR_BACKEND": "MMAP"}),
     ],
     "cold": [*LOADERS, kvikio(16, 4, direct=True)],
+    "kv": [Setting("KvikIO"), kvikio(8, 4), kvikio(16, 4), kvikio(32, 4)],
 }
 
 

@@ -121,7 +121,7 @@ fn bench_runs_every_workload_and_writes_over_nothing() {
         serde_json::from_str(&works(folder.path(), "hipfile bench . --size 8M --rounds 1 --json"))
             .unwrap();
     let rows = json["rows"].as_array().unwrap();
-    assert_eq!((&json["runtime"], rows.len()), (&"host".into(), 21));
+    assert_eq!((&json["runtime"], rows.len()), (&"host".into(), 24));
     assert!(rows.iter().all(|row| row["hipfile"].as_f64().is_some_and(f64::is_finite)));
     fails(folder.path(), "hipfile bench model.safetensors", "never written over");
     fails(folder.path(), "hipfile bench . --size 512k", "at least 8 MiB");

@@ -129,7 +129,7 @@ impl Data {
     }
 
     /// The file's bytes from `offset` on. That and their count are multiples of 8.
-    fn fill(&self, offset: usize, bytes: &mut [u8]) {
+    pub(super) fn fill(&self, offset: usize, bytes: &mut [u8]) {
         for (index, to) in (offset as u64 / 8..).zip(bytes.as_chunks_mut().0) {
             *to = word(index).to_le_bytes();
         }

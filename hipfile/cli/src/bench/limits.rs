@@ -65,7 +65,9 @@ impl Aligned {
 
 fn open_direct(path: &Path, flags: OFlags) -> Result<File> {
     let fd = rustix::fs::open(path, flags | OFlags::DIRECT | OFlags::CLOEXEC, Mode::from(0o600));
-    Ok(fd.context("the disk's limit needs O_DIRECT; try --only cached,calls,ranges,model")?.into())
+    Ok(fd
+        .context("the disk's limit needs O_DIRECT; try --only cached,calls,ranges,model,kv")?
+        .into())
 }
 
 /// The seconds to read `size` bytes with `O_DIRECT`.

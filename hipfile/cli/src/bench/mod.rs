@@ -4,11 +4,13 @@
 mod calls;
 mod data;
 mod driver;
+mod kv;
 mod limits;
 mod model;
 mod peers;
 mod ranges;
 mod report;
+mod server;
 mod whole;
 
 use std::path::{Path, PathBuf};
@@ -60,6 +62,8 @@ enum Group {
     Cold,
     /// Writes
     Write,
+    /// A KV cache: many small files by path, and urgent reads beside other work
+    Kv,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -188,6 +192,7 @@ pub(crate) fn run(index: usize, args: &Args) -> Result<()> {
             Group::Model => bench.cached_model()?,
             Group::Cold => bench.cold_reads()?.into_iter().chain(bench.cold_ranges()?).collect(),
             Group::Write => bench.writes()?,
+            Group::Kv => bench.kv_cache()?,
         };
         report.rows.extend(rows);
         if let Some(program) = &args.peers {
