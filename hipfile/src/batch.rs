@@ -5,13 +5,14 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::vec;
 
+use hipfile_core::base::error;
 use hipfile_core::engine::{Engine, Handle};
-use hipfile_core::order::Outcome;
+use hipfile_core::order::{Outcome, Record};
 use hipfile_core::plan::{Item, Request, Rows};
 
 use crate::{
-    Completion, Destination, Device, Direction, Priority, RegisteredFile, Result, Source, Stream,
-    operand,
+    Completion, Destination, Device, Direction, Event, Priority, RegisteredFile, Result, Source,
+    Stream, operand,
 };
 
 /// Any number of reads, from many files into many buffers of one device.
@@ -39,6 +40,7 @@ use crate::{
 pub struct ReadBatch<'a> {
     engine: Arc<Engine>,
     pub(crate) request: Request,
+    after: Option<Record>,
     /// A host buffer must not be looked at between being named and being filled.
     buffers: PhantomData<&'a ()>,
 }
@@ -61,6 +63,7 @@ pub struct ReadBatch<'a> {
 pub struct WriteBatch<'a> {
     engine: Arc<Engine>,
     pub(crate) request: Request,
+    after: Option<Record>,
     buffers: PhantomData<&'a ()>,
 }
 
@@ -122,12 +125,35 @@ macro_rules! batch_methods {
             /// An empty batch for `device`'s buffers.
             pub fn new(device: &Device) -> Self {
                 let request = Request::new(device.engine.gpu(), $direction);
-                Self { engine: Arc::clone(&device.engine), request, buffers: PhantomData }
+                Self {
+                    engine: Arc::clone(&device.engine),
+                    request,
+                    after: None,
+                    buffers: PhantomData,
+                }
             }
 
             /// Sets the whole batch's priority. Those of its files do not count.
             pub fn set_priority(&mut self, priority: Priority) {
                 self.request.priority = priority;
+            }
+
+            /// Has the batch start once `event`'s present record has been reached, in place of any
+            /// record given before. No stream is held meanwhile.
+            ///
+            /// The event then stands for all the copies and kernels that the batch must wait for,
+            /// so it waits for nothing that is queued after the event. It still waits for earlier
+            /// background requests on its bytes. A write fails if the event is behind a failed read.
+            ///
+            /// The event may be dropped, or recorded again with [`Event::record`]. Another library
+            /// that has its handle must not record it again until the batch has started or this
+            /// `Event` has been dropped.
+            ///
+            /// # Errors
+            /// The event is another device's.
+            pub fn start_after(&mut self, event: &Event) -> Result<()> {
+                self.after = Some(event.inner.latest_record(self.engine.gpu())?);
+                Ok(())
             }
 
             /// How many entries it has.
@@ -146,7 +172,7 @@ macro_rules! batch_methods {
             /// Only what stops the whole batch before any byte moves, such as
             /// [destinations that overlap](crate::Error::Overlap). The rest is in the results.
             pub fn run(self) -> Result<BatchResults> {
-                self.engine.unordered.run(self.request).map(BatchResults)
+                self.engine.unordered.run(self.request, self.after.as_ref()).map(BatchResults)
             }
 
             /// Runs it without blocking the caller or any stream.
@@ -154,14 +180,19 @@ macro_rules! batch_methods {
             /// # Errors
             /// As for [`run`](Self::run).
             pub fn run_background(self) -> Result<Completion<BatchResults>> {
-                self.engine.unordered.spawn(self.request).map(completion)
+                self.engine.unordered.spawn(self.request, self.after).map(completion)
             }
 
             /// Runs it in order on `stream`, where any entry's failure counts as one.
             ///
             /// # Errors
-            /// As for [`run`](Self::run), or it cannot be queued on that stream.
+            /// As for [`run`](Self::run), or it cannot be queued on that stream. A batch that is to
+            /// [start after](Self::start_after) an event is refused: use [`Stream::wait_event`].
             pub fn run_async(self, stream: &Stream) -> Result<Completion<BatchResults>> {
+                if self.after.is_some() {
+                    let reason = "on a stream, wait for its event with Stream::wait_event";
+                    return Err(error::invalid("batch", reason));
+                }
                 self.engine.ordered.enqueue(self.request, &stream.inner, None).map(completion)
             }
         }

@@ -38,10 +38,37 @@ type Extract<T> = Box<dyn Fn(&Outcome) -> Result<T> + Send + Sync>;
 /// assert_eq!(pollster::block_on(read)?, 100);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
+///
+/// # Cancel safety
+/// A timeout, a `select!` or an aborted task drops the completion, and the request runs on. A read
+/// may then overwrite a block that your pool has given to someone else. So give the request the
+/// block's lease with [`hold`](Self::hold), which keeps it until no byte can move any more.
+/// [`cancel_on_drop`](Self::cancel_on_drop) makes that sooner, but is not enough alone: pieces that
+/// have started still end. Awaiting `&mut completion` loses nothing if it is given up.
+///
+/// ```
+/// # use std::sync::Arc;
+/// # let file = hipfile::RegisteredFile::from_fd(tempfile::tempfile()?)?;
+/// # let block = hipfile::Device::auto()?.alloc::<u8>(4096)?;
+/// # struct Lease;
+/// // The lease gives the block back to its pool when the last clone is dropped.
+/// let lease = Arc::new(Lease);
+/// let read = file.read_at_background(&block, 0)?.hold(Arc::clone(&lease)).cancel_on_drop();
+/// # pollster::block_on(read)?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Completion<T = usize> {
     handle: Handle,
     extract: Extract<T>,
     seen: AtomicBool,
+    cancels_on_drop: bool,
+}
+
+impl Completion<()> {
+    /// For something that has no count of bytes.
+    pub(crate) fn of_nothing(handle: Handle) -> Self {
+        Self::new(handle, |outcome| outcome.total().map(drop))
+    }
 }
 
 impl<T> Completion<T> {
@@ -49,7 +76,12 @@ impl<T> Completion<T> {
         handle: Handle,
         extract: impl Fn(&Outcome) -> Result<T> + Send + Sync + 'static,
     ) -> Self {
-        Self { handle, extract: Box::new(extract), seen: AtomicBool::new(false) }
+        Self {
+            handle,
+            extract: Box::new(extract),
+            seen: AtomicBool::new(false),
+            cancels_on_drop: false,
+        }
     }
 
     fn look(&self, how: impl FnOnce(&order::Completion) -> Option<&Outcome>) -> Option<Result<T>> {
@@ -102,8 +134,26 @@ impl<T> Completion<T> {
         }
     }
 
-    /// Stops the request at its next piece, with [`Error::Cancelled`](crate::Error::Cancelled),
-    /// unless it is already too far along. This does not wait.
+    /// Keeps `value` until no byte of the request can move any more, whatever becomes of this
+    /// completion. It is then dropped on a thread of ours that no stream or request waits for, which
+    /// may be a moment after the result appears. If the request has ended, it is dropped here.
+    #[must_use = "dropping it lets the request run on"]
+    pub fn hold(self, value: impl Send + 'static) -> Self {
+        if !process::forked() {
+            self.handle.completion().hold(Box::new(value));
+        }
+        self
+    }
+
+    /// Makes dropping this [`cancel`](Self::cancel) the request.
+    #[must_use = "dropping it cancels the request"]
+    pub fn cancel_on_drop(mut self) -> Self {
+        self.cancels_on_drop = true;
+        self
+    }
+
+    /// Withdraws the pieces that have not started, with [`Error::Cancelled`](crate::Error::Cancelled).
+    /// The request ends once those that have started return. This does not wait for them.
     ///
     /// A stream-ordered request still ends in its turn, and counts as a failure on its stream. Its
     /// copies are already queued, so a read leaves zeros where it did not read.
@@ -122,6 +172,9 @@ impl<T> Future for Completion<T> {
 
 impl<T> Drop for Completion<T> {
     fn drop(&mut self) {
+        if self.cancels_on_drop {
+            self.handle.cancel();
+        }
         if !*self.seen.get_mut() {
             self.handle.detach();
         }

@@ -9,7 +9,7 @@ use hipfile_core::base::error;
 use hipfile_core::device::EventKind;
 use hipfile_core::order::{self, HANDLE_BYTES, Sharing};
 
-use crate::{Device, Result, Stream};
+use crate::{Completion, Device, Result, Stream};
 
 /// How an [`Event`] behaves. Combine flags with `|`. Their values are HIP's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -71,6 +71,7 @@ impl EventHandle {
 /// ```
 pub struct Event {
     pub(crate) inner: order::Event,
+    pub(crate) device: Device,
 }
 
 impl Device {
@@ -106,7 +107,8 @@ impl Device {
             system_release,
         };
         let sharing = if interprocess { Sharing::Interprocess } else { Sharing::Private };
-        order::Event::new(self.engine.gpu(), kind, sharing).map(|inner| Event { inner })
+        order::Event::new(self.engine.gpu(), kind, sharing)
+            .map(|inner| Event { inner, device: self.clone() })
     }
 
     /// Opens an event that another process has [exported](Event::export). It follows that process's
@@ -119,7 +121,8 @@ impl Device {
     /// # Errors
     /// The handle is not one of ours, or its event no longer exists.
     pub fn open_event(&self, handle: EventHandle) -> Result<Event> {
-        order::Event::import(self.engine.gpu(), &handle.0).map(|inner| Event { inner })
+        order::Event::import(self.engine.gpu(), &handle.0)
+            .map(|inner| Event { inner, device: self.clone() })
     }
 }
 
@@ -148,6 +151,25 @@ impl Event {
     /// As for [`query`](Self::query).
     pub fn synchronize(&self) -> Result<()> {
         self.inner.synchronize()
+    }
+
+    /// The same without blocking: a completion for the present record, which can be awaited. It
+    /// does not follow later records.
+    ///
+    /// ```
+    /// let gpu = hipfile::Device::auto()?;
+    /// let event = gpu.event()?;
+    /// event.record(&gpu.stream()?)?;
+    /// pollster::block_on(async { event.reached()?.await })?;
+    /// # Ok::<(), hipfile::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`query`](Self::query).
+    pub fn reached(&self) -> Result<Completion<()>> {
+        let engine = &self.device.engine;
+        let handle = engine.unordered.watch(self.inner.latest_record(engine.gpu())?)?;
+        Ok(Completion::of_nothing(handle))
     }
 
     /// The device's time from `start` to this event, or zero if `start` came later.

@@ -15,7 +15,8 @@ use rustix::fs::OFlags;
 
 use crate::operand::{self, End, destination, source};
 use crate::{
-    CachePolicy, Completion, Destination, Direction, Explanation, Priority, Result, Source, Stream,
+    CachePolicy, Completion, Destination, Device, Direction, Explanation, Priority, Result, Source,
+    Stream,
 };
 
 /// A regular file or block device, ready for transfers to and from any [`Device`](crate::Device).
@@ -131,6 +132,20 @@ impl RegisteredFile {
         self.after_pending("sync", Use::Shared, File::sync_data)
     }
 
+    /// The same without blocking: one of `device`'s disk workers syncs the file once the writes so
+    /// far have ended. It does not report their failures, so check their own completions too.
+    ///
+    /// # Errors
+    /// No worker can be started. The sync's own error is the completion's.
+    pub fn sync_data_background(&self, device: &Device) -> Result<Completion<()>> {
+        let file = Arc::clone(&self.file);
+        let sync = move || {
+            file.sync_data().map_err(|cause| error::file("sync", Arc::clone(file.path()), cause))
+        };
+        let handle = device.engine.unordered.call_after_writes(&self.store, self.priority, sync)?;
+        Ok(Completion::of_nothing(handle))
+    }
+
     /// Waits for the requests that conflict with this use of the whole file, and then makes `call`.
     fn after_pending<T>(
         &self,
@@ -165,11 +180,11 @@ impl RegisteredFile {
 
     #[inline]
     fn run(&self, engine: &Engine, item: Item<'_>) -> Result<usize> {
-        engine.unordered.run(self.request(item)?)?.total()
+        engine.unordered.run(self.request(item)?, None)?.total()
     }
 
     fn spawn(&self, engine: &Engine, item: Item<'_>) -> Result<Completion> {
-        let handle = engine.unordered.spawn(self.request(item)?)?;
+        let handle = engine.unordered.spawn(self.request(item)?, None)?;
         Ok(Completion::new(handle, Outcome::total))
     }
 

@@ -111,6 +111,6 @@ impl Device {
     pub unsafe fn borrow_event(&self, raw: *mut c_void) -> Result<Event> {
         // SAFETY: the caller keeps this device's event live until the result is dropped.
         let event = unsafe { EventHandle::borrow(self.engine.gpu(), RawEvent(raw as usize)) }?;
-        Ok(Event { inner: order::Event::borrowed(event) })
+        Ok(Event { inner: order::Event::borrowed(event), device: self.clone() })
     }
 }

@@ -4,7 +4,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Counters, Stats, Work};
+use super::{Counters, QueueCounter, Stats, Work};
 use crate::base::error::{Error, Result};
 use crate::base::thread::contain;
 use crate::base::{Backend, Direction, HostBytes, Reason, Writable};
@@ -92,6 +92,12 @@ impl Backends {
 
     pub(crate) fn stats(&self) -> Stats {
         self.counters.snapshot()
+    }
+
+    /// Where to count `request` in and out, if it is counted.
+    #[inline]
+    pub(crate) fn queue_counter(&self, request: &Request) -> Option<&Arc<QueueCounter>> {
+        self.counters.queue(request)
     }
 
     pub(crate) fn explain(&self, request: &Request) -> Result<Explanation> {

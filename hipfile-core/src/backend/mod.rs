@@ -6,6 +6,7 @@
 mod carrier;
 mod direct;
 mod in_place;
+mod queues;
 mod staged;
 mod stats;
 mod tally;
@@ -15,6 +16,8 @@ pub(crate) use self::carrier::{Backends, Carrier, Leftover, Piece};
 pub use self::direct::DirectMode;
 pub(crate) use self::direct::{Direct, DirectSettings};
 pub(crate) use self::in_place::InPlace;
+pub use self::queues::{Histogram, QueueStats};
+pub(crate) use self::queues::{QueueCounter, Queued};
 pub(crate) use self::staged::Staged;
 pub(crate) use self::stats::Counters;
 pub use self::stats::{Stats, Totals};

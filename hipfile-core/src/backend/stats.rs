@@ -1,13 +1,15 @@
 //! Counts of what each backend has carried, and of why the direct one has not.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
 use super::Work;
 use super::carrier::Carried;
-use crate::base::{Backend, ByBackend, Direction, Reason, Reasons};
-use crate::plan::Routes;
+use super::queues::{QueueCounter, QueueCounters, QueueStats};
+use crate::base::{Backend, ByBackend, Direction, Priority, Reason, Reasons};
+use crate::plan::{Request, Routes};
 
 /// What one backend has done in one direction.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -26,9 +28,15 @@ pub struct Totals {
 pub struct Stats {
     totals: [[Totals; 2]; Backend::ALL.len()],
     fallbacks: [[u64; Reason::ALL.len()]; 2],
+    queues: [QueueStats; Priority::ALL.len()],
 }
 
 impl Stats {
+    /// The queue depth, errors and latency of the file requests that were given this priority.
+    pub fn queue(&self, priority: Priority) -> QueueStats {
+        self.queues[priority as usize]
+    }
+
     /// What `backend` has done in `direction`.
     pub fn totals(&self, backend: Backend, direction: Direction) -> Totals {
         self.totals[backend as usize][direction as usize]
@@ -60,6 +68,7 @@ pub(crate) struct Counters {
     is_off: bool,
     cells: [[Cell; 2]; Backend::ALL.len()],
     fallbacks: [[AtomicU64; Reason::ALL.len()]; 2],
+    queues: QueueCounters,
 }
 
 impl Counters {
@@ -71,6 +80,12 @@ impl Counters {
     #[inline]
     fn covers(&self, work: &Work) -> bool {
         !self.is_off && !work.request.is_copy()
+    }
+
+    /// Where to count `request` in and out, if it is counted.
+    #[inline]
+    pub(super) fn queue(&self, request: &Request) -> Option<&Arc<QueueCounter>> {
+        (!self.is_off && !request.is_copy()).then(|| &self.queues[request.priority as usize])
     }
 
     /// Counts the backends that have a part in a request, and what kept it off the direct path.
@@ -123,6 +138,7 @@ impl Counters {
             time: Duration::from_nanos(cell.nanoseconds.load(Relaxed)),
         };
         Stats {
+            queues: self.queues.each_ref().map(|counter| counter.snapshot()),
             totals: self.cells.each_ref().map(|cells| cells.each_ref().map(totals)),
             fallbacks: self
                 .fallbacks

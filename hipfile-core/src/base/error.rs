@@ -200,6 +200,13 @@ pub enum Error {
     /// A fault in this library stopped the request.
     #[error("internal error: {0}")]
     Internal(String),
+    /// More requests failed unseen than a device keeps the errors of.
+    #[error("{count} more requests failed, whose errors were not kept")]
+    #[non_exhaustive]
+    MoreFailures {
+        /// How many.
+        count: u64,
+    },
 }
 
 struct After(usize);

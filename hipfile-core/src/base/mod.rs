@@ -15,6 +15,7 @@ mod runtime;
 pub(crate) mod thread;
 pub(crate) mod trace;
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use self::address::{DeviceAddress, HostAddress};
@@ -47,4 +48,13 @@ pub(crate) fn sort_by_key<T>(items: &mut [T], key: impl Fn(&T) -> u64) {
     } else {
         radsort::sort_by_key(items, key);
     }
+}
+
+/// Whether two lists of sorted, disjoint ranges share a byte.
+pub(crate) fn intersect(a: &[Range<u64>], b: &[Range<u64>]) -> bool {
+    let (few, many) = if a.len() <= b.len() { (a, b) } else { (b, a) };
+    few.iter().any(|range| {
+        let next = many.partition_point(|other| other.end <= range.start);
+        many.get(next).is_some_and(|other| other.start < range.end)
+    })
 }

@@ -2,12 +2,15 @@
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::Mutex;
 
 use super::reaper::Resource;
 use super::stream::StreamHandle;
-use super::{EventKind, Gpu, LiveStream, RawEvent};
+use super::timeline::Coverage;
+use super::{EventKind, Gpu, LiveStream, RawEvent, Tenure};
 use crate::base::backoff::Backoff;
 use crate::base::error::{self, Error, Result};
 
@@ -19,12 +22,28 @@ pub struct EventHandle {
     is_owned: bool,
     /// The stream of the latest record. HIP reads it whenever the event is used, so it is kept.
     recorded_on: Mutex<Option<Arc<StreamHandle>>>,
+    /// The work that has ended once the latest record is reached, if we know.
+    coverage: Mutex<Option<Coverage>>,
+    /// Whether someone else has the handle, and so may record it without our knowing.
+    is_lent: AtomicBool,
 }
 
 impl EventHandle {
+    fn new(gpu: &Arc<Gpu>, raw: RawEvent, tenure: Tenure) -> Self {
+        let is_owned = tenure == Tenure::Owned;
+        Self {
+            gpu: Arc::clone(gpu),
+            raw,
+            is_owned,
+            recorded_on: Mutex::default(),
+            coverage: Mutex::default(),
+            is_lent: AtomicBool::new(!is_owned),
+        }
+    }
+
     pub(crate) fn create(gpu: &Arc<Gpu>, kind: EventKind) -> Result<Self> {
         let raw = gpu.driver().create_event(kind)?;
-        Ok(Self { gpu: Arc::clone(gpu), raw, is_owned: true, recorded_on: Mutex::default() })
+        Ok(Self::new(gpu, raw, Tenure::Owned))
     }
 
     /// Borrows another library's event.
@@ -35,15 +54,40 @@ impl EventHandle {
         if raw.0 == 0 {
             return Err(error::invalid("event", "the handle is null"));
         }
-        Ok(Self { gpu: Arc::clone(gpu), raw, is_owned: false, recorded_on: Mutex::default() })
+        Ok(Self::new(gpu, raw, Tenure::Borrowed))
     }
 
     pub(crate) fn gpu(&self) -> &Arc<Gpu> {
         &self.gpu
     }
 
-    pub(crate) fn raw(&self) -> RawEvent {
+    /// The handle, for someone else to use.
+    pub(crate) fn lend(&self) -> RawEvent {
+        self.is_lent.store(true, SeqCst);
         self.raw
+    }
+
+    pub(crate) fn is_lent(&self) -> bool {
+        self.is_lent.load(SeqCst)
+    }
+
+    pub(super) fn set_coverage(&self, coverage: Option<Coverage>) {
+        *self.coverage.lock() = coverage;
+    }
+
+    /// Runs `ask`. If that finds the latest record reached, the work before it is noted as ended.
+    fn settle_if(&self, ask: impl FnOnce() -> Result<bool>) -> Result<bool> {
+        let before = self.coverage.lock().clone();
+        let is_reached = ask()?;
+        // A record in between would have changed the coverage, and the answer may be about that one.
+        if let Some(coverage) = before
+            && is_reached
+            && !self.is_lent()
+            && self.coverage.lock().as_ref() == Some(&coverage)
+        {
+            coverage.settle();
+        }
+        Ok(is_reached)
     }
 
     /// Makes the event stand for the stream's work so far.
@@ -72,14 +116,15 @@ impl EventHandle {
             return Err(Error::Capturing);
         }
         // SAFETY: the event is live.
-        unsafe { driver.query_event(self.raw) }
+        self.settle_if(|| unsafe { driver.query_event(self.raw) })
     }
 
     pub(crate) fn wait(&self) -> Result<()> {
         let driver = self.gpu.driver();
         if !driver.identity().quirks.event_waits_block_queries {
             // SAFETY: the event is live.
-            return unsafe { driver.synchronize_event(self.raw) };
+            let wait = || unsafe { driver.synchronize_event(self.raw) }.map(|()| true);
+            return self.settle_if(wait).map(drop);
         }
         let backoff = Backoff::new();
         while !self.is_reached()? {

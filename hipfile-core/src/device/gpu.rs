@@ -24,6 +24,7 @@ pub struct Gpu {
     driver: Arc<dyn Driver>,
     reaper: Arc<Reaper>,
     notifier: Serial,
+    dropper: Serial,
     /// Whether streams wait on words, and write them, through host callbacks.
     uses_callbacks: AtomicBool,
     /// How many waits for the whole device have begun.
@@ -52,6 +53,7 @@ impl Gpu {
             reaper: reaper_for(driver.identity()),
             driver,
             notifier: Serial::new("notify"),
+            dropper: Serial::new("drop"),
             uses_callbacks: AtomicBool::new(false),
             synchronizations_begun: AtomicU64::new(0),
             synchronization_ended: AtomicU64::new(0),
@@ -159,6 +161,13 @@ impl Gpu {
         });
     }
 
+    /// Drops a user's value on a thread that nothing waits for, not even a waker.
+    pub(crate) fn drop_elsewhere(&self, value: Box<dyn Send>) {
+        if let Err(task) = self.dropper.run(Box::new(move || drop(value))) {
+            self.notify(task);
+        }
+    }
+
     /// Runs a user's waker on a thread that no stream waits for.
     pub(crate) fn notify(&self, wake: Task) {
         if let Err(wake) = self.notifier.run(wake) {
@@ -173,6 +182,7 @@ impl Drop for Gpu {
             mem::forget(Arc::clone(&self.driver));
             mem::forget(Arc::clone(&self.reaper));
             mem::forget(mem::replace(&mut self.notifier, Serial::new("")));
+            mem::forget(mem::replace(&mut self.dropper, Serial::new("")));
         }
     }
 }

@@ -1,31 +1,85 @@
 //! Which streams may still have copies or kernels that use a buffer or module.
 //!
-//! An event for each launch would double its cost. So a launch only notes its stream's epoch, and
-//! whoever must wait records an event then. That also waits for the stream's later work.
+//! An event for each launch would double its cost. So a launch only notes its bytes and its
+//! stream's epoch. Whoever must wait records an event then, which also waits for the stream's later
+//! work, unless an event of the user's has shown by then that the epoch has ended.
 
 use std::ops::Range;
+use std::slice;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use super::reaper::Condition;
 use super::timeline::{Fence, Timeline};
-use crate::base::Use;
 use crate::base::error::Result;
+use crate::base::{Use, intersect};
 
-/// One stream's latest work of one kind on a buffer or module.
+/// Before a mark has this many ranges, the older half become one range that covers them.
+const MAX_TOUCHES: usize = 4096;
+
+/// Bytes, and the epoch of the latest work on them.
+#[derive(Debug)]
+struct Touch {
+    bytes: Range<u64>,
+    epoch: u64,
+}
+
+/// One stream's work of one kind on a buffer or module.
 #[derive(Debug)]
 struct Mark {
     timeline: Arc<Timeline>,
     kind: Use,
-    epoch: u64,
-    /// Covers every range that was used.
-    hull: Range<u64>,
+    /// The oldest is first, and there is at least one.
+    touches: Vec<Touch>,
 }
 
 impl Mark {
+    fn last_epoch(&self) -> u64 {
+        self.touches.last().map_or(0, |touch| touch.epoch)
+    }
+
     fn is_pending(&self) -> bool {
-        !self.timeline.is_settled(self.epoch)
+        !self.timeline.is_settled(self.last_epoch())
+    }
+
+    #[inline]
+    fn add(&mut self, next: Touch) {
+        match self.touches.last_mut() {
+            Some(last) if last.bytes == next.bytes => last.epoch = next.epoch,
+            Some(last) if last.epoch == next.epoch && last.bytes.end == next.bytes.start => {
+                last.bytes.end = next.bytes.end
+            }
+            _ => {
+                if self.touches.len() == self.touches.capacity() {
+                    self.make_room();
+                }
+                self.touches.push(next);
+            }
+        }
+    }
+
+    fn make_room(&mut self) {
+        self.touches.retain(|touch| !self.timeline.is_settled(touch.epoch));
+        if self.touches.len() >= MAX_TOUCHES / 2 {
+            let older = self.touches.len() / 2;
+            let merged = self.touches.drain(..older).reduce(|all, next| Touch {
+                bytes: all.bytes.start.min(next.bytes.start)..all.bytes.end.max(next.bytes.end),
+                epoch: next.epoch,
+            });
+            self.touches.splice(..0, merged);
+        }
+        // Leaving as much room again keeps the cost of this in proportion to the launches.
+        self.touches.reserve(self.touches.len());
+    }
+
+    /// The latest epoch in which any of `ranges` was used, if it may not have ended.
+    fn pending_on(&self, ranges: &[Range<u64>]) -> Option<u64> {
+        let pending =
+            self.touches.iter().rev().take_while(|touch| !self.timeline.is_settled(touch.epoch));
+        let mut on_ranges =
+            pending.filter(|touch| intersect(slice::from_ref(&touch.bytes), ranges));
+        on_ranges.next().map(|touch| touch.epoch)
     }
 }
 
@@ -35,24 +89,17 @@ pub(crate) struct Marks(Mutex<Vec<Mark>>);
 impl Marks {
     /// Notes work that has just been queued.
     #[inline]
-    pub(crate) fn add(&self, timeline: &Arc<Timeline>, range: Range<u64>, kind: Use) {
+    pub(crate) fn add(&self, timeline: &Arc<Timeline>, bytes: Range<u64>, kind: Use) {
         let mut marks = self.0.lock();
-        let epoch = timeline.mark();
+        let touch = Touch { bytes, epoch: timeline.mark() };
         match marks
             .iter_mut()
             .find(|mark| Arc::ptr_eq(&mark.timeline, timeline) && mark.kind == kind)
         {
-            Some(mark) if mark.is_pending() => {
-                mark.hull = mark.hull.start.min(range.start)..mark.hull.end.max(range.end);
-                mark.epoch = epoch;
-            }
-            Some(mark) => {
-                mark.hull = range;
-                mark.epoch = epoch;
-            }
+            Some(mark) => mark.add(touch),
             None => {
                 marks.retain(Mark::is_pending);
-                marks.push(Mark { timeline: Arc::clone(timeline), kind, epoch, hull: range });
+                marks.push(Mark { timeline: Arc::clone(timeline), kind, touches: vec![touch] });
             }
         }
     }
@@ -63,23 +110,23 @@ impl Marks {
         self.0.lock().iter().any(Mark::is_pending)
     }
 
-    /// Adds to `fences` one for each stream whose work may conflict with this use.
+    /// Adds to `fences` one for each stream whose work may conflict with this use of `ranges`,
+    /// which are sorted and disjoint.
     pub(crate) fn fence(
         &self,
-        range: Range<u64>,
+        ranges: &[Range<u64>],
         kind: Use,
         fences: &mut Vec<Fence>,
     ) -> Result<()> {
-        let conflicts = |mark: &&Mark| {
-            mark.is_pending()
-                && kind.conflicts_with(mark.kind)
-                && mark.hull.start < range.end
-                && range.start < mark.hull.end
-        };
-        let timelines: Vec<_> =
-            self.0.lock().iter().filter(conflicts).map(|mark| Arc::clone(&mark.timeline)).collect();
-        for timeline in timelines {
-            if !fences.iter().any(|fence| fence.is_on(&timeline)) {
+        let marks = self.0.lock();
+        let rivals = marks.iter().filter(|mark| kind.conflicts_with(mark.kind));
+        let pending: Vec<_> = rivals
+            .filter_map(|mark| Some((Arc::clone(&mark.timeline), mark.pending_on(ranges)?)))
+            .collect();
+        drop(marks);
+        for (timeline, epoch) in pending {
+            let is_fenced = fences.iter().any(|fence| fence.is_on(&timeline));
+            if !is_fenced && !timeline.is_settled_by_user_event(epoch) {
                 fences.push(timeline.fence()?);
             }
         }
@@ -89,7 +136,7 @@ impl Marks {
     /// Waits for the work that may conflict with this use.
     pub(crate) fn wait(&self, range: Range<u64>, kind: Use) -> Result<()> {
         let mut fences = Vec::new();
-        self.fence(range, kind, &mut fences)?;
+        self.fence(&[range], kind, &mut fences)?;
         fences.iter().try_for_each(Fence::wait)
     }
 
@@ -102,7 +149,7 @@ impl Marks {
             return None;
         }
         Some(Box::new(move || {
-            marks.retain(|mark| !mark.timeline.poll(mark.epoch));
+            marks.retain(|mark| !mark.timeline.poll(mark.last_epoch()));
             marks.is_empty()
         }))
     }

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use parking_lot::RwLock;
 
 use super::reaper::Resource;
-use super::{Driver, Gpu, RawStream, StreamKind, Word, status};
+use super::{Driver, Gpu, RawStream, StreamKind, Timeline, Word, status};
 use crate::base::error::{self, Error, Result};
 use crate::base::{Priority, backoff, process};
 
@@ -137,6 +137,11 @@ impl OpenStream {
     /// Whether it is known to be under graph capture. This needs no call to have named it.
     pub(crate) fn is_known_to_capture(&self) -> Result<bool> {
         self.0.is_capturing()
+    }
+
+    /// Ends a stream of our own that may still have work. It is destroyed after that.
+    pub(crate) fn drop_when_idle(self) {
+        Timeline::new(&self).close(&self);
     }
 
     /// Queues work and waits for it. What was queued has ended even if this fails: `enqueue` may

@@ -3,9 +3,10 @@
 //! A stream's work is numbered in epochs. Whoever wants to know that an epoch's work has ended
 //! starts the next epoch, and records an event.
 
-use std::sync::Arc;
+use std::collections::VecDeque;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
@@ -17,6 +18,37 @@ use crate::base::error::{Error, Result};
 
 /// The epoch that covers all of a dropped stream's work.
 const LAST_EPOCH: u64 = u64::MAX;
+
+/// How many of the user's latest events on a stream are asked before a new one is recorded.
+const RECENT_EVENTS: usize = 16;
+
+/// The work that an event follows.
+#[derive(Clone, Debug)]
+pub(super) struct Coverage {
+    timeline: Weak<Timeline>,
+    epoch: u64,
+}
+
+impl Coverage {
+    pub(super) fn settle(&self) {
+        if let Some(timeline) = self.timeline.upgrade() {
+            timeline.settle(self.epoch);
+        }
+    }
+}
+
+impl PartialEq for Coverage {
+    fn eq(&self, other: &Self) -> bool {
+        self.epoch == other.epoch && self.timeline.ptr_eq(&other.timeline)
+    }
+}
+
+/// An event that the user has recorded behind the work of an epoch.
+#[derive(Clone, Debug)]
+struct UserEvent {
+    epoch: u64,
+    event: Weak<EventHandle>,
+}
 
 /// How the end of the work so far can be found out.
 #[derive(Clone, Debug)]
@@ -46,6 +78,8 @@ pub(crate) struct Timeline {
     /// The point that the reaper is polling. It has one at a time, so that dropping a thousand
     /// buffers does not fill a held stream's queue with events.
     polled: Mutex<Option<Point>>,
+    /// The oldest is first.
+    user_events: Mutex<VecDeque<UserEvent>>,
 }
 
 /// The end of an epoch, and the event that follows it.
@@ -83,6 +117,7 @@ impl Timeline {
             settled: 0.into(),
             marked: 0.into(),
             polled: Mutex::default(),
+            user_events: Mutex::default(),
         });
         gpu.activity().watch(Arc::downgrade(&timeline) as _);
         timeline
@@ -112,6 +147,39 @@ impl Timeline {
     pub(crate) fn settle_by(&self, drain: impl FnOnce() -> Result<()>) -> Result<()> {
         let epoch = self.epoch.fetch_add(1, SeqCst);
         drain().map(|()| self.settle(epoch))
+    }
+
+    /// Records a user's event on the stream. Whoever finds it reached then settles the work so far.
+    pub(crate) fn record_user_event(
+        self: &Arc<Self>,
+        event: &Arc<EventHandle>,
+        stream: LiveStream<'_>,
+    ) -> Result<()> {
+        event.set_coverage(None);
+        let has_marks = !self.is_settled(self.marked.load(SeqCst));
+        let epoch = self.epoch.fetch_add(1, SeqCst);
+        event.record(stream)?;
+        // A record that is captured into a graph follows none of the work that is really queued.
+        if has_marks && !event.is_lent() && matches!(stream.is_capturing(), Ok(false)) {
+            event.set_coverage(Some(Coverage { timeline: Arc::downgrade(self), epoch }));
+            let mut events = self.user_events.lock();
+            if events.len() == RECENT_EVENTS {
+                events.pop_front();
+            }
+            events.push_back(UserEvent { epoch, event: Arc::downgrade(event) });
+        }
+        Ok(())
+    }
+
+    /// Whether the work of `epoch` has ended, as far as the first of the user's events behind it
+    /// can tell.
+    pub(super) fn is_settled_by_user_event(&self, epoch: u64) -> bool {
+        let events = self.user_events.lock();
+        let first =
+            events.iter().filter(|user| user.epoch >= epoch).find_map(|user| user.event.upgrade());
+        drop(events);
+        let _ = first.map(|event| event.is_reached());
+        self.is_settled(epoch)
     }
 
     /// Called when the stream is dropped. An owned stream is kept until its work has ended. A

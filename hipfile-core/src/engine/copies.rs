@@ -178,7 +178,9 @@ impl Copies {
         // SAFETY: we return only once the request has settled, after which no worker reads them.
         let source = unsafe { Readable::new(HostAddress(bytes.as_ptr() as usize), bytes.len()) };
         let request = pageable_request(HostBytes::Source(source), Operand::Destination(to))?;
-        let Some(stream) = stream else { return self.unordered.run(request)?.total().map(drop) };
+        let Some(stream) = stream else {
+            return self.unordered.run(request, None)?.total().map(drop);
+        };
         let (sender, receiver) = mpsc::channel();
         let hook: Hook = Box::new(move |outcome| _ = sender.send(outcome.total()));
         let queued = self.ordered.enqueue(request, stream, Some(hook));
@@ -196,7 +198,7 @@ impl Copies {
             let destination = unsafe { Writable::new(to, bytes.len()) };
             let request =
                 pageable_request(HostBytes::Destination(destination), Operand::Source(from))?;
-            return self.unordered.run(request)?.total().map(drop);
+            return self.unordered.run(request, None)?.total().map(drop);
         }
         let copy =
             RawCopy { ends: Ends::ToHost { to, from: device_address(from)? }, len: bytes.len() };

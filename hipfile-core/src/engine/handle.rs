@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use super::transfer::Transfer;
 use super::unordered::Background;
 use crate::base::error::Error;
-use crate::base::process;
+use crate::base::{Priority, process};
 use crate::order::Completion;
 
 /// Lets a caller wait for a request, cancel it, or leave it.
@@ -23,27 +23,39 @@ impl Handle {
         Self { completion, transfer: Arc::downgrade(transfer), background }
     }
 
+    /// For something that moves no bytes.
+    pub(super) fn of_errand(completion: Arc<Completion>, background: Background) -> Self {
+        Self { completion, transfer: Weak::new(), background: Some(background) }
+    }
+
     /// Where the outcome appears.
     pub fn completion(&self) -> &Arc<Completion> {
         &self.completion
     }
 
-    /// Fails each piece that has not started.
+    /// Fails each piece that has not started, whatever its priority.
     pub fn cancel(&self) {
-        if process::forked() {
+        if process::forked() || self.completion.outcome().is_some() {
             return;
         }
-        let Some(transfer) = self.transfer.upgrade() else { return };
-        transfer.work.stop(Error::Cancelled);
-        if let Some(background) = &self.background {
-            background.hasten();
+        if let Some(transfer) = self.transfer.upgrade() {
+            transfer.work.stop(Error::Cancelled);
+        }
+        let standing = &self.completion.standing;
+        match &self.background {
+            Some(background) => {
+                background.fail_if_waiting();
+                standing.withdraw();
+            }
+            // Its stream waits for each piece. They do nothing now, so they can go first.
+            None => _ = standing.raise_alone(Priority::High),
         }
     }
 
     /// Leaves a failure for the device's `synchronize` to report. A stream hears of its own.
     pub fn detach(&mut self) {
         if let Some(background) = self.background.take().filter(|_| !process::forked()) {
-            background.detach(Arc::clone(&self.completion));
+            background.detach(&self.completion);
         }
     }
 }

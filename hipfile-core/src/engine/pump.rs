@@ -15,6 +15,7 @@ use crate::base::{Priority, process, thread};
 use crate::device::{
     Copier, EventHandle, EventKind, Fence, Gpu, OpenStream, Segments, Timeline, Way,
 };
+use crate::order::Record;
 use crate::pool::{Block, Workers};
 
 /// The link is kept this many slots ahead, besides the copy that it is making: enough to cover a
@@ -24,8 +25,11 @@ const AHEAD: usize = 2;
 /// How many commands are taken in a row, before the copies in flight are looked at again.
 const COMMANDS_IN_A_ROW: usize = 32;
 
-/// How many waits for fences are polled in a row, so that thousands do not slow the copies.
+/// How many waits are polled in a row, so that thousands do not slow the copies.
 const WAITS_IN_A_ROW: usize = 8;
+
+/// More are, where one would otherwise be passed over for more rounds than this.
+const ROUNDS_FOR_ALL_WAITS: usize = 64;
 
 /// One piece's copies.
 pub(super) struct Load {
@@ -40,9 +44,24 @@ pub(super) struct Load {
 
 type Then = Box<dyn FnOnce(Result<()>) + Send>;
 
-/// What to do once some fences have been reached.
+/// A point in a stream's work.
+pub(super) enum Awaited {
+    Fence(Fence),
+    Record(Arc<Record>),
+}
+
+impl Awaited {
+    fn is_reached(&self) -> Result<bool> {
+        match self {
+            Self::Fence(fence) => fence.is_reached(),
+            Self::Record(record) => record.is_reached(),
+        }
+    }
+}
+
+/// What to do once some points have been reached.
 struct Wait {
-    fences: Vec<Fence>,
+    points: Vec<Awaited>,
     then: Then,
 }
 
@@ -105,9 +124,13 @@ impl Pump {
         self.send(Command::Copy(load));
     }
 
-    /// Runs `then` on the pump once every fence has been reached.
-    pub(super) fn after(&self, fences: Vec<Fence>, then: impl FnOnce(Result<()>) + Send + 'static) {
-        self.send(Command::After(Wait { fences, then: Box::new(then) }));
+    /// Runs `then` on the pump once every point has been reached.
+    pub(super) fn after(
+        &self,
+        points: Vec<Awaited>,
+        then: impl FnOnce(Result<()>) + Send + 'static,
+    ) {
+        self.send(Command::After(Wait { points, then: Box::new(then) }));
     }
 
     /// Runs `then` on the pump once the GPU's caches hold nothing from before this call. A direct
@@ -234,12 +257,11 @@ impl Running {
         match command {
             Command::Copy(load) if load.segments.is_empty() => self.finish(vec![load], &Ok(())),
             Command::Copy(load) => self.tracks[Track::number_for(&load)].held.push(load),
-            Command::After(wait) if wait.fences.is_empty() => {
-                _ = thread::contain(|| (wait.then)(Ok(())))
-            }
             Command::After(wait) => self.waits.push_back(wait),
             Command::Acquire(then) => match process::unless_exiting(|| self.acquire()) {
-                Ok(fence) => self.waits.push_back(Wait { fences: vec![fence], then }),
+                Ok(fence) => {
+                    self.waits.push_back(Wait { points: vec![Awaited::Fence(fence)], then })
+                }
                 Err(cause) => _ = thread::contain(|| then(Err(cause))),
             },
             Command::CheckHealth(lost) => {
@@ -326,13 +348,14 @@ impl Running {
     /// Polls a few of the waits, in rotation, and says whether any has ended.
     fn poll_waits(&mut self) -> bool {
         let mut any_ended = false;
-        for _ in 0..self.waits.len().min(WAITS_IN_A_ROW) {
+        let share = (self.waits.len() / ROUNDS_FOR_ALL_WAITS).max(WAITS_IN_A_ROW);
+        for _ in 0..self.waits.len().min(share) {
             let Some(mut wait) = self.waits.pop_front() else { break };
             let reached = process::unless_exiting(|| {
-                while wait.fences.last().map_or(Ok(false), Fence::is_reached)? {
-                    wait.fences.pop();
+                while wait.points.last().map_or(Ok(false), Awaited::is_reached)? {
+                    wait.points.pop();
                 }
-                Ok(wait.fences.is_empty())
+                Ok(wait.points.is_empty())
             });
             if matches!(reached, Ok(false)) {
                 self.waits.push_back(wait);

@@ -11,14 +11,21 @@ use super::pending::Pending;
 use crate::base::error::{Error, Result};
 use crate::base::process;
 use crate::device::{Gpu, OpenStream, RawStream, StreamKind};
-use crate::order;
+use crate::order::{self, Completion};
 
 /// A stream that requests can be put on.
 #[derive(Debug)]
 pub struct Stream {
     inner: order::Stream,
     /// Held while a request's entries are queued. No worker ever needs it.
-    pub(super) lane: Mutex<Weak<Lane>>,
+    pub(super) tail: Mutex<Tail>,
+}
+
+/// The end of a stream's unfinished requests.
+#[derive(Debug, Default)]
+pub(super) struct Tail {
+    pub(super) lane: Weak<Lane>,
+    pub(super) last_request: Weak<Completion>,
 }
 
 impl Deref for Stream {
@@ -44,7 +51,7 @@ pub struct Streams {
 fn wrap(open: OpenStream, pending: &Pending) -> Arc<Stream> {
     Arc::new(Stream {
         inner: order::Stream::new(open, &pending.unreported),
-        lane: Mutex::default(),
+        tail: Mutex::default(),
     })
 }
 

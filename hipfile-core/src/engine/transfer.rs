@@ -13,11 +13,11 @@ use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use parking_lot::Mutex;
 
 use super::pending::KeepAlive;
-use crate::backend::Work;
+use crate::backend::{Queued, Work};
+use crate::base::Direction;
 use crate::base::error::Error;
 use crate::base::thread::contain;
-use crate::base::{Direction, next_serial};
-use crate::order::{Completion, Faults, Footprint, Outcome};
+use crate::order::{Completion, Faults, Footprint, Outcome, Waiter};
 
 /// Runs when a request's outcome is final, before its stream moves on. It must not block.
 pub type Hook = Box<dyn FnOnce(&Outcome) + Send>;
@@ -32,6 +32,7 @@ pub(super) struct Ties {
     pub(super) hook: Option<Hook>,
     /// Dropped just before the outcome is published.
     pub(super) ticket: Option<Box<dyn Send + Sync>>,
+    pub(super) queued: Option<Queued>,
     pub(super) engine: Option<KeepAlive>,
 }
 
@@ -43,44 +44,39 @@ enum Settlement {
 pub(super) struct Transfer {
     pub(super) work: Work,
     pub(super) completion: Arc<Completion>,
-    serial: u64,
     claims: Vec<Footprint>,
     faults: Option<Arc<Faults>>,
     open_parts: AtomicUsize,
     settlement: Mutex<Settlement>,
     ticket: Option<Box<dyn Send + Sync>>,
+    queued: Option<Queued>,
     _engine: Option<KeepAlive>,
 }
 
 impl Transfer {
     /// Submits `work`, and gives the submitter's part.
     pub(super) fn begin(work: Work, ties: Ties) -> Part {
-        let Ties { mut claims, faults, hook, ticket, engine } = ties;
-        let serial = next_serial();
-        let completion = Arc::<Completion>::default();
+        let Ties { mut claims, faults, hook, ticket, queued, engine } = ties;
+        let waiter = if faults.is_some() { Waiter::Stream } else { Waiter::NoStream };
+        let completion = Completion::new(work.request.priority, waiter);
         claims.retain(|claim| !claim.ranges.is_empty());
-        claims.iter().for_each(|claim| claim.claim(serial, &completion));
+        claims.iter().for_each(|claim| claim.claim(&completion));
         if let Some(faults) = faults.as_ref().filter(|_| work.request.direction == Direction::Read)
         {
-            faults.read_queued(serial);
+            faults.read_queued(completion.standing.serial);
         }
         let transfer = Self {
             work,
             completion,
-            serial,
             claims,
             faults,
             open_parts: AtomicUsize::new(1),
             settlement: Mutex::new(Settlement::Open(hook)),
             ticket,
+            queued,
             _engine: engine,
         };
         Part { transfer: Arc::new(transfer), is_finished: false }
-    }
-
-    /// An earlier request that is unfinished, and uses the same bytes.
-    pub(super) fn blocker(&self) -> Option<Arc<Completion>> {
-        self.claims.iter().find_map(|claim| claim.blocker(self.serial))
     }
 
     /// Fails the whole request, even if it had settled as a success.
@@ -99,7 +95,9 @@ impl Transfer {
         let outcome = self.work.outcome();
         if let Some(faults) = &self.faults {
             match (self.work.request.direction, outcome.first_error()) {
-                (Direction::Read, error) => faults.read_ended(self.serial, error),
+                (Direction::Read, error) => {
+                    faults.read_ended(self.completion.standing.serial, error)
+                }
                 (Direction::Write, Some(error)) => faults.write_failed(error),
                 (Direction::Write, None) => {}
             }
@@ -130,8 +128,11 @@ impl Drop for Transfer {
         // Whoever sees the outcome and drops a buffer or a file must be its last owner.
         self.work.request.release();
         self.ticket = None;
+        if let Some(queued) = self.queued.take() {
+            queued.end(outcome.first_error());
+        }
         self.completion.publish(outcome, &self.work.request.gpu);
-        self.claims.iter().for_each(|claim| claim.release(self.serial));
+        self.claims.iter().for_each(|claim| claim.release(&self.completion));
     }
 }
 

@@ -1,7 +1,7 @@
 //! The result of a request, set once, and everyone who waits for it.
 
 use std::collections::BTreeMap;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 use std::{fmt, mem};
@@ -9,6 +9,9 @@ use std::{fmt, mem};
 use parking_lot::{Condvar, Mutex};
 use smallvec::SmallVec;
 
+use super::Unreported;
+use super::standing::{Standing, Waiter};
+use crate::base::Priority;
 use crate::base::error::{Error, Result};
 use crate::base::thread::{Task, contain};
 use crate::device::Gpu;
@@ -38,17 +41,31 @@ impl Outcome {
 struct Waiters {
     waker: Option<Waker>,
     continuations: Vec<Task>,
+    /// The user's values, which are dropped once there is an outcome.
+    held: Vec<Box<dyn Send>>,
+    /// Who hears of a failure, if the caller will not look.
+    device: Option<Arc<Unreported>>,
 }
 
 /// Where a request's outcome appears.
-#[derive(Default)]
 pub struct Completion {
+    pub(crate) standing: Standing,
     outcome: OnceLock<Outcome>,
     waiters: Mutex<Waiters>,
     finished: Condvar,
 }
 
 impl Completion {
+    /// For a request that is submitted now.
+    pub(crate) fn new(priority: Priority, waiter: Waiter) -> Arc<Self> {
+        Arc::new(Self {
+            standing: Standing::new(priority, waiter),
+            outcome: OnceLock::new(),
+            waiters: Mutex::default(),
+            finished: Condvar::new(),
+        })
+    }
+
     /// The outcome, if there is one yet.
     pub fn outcome(&self) -> Option<&Outcome> {
         self.outcome.get()
@@ -93,10 +110,36 @@ impl Completion {
         next();
     }
 
+    /// Keeps `value` until there is an outcome. If there is one already, it is dropped here.
+    pub fn hold(&self, value: Box<dyn Send>) {
+        let mut waiters = self.waiters.lock();
+        if self.outcome().is_none() {
+            return waiters.held.push(value);
+        }
+        drop(waiters);
+        drop(value);
+    }
+
+    /// Has `device` keep the request's failure, now or when there is one.
+    pub(crate) fn report_to(&self, device: Arc<Unreported>) {
+        let mut waiters = self.waiters.lock();
+        match self.outcome() {
+            Some(outcome) => device.add_detached(outcome),
+            None => waiters.device = Some(device),
+        }
+    }
+
     pub(crate) fn publish(&self, outcome: Outcome, gpu: &Gpu) {
+        let mut waiters = self.waiters.lock();
+        let Waiters { waker, continuations, held, device } = mem::take(&mut *waiters);
+        // A `synchronize` that has seen the outcome must find the failure.
+        if let Some(device) = device {
+            device.add_detached(&outcome);
+        }
         let _ = self.outcome.set(outcome);
-        let Waiters { waker, continuations } = mem::take(&mut *self.waiters.lock());
+        drop(waiters);
         self.finished.notify_all();
+        held.into_iter().for_each(|value| gpu.drop_elsewhere(value));
         if let Some(waker) = waker {
             gpu.notify(Box::new(move || waker.wake()));
         }

@@ -4,82 +4,30 @@
 //! read, on the same stream or through events, before that failure has been reported. Only the
 //! order of enqueueing decides: a write takes its [`Upstream`] when it is queued.
 
-use std::collections::BTreeSet;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
 use super::Unreported;
+use super::watch::{Reads, Watch};
 use crate::base::error::Error;
 
-#[derive(Clone, Debug)]
-struct FailedRead {
-    serial: u64,
-    error: Error,
-}
-
-/// The time from one report to the next.
-#[derive(Debug, Default)]
-struct Period {
-    /// The read with the lowest serial that failed in it.
-    failure: Mutex<Option<FailedRead>>,
-    next: OnceLock<Arc<Period>>,
-}
-
-impl Period {
-    /// The error of a read with a serial up to `last_read` that failed in this period or since.
-    fn failure_since(&self, last_read: u64) -> Option<Error> {
-        std::iter::successors(Some(self), |period| period.next.get().map(|next| &**next))
-            .find_map(|period| {
-                period.failure.lock().clone().filter(|read| read.serial <= last_read)
-            })
-            .map(|read| read.error)
-    }
-}
-
-/// One stream's reads.
-#[derive(Debug, Default)]
-struct Reads {
-    period: Mutex<Arc<Period>>,
-    unfinished: Mutex<BTreeSet<u64>>,
-}
-
-/// A dependence on a stream's reads, up to a serial.
-#[derive(Clone, Debug)]
-pub(crate) struct Watch {
-    reads: Arc<Reads>,
-    up_to: u64,
-}
-
-impl Watch {
-    fn has_ended(&self) -> bool {
-        self.reads.unfinished.lock().first().is_none_or(|first| *first > self.up_to)
-    }
-
-    fn failure(&self) -> Option<Error> {
-        self.reads.period.lock().failure_since(self.up_to)
-    }
-
-    fn matters(&self) -> bool {
-        !self.has_ended() || self.failure().is_some()
-    }
-}
-
-/// One stream's reads up to a serial, whose failures count from a period on.
-#[derive(Debug)]
-struct ReadsAhead {
-    since: Arc<Period>,
-    up_to: u64,
-}
+/// A stream keeps its dependences on this many other streams apart. More are bundled, or a chain
+/// of streams would cost time in the square of its length.
+const MAX_WATCHES: usize = 16;
 
 /// The reads that one write is queued behind.
 #[derive(Debug, Default)]
-pub(crate) struct Upstream(Vec<ReadsAhead>);
+pub(crate) struct Upstream(Vec<Watch>);
 
 impl Upstream {
+    pub(super) fn of(watches: &[Watch]) -> Self {
+        Self(watches.iter().map(Watch::frozen).collect())
+    }
+
     /// Ask at the write's turn, when all of those reads have ended.
     pub(crate) fn failure(&self) -> Option<Error> {
-        self.0.iter().find_map(|reads| reads.since.failure_since(reads.up_to))
+        self.0.iter().find_map(Watch::failure)
     }
 }
 
@@ -89,6 +37,8 @@ struct State {
     /// Other streams' reads that this one has waited for.
     imported: Vec<Watch>,
     unreported: Option<Error>,
+    /// Whether the device's list has this stream.
+    is_listed: bool,
 }
 
 /// One stream's failures.
@@ -107,88 +57,85 @@ impl Faults {
     }
 
     pub(crate) fn read_queued(&self, serial: u64) {
-        self.reads.unfinished.lock().insert(serial);
+        self.reads.begin(serial);
         self.state.lock().last_queued_read = serial;
     }
 
     /// Notes the end of a read, before the stream may pass it.
     pub(crate) fn read_ended(self: &Arc<Self>, serial: u64, error: Option<&Error>) {
-        if let Some(error) = error {
-            // A report in between would clear one of the two and not the other.
-            let mut state = self.state.lock();
-            state.unreported.get_or_insert_with(|| error.clone());
-            let period = self.reads.period.lock();
-            let mut failure = period.failure.lock();
-            if failure.as_ref().is_none_or(|lowest| serial < lowest.serial) {
-                *failure = Some(FailedRead { serial, error: error.clone() });
-            }
-        }
-        self.reads.unfinished.lock().remove(&serial);
-        if error.is_some() {
-            self.tell_device();
+        match error {
+            None => self.reads.end(serial, None),
+            Some(error) => self.note_failure(error, || self.reads.end(serial, Some(error))),
         }
     }
 
     /// Notes a failure that spoils no buffer.
     pub(crate) fn write_failed(self: &Arc<Self>, error: &Error) {
-        self.state.lock().unreported.get_or_insert_with(|| error.clone());
-        self.tell_device();
+        self.note_failure(error, || {});
     }
 
-    fn tell_device(self: &Arc<Self>) {
-        if let Some(device) = self.device.upgrade() {
+    /// Keeps `error` for a report. No report comes between that and `also`.
+    fn note_failure(self: &Arc<Self>, error: &Error, also: impl FnOnce()) {
+        let mut state = self.state.lock();
+        state.unreported.get_or_insert_with(|| error.clone());
+        also();
+        let was_listed = std::mem::replace(&mut state.is_listed, true);
+        drop(state);
+        if !was_listed && let Some(device) = self.device.upgrade() {
             device.add_stream(self);
         }
     }
 
     /// What work queued now depends on: what an event recorded now passes on.
-    pub(crate) fn export(&self) -> Vec<Watch> {
+    pub(super) fn export(&self) -> Vec<Watch> {
         let state = self.state.lock();
-        let own = Watch { reads: Arc::clone(&self.reads), up_to: state.last_queued_read };
+        let own = Watch::on(&self.reads, state.last_queued_read);
         state.imported.iter().chain([&own]).filter(|watch| watch.matters()).cloned().collect()
     }
 
-    pub(crate) fn import(&self, watches: &[Watch]) {
+    pub(super) fn import(&self, watches: &[Watch]) {
         let imported = &mut self.state.lock().imported;
         imported.retain(Watch::matters);
-        for watch in watches.iter().filter(|watch| !Arc::ptr_eq(&watch.reads, &self.reads)) {
-            match imported.iter_mut().find(|known| Arc::ptr_eq(&known.reads, &watch.reads)) {
-                Some(known) => known.up_to = known.up_to.max(watch.up_to),
-                None => imported.push(watch.clone()),
+        for watch in watches {
+            let is_own = matches!(watch, Watch::Stream(on) if Arc::ptr_eq(&on.reads, &self.reads));
+            if !is_own && !imported.iter_mut().any(|known| known.absorb(watch)) {
+                imported.push(watch.clone());
             }
+        }
+        if imported.len() > MAX_WATCHES {
+            *imported = vec![Watch::bundle(imported)];
         }
     }
 
     pub(crate) fn upstream(&self) -> Upstream {
-        let current = |watch: Watch| ReadsAhead {
-            since: Arc::clone(&watch.reads.period.lock()),
-            up_to: watch.up_to,
-        };
-        Upstream(self.export().into_iter().map(current).collect())
+        Upstream::of(&self.export())
     }
 
-    pub(crate) fn has_unreported(&self) -> bool {
-        self.state.lock().unreported.is_some()
+    /// For the device's list: whether to keep this stream. If not, it counts as taken off.
+    pub(super) fn stays_listed(&self) -> bool {
+        let mut state = self.state.lock();
+        state.is_listed = state.unreported.is_some();
+        state.is_listed
+    }
+
+    /// For the device's list, which has taken this stream off: its own unreported failure, if any.
+    pub(super) fn unlist_and_report(&self) -> Option<Error> {
+        let mut state = self.state.lock();
+        state.is_listed = false;
+        state.unreported.as_ref()?;
+        self.report_locked(&mut state)
     }
 
     /// Takes the first unreported failure. Writes queued from now on are free of every failure
     /// that is known by now.
     pub(crate) fn report(&self) -> Option<Error> {
-        let mut state = self.state.lock();
-        let mut period = self.reads.period.lock();
-        if period.failure.lock().is_some() {
-            *period = Arc::clone(period.next.get_or_init(Arc::default));
-        }
-        drop(period);
-        let mut first = state.unreported.take();
-        state.imported.retain(|watch| {
-            let ended = watch.has_ended();
-            if ended && first.is_none() {
-                first = watch.failure();
-            }
-            !ended
-        });
-        first
+        self.report_locked(&mut self.state.lock())
+    }
+
+    fn report_locked(&self, state: &mut State) -> Option<Error> {
+        self.reads.excuse();
+        let ended: Vec<_> = state.imported.extract_if(.., |watch| watch.has_ended()).collect();
+        state.unreported.take().or_else(|| ended.iter().find_map(Watch::failure))
     }
 }
 
@@ -256,5 +203,23 @@ mod tests {
         assert!(c.report().is_some());
         assert!(c.upstream().failure().is_none());
         assert!(a.upstream().failure().is_some(), "a's own user has not been told");
+    }
+
+    #[test]
+    fn a_long_chain_of_streams_passes_on_a_short_list_and_its_first_failure() {
+        let chain: Vec<_> = (0..1000).map(|_| faults()).collect();
+        for (serial, [before, stream]) in (2..).zip(chain.array_windows()) {
+            before.read_queued(serial);
+            stream.import(&before.export());
+            assert!(stream.export().len() <= MAX_WATCHES);
+        }
+        let last = &chain[999];
+        let write = last.upstream();
+        for (serial, stream) in (2..).zip(&chain) {
+            stream.read_ended(serial, BAD.filter(|_| serial == 2));
+        }
+        assert!(write.failure().is_some());
+        assert!(last.report().is_some());
+        assert!(last.upstream().failure().is_none());
     }
 }

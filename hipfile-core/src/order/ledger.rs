@@ -1,4 +1,8 @@
 //! Which unfinished requests use which bytes of one buffer or store.
+//!
+//! A search must not pass the claims that cannot conflict with it, of which there may be tens of
+//! thousands. So claims are sorted by the order of their length, which bounds how far back one can
+//! start, then by their bytes, and then by age.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -9,42 +13,120 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use parking_lot::Mutex;
 
 use super::Completion;
-use crate::base::{Use, next_serial, sort_by_key};
+use super::standing::Waiter;
+use crate::base::{Priority, Use, intersect, next_serial, sort_by_key};
 
 /// Every byte there could be.
 pub(crate) const EVERYTHING: Range<u64> = 0..u64::MAX;
 
+/// Up to this many of a footprint's ranges are claimed, and searched for, one by one. More are
+/// handled as the one range that covers them, which costs less now and may cost more later.
+const FEW_RANGES: usize = 64;
+
+/// Which requests count as earlier than the one that asks.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Earlier {
+    /// Those with a serial under this one do.
+    pub(crate) than: u64,
+    /// But of those on streams, only the ones with a serial under this one.
+    pub(crate) on_streams_than: u64,
+}
+
+impl Earlier {
+    pub(crate) fn than(serial: u64) -> Self {
+        Self { than: serial, on_streams_than: serial }
+    }
+
+    fn admits(self, request: &Completion) -> bool {
+        let standing = &request.standing;
+        let is_excused =
+            standing.waiter == Waiter::Stream && standing.serial >= self.on_streams_than;
+        !is_excused && request.outcome().is_none()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Key {
+    /// The claim has under two to the power of this many bytes.
+    class: u32,
+    start: u64,
+    end: u64,
+    serial: u64,
+}
+
+impl Key {
+    fn new(bytes: &Range<u64>, serial: u64) -> Self {
+        let class = u64::BITS - (bytes.end - bytes.start).leading_zeros();
+        Self { class, start: bytes.start, end: bytes.end, serial }
+    }
+
+    /// It is below every key of `class` that starts at `start` or later.
+    fn floor(class: u32, start: u64) -> Self {
+        Self { class, start, end: 0, serial: 0 }
+    }
+}
+
 #[derive(Debug)]
 struct Claim {
+    /// All of the footprint's ranges.
     ranges: Arc<[Range<u64>]>,
     completion: Arc<Completion>,
 }
 
-/// Claims by their first byte and serial.
 #[derive(Debug, Default)]
-struct Claims {
-    by_start: BTreeMap<(u64, u64), Claim>,
-    /// No claim spans more, which bounds how far back a search must look.
-    longest: u64,
+struct Claims(BTreeMap<Key, Claim>);
+
+impl Claims {
+    /// The first claim for which `test` holds, of those that reach into `bytes` and have a serial
+    /// under `before`. Of claims on the very same bytes, the latest is tested first.
+    fn find(
+        &self,
+        bytes: &Range<u64>,
+        before: u64,
+        test: impl Fn(&Claim) -> bool,
+    ) -> Option<&Claim> {
+        // Every key from this one up has been dealt with.
+        let mut ceiling = Key::floor(u32::MAX, 0);
+        while let Some((&key, claim)) = self.0.range(..ceiling).next_back() {
+            let longest = u64::MAX >> (u64::BITS - key.class);
+            ceiling = if key.start >= bytes.end {
+                Key::floor(key.class, bytes.end)
+            } else if key.start.saturating_add(longest) <= bytes.start {
+                Key::floor(key.class, 0)
+            } else if key.end <= bytes.start {
+                Key::floor(key.class, key.start)
+            } else if key.serial >= before {
+                Key { serial: before, ..key }
+            } else if test(claim) {
+                return Some(claim);
+            } else {
+                key
+            };
+        }
+        None
+    }
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Ledger {
+    /// How many footprints have claims here.
     count: AtomicUsize,
     /// Indexed by [`Use`].
     claims: Mutex<[Claims; 2]>,
 }
 
 /// All of one request's use of one ledger. The ranges are sorted, disjoint, and not empty.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Footprint {
     pub(crate) ledger: Arc<Ledger>,
     pub(crate) ranges: Arc<[Range<u64>]>,
     pub(crate) kind: Use,
 }
 
-fn hull(ranges: &[Range<u64>]) -> Range<u64> {
-    ranges.first().map_or(0, |first| first.start)..ranges.last().map_or(0, |last| last.end)
+/// The ranges under which `ranges` are filed.
+fn covers(ranges: &[Range<u64>]) -> impl Iterator<Item = Range<u64>> {
+    let each = if ranges.len() <= FEW_RANGES { 1 } else { ranges.len() };
+    ranges.chunks(each).map(|covered| covered[0].start..covered[covered.len() - 1].end)
 }
 
 /// Sorts ranges, and joins those that touch.
@@ -60,55 +142,43 @@ pub(crate) fn normalize(mut ranges: Vec<Range<u64>>) -> Arc<[Range<u64>]> {
     ranges.into()
 }
 
-fn intersect(a: &[Range<u64>], b: &[Range<u64>]) -> bool {
-    let (few, many) = if a.len() <= b.len() { (a, b) } else { (b, a) };
-    few.iter().any(|range| {
-        let next = many.partition_point(|other| other.end <= range.start);
-        many.get(next).is_some_and(|other| other.start < range.end)
-    })
-}
-
 impl Ledger {
-    /// An unfinished request with a serial under `before` that conflicts with this use.
-    pub(crate) fn blocker(
+    /// An unfinished, earlier request that conflicts with this use.
+    fn blocker(
         &self,
         ranges: &[Range<u64>],
         kind: Use,
-        before: u64,
+        earlier: Earlier,
     ) -> Option<Arc<Completion>> {
-        let span = hull(ranges);
-        if self.count.load(Acquire) == 0 || span.is_empty() {
+        if self.is_empty() {
             return None;
         }
         let claims = self.claims.lock();
+        let conflicts =
+            |claim: &Claim| earlier.admits(&claim.completion) && intersect(ranges, &claim.ranges);
+        // The latest request that changes the bytes is the likeliest to be the last in the way.
         let rivals =
-            if kind == Use::Shared { &claims[Use::Exclusive as usize..] } else { &claims[..] };
-        rivals
-            .iter()
-            .flat_map(|rivals| {
-                // From the back: the latest rival is the likeliest to be the last one.
-                rivals
-                    .by_start
-                    .range((span.start.saturating_sub(rivals.longest), 0)..(span.end, 0))
-                    .rev()
-            })
-            .find(|((_, serial), claim)| {
-                *serial < before
-                    && claim.completion.outcome().is_none()
-                    && intersect(ranges, &claim.ranges)
-            })
-            .map(|(_, claim)| Arc::clone(&claim.completion))
+            [Use::Exclusive, Use::Shared].into_iter().filter(|rival| kind.conflicts_with(*rival));
+        let mut searches = rivals.flat_map(|rival| covers(ranges).map(move |bytes| (rival, bytes)));
+        let found = searches.find_map(|(rival, bytes)| {
+            claims[rival as usize].find(&bytes, earlier.than, conflicts)
+        });
+        found.map(|claim| Arc::clone(&claim.completion))
     }
 
-    /// Waits for the requests so far that conflict with this use.
+    /// Blocks until no earlier request conflicts with this use. Each inherits `priority` meanwhile.
+    fn wait_for(&self, ranges: &[Range<u64>], kind: Use, earlier: Earlier, priority: Priority) {
+        while let Some(blocker) = self.blocker(ranges, kind, earlier) {
+            blocker.standing.raise(priority);
+            blocker.wait();
+        }
+    }
+
+    /// Waits for the requests so far that conflict with this use, for a call with no priority.
     #[inline]
     pub(crate) fn wait(&self, range: Range<u64>, kind: Use) {
-        if self.count.load(Acquire) > 0 {
-            let ranges = [range];
-            let now = next_serial();
-            while let Some(blocker) = self.blocker(&ranges, kind, now) {
-                blocker.wait();
-            }
+        if !self.is_empty() && !range.is_empty() {
+            self.wait_for(&[range], kind, Earlier::than(next_serial()), Priority::Normal);
         }
     }
 
@@ -117,54 +187,67 @@ impl Ledger {
         self.count.load(Acquire) == 0
     }
 
+    /// Waits for every request so far, and leaves their priorities as they are.
     pub(crate) fn wait_all(&self) {
-        self.wait(EVERYTHING, Use::Exclusive);
+        self.wait_for(&[EVERYTHING], Use::Exclusive, Earlier::than(next_serial()), Priority::Low);
     }
 }
 
 impl Footprint {
-    /// A use that only a wait for the whole ledger waits for.
+    /// A use of every byte, which only reads them.
     pub(crate) fn whole(ledger: &Arc<Ledger>) -> Self {
         Self { ledger: Arc::clone(ledger), ranges: Arc::new([EVERYTHING]), kind: Use::Shared }
     }
 
-    /// The one range that covers all of them.
-    pub(crate) fn hull(&self) -> Range<u64> {
-        hull(&self.ranges)
+    pub(crate) fn blocker(&self, earlier: Earlier) -> Option<Arc<Completion>> {
+        self.ledger.blocker(&self.ranges, self.kind, earlier)
     }
 
-    pub(crate) fn blocker(&self, before: u64) -> Option<Arc<Completion>> {
-        self.ledger.blocker(&self.ranges, self.kind, before)
+    /// Blocks until it has no blocker. Each inherits `priority` meanwhile.
+    pub(crate) fn wait(&self, earlier: Earlier, priority: Priority) {
+        self.ledger.wait_for(&self.ranges, self.kind, earlier, priority);
     }
 
-    pub(crate) fn claim(&self, serial: u64, completion: &Arc<Completion>) {
-        let span = hull(&self.ranges);
-        let claim = Claim { ranges: Arc::clone(&self.ranges), completion: Arc::clone(completion) };
+    pub(crate) fn claim(&self, completion: &Arc<Completion>) {
         let claims = &mut self.ledger.claims.lock()[self.kind as usize];
-        claims.longest = claims.longest.max(span.end - span.start);
-        claims.by_start.insert((span.start, serial), claim);
+        for bytes in covers(&self.ranges) {
+            let claim =
+                Claim { ranges: Arc::clone(&self.ranges), completion: Arc::clone(completion) };
+            claims.0.insert(Key::new(&bytes, completion.standing.serial), claim);
+        }
         self.ledger.count.fetch_add(1, Release);
     }
 
-    pub(crate) fn release(&self, serial: u64) {
+    pub(crate) fn release(&self, completion: &Completion) {
         let claims = &mut self.ledger.claims.lock()[self.kind as usize];
-        if claims.by_start.remove(&(hull(&self.ranges).start, serial)).is_some() {
-            self.ledger.count.fetch_sub(1, Release);
+        for bytes in covers(&self.ranges) {
+            claims.0.remove(&Key::new(&bytes, completion.standing.serial));
         }
-        if claims.by_start.is_empty() {
-            *claims = Claims::default();
-        }
+        self.ledger.count.fetch_sub(1, Release);
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::cell::Cell;
+
     use proptest::prelude::*;
 
     use super::*;
 
+    fn claim(ledger: &Arc<Ledger>, ranges: Vec<Range<u64>>, kind: Use) -> u64 {
+        let completion = Completion::new(Priority::Normal, Waiter::NoStream);
+        Footprint { ledger: Arc::clone(ledger), ranges: normalize(ranges), kind }
+            .claim(&completion);
+        completion.standing.serial
+    }
+
     fn ranges() -> impl Strategy<Value = Vec<Range<u64>>> {
-        prop::collection::vec((0..200u64, 1..30u64).prop_map(|(at, len)| at..at + len), 1..4)
+        let few =
+            prop::collection::vec((0..200u64, 1..70u64).prop_map(|(at, len)| at..at + len), 1..4);
+        let many =
+            (0..9u64).prop_map(|first| (0..70).map(|n| first + 3 * n..first + 3 * n + 1).collect());
+        prop_oneof![3 => few, 1 => many]
     }
 
     fn kind() -> impl Strategy<Value = Use> {
@@ -176,17 +259,42 @@ mod tests {
         fn blocker_exists_exactly_when_an_earlier_claim_conflicts(
             claims in prop::collection::vec((ranges(), kind()), 0..6),
             (wanted, wanted_kind) in (ranges(), kind()),
-            before in 0..7u64,
+            earlier_count in 0..7usize,
         ) {
             let ledger = Arc::<Ledger>::default();
             let mut expected = false;
-            for (serial, (ranges, kind)) in (0..).zip(claims) {
+            let mut before = 0;
+            for (index, (ranges, kind)) in claims.into_iter().enumerate() {
                 let shares_a_byte = ranges.iter().flat_map(Clone::clone)
                     .any(|byte| wanted.iter().any(|range| range.contains(&byte)));
-                expected |= serial < before && shares_a_byte && [kind, wanted_kind].contains(&Use::Exclusive);
-                Footprint { ledger: ledger.clone(), ranges: normalize(ranges), kind }.claim(serial, &Arc::default());
+                let serial = claim(&ledger, ranges, kind);
+                if index < earlier_count {
+                    before = serial + 1;
+                    expected |= shares_a_byte && kind.conflicts_with(wanted_kind);
+                }
             }
-            prop_assert_eq!(ledger.blocker(&normalize(wanted), wanted_kind, before).is_some(), expected);
+            let found = ledger.blocker(&normalize(wanted), wanted_kind, Earlier::than(before));
+            prop_assert_eq!(found.is_some(), expected);
         }
+    }
+
+    #[test]
+    fn a_search_tests_only_the_earlier_claims_on_its_own_bytes() {
+        let ledger = Arc::<Ledger>::default();
+        let claim = |bytes: Range<u64>| claim(&ledger, vec![bytes], Use::Exclusive);
+        claim(0..1 << 30);
+        let before = claim(4096..4608);
+        for number in 0..5000 {
+            claim(number * 512..(number + 1) * 512);
+            claim(4096..4608);
+        }
+        let tested = Cell::new(0);
+        let count = |_: &Claim| tested.replace(tested.get() + 1) == usize::MAX;
+        assert!(
+            ledger.claims.lock()[Use::Exclusive as usize]
+                .find(&(4096..4608), before, count)
+                .is_none()
+        );
+        assert_eq!(tested.get(), 1);
     }
 }

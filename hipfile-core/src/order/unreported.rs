@@ -5,80 +5,77 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Completion, Faults};
+use super::{Faults, Outcome};
 use crate::base::error::Error;
 
-/// How many dropped streams' failures are kept.
-const MAX_ORPHANS: usize = 256;
+/// How many failures of dropped streams are kept, and how many of detached requests. Further
+/// ones are only counted.
+pub const MAX_UNREPORTED: usize = 1024;
 
 #[derive(Debug, Default)]
-pub(crate) struct Unreported {
+struct State {
     /// The streams that may hold such a failure, oldest first.
-    streams: Mutex<VecDeque<Arc<Faults>>>,
-    detached: Mutex<Detached>,
+    streams: VecDeque<Arc<Faults>>,
+    /// The length at which that list is next weeded.
+    weed_at: usize,
+    /// The failures of background requests whose completions were dropped unread, oldest first.
+    detached: VecDeque<Error>,
+    /// How many more there have been.
+    overflow: u64,
 }
 
-/// Background requests whose completions were dropped unread.
-#[derive(Debug, Default)]
-struct Detached {
-    unfinished: Vec<Arc<Completion>>,
-    first_failure: Option<Error>,
-}
-
-impl Detached {
-    /// Forgets the requests that have ended, and keeps the first failure among them.
-    fn sweep(&mut self) {
-        self.unfinished.retain(|completion| {
-            let Some(outcome) = completion.outcome() else { return true };
-            if self.first_failure.is_none() {
-                let is_unwanted = |error: &&Error| !matches!(error.root_cause(), Error::Cancelled);
-                self.first_failure = outcome.errors.values().find(is_unwanted).cloned();
-            }
-            false
+impl State {
+    /// Forgets the streams that have reported, and the newest of the dropped ones past the limit.
+    fn weed(&mut self) {
+        let mut orphans = 0;
+        self.streams.retain(|faults| {
+            let is_kept = faults.stays_listed();
+            let is_orphan = is_kept && Arc::strong_count(faults) == 1;
+            orphans += usize::from(is_orphan);
+            is_kept && !(is_orphan && orphans > MAX_UNREPORTED)
         });
+        self.overflow += orphans.saturating_sub(MAX_UNREPORTED) as u64;
+        // Doubling keeps the cost of weeding in proportion to the failures.
+        self.weed_at = 2 * self.streams.len();
     }
 }
+
+#[derive(Debug, Default)]
+pub(crate) struct Unreported(Mutex<State>);
 
 impl Unreported {
-    /// Notes that a stream has just taken a failure.
+    /// Lists a stream that has just taken a failure, and is not listed yet.
     pub(super) fn add_stream(&self, faults: &Arc<Faults>) {
-        let mut streams = self.streams.lock();
-        streams.retain(|known| known.has_unreported());
-        if !streams.iter().any(|known| Arc::ptr_eq(known, faults)) {
-            streams.push_back(Arc::clone(faults));
+        let mut state = self.0.lock();
+        if state.streams.len() >= state.weed_at {
+            state.weed();
         }
-        let is_orphan = |known: &Arc<Faults>| Arc::strong_count(known) == 1;
-        if streams.len() > MAX_ORPHANS
-            && let Some(newest) = streams.iter().rposition(is_orphan)
-        {
-            streams.remove(newest);
+        state.streams.push_back(Arc::clone(faults));
+    }
+
+    /// Keeps the failure, if any, of a request whose caller will not look at its outcome.
+    pub(crate) fn add_detached(&self, outcome: &Outcome) {
+        let is_unwanted = |error: &&Error| !matches!(error.root_cause(), Error::Cancelled);
+        let Some(error) = outcome.errors.values().find(is_unwanted) else { return };
+        let mut state = self.0.lock();
+        if state.detached.len() < MAX_UNREPORTED {
+            state.detached.push_back(error.clone());
+        } else {
+            state.overflow += 1;
         }
     }
 
-    /// Notes a background request whose caller will not look at its outcome.
-    pub(crate) fn add_detached(&self, completion: Arc<Completion>) {
-        let mut detached = self.detached.lock();
-        if detached.unfinished.len() == detached.unfinished.capacity() {
-            detached.sweep();
-            // Doubling the room keeps the sweeps' cost in proportion to the requests.
-            let left = detached.unfinished.len();
-            detached.unfinished.reserve(left);
-        }
-        detached.unfinished.push(completion);
-    }
-
-    /// Takes one failure, and leaves any others for later calls.
+    /// Takes one failure, and leaves any others for later calls. The count comes last.
     pub(crate) fn report(&self) -> Option<Error> {
-        let mut streams = self.streams.lock();
-        while let Some(faults) = streams.pop_front() {
-            if faults.has_unreported()
-                && let Some(failure) = faults.report()
-            {
+        let mut state = self.0.lock();
+        while let Some(faults) = state.streams.pop_front() {
+            if let Some(failure) = faults.unlist_and_report() {
                 return Some(failure);
             }
         }
-        let mut detached = self.detached.lock();
-        detached.sweep();
-        detached.first_failure.take()
+        state.detached.pop_front().or_else(|| {
+            let count = std::mem::take(&mut state.overflow);
+            (count > 0).then_some(Error::MoreFailures { count })
+        })
     }
 }

@@ -357,6 +357,11 @@ impl Request {
         self.entries.iter().enumerate().filter(|(_, entry)| entry.is_live())
     }
 
+    /// How many ranges there are, counting each row.
+    pub(crate) fn range_count(&self) -> usize {
+        self.ranges
+    }
+
     #[inline]
     pub(crate) fn has_bytes(&self) -> bool {
         self.ranges > 0

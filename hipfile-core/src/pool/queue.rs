@@ -1,12 +1,13 @@
 //! One device's jobs, and which of them a free worker serves.
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::base::Priority;
 use crate::base::thread::Task;
+use crate::order::{Standing, Waiter};
 
 /// How many jobs of one priority share the workers at once. Later ones wait in line, which keeps
 /// choosing cheap however many there are. Jobs that hold a stream never wait in line.
@@ -27,10 +28,11 @@ pub(crate) trait Job: Send + Sync {
     /// block, call the driver or end a request.
     fn offer(self: Arc<Self>, worker: usize) -> Offer;
 
-    /// Whether a stream is waiting for this job.
-    fn holds_stream(&self) -> bool {
-        false
-    }
+    /// The request that it is a part of.
+    fn request(&self) -> &Standing;
+
+    /// Called when the job has been taken off the queue, because its request has been stopped.
+    fn abandon(&self) {}
 }
 
 /// How many of a limited number of workers are busy.
@@ -76,7 +78,17 @@ pub(super) struct Picked {
     pub(super) on_job: OnJob,
 }
 
+/// Finds a job in a queue, and orders those that wait in line.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Ticket {
+    /// Its request's serial.
+    request: u64,
+    /// Tells it from the request's other jobs.
+    number: u64,
+}
+
 struct Active {
+    ticket: Ticket,
     job: Arc<dyn Job>,
     workers: Arc<AtomicUsize>,
 }
@@ -85,14 +97,35 @@ struct Active {
 #[derive(Default)]
 struct Class {
     active: Vec<Active>,
-    waiting: VecDeque<Arc<dyn Job>>,
+    waiting: BTreeMap<Ticket, Arc<dyn Job>>,
 }
 
 impl Class {
+    fn add(&mut self, ticket: Ticket, job: Arc<dyn Job>) {
+        if job.request().waiter == Waiter::Stream {
+            self.active.push(Active { ticket, job, workers: Arc::default() });
+        } else {
+            self.waiting.insert(ticket, job);
+            self.admit();
+        }
+    }
+
     fn admit(&mut self) {
-        let sharing = self.active.iter().filter(|active| !active.job.holds_stream()).count();
-        let admitted = self.waiting.drain(..WINDOW.saturating_sub(sharing).min(self.waiting.len()));
-        self.active.extend(admitted.map(|job| Active { job, workers: Arc::default() }));
+        let sharing =
+            self.active.iter().filter(|active| active.job.request().waiter != Waiter::Stream);
+        for _ in sharing.count()..WINDOW {
+            let Some((ticket, job)) = self.waiting.pop_first() else { break };
+            self.active.push(Active { ticket, job, workers: Arc::default() });
+        }
+    }
+
+    /// Moves all the jobs of the request with this serial to `removed`.
+    fn remove(&mut self, request: u64, removed: &mut Vec<Arc<dyn Job>>) {
+        let tickets = Ticket { request, number: 0 }..=Ticket { request, number: u64::MAX };
+        removed.extend(self.waiting.extract_if(tickets, |_, _| true).map(|(_, job)| job));
+        let active = self.active.extract_if(.., |active| active.ticket.request == request);
+        removed.extend(active.map(|active| active.job));
+        self.admit();
     }
 }
 
@@ -102,21 +135,27 @@ pub(super) struct Queue {
     /// Its limit is the device's cap.
     pub(super) load: Load,
     classes: [Class; Priority::ALL.len()],
+    jobs_added: u64,
 }
 
 impl Queue {
     pub(super) fn new(id: u64, cap: usize) -> Self {
-        Self { id, load: Load { limit: cap, ..Load::default() }, classes: Default::default() }
+        let load = Load { limit: cap, ..Load::default() };
+        Self { id, load, classes: Default::default(), jobs_added: 0 }
     }
 
-    pub(super) fn add(&mut self, job: Arc<dyn Job>, priority: Priority) {
-        let class = &mut self.classes[priority as usize];
-        if job.holds_stream() {
-            class.active.push(Active { job, workers: Arc::default() });
-        } else {
-            class.waiting.push_back(job);
-            class.admit();
-        }
+    /// Adds a job at its request's present priority.
+    pub(super) fn add(&mut self, job: Arc<dyn Job>) {
+        self.jobs_added += 1;
+        let ticket = Ticket { request: job.request().serial, number: self.jobs_added };
+        self.classes[job.request().priority() as usize].add(ticket, job);
+    }
+
+    /// Takes out all of a request's jobs.
+    pub(super) fn remove(&mut self, request: &Standing) -> Vec<Arc<dyn Job>> {
+        let mut removed = Vec::new();
+        self.classes.iter_mut().for_each(|class| class.remove(request.serial, &mut removed));
+        removed
     }
 
     /// A piece from the job with the fewest workers that has one. A job that has given its last
@@ -134,7 +173,7 @@ impl Queue {
         // Counts only change under the lock, and the sort is stable, so equals go oldest first.
         class.active.sort_by_key(|active| active.workers.load(Relaxed));
         for index in 0..class.active.len() {
-            let Active { job, workers } = &class.active[index];
+            let Active { job, workers, .. } = &class.active[index];
             let workers = Arc::clone(workers);
             let task = match Arc::clone(job).offer(worker) {
                 Offer::Later => continue,

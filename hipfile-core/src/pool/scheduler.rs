@@ -13,6 +13,7 @@ use super::queue::{Job, Load, Picked, Queue};
 use crate::base::backoff::Backoff;
 use crate::base::error::Result;
 use crate::base::{Priority, next_serial, process, thread};
+use crate::order::{Runner, Standing};
 
 /// What a worker is sent.
 struct Assignment {
@@ -192,10 +193,11 @@ impl Workers {
     }
 
     /// Adds a job. [`start`](Self::start) must have succeeded.
-    pub(crate) fn submit(&self, job: Arc<dyn Job>, priority: Priority) {
+    pub(crate) fn submit(self: &Arc<Self>, job: Arc<dyn Job>) {
+        job.request().add_runner(Arc::downgrade(self) as _);
         change(&self.pool.state, |state| {
             if let Some(queue) = state.queue(self.id) {
-                queue.add(Arc::clone(&job), priority);
+                queue.add(Arc::clone(&job));
             }
         });
     }
@@ -203,6 +205,23 @@ impl Workers {
     /// Says that a job which had nothing to offer may have something now.
     pub(crate) fn prod(&self) {
         change(&self.pool.state, |_| {});
+    }
+}
+
+impl Runner for Workers {
+    fn promote(&self, request: &Standing) {
+        change(&self.pool.state, |state| {
+            if let Some(queue) = state.queue(self.id) {
+                queue.remove(request).into_iter().for_each(|job| queue.add(job));
+            }
+        });
+    }
+
+    fn withdraw(&self, request: &Standing) {
+        let removed = self.pool.state.lock().queue(self.id).map(|queue| queue.remove(request));
+        removed.into_iter().flatten().for_each(|job| job.abandon());
+        // Other jobs may have moved up in line, or may now have a slot.
+        self.prod();
     }
 }
 
@@ -226,14 +245,22 @@ mod tests {
     use parking_lot::RwLock;
 
     use super::*;
+    use crate::order::{Completion, Waiter};
     use crate::pool::Offer;
 
     /// A job of one piece, which waits until the lock can be read.
-    struct Held(Arc<RwLock<()>>);
+    struct Held {
+        gate: Arc<RwLock<()>>,
+        completion: Arc<Completion>,
+    }
 
     impl Job for Held {
+        fn request(&self) -> &Standing {
+            &self.completion.standing
+        }
+
         fn offer(self: Arc<Self>, _: usize) -> Offer {
-            Offer::Last(Box::new(move || drop(self.0.read())))
+            Offer::Last(Box::new(move || drop(self.gate.read())))
         }
     }
 
@@ -246,7 +273,8 @@ mod tests {
         for device in &devices {
             device.start().unwrap();
             for _ in 0..40 {
-                device.submit(Arc::new(Held(Arc::clone(&gate))), Priority::High);
+                let completion = Completion::new(Priority::High, Waiter::NoStream);
+                device.submit(Arc::new(Held { gate: Arc::clone(&gate), completion }));
             }
         }
         let busy = |device: &Arc<Workers>| pool.state.lock().queue(device.id).unwrap().load.busy;

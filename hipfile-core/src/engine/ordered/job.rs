@@ -12,6 +12,7 @@ use super::{Lane, Ordered, Poker};
 use crate::backend::Backends;
 use crate::base::thread::contain;
 use crate::engine::transfer::{Part, Transfer};
+use crate::order::Standing;
 use crate::pool::{Job, Offer, Workers};
 
 /// The watcher keeps it until the stream has run its last entry. The fields are dropped in this
@@ -91,7 +92,7 @@ impl Job for OrderedJob {
         if dealt.is_last { Offer::Last(task) } else { Offer::Piece(task) }
     }
 
-    fn holds_stream(&self) -> bool {
-        true
+    fn request(&self) -> &Standing {
+        &self.transfer.completion.standing
     }
 }

@@ -13,6 +13,7 @@ mod rings;
 mod turn;
 mod watcher;
 
+use std::mem;
 use std::sync::{Arc, OnceLock, Weak};
 
 use self::cargo::Cargo;
@@ -25,7 +26,7 @@ pub(super) use self::watcher::Poker;
 use self::watcher::Watcher;
 use super::transfer::{Hook, Part, Ties, Transfer};
 use super::{Common, Handle, Stream};
-use crate::backend::{DirectMode, Work};
+use crate::backend::{DirectMode, Queued, Work};
 use crate::base::Direction;
 use crate::base::backoff::Backoff;
 use crate::base::error::Result;
@@ -116,6 +117,7 @@ impl Ordered {
             faults: Some(Arc::clone(&stream.faults)),
             hook,
             ticket: None,
+            queued: self.common.backends.queue_counter(&request).map(Queued::begin),
             engine: self.common.pending.keep_engine(),
         };
         let occasion = if resolver.is_some() { Occasion::Late } else { Occasion::Ordered };
@@ -123,10 +125,15 @@ impl Ordered {
 
         // The serial is taken under this lock, so that serials follow the stream's order. Our own
         // part ends under it too, so that the next request finds a failure of this one.
-        let mut lane = stream.lane.lock();
+        let mut tail = stream.tail.lock();
         let turn = Arc::new(Turn::new(&work.request, stream, resolver));
         let part = Transfer::begin(work, ties);
-        let queued = contain(|| self.enqueue_jobs(&part, &turn, stream, &mut lane)).flatten();
+        if let Some(ahead) =
+            mem::replace(&mut tail.last_request, Arc::downgrade(&part.completion)).upgrade()
+        {
+            part.completion.standing.wait_behind(&ahead);
+        }
+        let queued = contain(|| self.enqueue_jobs(&part, &turn, stream, &mut tail.lane)).flatten();
         let result = match queued {
             Ok(()) => Ok(Handle::new(&part, None)),
             Err(cause) => {

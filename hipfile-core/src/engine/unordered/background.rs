@@ -5,17 +5,19 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
-
-use super::{Unordered, fences};
-use crate::backend::Work;
+use super::waiting::{Obstacles, Waiting};
+use super::{Unordered, earlier, fences};
+use crate::backend::{Queued, Work};
 use crate::base::error::{Error, Result};
 use crate::base::process;
-use crate::device::Fence;
 use crate::engine::Handle;
-use crate::engine::transfer::{Part, Ties, Transfer};
-use crate::order::Completion;
+use crate::engine::pump::Awaited;
+use crate::engine::transfer::{Ties, Transfer};
+use crate::order::{Completion, Footprint, Record, Unreported};
 use crate::plan::{Detail, Occasion, Request};
+
+/// A request with more ranges than this is planned by a planner, and not by its caller.
+const PLANNED_AT_ONCE: usize = 1024;
 
 /// The most unfinished background requests on a device. Each costs about a kilobyte.
 pub const MAX_BACKGROUND: usize = 1 << 16;
@@ -37,102 +39,100 @@ impl Drop for Ticket {
     }
 }
 
-/// A request whose way may not be clear yet.
-struct Waiting {
-    unordered: Arc<Unordered>,
-    /// Taken by whoever starts the request, or cancels it first.
-    part: Mutex<Option<Part>>,
-}
-
-impl Waiting {
-    fn launch_when_clear(self: Arc<Self>, fences: Vec<Fence>) {
-        let blocker = self.part.lock().as_ref().and_then(|part| part.blocker());
-        if blocker.is_none() && fences.is_empty() {
-            let part = self.part.lock().take();
-            return part.into_iter().for_each(|part| self.unordered.launch(part));
-        }
-        // The pump carries on, not the worker that ends the blocker: a long chain would use up its
-        // stack.
-        let pump = Arc::clone(&self.unordered.common.pump);
-        let resume = move || {
-            pump.after(fences, |reached| match reached {
-                Ok(()) => self.launch_when_clear(Vec::new()),
-                Err(cause) => self.fail(&cause),
-            });
-        };
-        match blocker {
-            Some(blocker) => blocker.then(resume),
-            None => resume(),
-        }
-    }
-
-    /// Fails the request whole, unless it has been started.
-    fn fail(&self, cause: &Error) {
-        let part = self.part.lock().take();
-        if let Some(part) = part {
-            part.void(cause);
-            part.finish();
-        }
-    }
-}
-
 /// What a background request's handle can reach.
 pub(in crate::engine) struct Background {
-    unordered: Weak<Unordered>,
+    unreported: Weak<Unreported>,
     waiting: Weak<Waiting>,
 }
 
 impl Background {
-    /// Ends a cancelled request now, even if it is waiting for its turn or for a slot.
-    pub(in crate::engine) fn hasten(&self) {
+    /// Cancels the request, if its way is not clear yet.
+    pub(in crate::engine) fn fail_if_waiting(&self) {
         if let Some(waiting) = self.waiting.upgrade() {
-            waiting.fail(&Error::Cancelled);
-        }
-        if let Some(unordered) = self.unordered.upgrade() {
-            unordered.common.workers.prod();
+            waiting.fail(Error::Cancelled);
         }
     }
 
-    pub(in crate::engine) fn detach(self, completion: Arc<Completion>) {
-        if let Some(unordered) = self.unordered.upgrade() {
-            unordered.common.pending.unreported.add_detached(completion);
+    /// Has the device keep the request's failure, if it has one.
+    pub(in crate::engine) fn detach(self, completion: &Completion) {
+        if let Some(unreported) = self.unreported.upgrade() {
+            completion.report_to(unreported);
         }
     }
 }
 
 impl Unordered {
-    /// Starts a request in the background.
-    pub fn spawn(self: &Arc<Self>, request: Request) -> Result<Handle> {
-        let (ties, fences) = self.admit(&request).map_err(|cause| request.refusal(cause))?;
-        let work = Work::new(request, Occasion::Unordered, self.common.workers.cap());
-        let part = Transfer::begin(work, ties);
-        let transfer = Arc::clone(&part);
-        let waiting =
-            Arc::new(Waiting { unordered: Arc::clone(self), part: Mutex::new(Some(part)) });
-        let background =
-            Background { unordered: Arc::downgrade(self), waiting: Arc::downgrade(&waiting) };
-        let handle = Handle::new(&transfer, Some(background));
-        drop(transfer);
-        waiting.launch_when_clear(fences);
-        Ok(handle)
-    }
-
-    /// The request's ties, and the fences that it must wait for, unless it is refused.
-    fn admit(&self, request: &Request) -> Result<(Ties, Vec<Fence>)> {
-        process::check()?;
-        request.refuse_overlap()?;
-        if request.has_bytes() {
-            self.start_threads()?;
-        }
-        let mut claims = request.footprints(Detail::Exact);
-        let fences = fences(request, &claims)?;
-        claims.push(self.common.pending.footprint());
+    /// Starts a request in the background. With a record to start `after`, it waits for that in
+    /// place of the copies and kernels on its bytes.
+    pub fn spawn(self: &Arc<Self>, request: Request, after: Option<Record>) -> Result<Handle> {
+        let after = after.map(Arc::new);
+        let Admitted { footprints, awaited, ticket } =
+            self.admit(&request, after.as_ref()).map_err(|cause| request.refusal(cause))?;
+        let is_large = request.range_count() > PLANNED_AT_ONCE;
         let ties = Ties {
-            claims,
-            ticket: Some(Box::new(Ticket::take(&self.background_count)?)),
+            claims: footprints.iter().cloned().chain([self.common.pending.footprint()]).collect(),
+            ticket: Some(Box::new(ticket)),
+            queued: self.common.backends.queue_counter(&request).map(Queued::begin),
             engine: self.common.pending.keep_engine(),
             ..Ties::default()
         };
-        Ok((ties, fences))
+        let work = Work::new(request, Occasion::Unordered, self.common.workers.cap());
+        let part = Transfer::begin(work, ties);
+        let transfer = Arc::clone(&part);
+
+        let earlier = earlier(transfer.completion.standing.serial, after.as_deref());
+        let unordered = Arc::clone(self);
+        let action = move |clear: Result<()>| match clear
+            .and_then(|()| super::check_upstream(&part.work.request, after.as_deref()))
+        {
+            Ok(()) => unordered.launch(part),
+            Err(cause) => {
+                part.void(&cause);
+                part.finish();
+            }
+        };
+        let waiting = Waiting::new(
+            self,
+            &transfer.completion,
+            Obstacles { awaited, footprints, earlier },
+            Box::new(action),
+        );
+        let handle = Handle::new(&transfer, Some(self.background(&waiting)));
+        drop(transfer);
+        if is_large {
+            waiting.advance_on_planner()
+        } else {
+            waiting.advance()
+        }
+        Ok(handle)
     }
+
+    pub(super) fn background(&self, waiting: &Arc<Waiting>) -> Background {
+        Background {
+            unreported: Arc::downgrade(&self.common.pending.unreported),
+            waiting: Arc::downgrade(waiting),
+        }
+    }
+
+    fn admit(&self, request: &Request, after: Option<&Arc<Record>>) -> Result<Admitted> {
+        process::check()?;
+        request.refuse_overlap()?;
+        if request.has_bytes() || after.is_some() {
+            self.start_threads()?;
+        }
+        let footprints = request.footprints(Detail::Exact);
+        let awaited = match after {
+            Some(record) if record.is_reached()? => Vec::new(),
+            Some(record) => vec![Awaited::Record(Arc::clone(record))],
+            None => fences(request, &footprints)?.into_iter().map(Awaited::Fence).collect(),
+        };
+        Ok(Admitted { footprints, awaited, ticket: Ticket::take(&self.background_count)? })
+    }
+}
+
+/// What a request that has not been refused starts with.
+struct Admitted {
+    footprints: Vec<Footprint>,
+    awaited: Vec<Awaited>,
+    ticket: Ticket,
 }

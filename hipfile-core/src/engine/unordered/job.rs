@@ -19,6 +19,7 @@ use crate::base::{Backend, Direction};
 use crate::device::Way;
 use crate::engine::pump::Load;
 use crate::engine::transfer::Part;
+use crate::order::Standing;
 use crate::plan::Plan;
 use crate::pool::{Block, Job, Offer};
 
@@ -39,6 +40,8 @@ struct Backlog {
     /// How many of a write's pieces have a slot, fetched or not.
     ahead: usize,
     fetched: VecDeque<Slotted>,
+    /// No worker will ask for another piece.
+    is_abandoned: bool,
 }
 
 /// Its part ends when it is dropped, which is after its last piece.
@@ -61,8 +64,12 @@ impl UnorderedJob {
         backend: Backend,
         plan: Plan,
     ) -> Self {
-        let backlog =
-            Backlog { untouched: 0..plan.piece_count(), ahead: 0, fetched: VecDeque::new() };
+        let backlog = Backlog {
+            untouched: 0..plan.piece_count(),
+            ahead: 0,
+            fetched: VecDeque::new(),
+            is_abandoned: false,
+        };
         Self {
             unordered: Arc::clone(unordered),
             part: Some(part),
@@ -104,7 +111,7 @@ impl UnorderedJob {
     fn copy(self: Arc<Self>, way: Way, piece: Slotted, next: fn(&Self, Slotted)) {
         let Slotted { index, slot } = piece;
         let segments = self.work().wanted_segments(slot.offset(), self.plan.piece(index));
-        let priority = self.work().request.priority;
+        let priority = self.request().priority();
         let pump = Arc::clone(&self.unordered.common.pump);
         let done = Box::new(move |slot, result: Result<()>| {
             if let Err(cause) = result {
@@ -121,7 +128,8 @@ impl UnorderedJob {
         if backlog.untouched.is_empty() || work.stopped().is_some() {
             return None;
         }
-        let leased = self.unordered.slots.lease(work.request.priority, filler, &self.slot_cursor);
+        let leased =
+            self.unordered.slots.lease(self.request().priority(), filler, &self.slot_cursor);
         let slot = leased.map_err(|cause| work.stop(cause)).ok().flatten()?;
         Some(Slotted { index: backlog.untouched.next()?, slot })
     }
@@ -148,8 +156,7 @@ impl UnorderedJob {
             && let Some(piece) = self.slot_next(backlog, None)
         {
             backlog.ahead += 1;
-            Arc::clone(&self)
-                .copy(Way::ToHost, piece, |job, piece| job.backlog.lock().fetched.push_back(piece));
+            Arc::clone(&self).copy(Way::ToHost, piece, Self::note_fetched);
         }
         let piece = fetched?;
         Some(Box::new(move || {
@@ -160,18 +167,45 @@ impl UnorderedJob {
         }))
     }
 
+    fn note_fetched(&self, piece: Slotted) {
+        let mut backlog = self.backlog.lock();
+        if backlog.is_abandoned {
+            self.fail_unstarted(piece.index..piece.index + 1);
+        } else {
+            backlog.fetched.push_back(piece);
+        }
+    }
+
+    /// Ends pieces of a request that has been stopped.
+    fn fail_unstarted(&self, pieces: Range<usize>) {
+        let cause = self.work().stopped().unwrap_or(&Error::Cancelled);
+        self.work().fail_all(self.plan.pieces(pieces.clone()), cause);
+        self.end_pieces(pieces.len());
+    }
+
     /// If the request has been stopped: one task that fails all the pieces that have no slot.
     fn fail_the_rest(self: Arc<Self>, backlog: &mut Backlog) -> Option<Task> {
-        let cause: Error = self.work().stopped().filter(|_| !backlog.untouched.is_empty())?.clone();
+        self.work().stopped().filter(|_| !backlog.untouched.is_empty())?;
         let rest = std::mem::take(&mut backlog.untouched);
-        Some(Box::new(move || {
-            self.work().fail_all(self.plan.pieces(rest.clone()), &cause);
-            self.end_pieces(rest.len());
-        }))
+        Some(Box::new(move || self.fail_unstarted(rest)))
     }
 }
 
 impl Job for UnorderedJob {
+    fn request(&self) -> &Standing {
+        &self.part().completion.standing
+    }
+
+    fn abandon(&self) {
+        let mut backlog = self.backlog.lock();
+        backlog.is_abandoned = true;
+        let untouched = std::mem::take(&mut backlog.untouched);
+        let fetched = std::mem::take(&mut backlog.fetched);
+        drop(backlog);
+        self.fail_unstarted(untouched);
+        fetched.into_iter().for_each(|piece| self.fail_unstarted(piece.index..piece.index + 1));
+    }
+
     fn offer(self: Arc<Self>, worker: usize) -> Offer {
         let backlog = &mut *self.backlog.lock();
         let job = Arc::clone(&self);

@@ -2,8 +2,10 @@
 //! handed to the workers as one job for each backend.
 
 mod background;
+mod errand;
 mod job;
 mod small;
+mod waiting;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -13,18 +15,23 @@ pub use self::background::MAX_BACKGROUND;
 use super::Common;
 use super::transfer::{Part, Ties, Transfer};
 use crate::backend::Work;
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::base::thread::contain;
-use crate::base::{next_serial, process};
+use crate::base::{Direction, next_serial, process};
 use crate::device::{Fence, SideStreams};
-use crate::order::{Footprint, Outcome};
+use crate::order::{Earlier, Footprint, Outcome, Record};
 use crate::plan::{Cut, Detail, Occasion, Request, Routes};
-use crate::pool::{Blocks, Budget, Slots};
+use crate::pool::{Blocks, Budget, Pool, Slots, Workers};
+
+/// One planner is kept for urgent requests, and two let a small plan pass a huge one.
+const PLANNERS: usize = 3;
 
 /// Runs one device's blocking and background requests.
 #[derive(Debug)]
 pub struct Unordered {
     common: Common,
+    /// They start the background requests that had to wait, or are large.
+    planners: Arc<Workers>,
     slots: Slots,
     scratch: Blocks,
     side_streams: Arc<SideStreams>,
@@ -35,6 +42,7 @@ pub struct Unordered {
 impl Unordered {
     pub(super) fn new(common: Common, budget: &Budget, side_streams: &Arc<SideStreams>) -> Self {
         Self {
+            planners: Workers::new(Pool::new("plan"), PLANNERS),
             slots: Slots::new(&common.gpu, budget, common.workers.cap()),
             scratch: Blocks::new(&common.gpu, &budget.scratch),
             side_streams: Arc::clone(side_streams),
@@ -43,9 +51,25 @@ impl Unordered {
         }
     }
 
-    /// Runs a request to its end, after the work we know of that conflicts with it.
-    pub fn run(self: &Arc<Self>, request: Request) -> Result<Outcome> {
-        wait_for_conflicts(&request).map_err(|cause| request.refusal(cause))?;
+    /// Runs a request to its end, after the work we know of that conflicts with it. With a record
+    /// to start `after`, it waits for that in place of the copies and kernels on its bytes.
+    #[inline]
+    pub fn run(self: &Arc<Self>, request: Request, after: Option<&Record>) -> Result<Outcome> {
+        let counter = self.common.backends.queue_counter(&request);
+        let begun = counter.map(|counter| counter.begin());
+        let result = self.run_uncounted(request, after);
+        if let Some((counter, begun)) = counter.zip(begun) {
+            counter.end(begun, result.as_ref().map_or_else(Some, Outcome::first_error));
+        }
+        result
+    }
+
+    fn run_uncounted(
+        self: &Arc<Self>,
+        request: Request,
+        after: Option<&Record>,
+    ) -> Result<Outcome> {
+        wait_for_conflicts(&request, after).map_err(|cause| request.refusal(cause))?;
         let work = Work::new(request, Occasion::Unordered, self.common.workers.cap());
         if !work.request.has_bytes() || self.run_if_small(&work) {
             return Ok(work.outcome());
@@ -92,7 +116,11 @@ impl Unordered {
             workers.start()?;
             let cut = Cut::shared_by(workers.cap(), spans, self.slots.size(), request.alignment());
             let job = job::UnorderedJob::new(self, part.split(), backend, carrier.plan(spans, cut));
-            workers.submit(Arc::new(job), request.priority);
+            workers.submit(Arc::new(job));
+        }
+        // A cancellation that came while we planned found no jobs to withdraw.
+        if part.work.stopped().is_some() {
+            part.completion.standing.withdraw();
         }
         Ok(())
     }
@@ -100,30 +128,42 @@ impl Unordered {
 
 /// Refuses a request that cannot run, and waits for the earlier work on its bytes.
 #[inline]
-fn wait_for_conflicts(request: &Request) -> Result<()> {
+fn wait_for_conflicts(request: &Request, after: Option<&Record>) -> Result<()> {
     process::check()?;
     request.refuse_overlap()?;
-    if !request.is_contended() {
+    if after.is_none() && !request.is_contended() {
         return Ok(());
     }
-    let now = next_serial();
+    let earlier = earlier(next_serial(), after);
+    let has_marks = request.buffers.iter().any(|buffer| buffer.memory.marks.any_pending());
     let mut footprints = request.footprints(Detail::Hull);
-    if footprints.iter().any(|footprint| footprint.blocker(now).is_some()) {
+    if has_marks || footprints.iter().any(|footprint| footprint.blocker(earlier).is_some()) {
         footprints = request.footprints(Detail::Exact);
     }
-    for footprint in &footprints {
-        while let Some(blocker) = footprint.blocker(now) {
-            blocker.wait();
-        }
-    }
-    fences(request, &footprints)?.iter().try_for_each(Fence::wait)
+    let fences = if after.is_none() { fences(request, &footprints)? } else { Vec::new() };
+    footprints.iter().for_each(|footprint| footprint.wait(earlier, request.priority));
+    fences.iter().try_for_each(Fence::wait)?;
+    after.map_or(Ok(()), Record::wait)?;
+    check_upstream(request, after)
+}
+
+/// The requests that one with this serial waits for. None of them was queued after its record.
+fn earlier(serial: u64, after: Option<&Record>) -> Earlier {
+    Earlier { than: serial, on_streams_than: after.map_or(serial, |record| record.serial) }
+}
+
+/// Refuses a write whose record is behind a failed read, as a stream would.
+fn check_upstream(request: &Request, after: Option<&Record>) -> Result<()> {
+    let record = after.filter(|_| request.direction == Direction::Write);
+    let failure = record.and_then(|record| record.upstream.failure());
+    failure.map_or(Ok(()), |cause| Err(Error::Poisoned(Arc::new(cause))))
 }
 
 /// Fences behind the copies and kernels that are in a request's way.
 fn fences(request: &Request, footprints: &[Footprint]) -> Result<Vec<Fence>> {
     let mut fences = Vec::new();
     for (buffer, footprint) in request.buffers.iter().zip(footprints) {
-        buffer.memory.marks.fence(footprint.hull(), footprint.kind, &mut fences)?;
+        buffer.memory.marks.fence(&footprint.ranges, footprint.kind, &mut fences)?;
     }
     Ok(fences)
 }

@@ -1,18 +1,21 @@
 //! Events: a point in a stream's work that threads, streams and other processes can wait for.
 
+mod record;
 mod shared;
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
+pub use self::record::Record;
+use self::record::{Proxy, Source};
 pub use self::shared::HANDLE_BYTES;
 use self::shared::{Exporter, Importer};
-use super::Stream;
-use super::faults::Watch;
+use super::watch::Watch;
+use super::{Stream, Upstream};
 use crate::base::error::{self, Error, Result};
-use crate::base::process;
+use crate::base::{next_serial, process};
 use crate::device::{EventHandle, EventKind, Gpu, RawEvent};
 
 /// Who may wait for an event.
@@ -26,9 +29,39 @@ pub enum Sharing {
 
 #[derive(Debug)]
 enum Origin {
-    Own { event: EventHandle, timed: bool, exporter: Option<Exporter> },
-    Borrowed(EventHandle),
+    Own { event: Arc<EventHandle>, timed: bool, exporter: Option<Exporter> },
+    Borrowed(Arc<EventHandle>),
     Imported(Importer),
+}
+
+/// What we know of an event's latest record.
+#[derive(Debug, Default)]
+struct Latest {
+    /// It is `None` if we have made no record.
+    serial: Option<u64>,
+    /// The reads before it.
+    watches: Vec<Watch>,
+    /// One for each [`Record`] that has been taken of it.
+    proxies: Vec<Weak<Proxy>>,
+}
+
+impl Latest {
+    fn add_proxy(&mut self, event: &Arc<EventHandle>) -> Arc<Proxy> {
+        if self.proxies.len() == self.proxies.capacity() {
+            self.proxies.retain(|proxy| proxy.strong_count() > 0);
+        }
+        let proxy = Proxy::new(event);
+        self.proxies.push(Arc::downgrade(&proxy));
+        proxy
+    }
+
+    /// Called before the event is recorded again, or given back to its owner.
+    fn let_go(&mut self) {
+        self.proxies
+            .drain(..)
+            .filter_map(|proxy| proxy.upgrade())
+            .for_each(|proxy| proxy.let_go_or_wait());
+    }
 }
 
 /// An event of ours, of another library, or of another process.
@@ -36,26 +69,25 @@ enum Origin {
 pub struct Event {
     gpu: Arc<Gpu>,
     origin: Origin,
-    /// The reads before our latest record, or `None` if we have made none.
-    recorded: Mutex<Option<Vec<Watch>>>,
+    latest: Mutex<Latest>,
 }
 
 impl Event {
     fn with(gpu: &Arc<Gpu>, origin: Origin) -> Self {
-        Self { gpu: Arc::clone(gpu), origin, recorded: Mutex::default() }
+        Self { gpu: Arc::clone(gpu), origin, latest: Mutex::default() }
     }
 
     /// Creates an event.
     pub fn new(gpu: &Arc<Gpu>, kind: EventKind, sharing: Sharing) -> Result<Self> {
         process::check()?;
-        let event = EventHandle::create(gpu, kind)?;
+        let event = Arc::new(EventHandle::create(gpu, kind)?);
         let exporter = (sharing == Sharing::Interprocess).then(Exporter::new).transpose()?;
         Ok(Self::with(gpu, Origin::Own { event, timed: kind.timed, exporter }))
     }
 
     /// Wraps another library's event.
     pub fn borrowed(event: EventHandle) -> Self {
-        Self::with(&Arc::clone(event.gpu()), Origin::Borrowed(event))
+        Self::with(&Arc::clone(event.gpu()), Origin::Borrowed(Arc::new(event)))
     }
 
     /// Opens another process's event.
@@ -78,10 +110,10 @@ impl Event {
 
     /// The runtime's handle. An imported event has none.
     pub fn raw(&self) -> Option<RawEvent> {
-        self.native().ok().map(EventHandle::raw)
+        self.native().ok().map(|event| event.lend())
     }
 
-    fn native(&self) -> Result<&EventHandle, &Importer> {
+    fn native(&self) -> Result<&Arc<EventHandle>, &Importer> {
         match &self.origin {
             Origin::Own { event, .. } | Origin::Borrowed(event) => Ok(event),
             Origin::Imported(importer) => Err(importer),
@@ -95,13 +127,34 @@ impl Event {
             error::invalid("event", "only the process that exported it can record it")
         })?;
         let _queueing = stream.gpu().queueing();
-        let mut recorded = self.recorded.lock();
+        let mut latest = self.latest.lock();
+        latest.let_go();
         if let Origin::Own { exporter: Some(exporter), .. } = &self.origin {
             exporter.record(stream)?;
         }
-        event.record(stream.live())?;
-        *recorded = Some(stream.faults.export());
+        stream.timeline.record_user_event(event, stream.live())?;
+        latest.serial = Some(next_serial());
+        latest.watches = stream.faults.export();
         Ok(())
+    }
+
+    /// What the event stands for now. `gpu` is the device that will wait for it.
+    pub fn latest_record(&self, gpu: &Arc<Gpu>) -> Result<Record> {
+        process::check()?;
+        if !Arc::ptr_eq(gpu, &self.gpu) {
+            return Err(Error::DeviceMismatch("event and batch"));
+        }
+        let mut latest = self.latest.lock();
+        let (source, serial) = match self.native() {
+            Err(importer) => (Source::OtherProcess(importer.latest_record()), None),
+            // We cannot know when someone else last recorded an event that they have.
+            Ok(event) => (
+                Source::Driver(latest.add_proxy(event)),
+                latest.serial.filter(|_| !event.is_lent()),
+            ),
+        };
+        let serial = serial.unwrap_or_else(next_serial);
+        Ok(Record { source, serial, upstream: Upstream::of(&latest.watches) })
     }
 
     /// Holds `stream` until the latest record.
@@ -112,22 +165,22 @@ impl Event {
             Ok(event) => event,
             Err(importer) => return importer.hold(stream),
         };
-        let recorded = self.recorded.lock();
+        let latest = self.latest.lock();
         event.hold(stream.live())?;
-        stream.faults.import(recorded.as_deref().unwrap_or_default());
+        stream.faults.import(&latest.watches);
         Ok(())
     }
 
     /// Whether the latest record, if any, has been reached.
     pub fn query(&self) -> Result<bool> {
         process::check()?;
-        self.native().map_or_else(Importer::query, EventHandle::is_reached)
+        self.native().map_or_else(Importer::query, |event| event.is_reached())
     }
 
     /// Waits for the latest record, if any.
     pub fn synchronize(&self) -> Result<()> {
         process::check()?;
-        self.native().map_or_else(Importer::wait, EventHandle::wait)
+        self.native().map_or_else(Importer::wait, |event| event.wait())
     }
 
     fn timed(&self) -> Result<&EventHandle> {
@@ -135,7 +188,7 @@ impl Event {
             Origin::Own { timed: false, .. } | Origin::Imported(_) => {
                 Err(Error::NoTiming("has timing turned off"))
             }
-            Origin::Own { .. } if self.recorded.lock().is_none() => {
+            Origin::Own { .. } if self.latest.lock().serial.is_none() => {
                 Err(Error::NoTiming("has never been recorded"))
             }
             Origin::Own { event, .. } | Origin::Borrowed(event) => Ok(event),
@@ -155,5 +208,13 @@ impl Event {
         }
         let ms = to.milliseconds_since(from)?;
         Ok(Duration::try_from_secs_f64(f64::from(ms) / 1e3).unwrap_or_default())
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        if matches!(self.origin, Origin::Borrowed(_)) && process::check().is_ok() {
+            self.latest.get_mut().let_go();
+        }
     }
 }

@@ -141,6 +141,19 @@ impl Exporter {
     }
 }
 
+/// One record of another process's event.
+#[derive(Debug)]
+pub(super) struct SharedRecord {
+    mapping: Arc<SharedPage>,
+    number: u64,
+}
+
+impl SharedRecord {
+    pub(super) fn is_reached(&self) -> Result<bool> {
+        self.mapping.check(self.number)
+    }
+}
+
 /// Its streams wait on a pinned word of its own, which a thread raises when the record has been
 /// reached or the exporter has gone.
 #[derive(Debug)]
@@ -180,6 +193,10 @@ impl Importer {
             holds: Mutex::new(0),
             gatekeeper: Serial::new("event"),
         })
+    }
+
+    pub(super) fn latest_record(&self) -> SharedRecord {
+        SharedRecord { mapping: Arc::clone(&self.mapping), number: self.mapping.latest() }
     }
 
     pub(super) fn query(&self) -> Result<bool> {

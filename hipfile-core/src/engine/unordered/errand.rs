@@ -1,0 +1,122 @@
+//! Things other than transfers that a caller can await: an event, or a call such as a file's sync.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::Unordered;
+use super::waiting::{Obstacles, Waiting};
+use crate::base::error::{Error, Result};
+use crate::base::thread::contain;
+use crate::base::{Priority, process};
+use crate::device::Gpu;
+use crate::engine::Handle;
+use crate::engine::pending::KeepAlive;
+use crate::engine::pump::Awaited;
+use crate::order::{
+    Completion, Earlier, Footprint, Outcome, Record, SharedStore, Standing, Waiter,
+};
+use crate::pool::{Job, Offer};
+
+type Call = Box<dyn FnOnce() -> Result<()> + Send>;
+
+/// Publishes its result when it is dropped.
+struct Errand {
+    gpu: Arc<Gpu>,
+    completion: Arc<Completion>,
+    result: Mutex<Result<()>>,
+    /// It lists the errand as pending, if the device's `synchronize` should wait for it.
+    claim: Option<Footprint>,
+    /// What a disk worker is to do.
+    call: Mutex<Option<Call>>,
+    _engine: Option<KeepAlive>,
+}
+
+impl Drop for Errand {
+    fn drop(&mut self) {
+        // The call may own a file, which must be closed by the time that anyone sees the outcome.
+        self.call.get_mut().take();
+        let errors = self.result.get_mut().clone().err().map(|error| (0, error));
+        let outcome = Outcome { counts: [0].into(), errors: errors.into_iter().collect() };
+        self.completion.publish(outcome, &self.gpu);
+        self.claim.iter().for_each(|claim| claim.release(&self.completion));
+    }
+}
+
+impl Job for Errand {
+    fn request(&self) -> &Standing {
+        &self.completion.standing
+    }
+
+    fn offer(self: Arc<Self>, _: usize) -> Offer {
+        Offer::Last(Box::new(move || {
+            let call = self.call.lock().take();
+            *self.result.lock() = call.map_or(Ok(()), |call| contain(call).flatten());
+        }))
+    }
+}
+
+impl Unordered {
+    fn errand(
+        &self,
+        priority: Priority,
+        claim: Option<Footprint>,
+        call: Option<Call>,
+    ) -> Arc<Errand> {
+        let completion = Completion::new(priority, Waiter::NoStream);
+        claim.iter().for_each(|claim| claim.claim(&completion));
+        Arc::new(Errand {
+            gpu: Arc::clone(&self.common.gpu),
+            completion,
+            // Only being withdrawn keeps an errand from being given another result.
+            result: Mutex::new(Err(Error::Cancelled)),
+            claim,
+            call: Mutex::new(call),
+            _engine: self.common.pending.keep_engine(),
+        })
+    }
+
+    /// Has a disk worker make `call` once the writes so far to `store` have ended.
+    pub fn call_after_writes(
+        self: &Arc<Self>,
+        store: &SharedStore,
+        priority: Priority,
+        call: impl FnOnce() -> Result<()> + Send + 'static,
+    ) -> Result<Handle> {
+        process::check()?;
+        self.common.workers.start()?;
+        let errand =
+            self.errand(priority, Some(self.common.pending.footprint()), Some(Box::new(call)));
+        let completion = Arc::clone(&errand.completion);
+        let obstacles = Obstacles {
+            awaited: Vec::new(),
+            footprints: vec![Footprint::whole(&store.ledger)],
+            earlier: Earlier::than(completion.standing.serial),
+        };
+        let workers = Arc::clone(&self.common.workers);
+        let action = move |clear: Result<()>| match clear {
+            Ok(()) => workers.submit(errand),
+            failed => *errand.result.lock() = failed,
+        };
+        let waiting = Waiting::new(self, &completion, obstacles, Box::new(action));
+        let handle = Handle::of_errand(completion, self.background(&waiting));
+        waiting.advance();
+        Ok(handle)
+    }
+
+    /// Ends once `record` has been reached.
+    pub fn watch(self: &Arc<Self>, record: Record) -> Result<Handle> {
+        process::check()?;
+        let awaited =
+            if record.is_reached()? { Vec::new() } else { vec![Awaited::Record(Arc::new(record))] };
+        self.common.pump.start()?;
+        let errand = self.errand(Priority::High, None, None);
+        let completion = Arc::clone(&errand.completion);
+        let obstacles = Obstacles { awaited, footprints: Vec::new(), earlier: Earlier::than(0) };
+        let action = move |reached| *errand.result.lock() = reached;
+        let waiting = Waiting::new(self, &completion, obstacles, Box::new(action));
+        let handle = Handle::of_errand(completion, self.background(&waiting));
+        waiting.advance();
+        Ok(handle)
+    }
+}
