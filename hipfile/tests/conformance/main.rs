@@ -21,6 +21,7 @@ mod named_files;
 mod neighbours;
 mod order;
 mod safetensors;
+mod serving;
 mod soak;
 mod support;
 mod system;
@@ -32,6 +33,7 @@ const SUITE: &[&[Case]] = &[
     bad_input::CASES,
     order::CASES,
     background::CASES,
+    serving::CASES,
     model::CASES,
     copies::CASES,
     events::CASES,
