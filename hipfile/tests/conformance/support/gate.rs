@@ -22,6 +22,9 @@ use super::Outcome;
 /// A test that is itself stuck behind a gate gets through after this long, and then fails.
 const PATIENCE: Duration = Duration::from_secs(10);
 
+/// The same for a stalled disk, behind which a test may submit tens of thousands of requests.
+const DISK_PATIENCE: Duration = Duration::from_secs(60);
+
 unsafe extern "C" fn wait_for_word(word: *mut std::ffi::c_void) {
     // SAFETY: the word is aligned, and is kept until its stream has passed this.
     while unsafe { AtomicU64::from_ptr(word.cast()) }.load(SeqCst) == 0 {
@@ -117,7 +120,7 @@ impl SlowDisk {
         self.calls.fetch_add(1, SeqCst);
         let (mut permits, wait) = self
             .granted
-            .wait_timeout_while(self.permits.lock().unwrap(), PATIENCE, |left| *left == 0)
+            .wait_timeout_while(self.permits.lock().unwrap(), DISK_PATIENCE, |left| *left == 0)
             .unwrap();
         if wait.timed_out() {
             return Err(io::Error::from_raw_os_error(libc::ETIMEDOUT));
