@@ -50,6 +50,7 @@ impl Work {
     #[inline]
     pub(crate) fn new(mut request: Request, occasion: Occasion, threads: usize) -> Self {
         request.share_among(threads);
+        request.forget_buffer_ranges();
         let trace = Trace::new(|| {
             tracing::debug_span!(
                 "request",

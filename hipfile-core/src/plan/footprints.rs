@@ -3,11 +3,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::request::{Numbering, UsedStore};
+use super::numbering::Numbering;
+use super::request::UsedStore;
 use super::{Entry, Request};
 use crate::base::error::{Error, Result};
 use crate::base::{Direction, Use, sort_by_key};
-use crate::order::{EVERYTHING, Footprint, Ledger, normalize};
+use crate::order::{EVERYTHING, Footprint, HeldBuffer, normalize};
 use crate::store::StoreId;
 
 /// How closely a footprint follows the bytes that are used.
@@ -19,32 +20,15 @@ pub(crate) enum Detail {
     Hull,
 }
 
-/// A footprint that is being gathered.
-struct Sketch<'a> {
-    ledger: &'a Arc<Ledger>,
-    kind: Use,
-    ranges: Vec<Range<u64>>,
-}
+/// The bytes used of one buffer or store. The ranges are sorted and disjoint.
+pub(super) type Ranges = Arc<[Range<u64>]>;
 
-impl<'a> Sketch<'a> {
-    fn new(ledger: &'a Arc<Ledger>, kind: Use) -> Self {
-        Self { ledger, kind, ranges: Vec::new() }
-    }
-
-    #[inline]
-    fn add(&mut self, range: Range<u64>, detail: Detail) {
-        match (&mut self.ranges[..], detail) {
-            ([hull], Detail::Hull) => *hull = range.start.min(hull.start)..range.end.max(hull.end),
-            _ => self.ranges.push(range),
-        }
-    }
-
-    fn finish(self) -> Footprint {
-        Footprint {
-            ledger: Arc::clone(self.ledger),
-            ranges: normalize(self.ranges),
-            kind: self.kind,
-        }
+/// Adds `range` to those that are being gathered for a footprint.
+#[inline]
+fn gather(ranges: &mut Vec<Range<u64>>, range: Range<u64>, detail: Detail) {
+    match (&mut ranges[..], detail) {
+        ([hull], Detail::Hull) => *hull = range.start.min(hull.start)..range.end.max(hull.end),
+        _ => ranges.push(range),
     }
 }
 
@@ -58,33 +42,105 @@ impl Request {
             || self.stores.iter().any(|used| !used.shared.ledger.is_empty())
     }
 
-    /// The bytes used of each buffer, in the order of `buffers`, and then of each store.
+    /// The bytes used of each buffer, in the order of `buffers`, and then of each store that
+    /// another request could use too.
     pub(crate) fn footprints(&self, detail: Detail) -> Vec<Footprint> {
-        let buffer_use = Use::of_buffer(self.direction);
-        let mut sketches: Vec<_> =
-            self.buffers.iter().map(|buffer| Sketch::new(&buffer.ledger, buffer_use)).collect();
-        // A store is listed twice if it is named with two cache policies, and has one sketch.
-        let mut numbering = Numbering::new();
-        let mut sketch_of_store = Vec::new();
-        for UsedStore { shared, .. } in &self.stores {
-            sketch_of_store.push(numbering.number(Arc::as_ptr(shared) as usize, || {
-                sketches.push(Sketch::new(&shared.ledger, Use::of_store(self.direction)));
-                sketches.len() - 1
-            }));
-        }
+        let buffer_ranges = match (self.buffer_ranges.get(), detail) {
+            (Some(known), Detail::Exact) => known.to_vec(),
+            _ => self.gather_buffer_ranges(detail),
+        };
+        let kind = Use::of_buffer(self.direction);
+        let footprint = |(buffer, ranges): (&HeldBuffer, Ranges)| Footprint {
+            ledger: Arc::clone(&buffer.ledger),
+            ranges,
+            kind,
+        };
+        let mut footprints: Vec<_> =
+            self.buffers.iter().zip(buffer_ranges).map(footprint).collect();
+        self.add_store_footprints(detail, &mut footprints);
+        footprints
+    }
+
+    /// What an entry that was given as `range` may come to use.
+    #[inline]
+    fn reach(&self, range: Range<u64>) -> Range<u64> {
+        if self.is_unplaced { EVERYTHING } else { range }
+    }
+
+    fn gather_buffer_ranges(&self, detail: Detail) -> Vec<Ranges> {
+        let mut gathered = vec![Vec::new(); self.buffers.len()];
         for (_, entry) in self.live() {
-            let reach = |range| if self.is_unplaced { EVERYTHING } else { range };
-            sketches[entry.buffer as usize].add(reach(addresses(entry)), detail);
-            sketches[sketch_of_store[entry.store as usize] as usize]
-                .add(reach(entry.hull()), detail);
+            gather(&mut gathered[entry.buffer as usize], self.reach(addresses(entry)), detail);
         }
-        sketches.into_iter().map(Sketch::finish).collect()
+        gathered.into_iter().map(normalize).collect()
+    }
+
+    fn add_store_footprints(&self, detail: Detail, footprints: &mut Vec<Footprint>) {
+        // A store is listed twice if it is named with two cache policies, and has one footprint.
+        // One that is named by path is this request's alone, and has none.
+        let mut numbering = Numbering::new();
+        let mut ledgers = Vec::new();
+        let mut ledger_of_store = Vec::new();
+        for UsedStore { shared, .. } in &self.stores {
+            let add = || {
+                ledgers.push(&shared.ledger);
+                ledgers.len() - 1
+            };
+            let is_shared = !shared.store.is_by_path();
+            let number = is_shared.then(|| numbering.number(Arc::as_ptr(shared) as usize, add));
+            ledger_of_store.push(number);
+        }
+        if ledgers.is_empty() {
+            return;
+        }
+
+        let mut gathered = vec![Vec::new(); ledgers.len()];
+        for (_, entry) in self.live() {
+            if let Some(ledger) = ledger_of_store[entry.store as usize] {
+                gather(&mut gathered[ledger as usize], self.reach(entry.hull()), detail);
+            }
+        }
+        let kind = Use::of_store(self.direction);
+        for (ledger, ranges) in ledgers.into_iter().zip(gathered) {
+            footprints.push(Footprint {
+                ledger: Arc::clone(ledger),
+                ranges: normalize(ranges),
+                kind,
+            });
+        }
     }
 
     /// Refuses entries whose destinations overlap: which bytes arrived there would be chance.
     #[inline]
     pub(crate) fn refuse_overlap(&self) -> Result<()> {
-        if self.entries.len() < 2 { Ok(()) } else { self.find_overlap() }
+        if self.entries.len() < 2 {
+            return Ok(());
+        }
+        let is_clear = self.direction == Direction::Read && self.buffers_are_clear();
+        if is_clear { Ok(()) } else { self.find_overlap() }
+    }
+
+    /// Whether it is plain that no two entries share a byte of memory. This sorts the buffers'
+    /// ranges, which is most of a batch's submission, and so keeps them for the footprints.
+    fn buffers_are_clear(&self) -> bool {
+        let of_buffers =
+            self.buffer_ranges.get_or_init(|| self.gather_buffer_ranges(Detail::Exact).into());
+        let all = of_buffers.iter().flat_map(|ranges| ranges.iter());
+        let covered: u128 = all.map(|range| u128::from(range.end - range.start)).sum();
+        let asked: u128 = self.live().map(|(_, entry)| entry.len as u128).sum();
+
+        // Two buffers may be borrowed from the same memory.
+        let hull = |ranges: &Ranges| Some(ranges.first()?.start..ranges.last()?.end);
+        let mut hulls: Vec<_> = of_buffers.iter().filter_map(hull).collect();
+        sort_by_key(&mut hulls, |hull| hull.start);
+        let are_apart = hulls.array_windows().all(|[first, second]| first.end <= second.start);
+        are_apart && covered == asked
+    }
+
+    /// Frees the sorted ranges that were kept for the footprints, once those have been made.
+    #[inline]
+    pub(crate) fn forget_buffer_ranges(&mut self) {
+        self.buffer_ranges.take();
     }
 
     fn find_overlap(&self) -> Result<()> {

@@ -3,6 +3,7 @@
 mod explain;
 mod footprints;
 mod named;
+mod numbering;
 mod pieces;
 mod request;
 mod route;

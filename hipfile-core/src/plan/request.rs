@@ -2,14 +2,15 @@
 //!
 //! Each entry is validated as it is added. Nothing checks it again.
 
-use std::collections::{BTreeMap, HashMap};
-use std::hash::Hash;
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use smallvec::SmallVec;
 
 use super::Span;
+use super::footprints::Ranges;
+use super::numbering::Numbering;
 use crate::base::error::{self, Error, Result};
 use crate::base::{Direction, Priority};
 use crate::device::{Gpu, Place};
@@ -161,39 +162,6 @@ impl UsedStore {
     }
 }
 
-/// Numbers the distinct values of a key, which mostly repeats the one before.
-#[derive(Debug)]
-pub(super) struct Numbering<K> {
-    last_key: Option<K>,
-    last_number: u32,
-    /// Boxed, and made only with a second key, so that a request of one entry is cheap to move.
-    #[allow(clippy::box_collection)]
-    earlier: Option<Box<HashMap<K, u32>>>,
-}
-
-impl<K: Copy + Eq + Hash> Numbering<K> {
-    #[inline]
-    pub(super) fn new() -> Self {
-        Self { last_key: None, last_number: 0, earlier: None }
-    }
-
-    /// The number of `key`. If it is new, `add` gives it one.
-    #[inline]
-    pub(super) fn number(&mut self, key: K, add: impl FnOnce() -> usize) -> u32 {
-        let known = match self.last_key.replace(key) {
-            None => None,
-            Some(last) if last == key => return self.last_number,
-            Some(last) => {
-                let earlier = self.earlier.get_or_insert_default();
-                earlier.insert(last, self.last_number);
-                earlier.get(&key).copied()
-            }
-        };
-        self.last_number = known.unwrap_or_else(|| add() as u32);
-        self.last_number
-    }
-}
-
 /// A request being put together.
 #[derive(Debug)]
 pub struct Request {
@@ -210,6 +178,8 @@ pub struct Request {
     is_single: bool,
     /// Whether its one entry may move anywhere in its store and buffer before it runs.
     pub(super) is_unplaced: bool,
+    /// The bytes used of each buffer, once they have been sorted. No entry is added after that.
+    pub(super) buffer_ranges: OnceLock<Box<[Ranges]>>,
     ranges: usize,
     store_numbers: Numbering<(usize, CachePolicy)>,
     buffer_numbers: Numbering<usize>,
@@ -229,6 +199,7 @@ impl Request {
             rejections: BTreeMap::new(),
             is_single: false,
             is_unplaced: false,
+            buffer_ranges: OnceLock::new(),
             ranges: 0,
             store_numbers: Numbering::new(),
             buffer_numbers: Numbering::new(),

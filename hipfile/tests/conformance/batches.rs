@@ -13,6 +13,7 @@ cases![
     one_bad_entry_fails_alone,
     neighbouring_allocations_are_not_copied_as_one,
     overlapping_destinations_are_refused_with_both_named,
+    two_buffers_over_one_memory_overlap_only_where_their_bytes_do,
     neighbours_are_merged_into_few_calls,
     strided_reads_gather_columns,
     batches_on_different_bytes_of_one_buffer_do_not_wait_for_each_other,
@@ -213,6 +214,25 @@ fn overlapping_destinations_are_refused_with_both_named(fx: &Fixture) -> Outcome
         assert_fails!(run!(fx, way, writes), Error::Overlap { first: 0, second: 4, .. });
     }
     assert_eq!((fs::read(path)?, buffer.to_vec()?), (vec![1; 100], vec![UNTOUCHED; 100]));
+    Ok(())
+}
+
+#[allow(unsafe_code)]
+fn two_buffers_over_one_memory_overlap_only_where_their_bytes_do(fx: &Fixture) -> Outcome {
+    let (file, _) = fx.file_with(b"abc")?;
+    let owner = fx.buffer(3)?;
+    // SAFETY: the owner outlives the alias, and each batch is waited for.
+    let alias = unsafe { fx.gpu.borrow_buffer(owner.as_ptr(), 3) }?;
+    let read_with_alias_at = |position: usize| {
+        let mut batch = ReadBatch::new(&fx.gpu);
+        batch.read_exact_at(&file, owner.slice(0..1)?, 0);
+        batch.read_exact_at(&file, alias.slice(position..=position)?, 1);
+        batch.read_exact_at(&file, owner.slice(2..3)?, 2);
+        batch.run()?.total()
+    };
+    assert_fails!(read_with_alias_at(2), Error::Overlap { first: 1, second: 2, .. });
+    assert_eq!(read_with_alias_at(1)?, 3);
+    assert_eq!(owner.to_vec()?, b"abc");
     Ok(())
 }
 
