@@ -12,6 +12,7 @@ pub mod process;
 mod reason;
 pub mod region;
 mod runtime;
+mod signals;
 pub(crate) mod thread;
 pub(crate) mod trace;
 

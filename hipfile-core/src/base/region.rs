@@ -10,7 +10,7 @@ use std::{ptr, thread};
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use super::{HostAddress, Writable};
+use super::{HostAddress, Writable, signals};
 use crate::base::error::{self, Result};
 
 const HUGE_PAGE: usize = 2 << 20;
@@ -99,8 +99,10 @@ impl Region {
         };
         thread::scope(|scope| {
             for start in (share..self.len).step_by(share) {
+                let body = move || populate_from(start);
                 // With no thread to be had, the driver faults this share in.
-                let _ = thread::Builder::new().spawn_scoped(scope, move || populate_from(start));
+                let _ =
+                    signals::blocked_during(|| thread::Builder::new().spawn_scoped(scope, body));
             }
             populate_from(0);
         });

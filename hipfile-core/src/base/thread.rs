@@ -7,6 +7,7 @@ use std::thread::{self, Thread};
 
 use parking_lot::Mutex;
 
+use super::signals;
 use crate::base::error::{self, Error, Result};
 
 /// One worker for each CPU that affinity and cgroups leave us. Four keep a disk busy whatever the
@@ -21,7 +22,8 @@ pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<
         let _ = rustix::thread::set_current_timer_slack(NonZero::new(1_000));
         body();
     };
-    match thread::Builder::new().name(format!("hipfile-{name}")).spawn(body) {
+    let builder = thread::Builder::new().name(format!("hipfile-{name}"));
+    match signals::blocked_during(|| builder.spawn(body)) {
         Ok(handle) => Ok(handle.thread().clone()),
         Err(cause) => Err(error::os("starting a thread", cause)),
     }
