@@ -4,6 +4,7 @@ mod address;
 mod backend;
 pub(crate) mod backoff;
 mod bytes;
+pub mod descriptors;
 mod direction;
 pub mod error;
 pub(crate) mod mapping;

@@ -38,7 +38,7 @@ reasons! {
         "install amdgpu-dkms 30.20.1 or later, on a kernel with CONFIG_PCI_P2PDMA, outside a virtual machine";
     NotDeviceMemory: "the buffer is not plain device memory", "use a device buffer";
     NoDirectDescriptor: "the file cannot be opened with O_DIRECT",
-        "keep it on a local disk, under ext4 or XFS";
+        "keep it on a local disk, under ext4 or XFS; with many files open, raise `ulimit -n`";
     FileSystem: "the file is not on XFS, ext4 with ordered journaling, or a block device",
         "move it to one of those, or set HIPFILE_UNSUPPORTED_FILE_SYSTEMS=true";
     Refused: "the driver has refused direct transfers between this file and this device",

@@ -1,7 +1,8 @@
 //! The direct backend over AMD's AIS.
 #![allow(unsafe_code)]
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::AsFd;
+use std::sync::Arc;
 
 use hip_sys::ais::{Ais, AisError, DeviceRange};
 use hip_sys::hip::Hip;
@@ -9,8 +10,8 @@ use hip_sys::hip::Hip;
 use super::vendor::{Call, Setback, Vendor};
 use crate::base::Direction;
 use crate::base::error::Error;
-use crate::store::file::File;
 use crate::store::file::mounts::Mount;
+use crate::store::file::{DirectFd, File};
 
 #[derive(Debug)]
 struct Amd {
@@ -25,13 +26,13 @@ pub(super) fn open() -> Option<Box<dyn Vendor>> {
 }
 
 impl Vendor for Amd {
-    fn transfer(&self, call: Call<'_>, fd: BorrowedFd<'_>) -> Result<usize, Setback> {
+    fn transfer(&self, call: Call<'_>, fd: &Arc<DirectFd>) -> Result<usize, Setback> {
         // SAFETY: the type proves that the range is inside one live allocation.
         let range = unsafe { DeviceRange::new(call.bytes.address().0, call.bytes.size()) };
         let offset = call.offset as i64;
         let (name, result) = match call.direction {
-            Direction::Read => ("the direct read", self.ais.read(fd, range, offset)),
-            Direction::Write => ("the direct write", self.ais.write(fd, range, offset)),
+            Direction::Read => ("the direct read", self.ais.read(fd.as_fd(), range, offset)),
+            Direction::Write => ("the direct write", self.ais.write(fd.as_fd(), range, offset)),
         };
         result.map_err(|cause| {
             // SAFETY: it has no arguments. It clears what the caller's own checks would find.

@@ -34,7 +34,7 @@ impl Direct {
         };
         let policy = session.demand.policy;
         let obstacles = self
-            .obstacles(&session.file)
+            .obstacles(&session.file, lot.occasion)
             .with(Reason::NotDeviceMemory, lot.place != Place::Device)
             .with(Reason::CacheRequested, policy == CachePolicy::Use)
             .with(Reason::Late, lot.occasion == Occasion::Late);
@@ -58,15 +58,28 @@ impl Direct {
 
     /// What rules out the direct path between `file` and this device.
     #[inline]
-    fn obstacles(&self, file: &File) -> Reasons {
+    fn obstacles(&self, file: &File, occasion: Occasion) -> Reasons {
         if self.settings.mode == DirectMode::Off {
             return Reason::DirectDisabled.into();
         }
         let Some(vendor) = self.vendor() else { return Reason::NoDirectIo.into() };
+        // A request opens the descriptor only once it has a range that would go direct.
+        let lacks_descriptor = match occasion {
+            Occasion::Explained => !self.has_descriptor(file),
+            _ => file.refuses_direct(),
+        };
         self.verdicts
             .refusal(file)
             .with(Reason::FileSystem, !self.takes_file_system(vendor, file))
-            .with(Reason::NoDirectDescriptor, file.direct().is_none())
+            .with(Reason::NoDirectDescriptor, lacks_descriptor)
+    }
+
+    /// Whether `file` has an `O_DIRECT` descriptor, which this opens if need be.
+    fn has_descriptor(&self, file: &File) -> bool {
+        match self.settings.mode {
+            DirectMode::Strict => file.required_direct().is_some(),
+            _ => file.direct().is_some(),
+        }
     }
 
     fn takes_file_system(&self, vendor: &dyn Vendor, file: &File) -> bool {
@@ -95,6 +108,9 @@ impl Middles<'_> {
     /// What rules out a range that would otherwise go direct. `blocks` is its middle.
     fn last_obstacles(&mut self, blocks: Span) -> Reasons {
         let Self { direct, lot, session, .. } = *self;
+        if !direct.has_descriptor(&session.file) {
+            return Reason::NoDirectDescriptor.into();
+        }
         // A stream that waits for a direct transfer has nothing to fall back on.
         let needs_proof = lot.occasion == Occasion::Ordered;
         if needs_proof {

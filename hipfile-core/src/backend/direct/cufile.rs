@@ -2,9 +2,9 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd};
 use std::ptr::null_mut;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use hip_sys::cufile::{self as sys, CUfileOpError as Code};
 
@@ -12,7 +12,7 @@ use super::vendor::{Call, Setback, Vendor, while_current};
 use crate::base::thread::Serial;
 use crate::base::{Direction, Runtime, error, process};
 use crate::device::Gpu;
-use crate::store::file::File;
+use crate::store::file::{DirectFd, File};
 
 /// A file has one registration for all devices, so it is attached under no device's number.
 const ALL_DEVICES: u64 = 0;
@@ -37,25 +37,24 @@ pub(super) fn open(gpu: &Gpu) -> Option<Box<dyn Vendor>> {
     is_open.then(|| Box::new(Nvidia { api }) as _)
 }
 
-/// A file's cuFile handle. It has a descriptor of its own, because it is released after the file.
+/// A file's cuFile handle. It keeps the descriptor open, because it is released after the file.
 #[derive(Debug)]
 struct Registration {
     api: &'static sys::Functions,
     handle: usize,
-    fd: Option<OwnedFd>,
+    fd: Arc<DirectFd>,
 }
 
 impl Registration {
-    fn new(api: &'static sys::Functions, fd: BorrowedFd<'_>) -> Option<Self> {
-        let fd = fd.try_clone_to_owned().ok()?;
+    fn new(api: &'static sys::Functions, fd: &Arc<DirectFd>) -> Option<Self> {
         // SAFETY: the description is plain data, for which zeros are a value.
         let mut description: sys::CUfileDescr_t = unsafe { std::mem::zeroed() };
         description.type_ = sys::CUfileFileHandleType::CU_FILE_HANDLE_TYPE_OPAQUE_FD;
-        description.handle.fd = fd.as_raw_fd();
+        description.handle.fd = fd.as_fd().as_raw_fd();
         let mut handle = null_mut();
         // SAFETY: the description and the output are live.
         unsafe { api.cuFileHandleRegister(&mut handle, &mut description) }.ok()?;
-        Some(Self { api, handle: handle as usize, fd: Some(fd) })
+        Some(Self { api, handle: handle as usize, fd: Arc::clone(fd) })
     }
 }
 
@@ -64,7 +63,7 @@ impl Drop for Registration {
         // A file's last owner can be a worker, which must not wait for the library's locks.
         static RELEASER: Serial = Serial::new("cufile");
         let Self { api, handle, .. } = *self;
-        let fd = self.fd.take();
+        let fd = Arc::clone(&self.fd);
         if !process::forked() {
             let _ = RELEASER.run(Box::new(move || {
                 // SAFETY: the handle is ours, and its file is gone, so no transfer is using it.
@@ -77,7 +76,7 @@ impl Drop for Registration {
 }
 
 impl Vendor for Nvidia {
-    fn transfer(&self, call: Call<'_>, fd: BorrowedFd<'_>) -> Result<usize, Setback> {
+    fn transfer(&self, call: Call<'_>, fd: &Arc<DirectFd>) -> Result<usize, Setback> {
         let cell = call.file.attachments.get::<OnceLock<Option<Registration>>>(ALL_DEVICES);
         let registration = cell.get_or_init(|| Registration::new(self.api, fd));
         let handle = registration.as_ref().ok_or(Setback::FileRefused)?.handle as _;

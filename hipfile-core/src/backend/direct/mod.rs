@@ -107,7 +107,7 @@ impl Direct {
     }
 
     fn call(&self, call: Call<'_>) -> Result<usize, Setback> {
-        let (Some(vendor), Some(fd)) = (self.vendor(), call.file.direct()) else {
+        let (Some(vendor), Some(fd)) = (self.vendor(), call.file.required_direct()) else {
             return Err(Setback::FileRefused);
         };
         let transfer = || Ok(while_current(&self.gpu, || vendor.transfer(call, fd)));

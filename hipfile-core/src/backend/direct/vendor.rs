@@ -1,12 +1,12 @@
 //! What the direct backend needs of a vendor's library.
 
 use std::fmt;
-use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
 use crate::base::Direction;
 use crate::base::error::Error;
 use crate::device::{DeviceBytes, Gpu};
-use crate::store::file::File;
+use crate::store::file::{DirectFd, File};
 
 /// One aligned range that is not empty, and is short enough for one call.
 #[derive(Clone, Copy, Debug)]
@@ -34,7 +34,7 @@ pub(super) enum Setback {
 /// A vendor's direct storage calls. Any thread may make them, with the device current.
 pub(super) trait Vendor: fmt::Debug + Send + Sync {
     /// Makes one blocking transfer through the file's `O_DIRECT` descriptor. Returns the bytes moved.
-    fn transfer(&self, call: Call<'_>, fd: BorrowedFd<'_>) -> Result<usize, Setback>;
+    fn transfer(&self, call: Call<'_>, fd: &Arc<DirectFd>) -> Result<usize, Setback>;
 
     /// Whether the kernel is known to have no direct path, without trying a transfer.
     fn is_denied_by_kernel(&self) -> bool {

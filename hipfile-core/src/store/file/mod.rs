@@ -2,6 +2,7 @@
 //! descriptor are never changed.
 
 mod attachments;
+mod block_device;
 pub mod interceptor;
 mod mapped;
 pub mod mounts;
@@ -17,7 +18,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, SeekFrom, StatxFlags};
+use parking_lot::Mutex;
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, StatxFlags};
 use rustix::io::{Errno, retry_on_intr};
 
 use self::attachments::Attachments;
@@ -27,11 +29,30 @@ pub use self::session::FileSession;
 use self::spare::Spares;
 use super::{Demand, Session, Store, StoreId};
 use crate::base::Direction;
+use crate::base::descriptors::{Allowance, Permit};
 use crate::base::error::{self, Error, Result};
 
 /// Network file systems report a transfer size of megabytes as their block. No real block is
 /// larger than this.
 const LARGEST_BLOCK: usize = 64 << 10;
+
+/// The `O_DIRECT` descriptors that we open beside buffered ones. None is taken back from a file
+/// that is still open, because closing it would end the process's POSIX locks on that file.
+static TWINS: Allowance = Allowance::new(|limit| limit / 8);
+
+/// A file's `O_DIRECT` descriptor. A vendor's library may share it, and keep it past the file.
+#[derive(Debug)]
+pub(crate) struct DirectFd {
+    fd: OwnedFd,
+    /// There is none if the descriptor is the caller's, or could not be done without.
+    _permit: Option<Permit>,
+}
+
+impl AsFd for DirectFd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
 
 /// The alignment that `O_DIRECT` asks for.
 #[derive(Clone, Copy, Debug)]
@@ -55,7 +76,8 @@ pub struct File {
     /// What backends keep with the file.
     pub(crate) attachments: Attachments,
     buffered: OwnedFd,
-    direct: OnceLock<OwnedFd>,
+    direct: OnceLock<Arc<DirectFd>>,
+    opening_direct: Mutex<()>,
     direct_refused: AtomicBool,
     spares: Spares,
     pub(crate) alignment: Alignment,
@@ -138,7 +160,8 @@ impl File {
         let alignment = direct_alignment(fd.as_fd(), status.st_blksize as usize);
         let (buffered, direct) = if flags.contains(OFlags::DIRECT) {
             let twin = reopen(fd.as_fd(), flags - OFlags::DIRECT);
-            (twin.map_err(|errno| error::os("reopening without O_DIRECT", errno))?, fd.into())
+            let twin = twin.map_err(|errno| error::os("reopening without O_DIRECT", errno))?;
+            (twin, Arc::new(DirectFd { fd, _permit: None }).into())
         } else {
             (fd, OnceLock::new())
         };
@@ -151,6 +174,7 @@ impl File {
             attachments: Attachments::default(),
             buffered,
             direct,
+            opening_direct: Mutex::default(),
             direct_refused: alignment.is_none().into(),
             alignment: alignment.unwrap_or(Alignment { read: page, write: page, memory: page }),
             spares: Spares::default(),
@@ -192,7 +216,7 @@ impl File {
 
     /// The descriptor that the file was opened or registered with.
     pub fn original(&self) -> BorrowedFd<'_> {
-        self.direct.get().filter(|_| self.opened_direct()).unwrap_or(&self.buffered).as_fd()
+        self.direct.get().filter(|_| self.opened_direct()).map_or(self.buffered(), AsFd::as_fd)
     }
 
     /// The file system that it is on, if `/proc` says.
@@ -204,20 +228,40 @@ impl File {
         self.buffered.as_fd()
     }
 
-    /// The `O_DIRECT` descriptor, opened at first use, if the file system has such a thing.
+    /// Whether the file is known to take no `O_DIRECT`.
+    pub(crate) fn refuses_direct(&self) -> bool {
+        self.direct_refused.load(Relaxed)
+    }
+
+    /// The `O_DIRECT` descriptor, opened at first use, if the file system has such a thing and the
+    /// allowance is not used up.
     pub(crate) fn direct(&self) -> Option<BorrowedFd<'_>> {
-        if self.direct_refused.load(Relaxed) {
+        if self.refuses_direct() {
             return None;
         }
+        self.direct.get().or_else(|| self.open_direct(Some(TWINS.take()?))).map(AsFd::as_fd)
+    }
+
+    /// The same even past the allowance, for a transfer that has no other way.
+    pub(crate) fn required_direct(&self) -> Option<&Arc<DirectFd>> {
+        if self.refuses_direct() {
+            return None;
+        }
+        self.direct.get().or_else(|| self.open_direct(TWINS.take()))
+    }
+
+    fn open_direct(&self, permit: Option<Permit>) -> Option<&Arc<DirectFd>> {
+        // Of two threads that both opened one, the loser would close its own, and end POSIX locks.
+        let _opening = self.opening_direct.lock();
         if self.direct.get().is_none() {
             match reopen(self.buffered(), self.flags | OFlags::DIRECT) {
-                Ok(fd) => _ = self.direct.set(fd),
+                Ok(fd) => _ = self.direct.set(Arc::new(DirectFd { fd, _permit: permit })),
                 // A shortage may pass.
                 Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => {}
                 Err(_) => self.refuse_direct(),
             }
         }
-        self.direct.get().map(AsFd::as_fd)
+        self.direct.get()
     }
 
     fn reopen_buffered(&self) -> Result<OwnedFd, Errno> {
@@ -268,11 +312,7 @@ impl Store for File {
 
     fn current_len(&self) -> Result<u64> {
         if self.is_block_device {
-            // Seeking needs a descriptor whose position the caller does not share.
-            let own = self.reopen_buffered();
-            return own
-                .and_then(|fd| fs::seek(fd, SeekFrom::End(0)))
-                .map_err(|errno| error::os("lseek", errno));
+            return block_device::len(self.buffered());
         }
         let status = fs::fstat(&self.buffered).map_err(|errno| error::os("fstat", errno))?;
         Ok(status.st_size as u64)

@@ -4,33 +4,26 @@
 //! on one descriptor, fighting over those takes several times as long as copying a page.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
 use super::File;
+use crate::base::descriptors::{Allowance, Permit};
 
-/// The most that a process holds, so that many open files do not use up its descriptors.
-const MAX_SPARES: usize = 64;
+/// Sixty-four let the most workers of the default each have a spare of four files.
+static SPARES: Allowance = Allowance::new(|limit| (limit / 16).min(64));
 
-static OPEN: AtomicUsize = AtomicUsize::new(0);
-
-/// A descriptor that counts against the process's limit while it is open.
+/// A descriptor that counts against the allowance while it is open.
 #[derive(Debug)]
-struct Counted(OwnedFd);
+struct Counted {
+    fd: OwnedFd,
+    _permit: Permit,
+}
 
 impl Counted {
     fn open(file: &File) -> Option<Self> {
-        OPEN.fetch_update(Relaxed, Relaxed, |open| (open < MAX_SPARES).then_some(open + 1)).ok()?;
-        let fd = file.reopen_buffered().inspect_err(|_| _ = OPEN.fetch_sub(1, Relaxed));
-        fd.ok().map(Self)
-    }
-}
-
-impl Drop for Counted {
-    fn drop(&mut self) {
-        OPEN.fetch_sub(1, Relaxed);
+        let permit = SPARES.take()?;
+        Some(Self { fd: file.reopen_buffered().ok()?, _permit: permit })
     }
 }
 
@@ -54,7 +47,7 @@ impl<'a> Spare<'a> {
 
     /// The spare, or the file's own buffered descriptor if there was none to be had.
     pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
-        self.held.as_ref().map_or(self.file.buffered(), |spare| spare.0.as_fd())
+        self.held.as_ref().map_or(self.file.buffered(), |spare| spare.fd.as_fd())
     }
 }
 
