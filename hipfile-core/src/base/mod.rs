@@ -7,6 +7,7 @@ mod bytes;
 pub mod descriptors;
 mod direction;
 pub mod error;
+pub mod heap;
 pub(crate) mod mapping;
 mod priority;
 pub mod process;

@@ -1,6 +1,9 @@
-//! Cuts ranges into pieces, each one worker's job and at most one slot's worth. Pure.
+//! Cuts ranges into pieces, each one worker's job and at most one slot's worth.
 
 use std::ops::Range;
+
+use crate::base::error::Result;
+use crate::base::heap;
 
 /// A range of this size or more keeps its file alignment in the slot, so that it can go direct.
 /// The padding is at most a sixteenth of it.
@@ -101,6 +104,20 @@ impl Cut {
             align: align.min(piece_bytes / 4),
         }
     }
+}
+
+/// Refuses to let a request grow from `ranges` by `more`, if its plan would not fit in memory.
+#[inline]
+pub(super) fn check_room_for_plan(ranges: usize, more: usize) -> Result<()> {
+    /// Asking costs two system calls, so it is done once in this many ranges.
+    const STEP: usize = 1 << 16;
+    /// A range is a span and an extent, and a list that has grown may be half empty.
+    const BYTES_PER_RANGE: usize = 2 * (size_of::<Span>() + size_of::<Extent>());
+    let total = ranges + more;
+    if total / STEP == ranges / STEP {
+        return Ok(());
+    }
+    heap::check_room(total * BYTES_PER_RANGE, "plan so many ranges or rows")
 }
 
 pub(crate) fn total_len(spans: &[Span]) -> usize {

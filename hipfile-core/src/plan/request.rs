@@ -293,6 +293,7 @@ impl Request {
             let reason = format!("it has more than {MAX_RANGES} ranges or rows");
             return Err(error::invalid("request", reason));
         }
+        super::pieces::check_room_for_plan(self.ranges, rows)?;
         self.ranges += rows;
         Ok(())
     }
