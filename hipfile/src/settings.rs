@@ -101,15 +101,15 @@ impl DeviceBuilder {
         Self { allow_host, ..self }
     }
 
-    /// Runs this many disk workers, from 1 to 256. The default is one for each CPU that the process
-    /// may use, but at least 4 and at most 16. One in eight is kept for
+    /// Runs this many disk workers, from 1 to 256. The default is `HIPFILE_WORKERS`, or else one
+    /// for each CPU that the process may use, but at least 4 and at most 16. One in eight is kept for
     /// [`Priority::High`](crate::Priority::High).
     pub fn workers(self, workers: usize) -> Self {
         Self { workers: Some(workers), ..self }
     }
 
-    /// Holds at most this many bytes of pinned staging memory: 8 MiB or more. The default, 256 MiB,
-    /// reaches the link's rate.
+    /// Holds at most this many bytes of pinned staging memory: 8 MiB or more. The default is
+    /// `HIPFILE_PINNED_LIMIT`, or else 256 MiB, which reaches the link's rate.
     pub fn pinned_limit(self, bytes: usize) -> Self {
         Self { pinned_limit: Some(bytes), ..self }
     }
@@ -143,7 +143,7 @@ impl DeviceBuilder {
         let config = Config {
             runtime: self.runtime.or(from_env),
             index: self.index,
-            workers: self.workers,
+            workers: self.workers.or(defaults.workers),
             pinned_limit: self.pinned_limit.unwrap_or(defaults.pinned_limit),
             direct: self.direct.unwrap_or(defaults.direct),
             largest_direct_call: self.largest_direct_call.unwrap_or(defaults.largest_direct_call),

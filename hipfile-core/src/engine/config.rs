@@ -100,8 +100,16 @@ impl Config {
         let runtime =
             |value: &str| Runtime::ALL.into_iter().find(|runtime| runtime.to_string() == value);
         let level = |value: &str| value.parse::<u32>().ok();
+        let workers =
+            |value: &str| value.parse().ok().filter(|count| (1..=MAX_WORKERS).contains(count));
+        let workers_expected = format!("a whole number from 1 to {MAX_WORKERS}");
+        let limit = |value: &str| parse_size(value).filter(|bytes| *bytes >= MIN_PINNED_LIMIT);
+        let limit_expected = "a size of 8 MiB or more, such as 64M, 64MiB or 0.5 GB";
         Ok(Self {
             runtime: read(&lookup, "HIPFILE_RUNTIME", "hip, cuda or host", runtime)?,
+            workers: read(&lookup, "HIPFILE_WORKERS", &workers_expected, workers)?,
+            pinned_limit: read(&lookup, "HIPFILE_PINNED_LIMIT", limit_expected, limit)?
+                .unwrap_or(DEFAULT_PINNED_LIMIT),
             direct,
             any_file_system: boolean("HIPFILE_UNSUPPORTED_FILE_SYSTEMS")? == Some(true),
             stats: read(&lookup, "HIPFILE_STATS_LEVEL", "a whole number", level)? != Some(0),
@@ -143,6 +151,13 @@ impl Config {
     }
 }
 
+/// Takes `64m`, `64mi` and `64mib` as powers of 1024, and `64mb` as powers of 1000.
+fn parse_size(lowercase: &str) -> Option<usize> {
+    let units = parse_size::Config::new();
+    let units = if lowercase.ends_with('b') { units.with_decimal() } else { units.with_binary() };
+    units.parse_size(lowercase).ok()?.try_into().ok()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -174,6 +189,24 @@ mod tests {
     }
 
     #[test]
+    fn sizes_are_taken_as_people_type_them() {
+        let limit = |text| with(&[("HIPFILE_PINNED_LIMIT", text)]).map(|found| found.pinned_limit);
+        for text in ["64M", "64MiB", "64Mi", " 64 m\r", "65536k", "0.0625G", "67108864"] {
+            assert_eq!(limit(text).unwrap(), 64 << 20, "{text}");
+        }
+        assert_eq!(limit("0.5 GB").unwrap(), 500_000_000);
+        for text in ["64", "-64M", "64 furlongs", "1e30"] {
+            assert!(
+                limit(text).unwrap_err().to_string().contains("HIPFILE_PINNED_LIMIT"),
+                "{text}"
+            );
+        }
+        for text in ["0", "257", "-1", "1.5"] {
+            assert!(with(&[("HIPFILE_WORKERS", text)]).is_err(), "{text}");
+        }
+    }
+
+    #[test]
     fn a_bad_value_is_an_error_that_names_its_variable() {
         for name in [
             "RUNTIME",
@@ -181,6 +214,8 @@ mod tests {
             "FORCE_COMPAT_MODE",
             "UNSUPPORTED_FILE_SYSTEMS",
             "STATS_LEVEL",
+            "WORKERS",
+            "PINNED_LIMIT",
         ] {
             let name = format!("HIPFILE_{name}");
             let message = with(&[(&name, "maybe")]).unwrap_err().to_string();

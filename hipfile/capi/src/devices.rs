@@ -21,7 +21,7 @@ impl DeviceId {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Options {
     pub(crate) direct: DirectMode,
-    /// `None` follows the CPUs.
+    /// `None` follows `HIPFILE_WORKERS`, or else the CPUs.
     pub(crate) workers: Option<usize>,
     pub(crate) pinned_limit: usize,
     pub(crate) largest_direct_call: usize,
