@@ -76,6 +76,14 @@ impl RegisteredFile {
         File::open(path.as_ref(), OFlags::RDWR | OFlags::CREATE | OFlags::TRUNC).map(Self::new)
     }
 
+    /// Opens a file for reading and writing. It is created if need be, and keeps its bytes otherwise.
+    ///
+    /// # Errors
+    /// As for [`open`](Self::open).
+    pub fn open_or_create(path: impl AsRef<Path>) -> Result<Self> {
+        File::open(path.as_ref(), OFlags::RDWR | OFlags::CREATE).map(Self::new)
+    }
+
     /// Takes over a file that was opened some other way, as with [`std::fs::OpenOptions`]. If that
     /// was with `O_DIRECT`, its cache policy is [`CachePolicy::Bypass`].
     ///

@@ -1,7 +1,8 @@
 //! What pinned and plain host buffers have in common.
 //!
 //! Whatever fills such a buffer takes `&mut`, and its accessors wait. So no reference into it is
-//! ever alive while a transfer changes it.
+//! ever alive while a transfer changes it. Blocks of one allocation never overlap, so that holds
+//! for each of them alone.
 
 /// The methods of a buffer and its two kinds of slice. The buffer has the field `bytes`, whose
 /// memory is initialised, aligned and not null. Each slice has the field `view`.
@@ -43,6 +44,21 @@ macro_rules! host_methods {
             pub fn slice_mut(&mut self, range: impl std::ops::RangeBounds<usize>) -> Result<$slice_mut<'_, T>> {
                 let view = operand::slice::<T>(self.view(), range)?;
                 Ok($slice_mut { view, element: PhantomData })
+            }
+
+            /// Splits it into buffers of `len` elements, of which the last may be shorter. Nothing
+            /// is copied, and work in flight goes on. Each block can be filled, looked at and sent
+            /// to another thread by itself. The memory is freed with the last of them.
+            ///
+            /// # Errors
+            /// [`Error::Invalid`](crate::Error::Invalid) if `len` is 0, or
+            /// [`Error::OutOfMemory`](crate::Error::OutOfMemory) if the list has no room.
+            pub fn into_blocks(self, len: usize) -> Result<Vec<Self>> {
+                if len == 0 {
+                    return Err(hipfile_core::base::error::invalid("block length", "it is 0"));
+                }
+                let size = len.saturating_mul(size_of::<T>());
+                self.bytes.into_parts(size, |bytes| Self { bytes, element: PhantomData })
             }
         }
 

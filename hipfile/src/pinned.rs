@@ -21,6 +21,20 @@ use crate::{Device, Pod, Result};
 /// # Ok::<(), hipfile::Error>(())
 /// ```
 ///
+/// Pinning is slow, so a pool is best allocated at once and [split](Self::into_blocks):
+///
+/// ```
+/// # let gpu = hipfile::Device::auto()?;
+/// # let (page, stream) = (gpu.alloc_from(&[7u8; 4096])?, gpu.stream()?);
+/// let mut pool = gpu.alloc_pinned::<u8>(64 * 4096)?.into_blocks(4096)?;
+/// let mut block = pool.pop().unwrap();
+/// let other = pool[0].as_slice()?;
+/// page.copy_to_async(&mut block, &stream)?;
+/// assert_eq!(other, [0; 4096]);
+/// assert_eq!(block.as_slice()?, [7; 4096]);
+/// # Ok::<(), hipfile::Error>(())
+/// ```
+///
 /// It cannot be filled while it is being looked at, nor through a shared reference:
 ///
 /// ```compile_fail,E0502

@@ -3,6 +3,7 @@
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 
+use hipfile_core::base::heap;
 use hipfile_core::device::Memory;
 use hipfile_core::engine::Engine;
 use hipfile_core::order::{self, Buffer, ViewMut};
@@ -61,6 +62,22 @@ impl OwnedView {
             buffer: Arc::clone(view.buffer()),
             bytes: start..start + view.size(),
         }
+    }
+
+    /// Cuts the view into parts of `size` bytes, which is not 0, and gives each to `wrap`. The parts
+    /// do not overlap, and the last may be shorter.
+    pub(crate) fn into_parts<P>(self, size: usize, wrap: impl Fn(Self) -> P) -> Result<Vec<P>> {
+        let Self { engine, buffer, bytes } = self;
+        let mut parts = heap::vec_for(bytes.len().div_ceil(size), "list a buffer's blocks")?;
+        for start in bytes.clone().step_by(size) {
+            let bytes = start..bytes.end.min(start.saturating_add(size));
+            parts.push(wrap(Self {
+                engine: Arc::clone(&engine),
+                buffer: Arc::clone(&buffer),
+                bytes,
+            }));
+        }
+        Ok(parts)
     }
 
     #[inline]

@@ -71,7 +71,7 @@ impl<'a> View<'a> {
     /// The view as a writable one, wherever it is.
     ///
     /// # Safety
-    /// No reference to the buffer's bytes is alive, and none is made before a [`wait`](Self::wait)
+    /// No reference to the view's bytes is alive, and none is made before a [`wait`](Self::wait)
     /// for whatever is given the result.
     #[inline]
     pub unsafe fn assume_writable(self) -> ViewMut<'a> {
