@@ -2,11 +2,13 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
-use std::io::Write;
+use std::io::{self, Write};
 use std::marker::PhantomData;
+use std::os::unix::fs::{OpenOptionsExt as _, PermissionsExt};
 use std::path::Path;
 
 use atomic_write_file::AtomicWriteFile;
+use atomic_write_file::unix::OpenOptionsExt as _;
 use hipfile_core::base::error;
 use safetensors::tensor::{Metadata, TensorInfo};
 
@@ -122,7 +124,8 @@ impl<'a> Checkpoint<'a> {
 
     /// Writes the file, syncs it, and only then puts it in the place of whatever `path` names.
     /// After a crash, a kill or an error, the old file is whole. This waits for earlier work on the
-    /// tensors, and needs room for both files.
+    /// tensors, and needs room for both files. A symbolic link is itself replaced, by a file that
+    /// allows no more than the link's target does.
     ///
     /// # Errors
     /// The folder cannot be written to, or the disk is full or failed.
@@ -137,8 +140,8 @@ impl<'a> Checkpoint<'a> {
                     _ => Ok(()),
                 })?;
             }
-            let mut draft = AtomicWriteFile::open(path)
-                .map_err(|cause| error::os("creating a temporary file", cause))?;
+            let mut draft =
+                open_draft(path).map_err(|cause| error::os("creating a temporary file", cause))?;
             draft.write_all(&header).map_err(|cause| error::os("write", cause))?;
             let file = RegisteredFile::duplicate(draft.as_file())?;
             let mut batch = WriteBatch::new(&self.device);
@@ -152,4 +155,21 @@ impl<'a> Checkpoint<'a> {
         };
         save().map_err(|cause| error::file("save", path, cause))
     }
+}
+
+/// Opens the file that is to take the place of `path`.
+fn open_draft(path: &Path) -> io::Result<AtomicWriteFile> {
+    if path.as_os_str().as_encoded_bytes().ends_with(b"/") {
+        // Only a folder can have such a name.
+        return Err(rustix::io::Errno::NOTDIR.into());
+    }
+    let mut options = AtomicWriteFile::options();
+    if path.is_symlink() {
+        // A link's own mode lets everyone write.
+        options.preserve_mode(false);
+        if let Ok(target) = path.metadata() {
+            options.mode(target.permissions().mode() & 0o777);
+        }
+    }
+    options.open(path)
 }

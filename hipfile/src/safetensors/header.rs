@@ -1,12 +1,9 @@
 //! Reads a file's header, and says what is wrong with a file that is not what it claims.
 
-use std::fs::File;
-use std::os::fd::AsFd;
-use std::os::unix::fs::FileExt;
+use hipfile_core::base::{error, heap};
+use rustix::io::{pread, retry_on_intr};
 
-use hipfile_core::base::error;
-use safetensors::tensor::Metadata;
-
+use super::json::{self, Header, Index};
 use crate::{Error, RegisteredFile, Result};
 
 /// The format's limit on a header. An index is held to it too.
@@ -15,13 +12,29 @@ pub(super) const MAX_HEADER: u64 = 100_000_000;
 /// The header's length comes first, in this many bytes.
 pub(super) const PREFIX: u64 = 8;
 
+/// The most characters of a reason that an error shows. A name in a file can have millions.
+const LONGEST_REASON: usize = 2000;
+
 pub(super) enum Content {
-    Tensors { header: Metadata, data_start: u64 },
-    Index(serde_json::Value),
+    Tensors { header: Header, data_start: u64 },
+    Index(Index),
 }
 
-pub(super) fn malformed(reason: impl Into<String>) -> Error {
-    error::corrupt("safetensors file", reason)
+/// The error for a file's content. `reason` may quote that content, so whatever a terminal or a
+/// log would act on is escaped.
+pub(super) fn malformed(reason: impl AsRef<str>) -> Error {
+    let mut letters = reason.as_ref().chars();
+    let mut shown = String::new();
+    for letter in letters.by_ref().take(LONGEST_REASON) {
+        match letter {
+            '"' | '\'' | '\\' => shown.push(letter),
+            _ => shown.extend(letter.escape_debug()),
+        }
+    }
+    if letters.next().is_some() {
+        shown.push_str("...");
+    }
+    error::corrupt("safetensors file", shown)
 }
 
 /// What people get in a model's place.
@@ -38,18 +51,32 @@ fn impostor(start: &[u8]) -> Option<&'static str> {
     })
 }
 
+/// Whether the first bytes of a file are those of a text.
+fn is_text(start: &[u8]) -> bool {
+    let is_plain = |letter: char| !letter.is_control() || letter.is_ascii_whitespace();
+    // The last character may have been cut in two.
+    start.utf8_chunks().next().is_some_and(|chunk| {
+        start.len() - chunk.valid().len() < 4 && chunk.valid().chars().all(is_plain)
+    })
+}
+
+/// Reads through the file's own descriptor. Closing a duplicate would end the process's POSIX locks.
+fn read_exact(file: &RegisteredFile, offset: u64, len: usize) -> Result<Vec<u8>> {
+    let mut bytes = heap::vec_for(len, "read the file's JSON")?;
+    bytes.resize(len, 0);
+    let mut done = 0;
+    while done < len {
+        match retry_on_intr(|| pread(file, &mut bytes[done..], offset + done as u64)) {
+            Ok(0) => return Err(Error::FileShrank),
+            Ok(count) => done += count,
+            Err(errno) => return Err(error::os("pread", errno)),
+        }
+    }
+    Ok(bytes)
+}
+
 pub(super) fn read(file: &RegisteredFile) -> Result<Content> {
-    let plain =
-        File::from(file.as_fd().try_clone_to_owned().map_err(|cause| error::os("dup", cause))?);
-    let bytes = |offset: u64, len: u64| {
-        let mut bytes = vec![0; len as usize];
-        plain.read_exact_at(&mut bytes, offset).map(|()| bytes).map_err(|cause| {
-            match cause.kind() {
-                std::io::ErrorKind::UnexpectedEof => Error::FileShrank,
-                _ => error::os("pread", cause),
-            }
-        })
-    };
+    let bytes = |offset: u64, len: u64| read_exact(file, offset, len as usize);
     let len = file.len()?;
     let start = bytes(0, len.min(256))?;
     let claimed = start.first_chunk().map(|prefix| u64::from_le_bytes(*prefix));
@@ -66,15 +93,15 @@ pub(super) fn read(file: &RegisteredFile) -> Result<Content> {
         return match (text_start.first(), impostor(text_start), claimed) {
             (Some(b'{'), ..) if !is_binary && len <= MAX_HEADER => {
                 let skipped = (start.len() - text_start.len()) as u64;
-                let index = serde_json::from_slice(&bytes(skipped, len - skipped)?);
-                index
-                    .map(Content::Index)
-                    .map_err(|cause| malformed(format!("it is not a valid index: {cause}")))
+                json::index(&bytes(skipped, len - skipped)?).map(Content::Index)
             }
             (_, Some(what), _)
                 if !is_binary || start.starts_with(b"PK") || start.starts_with(b"GGUF") =>
             {
                 Err(malformed(what))
+            }
+            (first, _, Some(_)) if first != Some(&b'{') && is_text(&start) => {
+                Err(malformed("it is text, and neither a model nor an index"))
             }
             (.., Some(claimed)) => Err(malformed(format!(
                 "its header claims {claimed} bytes, past the format's limit of 100 MB"
@@ -86,9 +113,8 @@ pub(super) fn read(file: &RegisteredFile) -> Result<Content> {
     if len < data_start {
         return Err(cut_short(data_start.into()));
     }
-    let header: Metadata = serde_json::from_slice(&bytes(PREFIX, header_len)?)
-        .map_err(|cause| malformed(format!("its header is not valid: {cause}")))?;
-    match u128::from(data_start) + header.data_len() as u128 {
+    let header = json::header(&bytes(PREFIX, header_len)?)?;
+    match u128::from(data_start) + header.tensors.data_len() as u128 {
         needed if needed > len.into() => Err(cut_short(needed)),
         needed if needed < len.into() => {
             Err(malformed(format!("it has {len} bytes, and its header accounts for only {needed}")))

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use hipfile_core::base::error;
 
-use super::{Dtype, Model, TensorInfo};
+use super::{Dtype, Model, TensorInfo, shard};
 use crate::{
     BatchResults, CachePolicy, Completion, Device, DeviceBuffer, DeviceSlice, Priority, ReadBatch,
     Result,
@@ -168,6 +168,24 @@ impl<'a> Share<'a> {
 #[derive(Default)]
 struct Reads(Vec<Completion<BatchResults>>);
 
+impl Reads {
+    /// Waits for each read in turn, and stops at the first failure.
+    fn finish(&mut self) -> Result<()> {
+        self.0.reverse();
+        while let Some(read) = self.0.pop() {
+            read.wait()?.total()?;
+        }
+        Ok(())
+    }
+}
+
+/// Shares that are read in one batch.
+struct Group<'a> {
+    shares: &'a [Share<'a>],
+    /// How many closed shards it opens.
+    reopened: usize,
+}
+
 impl Drop for Reads {
     fn drop(&mut self) {
         self.0.iter().for_each(Completion::cancel);
@@ -207,11 +225,30 @@ impl Model {
         }
     }
 
+    /// The first of `shares`, and as many more as suit one batch. Those of a shard are neighbours.
+    fn first_group<'a>(&self, shares: &'a [Share<'a>], most_reopened: usize) -> Group<'a> {
+        let mut bytes = 0;
+        let mut reopened = 0;
+        let mut previous_shard = None;
+        for (index, share) in shares.iter().enumerate() {
+            let shard = share.info.shard;
+            let reopens = previous_shard != Some(shard) && self.shards[shard].is_closed();
+            if bytes >= GROUP_BYTES || (reopens && reopened == most_reopened) {
+                return Group { shares: &shares[..index], reopened };
+            }
+            bytes += share.bytes;
+            reopened += usize::from(reopens);
+            previous_shard = Some(shard);
+        }
+        Group { shares, reopened }
+    }
+
     /// Loads tensors as `options` says, and returns them by name.
     ///
     /// # Errors
     /// Before anything is read: a name or a split does not fit the model, or the tensors need more
-    /// device memory than is free. After that, a read failed.
+    /// device memory than is free. After that, a read failed, or a shard that was not kept open
+    /// has changed.
     pub fn load_with(
         &self,
         device: &Device,
@@ -235,23 +272,21 @@ impl Model {
             .one_allocation
             .then(|| device.alloc_unfilled(total as usize).map(Arc::new))
             .transpose()?;
-        let files: Vec<_> =
-            self.files.iter().map(|file| file.with_cache_policy(options.policy)).collect();
 
-        let (mut tensors, mut reads, mut used) = (BTreeMap::new(), Reads::default(), 0);
+        let mut tensors = BTreeMap::new();
+        let mut reads = Reads::default();
+        let mut used = 0;
+        let most_reopened = shard::most_reopened();
+        let mut reopened_by_reads = 0;
         let mut rest = &shares[..];
         while !rest.is_empty() {
-            let mut bytes = 0;
-            let count = rest
-                .iter()
-                .take_while(|share| {
-                    let before = bytes;
-                    bytes += share.bytes;
-                    before < GROUP_BYTES
-                })
-                .count();
-            let group;
-            (group, rest) = rest.split_at(count);
+            let Group { shares: group, reopened } = self.first_group(rest, most_reopened);
+            rest = &rest[group.len()..];
+            if reopened_by_reads + reopened > most_reopened {
+                reads.finish()?;
+                reopened_by_reads = 0;
+            }
+            reopened_by_reads += reopened;
             let mut place = |share: &Share<'_>| {
                 let (buffer, start) = match &shared {
                     Some(buffer) => (Arc::clone(buffer), used),
@@ -268,22 +303,19 @@ impl Model {
             let placed = group.iter().map(&mut place).collect::<Result<Vec<_>>>()?;
             let mut batch = ReadBatch::new(device);
             batch.set_priority(options.priority);
-            for (share, tensor) in group.iter().zip(&placed) {
-                batch.read_strided_at(
-                    &files[share.info.file],
-                    tensor.data(),
-                    share.offset,
-                    share.row_bytes,
-                    share.pitch as u64,
-                );
+            let mut destinations = placed.iter();
+            for of_one_shard in group.chunk_by(|a, b| a.info.shard == b.info.shard) {
+                let shard = &self.shards[of_one_shard[0].info.shard];
+                let file = shard.file()?.with_cache_policy(options.policy);
+                for (share, tensor) in of_one_shard.iter().zip(&mut destinations) {
+                    let Share { offset, row_bytes, pitch, .. } = *share;
+                    batch.read_strided_at(&file, tensor.data(), offset, row_bytes, pitch as u64);
+                }
             }
             reads.0.push(batch.run_background()?);
             tensors.extend(group.iter().map(|share| share.info.name().to_owned()).zip(placed));
         }
-        reads.0.reverse();
-        while let Some(read) = reads.0.pop() {
-            read.wait()?.total()?;
-        }
+        reads.finish()?;
         Ok(tensors)
     }
 }

@@ -22,8 +22,10 @@
 mod checkpoint;
 mod dtype;
 mod header;
+mod json;
 mod load;
 mod model;
+mod shard;
 
 pub use self::checkpoint::Checkpoint;
 pub use self::dtype::Dtype;

@@ -7,6 +7,8 @@ use hipfile_core::base::error;
 
 use super::Dtype;
 use super::header::{self, Content, malformed};
+use super::json::Index;
+use super::shard::Shard;
 use crate::{RegisteredFile, Result};
 
 /// What a folder's model is called, the sharded form first.
@@ -19,7 +21,7 @@ pub struct TensorInfo {
     dtype: Dtype,
     shape: Vec<usize>,
     bytes: usize,
-    pub(super) file: usize,
+    pub(super) shard: usize,
     pub(super) offset: u64,
 }
 
@@ -45,10 +47,13 @@ impl TensorInfo {
     }
 }
 
-/// An open model, whose headers have been read and checked. It keeps each of its files open.
+/// An open model, whose headers have been read and checked. It keeps its files open.
+///
+/// Together, models keep at most a quarter of the process's limit on open files, and one file each
+/// beyond that. Further shards are opened again for each load, which fails if they have changed.
 #[derive(Debug, Default)]
 pub struct Model {
-    pub(super) files: Vec<RegisteredFile>,
+    pub(super) shards: Vec<Shard>,
     tensors: Vec<TensorInfo>,
     metadata: BTreeMap<String, String>,
 }
@@ -78,8 +83,10 @@ impl Model {
         }
         let mut model = Self::default();
         if let Some(index) = model.add_file(&path, None)? {
-            let shards = shards(&index).map_err(|cause| error::file("load", &*path, cause))?;
-            for (shard, names) in shards {
+            let checked = index.keys().try_for_each(|shard| check_shard_name(shard));
+            checked.map_err(|cause| error::file("load", &*path, cause))?;
+            for (shard, names) in &index {
+                let names = names.iter().map(String::as_str).collect();
                 model.add_file(&path.with_file_name(shard), Some(names))?;
             }
         }
@@ -92,8 +99,9 @@ impl Model {
         &mut self,
         path: &Path,
         mut assigned: Option<BTreeSet<&str>>,
-    ) -> Result<Option<serde_json::Value>> {
-        let (file, fail) = (RegisteredFile::open(path)?, |cause| error::file("load", path, cause));
+    ) -> Result<Option<Index>> {
+        let file = RegisteredFile::open(path)?;
+        let fail = |cause| error::file("load", path, cause);
         let (header, data_start) = match header::read(&file).map_err(fail)? {
             Content::Tensors { header, data_start } => (header, data_start),
             Content::Index(_) if assigned.is_some() => {
@@ -101,7 +109,7 @@ impl Model {
             }
             Content::Index(index) => return Ok(Some(index)),
         };
-        let mut tensors: Vec<_> = header.tensors().into_iter().collect();
+        let mut tensors: Vec<_> = header.tensors.tensors().into_iter().collect();
         tensors
             .sort_by(|(a, left), (b, right)| (left.data_offsets, a).cmp(&(right.data_offsets, b)));
         tensors.retain(|(name, _)| assigned.as_mut().is_none_or(|names| names.remove(&**name)));
@@ -115,11 +123,15 @@ impl Model {
             dtype: Dtype(info.dtype),
             shape: info.shape.clone(),
             bytes: info.data_offsets.1 - info.data_offsets.0,
-            file: self.files.len(),
+            shard: self.shards.len(),
             offset: data_start + info.data_offsets.0 as u64,
         }));
-        self.metadata.extend(header.metadata().clone().into_iter().flatten());
-        self.files.push(file);
+        self.metadata.extend(header.metadata);
+        let shard = match self.shards.is_empty() {
+            true => Shard::first(file),
+            false => Shard::later(file, path).map_err(fail)?,
+        };
+        self.shards.push(shard);
         Ok(None)
     }
 
@@ -134,25 +146,11 @@ impl Model {
     }
 }
 
-/// The tensors that an index assigns to each shard.
-fn shards(index: &serde_json::Value) -> Result<BTreeMap<&str, BTreeSet<&str>>> {
-    let map = index["weight_map"]
-        .as_object()
-        .ok_or_else(|| malformed("it is JSON, but has no \"weight_map\" as an index would"))?;
-    let mut shards = BTreeMap::<_, BTreeSet<_>>::new();
-    for (tensor, shard) in map {
-        let shard = shard
-            .as_str()
-            .filter(|shard| !shard.is_empty())
-            .ok_or_else(|| malformed(format!("it gives {tensor:?} no shard's name")))?;
-        // Only the name is held to the folder: in a hub's cache, each shard is a link out of it.
-        if !Path::new(shard)
-            .components()
-            .all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
-        {
-            return Err(malformed(format!("the shard name {shard:?} leaves the model's folder")));
-        }
-        shards.entry(shard).or_default().insert(&**tensor);
+/// Only the name is held to the folder: in a hub's cache, each shard is a link out of it.
+fn check_shard_name(name: &str) -> Result<()> {
+    let stays_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+    if Path::new(name).components().all(stays_inside) {
+        return Ok(());
     }
-    Ok(shards)
+    Err(malformed(format!("the shard name {name:?} leaves the model's folder")))
 }

@@ -1,0 +1,74 @@
+//! The JSON of a header or an index.
+//!
+//! No value is parsed into a tree, which can take a hundred times the size of its text. What is
+//! left is bounded, and there is known to be room for it before parsing starts.
+
+use std::collections::BTreeMap;
+
+use hipfile_core::base::heap;
+use safetensors::tensor::{Metadata, TensorInfo};
+use serde_json::value::RawValue;
+
+use super::header::malformed;
+use crate::Result;
+
+/// An object whose values are still text. Of two members with one name, it has the last.
+type Members<'a> = BTreeMap<String, &'a RawValue>;
+
+/// What a header says.
+pub(super) struct Header {
+    pub(super) tensors: Metadata,
+    pub(super) metadata: BTreeMap<String, String>,
+}
+
+/// The names of the tensors that an index assigns to each shard.
+pub(super) type Index = BTreeMap<String, Vec<String>>;
+
+fn check_room(text: &[u8]) -> Result<()> {
+    /// Two bytes of a shape become a word, in a list that grows by doubling and is then copied.
+    const PER_BYTE: usize = 16;
+    /// A member has a place in two maps, and an allocation each for its name and its value.
+    const PER_MEMBER: usize = 256;
+    let members = text.iter().filter(|byte| **byte == b':').count();
+    heap::check_room(text.len() * PER_BYTE + members * PER_MEMBER, "parse the file's JSON")
+}
+
+pub(super) fn header(text: &[u8]) -> Result<Header> {
+    check_room(text)?;
+    let invalid = |cause: String| malformed(format!("its header is not valid: {cause}"));
+    let members: Members<'_> =
+        serde_json::from_slice(text).map_err(|cause| invalid(cause.to_string()))?;
+    let mut metadata = None;
+    let mut tensors: Vec<(String, TensorInfo)> = Vec::with_capacity(members.len());
+    for (name, value) in members {
+        let invalid_member = |cause| invalid(format!("in {name:?}, {cause}"));
+        if name == "__metadata__" {
+            metadata = serde_json::from_str(value.get()).map_err(invalid_member)?;
+        } else {
+            let info = serde_json::from_str(value.get()).map_err(invalid_member)?;
+            tensors.push((name, info));
+        }
+    }
+    tensors.sort_unstable_by_key(|(_, info)| info.data_offsets);
+    let tensors = Metadata::new(None, tensors).map_err(|cause| invalid(cause.to_string()))?;
+    Ok(Header { tensors, metadata: metadata.unwrap_or_default() })
+}
+
+pub(super) fn index(text: &[u8]) -> Result<Index> {
+    check_room(text)?;
+    let members: Members<'_> = serde_json::from_slice(text)
+        .map_err(|cause| malformed(format!("it is not a valid index: {cause}")))?;
+    let weight_map: Members<'_> = members
+        .get("weight_map")
+        .and_then(|value| serde_json::from_str(value.get()).ok())
+        .ok_or_else(|| malformed("it is JSON, but has no \"weight_map\" as an index would"))?;
+    let mut index = Index::new();
+    for (tensor, value) in weight_map {
+        let shard: String = serde_json::from_str(value.get()).unwrap_or_default();
+        if shard.is_empty() {
+            return Err(malformed(format!("it gives {tensor:?} no shard's name")));
+        }
+        index.entry(shard).or_default().push(tensor);
+    }
+    Ok(index)
+}
