@@ -28,7 +28,7 @@ impl Buffer {
         require(base != 0, hipFileInvalidValue)?;
         let state = registry::read()?;
         let options = state.settings.device_options()?;
-        let registered = state.buffers.get(&base).copied();
+        let registered = state.buffers.len_at(base);
         let takes_host = state.settings.flag(hipFileParamPropertiesAllowSystemMemory);
         drop(state);
 

@@ -36,13 +36,42 @@ pub(crate) struct Registered {
     pub(crate) inode: Inode,
 }
 
+/// The registered buffers. Their total is kept up to date, so that no call has to add them all up.
+#[derive(Default)]
+pub(crate) struct Buffers {
+    len_by_base: HashMap<usize, usize>,
+    total_bytes: u128,
+}
+
+impl Buffers {
+    /// The length that the buffer at `base` was registered with.
+    pub(crate) fn len_at(&self, base: usize) -> Option<usize> {
+        self.len_by_base.get(&base).copied()
+    }
+
+    fn insert(&mut self, base: usize, len: usize, most_kib: usize) -> Result<()> {
+        let total_bytes = self.total_bytes + len as u128;
+        require(total_bytes >> 10 <= most_kib as u128, hipFileGPUMemoryPinningFailed)?;
+        require(self.len_at(base).is_none(), hipFileMemoryAlreadyRegistered)?;
+        self.len_by_base.insert(base, len);
+        self.total_bytes = total_bytes;
+        Ok(())
+    }
+
+    /// Says whether there was such a buffer.
+    fn remove(&mut self, base: usize) -> bool {
+        let Some(len) = self.len_by_base.remove(&base) else { return false };
+        self.total_bytes -= len as u128;
+        true
+    }
+}
+
 pub(crate) struct State {
     pub(crate) use_count: i64,
     pub(crate) settings: Settings,
     /// Each file, by its handle.
     pub(crate) files: HashMap<usize, Registered>,
-    /// Each buffer's length, by its base.
-    pub(crate) buffers: HashMap<usize, usize>,
+    pub(crate) buffers: Buffers,
 }
 
 static STATE: LazyLock<Result<RwLock<State>>> = LazyLock::new(|| {
@@ -50,7 +79,7 @@ static STATE: LazyLock<Result<RwLock<State>>> = LazyLock::new(|| {
         use_count: 0,
         settings: Settings::new()?,
         files: HashMap::new(),
-        buffers: HashMap::new(),
+        buffers: Buffers::default(),
     }))
 });
 
@@ -89,7 +118,7 @@ pub extern "C" fn hipFileDriverClose() -> hipFileError_t {
         state.use_count -= 1;
         if state.use_count == 0 {
             state.files.clear();
-            state.buffers.clear();
+            state.buffers = Buffers::default();
             drop(state);
             crate::devices::close_all();
         }
@@ -154,17 +183,13 @@ pub extern "C" fn hipFileBufRegister(
 ) -> hipFileError_t {
     status(|| {
         let base = buffer_base as usize;
-        let known = opened()?.buffers.contains_key(&base);
+        let known = opened()?.buffers.len_at(base).is_some();
         require(!known, hipFileMemoryAlreadyRegistered)?;
         let buffer = Buffer::at(base, length)?;
         require(length <= buffer.len, hipFileHipPointerRangeError)?;
         let mut state = write()?;
-        let total = state.buffers.values().fold(length, |total, len| total.saturating_add(*len));
-        require(
-            total >> 10 <= state.settings.number(hipFileParamPropertiesMaxDevicePinnedMemSizeKB),
-            hipFileGPUMemoryPinningFailed,
-        )?;
-        require(state.buffers.insert(base, length).is_none(), hipFileMemoryAlreadyRegistered)?;
+        let most_kib = state.settings.number(hipFileParamPropertiesMaxDevicePinnedMemSizeKB);
+        state.buffers.insert(base, length, most_kib)?;
         drop(state);
         buffer.prepare(length);
         Ok(())
@@ -177,6 +202,6 @@ pub extern "C" fn hipFileBufDeregister(buffer_base: *const c_void) -> hipFileErr
     status(|| {
         let mut state = write()?;
         require(state.use_count > 0, hipFileDriverClosing)?;
-        require(state.buffers.remove(&(buffer_base as usize)).is_some(), hipFileMemoryNotRegistered)
+        require(state.buffers.remove(buffer_base as usize), hipFileMemoryNotRegistered)
     })
 }

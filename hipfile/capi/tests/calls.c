@@ -54,6 +54,10 @@ static void driver_and_parameters(void) {
     FAILS(hipFileDriverClose(), hipFileDriverNotInitialized);
     CHECK(hipFileRead(NULL, buffer, 1, 0, 0) == -1 && errno == EINVAL);
 
+    /* This is HIPFILE_PINNED_LIMIT, which main has set. */
+    OK(hipFileGetParameterSizeT(hipFileParamPropertiesMaxDeviceCacheSizeKB, &number));
+    CHECK(number == 128 * 1024);
+
     OK(hipFileSetParameterSizeT(hipFileParamExecutionMaxIOThreads, 3));
     OK(hipFileSetParameterBool(hipFileParamProfileNvtx, true));
     OK(hipFileSetParameterString(hipFileParamLoggingLevel, "DEBUG"));
@@ -99,6 +103,9 @@ static void registration(void) {
     FAILS(hipFileBufRegister(buffer, SIZE, 0), hipFileMemoryAlreadyRegistered);
     FAILS(hipFileBufRegister(found, SIZE, 0), hipFileGPUMemoryPinningFailed);
     FAILS(hipFileBufDeregister(found), hipFileMemoryNotRegistered);
+    /* A deregistered buffer no longer counts against the limit. */
+    OK(hipFileBufDeregister(buffer));
+    OK(hipFileBufRegister(buffer, SIZE, 0));
     CHECK(hipFileUseCount() == 1);
 }
 
@@ -120,6 +127,7 @@ static void blocking(void) {
 
 int main(int argc, char **argv) {
     CHECK(argc == 2 && chdir(argv[1]) == 0);
+    CHECK(setenv("HIPFILE_PINNED_LIMIT", "128M", 1) == 0);
     const char *runtime = gpu_open();
     data = pattern(SIZE), found = malloc(SIZE), buffer = gpu_alloc(SIZE);
     gpu_zero(buffer, SIZE, NULL);
