@@ -45,6 +45,8 @@ pub(crate) fn run(index: usize, Args { src, dst, chunk }: &Args) -> Result<()> {
     let dst = fs::canonicalize(&dst).unwrap_or(dst);
     let mut options = AtomicWriteFile::options();
     std::os::unix::fs::OpenOptionsExt::mode(&mut options, original.permissions().mode() & 0o777);
+    // A link that points at nothing is replaced, and its own mode lets everyone write.
+    atomic_write_file::unix::OpenOptionsExt::preserve_mode(&mut options, !dst.is_symlink());
     let draft = options.open(&dst).with_context(|| format!("cannot create {dst:?}"))?;
     let target = RegisteredFile::duplicate(draft.as_file())?;
 

@@ -43,9 +43,14 @@ fn open(index: usize) -> Result<Device> {
 fn open_with(builder: DeviceBuilder) -> Result<Device> {
     let device = builder.allow_host(true).open()?;
     if device.runtime() == Runtime::Host {
-        eprintln!("hipfile: no GPU in use; running on the host device");
+        tell("no GPU in use; running on the host device");
     }
     Ok(device)
+}
+
+/// Writes a line to standard error. If that fails, there is nowhere left to say so.
+fn tell(message: impl Display) {
+    let _ = writeln!(std::io::stderr(), "hipfile: {message}");
 }
 
 /// Writes a report to standard output. A reader that has left, as `head` does, is no error.
@@ -95,7 +100,7 @@ fn main() -> ExitCode {
                 .split_whitespace()
                 .skip(1)
                 .collect();
-            eprintln!("hipfile: {} (see --help)", words.join(" "));
+            tell(format_args!("{} (see --help)", words.join(" ")));
             return ExitCode::from(2);
         }
         Err(help) => help.exit(),
@@ -108,7 +113,7 @@ fn main() -> ExitCode {
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("hipfile: {}", describe(&error));
+            tell(describe(&error));
             ExitCode::FAILURE
         }
     }

@@ -129,3 +129,21 @@ fn bench_runs_every_workload_and_writes_over_nothing() {
     assert_eq!(fs::read(folder.path().join("model.safetensors")).unwrap(), b"kept");
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
 }
+
+#[test]
+fn cp_over_a_dangling_link_gives_the_sources_mode() {
+    let (folder, data) = folder_with_data();
+    works(folder.path(), "chmod 600 in; ln -s nowhere link; hipfile cp in link");
+    let copy = folder.path().join("link");
+    assert_eq!(fs::metadata(&copy).unwrap().permissions().mode() & 0o777, 0o600);
+    assert!(fs::read(copy).unwrap() == data);
+}
+
+#[test]
+fn a_full_standard_error_leaves_the_exit_status_as_it_was() {
+    let (folder, _) = folder_with_data();
+    for (arguments, status) in [("cp in out", 0), ("cp absent out", 1), ("cp", 2)] {
+        let output = shell(folder.path(), &format!("hipfile {arguments} 2>/dev/full"));
+        assert_eq!(output.status.code(), Some(status), "{arguments}");
+    }
+}
