@@ -52,6 +52,15 @@ fn posix_locks_last_until_the_file_is_closed() -> Result<()> {
 }
 
 #[test]
+fn opening_a_model_keeps_posix_locks() -> Result<()> {
+    let scratch = file_with(b"\x02\0\0\0\0\0\0\0{}")?;
+    fcntl_lock(&scratch, FlockOperation::LockExclusive)?;
+    let _model = hipfile::safetensors::Model::open(&scratch)?;
+    assert!(is_locked(scratch.as_file())?);
+    Ok(())
+}
+
+#[test]
 fn a_file_in_proc_reads_as_empty_or_whole() -> Result<()> {
     const PATH: &str = "/proc/version";
     let text = fs::read(PATH)?;

@@ -22,6 +22,7 @@ mod neighbours;
 mod order;
 mod safetensors;
 mod serving;
+mod sharing;
 mod soak;
 mod support;
 mod system;
@@ -48,6 +49,7 @@ const SUITE: &[&[Case]] = &[
     safetensors::CASES,
     injection::CASES,
     system::CASES,
+    sharing::CASES,
     lifetimes::CASES,
     soak::CASES,
 ];

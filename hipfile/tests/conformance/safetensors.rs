@@ -16,6 +16,7 @@ cases![
     a_checkpoint_opens_with_the_reference_crate,
     impostors_and_damaged_files_are_named,
     a_bad_index_is_named,
+    the_last_of_two_tensors_with_one_name_wins,
     a_model_larger_than_the_device_is_refused_before_reading,
 ];
 
@@ -23,17 +24,17 @@ const DTYPES: &str = "BOOL F4 F6_E2M3 F6_E3M2 U8 I8 F8_E5M2 F8_E4M3 F8_E8M0 F8_E
 
 type Described<'a> = (&'a str, &'a str, &'a [usize]);
 
-fn bytes_of((name, dtype, shape): Described<'_>) -> Vec<u8> {
+pub(crate) fn bytes_of((name, dtype, shape): Described<'_>) -> Vec<u8> {
     let seed = name.bytes().map(usize::from).sum();
     pattern(seed, shape.iter().product::<usize>() * dtype.parse::<Dtype>().unwrap().bits() / 8)
 }
 
-fn framed(header: &str, data: &[u8]) -> Vec<u8> {
+pub(crate) fn framed(header: &str, data: &[u8]) -> Vec<u8> {
     [&(header.len() as u64).to_le_bytes(), header.as_bytes(), data].concat()
 }
 
 /// A file whose header has an odd length, so that no tensor is aligned.
-fn file_of(tensors: &[Described<'_>]) -> Vec<u8> {
+pub(crate) fn file_of(tensors: &[Described<'_>]) -> Vec<u8> {
     let (mut header, mut data) = (json!({"__metadata__": {"format": "pt"}}), Vec::new());
     for &tensor @ (name, dtype, shape) in tensors {
         let start = data.len();
@@ -74,7 +75,7 @@ fn every_dtype_loads_whatever_the_headers_length(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn write_index(folder: &Path, map: serde_json::Value) -> Result<PathBuf> {
+pub(crate) fn write_index(folder: &Path, map: serde_json::Value) -> Result<PathBuf> {
     let path = folder.join("model.safetensors.index.json");
     fs::write(
         &path,
@@ -177,6 +178,7 @@ fn a_checkpoint_opens_with_the_reference_crate(fx: &Fixture) -> Outcome {
     );
     assert_fails!(checkpoint.save(fx.folder()), Error::NotAFile { .. });
     assert_fails!(checkpoint.save(fx.path().join("below")), Error::Os { .. });
+    assert_fails!(checkpoint.save(fx.path().join("")), Error::Os { .. }, "Not a directory");
     checkpoint.save(&path)?;
 
     let saved = fs::read(&path)?;
@@ -197,7 +199,7 @@ fn impostors_and_damaged_files_are_named(fx: &Fixture) -> Outcome {
             &[0; 4],
         )
     };
-    let files: [(&[u8], &str); 14] = [
+    let files: [(&[u8], &str); 15] = [
         (
             b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 548105171\n",
             "Git LFS pointer",
@@ -206,6 +208,7 @@ fn impostors_and_damaged_files_are_named(fx: &Fixture) -> Outcome {
         (b"PK\x03\x04\0\0\x08\x08archive/data.pkl", "zip archive"),
         (br#"{"error":"Invalid credentials"}"#, "weight_map"),
         (b"", "empty"),
+        (b"Entry not found\n", "it is text"),
         (&good[..5], "cut short"),
         (&good[..30], "cut short"),
         (&good[..good.len() - 1], "cut short"),
@@ -247,6 +250,14 @@ fn a_bad_index_is_named(fx: &Fixture) -> Outcome {
         Error::Invalid { .. },
         "where a shard should be"
     );
+    Ok(())
+}
+
+fn the_last_of_two_tensors_with_one_name_wins(fx: &Fixture) -> Outcome {
+    let entry = |dtype| json!({"dtype": dtype, "shape": [1], "data_offsets": [0, 1]});
+    let header = format!(r#"{{"a":{},"a":{},"__metadata__":null}}"#, entry("I8"), entry("U8"));
+    let model = Model::open(fx.path_with(&framed(&header, &[0]))?)?;
+    assert!(model.tensors().iter().map(|tensor| tensor.dtype()).eq([Dtype::U8]));
     Ok(())
 }
 

@@ -36,12 +36,12 @@ cases![
     an_idle_device_has_no_thread_awake,
 ];
 
-fn limit(resource: Resource, value: u64) -> Outcome {
+pub(crate) fn limit(resource: Resource, value: u64) -> Outcome {
     Ok(setrlimit(resource, Rlimit { current: Some(value), ..getrlimit(resource) })?)
 }
 
 /// Writes a large, unaligned range each way, and reads it back from the disk.
-fn round_trips(fx: &Fixture, file: &RegisteredFile) -> Outcome {
+pub(crate) fn round_trips(fx: &Fixture, file: &RegisteredFile) -> Outcome {
     let data = pattern(1, 5 * MIB + 1);
     for way in WAYS {
         let (source, target) = (fx.gpu.alloc_from(&data)?, fx.buffer(data.len())?);
