@@ -28,6 +28,7 @@ cases![
     no_kernel_runs_between_a_direct_read_and_an_acquire,
     cufile_is_not_held_to_amds_file_systems,
     strict_mode_fails_instead_of_falling_back,
+    past_the_cap_on_descriptors_only_strict_mode_goes_direct,
     cufile_carries_bytes_but_never_holds_a_stream,
     nothing_is_created_on_a_device_not_asked_for,
     the_doubles_device_memory_faults_and_rocm_5_is_refused,
@@ -410,6 +411,39 @@ fn strict_mode_fails_instead_of_falling_back(fx: &Fixture) -> Outcome {
     assert_eq!(carried(&gpu, Read), [MIB, 5]);
     double::fail(0, 1, libc::ENODEV);
     assert_fails!(file.read_at(&buffer, 0), Error::NotDirect(Reason::Refused));
+    Ok(())
+}
+
+fn past_the_cap_on_descriptors_only_strict_mode_goes_direct(fx: &Fixture) -> Outcome {
+    const LIMIT: usize = 128;
+    const CAP: usize = LIMIT / 8;
+    skip_unless(double::plays("ais"), "needs the double's direct path")?;
+    if delegated(fx)? {
+        return Ok(());
+    }
+    let data = pattern(1, MIB);
+    let path = fx.path_with(&data)?;
+    let buffer = fx.buffer(MIB)?;
+    crate::system::limit(rustix::process::Resource::Nofile, LIMIT as u64)?;
+    let open = |_| RegisteredFile::open(&path);
+    let files = (0..2 * CAP + 1).map(open).collect::<Result<Vec<_>, _>>()?;
+
+    // Small reads have no use for the direct path, and so take nothing from the others.
+    let (small, large) = files.split_at(CAP);
+    for file in small {
+        file.read_exact_at(buffer.slice(..4 * KIB)?, 0)?;
+    }
+    for file in large {
+        file.with_cache_policy(CachePolicy::Bypass).read_exact_at(&buffer, 0)?;
+    }
+    assert_eq!(carried(&fx.gpu, Read), [CAP * MIB, CAP * 4 * KIB + MIB]);
+    assert!(fallbacks(&fx.gpu, Read).contains(&(Reason::NoDirectDescriptor, 1)));
+
+    let strict = fx.other_device(|config| config.direct = DirectMode::Strict)?;
+    let buffer = strict.alloc::<u8>(MIB)?;
+    large[CAP].read_exact_at(&buffer, 0)?;
+    assert_eq!(carried(&strict, Read), [MIB, 0]);
+    assert_same(&buffer.to_vec()?, &data);
     Ok(())
 }
 

@@ -183,7 +183,7 @@ pub(crate) fn run(index: usize, args: &Args) -> Result<()> {
         .copied()
         .filter(|group| args.only.is_empty() || args.only.contains(group));
     let measure = |group| {
-        eprintln!("hipfile: measuring {}", name(group));
+        crate::tell(format_args!("measuring {}", name(group)));
         bench.data.warm()?;
         let rows = match group {
             Group::Cached => bench.cached()?,
