@@ -326,8 +326,9 @@ fn borrowed_plain_memory_goes_direct_on_a_stream(fx: &Fixture) -> Outcome {
 }
 
 fn the_kernels_capability_bit_is_read_before_any_transfer(fx: &Fixture) -> Outcome {
-    let (_, file) = scripted(fx)?;
+    skip_unless(double::plays("ais"), "needs the double's direct path")?;
     if let Some(role) = role() {
+        let file = open(&fx.path_with(&pattern(1, MIB))?, libc::O_DIRECT)?;
         let explanation = file.explain(Read, &fx.buffer(MIB)?, 0)?;
         let expected = if role == "set" { vec![] } else { vec![Reason::NoKernelSupport] };
         assert_eq!(explanation.of(Backend::Direct).reasons, expected);
