@@ -1,5 +1,7 @@
 //! Reads a file's header, and says what is wrong with a file that is not what it claims.
 
+use std::fmt::{self, Display, Write};
+
 use hipfile_core::base::{error, heap};
 use rustix::io::{pread, retry_on_intr};
 
@@ -12,7 +14,7 @@ pub(super) const MAX_HEADER: u64 = 100_000_000;
 /// The header's length comes first, in this many bytes.
 pub(super) const PREFIX: u64 = 8;
 
-/// The most characters of a reason that an error shows. A name in a file can have millions.
+/// About the most bytes of a reason that an error shows. A name in a file can have millions.
 const LONGEST_REASON: usize = 2000;
 
 pub(super) enum Content {
@@ -20,21 +22,31 @@ pub(super) enum Content {
     Index(Index),
 }
 
-/// The error for a file's content. `reason` may quote that content, so whatever a terminal or a
-/// log would act on is escaped.
-pub(super) fn malformed(reason: impl AsRef<str>) -> Error {
-    let mut letters = reason.as_ref().chars();
-    let mut shown = String::new();
-    for letter in letters.by_ref().take(LONGEST_REASON) {
-        match letter {
-            '"' | '\'' | '\\' => shown.push(letter),
-            _ => shown.extend(letter.escape_debug()),
+/// Text that may quote a file. Whatever a terminal or a log would act on is escaped, and writing
+/// fails once it is full.
+#[derive(Default)]
+struct Excerpt(String);
+
+impl Write for Excerpt {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        for letter in text.chars() {
+            match letter {
+                _ if self.0.len() >= LONGEST_REASON => return Err(fmt::Error),
+                '"' | '\'' | '\\' => self.0.push(letter),
+                _ => self.0.extend(letter.escape_debug()),
+            }
         }
+        Ok(())
     }
-    if letters.next().is_some() {
-        shown.push_str("...");
+}
+
+/// The error for a file's content, which `reason` may quote.
+pub(super) fn malformed(reason: impl Display) -> Error {
+    let mut excerpt = Excerpt::default();
+    if write!(excerpt, "{reason}").is_err() {
+        excerpt.0.push_str("...");
     }
-    error::corrupt("safetensors file", shown)
+    error::corrupt("safetensors file", excerpt.0)
 }
 
 /// What people get in a model's place.

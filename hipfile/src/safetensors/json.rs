@@ -4,13 +4,14 @@
 //! left is bounded, and there is known to be room for it before parsing starts.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 
 use hipfile_core::base::heap;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::value::RawValue;
 
 use super::header::malformed;
-use crate::Result;
+use crate::{Error, Result};
 
 /// An object whose values are still text. Of two members with one name, it has the last.
 type Members<'a> = BTreeMap<String, &'a RawValue>;
@@ -33,15 +34,17 @@ fn check_room(text: &[u8]) -> Result<()> {
     heap::check_room(text.len() * PER_BYTE + members * PER_MEMBER, "parse the file's JSON")
 }
 
+fn invalid_header(cause: impl Display) -> Error {
+    malformed(format_args!("its header is not valid: {cause}"))
+}
+
 pub(super) fn header(text: &[u8]) -> Result<Header> {
     check_room(text)?;
-    let invalid = |cause: String| malformed(format!("its header is not valid: {cause}"));
-    let members: Members<'_> =
-        serde_json::from_slice(text).map_err(|cause| invalid(cause.to_string()))?;
+    let members: Members<'_> = serde_json::from_slice(text).map_err(invalid_header)?;
     let mut metadata = None;
     let mut tensors: Vec<(String, TensorInfo)> = Vec::with_capacity(members.len());
     for (name, value) in members {
-        let invalid_member = |cause| invalid(format!("in {name:?}, {cause}"));
+        let invalid_member = |cause| invalid_header(format_args!("in {name:?}, {cause}"));
         if name == "__metadata__" {
             metadata = serde_json::from_str(value.get()).map_err(invalid_member)?;
         } else {
@@ -50,7 +53,7 @@ pub(super) fn header(text: &[u8]) -> Result<Header> {
         }
     }
     tensors.sort_unstable_by_key(|(_, info)| info.data_offsets);
-    let tensors = Metadata::new(None, tensors).map_err(|cause| invalid(cause.to_string()))?;
+    let tensors = Metadata::new(None, tensors).map_err(invalid_header)?;
     Ok(Header { tensors, metadata: metadata.unwrap_or_default() })
 }
 
@@ -66,7 +69,7 @@ pub(super) fn index(text: &[u8]) -> Result<Index> {
     for (tensor, value) in weight_map {
         let shard: String = serde_json::from_str(value.get()).unwrap_or_default();
         if shard.is_empty() {
-            return Err(malformed(format!("it gives {tensor:?} no shard's name")));
+            return Err(malformed(format_args!("it gives {tensor:?} no shard's name")));
         }
         index.entry(shard).or_default().push(tensor);
     }
