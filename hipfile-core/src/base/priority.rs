@@ -9,12 +9,13 @@ use std::cmp::Ordering;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Priority {
-    /// Goes first, and has workers and staging memory kept free for it.
+    /// Goes first, and has workers and staging memory kept free for it. For a second afterwards,
+    /// `Normal` work gets three quarters of the workers and `Low` work half, to leave CPUs free.
     High,
     /// The default.
     #[default]
     Normal,
-    /// Runs only on workers that nothing else wants.
+    /// Runs only on workers that nothing else wants, unless more urgent work waits for it.
     Low,
 }
 

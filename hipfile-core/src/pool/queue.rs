@@ -35,6 +35,16 @@ pub(crate) trait Job: Send + Sync {
     fn abandon(&self) {}
 }
 
+/// Whether a pool has served urgent requests lately.
+///
+/// A free worker is not enough for such a request: it, the pump and the caller each need a free
+/// CPU, or they wait milliseconds for the kernel's scheduler. So other work then gets fewer workers.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Traffic {
+    Ordinary,
+    Urgent,
+}
+
 /// How many of a limited number of workers are busy.
 #[derive(Debug, Default)]
 pub(super) struct Load {
@@ -45,11 +55,16 @@ pub(super) struct Load {
 }
 
 impl Load {
-    /// One worker in eight is kept for urgent requests. A lone worker cannot be.
-    pub(super) fn has_room(&self, priority: Priority) -> bool {
-        let reserved = self.limit.div_ceil(8).min(self.limit.saturating_sub(1));
-        self.busy < self.limit
-            && (priority == Priority::High || self.ordinary + reserved < self.limit)
+    /// Whether another piece of this priority may start.
+    pub(super) fn has_room(&self, priority: Priority, traffic: Traffic) -> bool {
+        let reserved = match (priority, traffic) {
+            (Priority::High, _) => return self.busy < self.limit,
+            (_, Traffic::Ordinary) => self.limit.div_ceil(8),
+            (Priority::Normal, Traffic::Urgent) => self.limit.div_ceil(4),
+            (Priority::Low, Traffic::Urgent) => self.limit.div_ceil(2),
+        };
+        // A lone worker cannot be kept for urgent requests.
+        self.busy < self.limit && self.ordinary < (self.limit - reserved).max(1)
     }
 
     pub(super) fn begin(&mut self, priority: Priority) {
@@ -166,9 +181,6 @@ impl Queue {
         worker: usize,
         retired: &mut Vec<Arc<dyn Job>>,
     ) -> Option<Picked> {
-        if !self.load.has_room(priority) {
-            return None;
-        }
         let class = &mut self.classes[priority as usize];
         // Counts only change under the lock, and the sort is stable, so equals go oldest first.
         class.active.sort_by_key(|active| active.workers.load(Relaxed));
@@ -190,4 +202,18 @@ impl Queue {
         }
         None
     }
+}
+
+#[test]
+fn other_work_leaves_more_workers_free_while_urgent_requests_come() {
+    let most = |limit, priority, traffic| {
+        let mut load = Load { limit, ..Load::default() };
+        while load.has_room(priority, traffic) {
+            load.begin(priority);
+        }
+        load.busy
+    };
+    assert_eq!(Priority::ALL.map(|priority| most(16, priority, Traffic::Ordinary)), [16, 14, 14]);
+    assert_eq!(Priority::ALL.map(|priority| most(16, priority, Traffic::Urgent)), [16, 12, 8]);
+    assert_eq!(Priority::ALL.map(|priority| most(1, priority, Traffic::Urgent)), [1; 3]);
 }

@@ -6,14 +6,18 @@
 use std::fmt;
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::queue::{Job, Load, Picked, Queue};
+use super::queue::{Job, Load, Picked, Queue, Traffic};
 use crate::base::backoff::Backoff;
 use crate::base::error::Result;
 use crate::base::{Priority, next_serial, process, thread};
 use crate::order::{Runner, Standing};
+
+/// How long after an urgent piece a pool still expects more.
+const URGENT_MEMORY: Duration = Duration::from_secs(1);
 
 /// What a worker is sent.
 struct Assignment {
@@ -36,6 +40,8 @@ struct State {
     idle: Vec<Idle>,
     /// Its limit is the number of threads.
     load: Load,
+    /// When an urgent piece last started, if that was lately.
+    last_urgent: Option<Instant>,
     is_closed: bool,
 }
 
@@ -46,12 +52,20 @@ impl State {
 
     fn pick(&mut self, worker: usize, retired: &mut Vec<Arc<dyn Job>>) -> Option<Assignment> {
         self.queues.sort_by_key(|queue| queue.load.busy);
-        for priority in Priority::ALL.into_iter().filter(|priority| self.load.has_room(*priority)) {
-            for queue in &mut self.queues {
-                if let Some(picked) = queue.pick(priority, worker, retired) {
-                    self.load.begin(priority);
-                    return Some(Assignment { picked, queue: queue.id, priority });
+        self.last_urgent.take_if(|last| last.elapsed() > URGENT_MEMORY);
+        let traffic = self.last_urgent.map_or(Traffic::Ordinary, |_| Traffic::Urgent);
+        for priority in
+            Priority::ALL.into_iter().filter(|priority| self.load.has_room(*priority, traffic))
+        {
+            for queue in
+                self.queues.iter_mut().filter(|queue| queue.load.has_room(priority, traffic))
+            {
+                let Some(picked) = queue.pick(priority, worker, retired) else { continue };
+                self.load.begin(priority);
+                if priority == Priority::High {
+                    self.last_urgent = Some(Instant::now());
                 }
+                return Some(Assignment { picked, queue: queue.id, priority });
             }
         }
         None

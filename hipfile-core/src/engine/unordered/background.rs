@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
-use super::waiting::{Obstacles, Waiting};
+use super::waiting::{LARGE_REQUEST, Obstacles, Waiting};
 use super::{Unordered, earlier, fences};
 use crate::backend::{Queued, Work};
 use crate::base::error::{Error, Result};
@@ -15,9 +15,6 @@ use crate::engine::pump::Awaited;
 use crate::engine::transfer::{Ties, Transfer};
 use crate::order::{Completion, Footprint, Record, Unreported};
 use crate::plan::{Detail, Occasion, Request};
-
-/// A request with more ranges than this is planned by a planner, and not by its caller.
-const PLANNED_AT_ONCE: usize = 1024;
 
 /// The most unfinished background requests on a device. Each costs about a kilobyte.
 pub const MAX_BACKGROUND: usize = 1 << 16;
@@ -68,7 +65,7 @@ impl Unordered {
         let after = after.map(Arc::new);
         let Admitted { footprints, awaited, ticket } =
             self.admit(&request, after.as_ref()).map_err(|cause| request.refusal(cause))?;
-        let is_large = request.range_count() > PLANNED_AT_ONCE;
+        let is_large = request.range_count() > LARGE_REQUEST;
         let ties = Ties {
             claims: footprints.iter().cloned().chain([self.common.pending.footprint()]).collect(),
             ticket: Some(Box::new(ticket)),

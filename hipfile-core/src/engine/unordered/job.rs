@@ -229,14 +229,17 @@ impl Drop for UnorderedJob {
         let Some(part) = self.part.take().filter(|_| all_ended) else { return };
         let common = &self.unordered.common;
         let is_read = part.work.request.direction == Direction::Read;
-        if !(is_read && common.backends.get(self.backend).reaches_device()) {
-            return part.finish();
+        let needs_acquire = is_read && common.backends.get(self.backend).reaches_device();
+        let unordered = Arc::clone(&self.unordered);
+        let plan = std::mem::take(&mut self.plan);
+        if !needs_acquire {
+            return unordered.finish(part, plan);
         }
         common.pump.acquire(move |acquired| {
             if let Err(cause) = acquired {
                 part.void(&cause);
             }
-            part.finish();
+            unordered.finish(part, plan);
         });
     }
 }

@@ -23,8 +23,8 @@ use crate::order::{Earlier, Footprint, Outcome, Record};
 use crate::plan::{Cut, Detail, Occasion, Request, Routes};
 use crate::pool::{Blocks, Budget, Pool, Slots, Workers};
 
-/// One planner is kept for urgent requests, and two let a small plan pass a huge one.
-const PLANNERS: usize = 3;
+/// At least one planner is kept for urgent requests, and two let a small plan pass a huge one.
+const PLANNERS: usize = 4;
 
 /// Runs one device's blocking and background requests.
 #[derive(Debug)]

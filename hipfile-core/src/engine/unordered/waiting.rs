@@ -7,8 +7,13 @@ use parking_lot::Mutex;
 use super::Unordered;
 use crate::base::error::{Error, Result};
 use crate::engine::pump::Awaited;
+use crate::engine::transfer::Part;
 use crate::order::{Completion, Earlier, Footprint, Standing};
+use crate::plan::Plan;
 use crate::pool::{Job, Offer};
+
+/// With more ranges than this, a request is planned and ended by a planner.
+pub(super) const LARGE_REQUEST: usize = 1024;
 
 /// Is given `Ok` once the way is clear, or else why it never will be.
 pub(super) type Action = Box<dyn FnOnce(Result<()>) + Send>;
@@ -108,5 +113,29 @@ impl Job for Waiting {
 
     fn offer(self: Arc<Self>, _: usize) -> Offer {
         Offer::Last(Box::new(move || self.advance()))
+    }
+
+    fn abandon(&self) {
+        self.fail(Error::Cancelled);
+    }
+}
+
+impl Unordered {
+    /// Ends the part of a job whose pieces have all ended.
+    ///
+    /// Adding up and freeing a large request takes milliseconds, and its last job mostly ends on
+    /// the pump. So a planner does that.
+    pub(super) fn finish(self: &Arc<Self>, part: Part, plan: Plan) {
+        if part.work.request.range_count() <= LARGE_REQUEST {
+            return part.finish();
+        }
+        let completion = Arc::clone(&part.completion);
+        let obstacles =
+            Obstacles { awaited: Vec::new(), footprints: Vec::new(), earlier: Earlier::than(0) };
+        let action = move |_| {
+            part.finish();
+            drop(plan);
+        };
+        Waiting::new(self, &completion, obstacles, Box::new(action)).advance_on_planner();
     }
 }
