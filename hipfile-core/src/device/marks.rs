@@ -15,7 +15,7 @@ use super::timeline::{Fence, Timeline};
 use crate::base::error::Result;
 use crate::base::{Use, intersect};
 
-/// Before a mark has this many ranges, the older half become one range that covers them.
+/// The most ranges in a mark. To stay within it, the older ones become one range that covers them.
 const MAX_TOUCHES: usize = 4096;
 
 /// Bytes, and the epoch of the latest work on them.
@@ -61,8 +61,8 @@ impl Mark {
 
     fn make_room(&mut self) {
         self.touches.retain(|touch| !self.timeline.is_settled(touch.epoch));
-        if self.touches.len() >= MAX_TOUCHES / 2 {
-            let older = self.touches.len() / 2;
+        if self.touches.len() > MAX_TOUCHES / 2 {
+            let older = self.touches.len() - MAX_TOUCHES / 2 + 1;
             let merged = self.touches.drain(..older).reduce(|all, next| Touch {
                 bytes: all.bytes.start.min(next.bytes.start)..all.bytes.end.max(next.bytes.end),
                 epoch: next.epoch,
@@ -70,7 +70,7 @@ impl Mark {
             self.touches.splice(..0, merged);
         }
         // Leaving as much room again keeps the cost of this in proportion to the launches.
-        self.touches.reserve(self.touches.len());
+        self.touches.reserve_exact(self.touches.len());
     }
 
     /// The latest epoch in which any of `ranges` was used, if it may not have ended.
@@ -153,4 +153,26 @@ impl Marks {
             marks.is_empty()
         }))
     }
+}
+
+#[cfg(test)]
+#[test]
+fn a_mark_stays_small_and_forgets_no_pending_bytes() {
+    use super::host::{Host, Limits};
+    use super::{Gpu, OpenStream};
+
+    let gpu = Gpu::new(Arc::new(Host::new(Limits::NONE)));
+    let timeline = Timeline::new(&OpenStream::default_of(&gpu));
+    let marks = Marks::default();
+    let touched = |number: u64| 4 * number..4 * number + 2;
+    let count = 3 * MAX_TOUCHES as u64;
+    (0..count).for_each(|number| marks.add(&timeline, touched(number), Use::Exclusive));
+
+    let mark = &marks.0.lock()[0];
+    let is_pending = |bytes| mark.pending_on(&[bytes]).is_some();
+    assert!(mark.touches.len() <= MAX_TOUCHES);
+    assert!((0..count).step_by(7).all(|number| is_pending(touched(number))));
+    assert!(!is_pending(4 * count - 6..4 * count - 4), "the latest ranges are kept apart");
+    timeline.settle_by(|| Ok(())).unwrap();
+    assert!(!is_pending(touched(0)));
 }
