@@ -32,10 +32,11 @@ type Extract<T> = Box<dyn Fn(&Outcome) -> Result<T> + Send + Sync>;
 /// # let file = hipfile::RegisteredFile::from_fd(scratch)?;
 /// let buffer = hipfile::Device::auto()?.alloc::<u8>(4096)?;
 /// let read = file.read_at_background(&buffer, 0)?;
-/// if read.wait_timeout(Duration::from_secs(60)).is_none() {
+/// let result = read.wait_timeout(Duration::from_secs(60)).unwrap_or_else(|| {
 ///     read.cancel();
-/// }
-/// assert_eq!(pollster::block_on(read)?, 100);
+///     read.wait()
+/// });
+/// assert_eq!(result?, 100);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 ///
