@@ -18,6 +18,7 @@ cases![
     an_urgent_read_lends_its_priority_down_a_chain,
     an_urgent_request_on_a_stream_lends_its_priority_to_those_ahead,
     cancelling_needs_no_worker,
+    chains_that_are_raised_and_cancelled_at_random_all_end_truly,
     a_batch_starts_after_its_event_and_waits_for_nothing_later,
     a_batch_keeps_to_its_record_whatever_becomes_of_the_event,
     a_write_after_an_event_behind_a_failed_read_fails,
@@ -325,5 +326,69 @@ fn stats_count_depth_errors_and_latency_by_priority(fx: &Fixture) -> Outcome {
     assert_eq!(counts(Priority::Normal), [0, 1, 0, 0]);
     assert_eq!(counts(Priority::High), [0, 1, 1, 0]);
     assert!(stats.queue(Priority::Low).latency.quantile(1.0) > Some(Duration::from_millis(20)));
+    Ok(())
+}
+
+/// Passes one round's bytes from a buffer to a file and on to another buffer, at random priorities,
+/// and cancels some of that. Whatever claims success must have moved the right bytes.
+fn random_chain(
+    gpu: &Device,
+    file: &RegisteredFile,
+    stream: &hipfile::Stream,
+    round: u8,
+    random: &mut Random,
+) -> Outcome {
+    // The larger count makes a request that planners start and end.
+    let entries = [1, 40, 1500][random.below(3)];
+    let each = 600 * KIB / entries;
+    let [source, found] = [gpu.alloc::<u8>(entries * each)?, gpu.alloc(entries * each)?];
+    let mut write = WriteBatch::new(gpu);
+    let mut read = ReadBatch::new(gpu);
+    for start in (0..source.len()).step_by(each) {
+        write.write_at(file, source.slice(start..start + each)?, start as u64);
+        read.read_exact_at(file, found.slice(start..start + each)?, start as u64);
+    }
+    let priorities = [Priority::Low, Priority::Normal, Priority::High];
+    write.set_priority(priorities[random.below(3)]);
+    read.set_priority(priorities[random.below(3)]);
+    source.fill_async(round, stream)?;
+    if random.below(2) == 0 {
+        let filled = gpu.event()?;
+        filled.record(stream)?;
+        write.start_after(&filled)?;
+    }
+
+    let requests = [write.run_background()?, read.run_background()?];
+    std::thread::sleep(Duration::from_micros(random.below(2000) as u64));
+    if let Some(victim) = requests.get(random.below(3)) {
+        victim.cancel();
+    }
+    let [written, read] = requests.map(|request| request.wait()?.total());
+    for error in [&written, &read].into_iter().filter_map(|result| result.as_ref().err()) {
+        ensure!(matches!(error.root_cause(), Error::Cancelled), "{error}");
+    }
+    if written.is_ok() && read.is_ok() {
+        assert_same(&found.to_vec()?, &vec![round; found.len()]);
+    }
+    Ok(())
+}
+
+fn chains_that_are_raised_and_cancelled_at_random_all_end_truly(fx: &Fixture) -> Outcome {
+    let gpu = fx.other_device(|config| config.workers = Some(3))?;
+    let client = |seed: u64| {
+        let (file, _) = fx.file_with(&[0; 600 * KIB])?;
+        let stream = gpu.stream()?;
+        let mut random = Random(seed);
+        (1..=40).try_for_each(|round| random_chain(&gpu, &file, &stream, round, &mut random))
+    };
+    std::thread::scope(|scope| {
+        let clients = [1, 2, 3, 4].map(|seed| scope.spawn(move || client(seed)));
+        clients.into_iter().try_for_each(|client| client.join().expect("a client panicked"))
+    })?;
+    let stats = gpu.stats();
+    assert_eq!(
+        [Priority::Low, Priority::Normal, Priority::High].map(|it| stats.queue(it).depth),
+        [0; 3]
+    );
     Ok(())
 }
