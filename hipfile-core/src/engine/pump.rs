@@ -51,6 +51,11 @@ pub(super) enum Awaited {
 }
 
 impl Awaited {
+    /// What there is to wait for before `record`: nothing if it has been reached.
+    pub(super) fn before(record: &Arc<Record>) -> Result<Vec<Self>> {
+        Ok(if record.is_reached()? { Vec::new() } else { vec![Self::Record(Arc::clone(record))] })
+    }
+
     fn is_reached(&self) -> Result<bool> {
         match self {
             Self::Fence(fence) => fence.is_reached(),

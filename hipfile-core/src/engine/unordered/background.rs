@@ -119,8 +119,7 @@ impl Unordered {
         }
         let footprints = request.footprints(Detail::Exact);
         let awaited = match after {
-            Some(record) if record.is_reached()? => Vec::new(),
-            Some(record) => vec![Awaited::Record(Arc::clone(record))],
+            Some(record) => Awaited::before(record)?,
             None => fences(request, &footprints)?.into_iter().map(Awaited::Fence).collect(),
         };
         Ok(Admitted { footprints, awaited, ticket: Ticket::take(&self.background_count)? })

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::Unordered;
-use super::waiting::{Obstacles, Waiting};
+use super::waiting::{Action, Obstacles, Waiting};
 use crate::base::error::{Error, Result};
 use crate::base::thread::contain;
 use crate::base::{Priority, process};
@@ -76,6 +76,19 @@ impl Unordered {
         })
     }
 
+    /// Runs `action` once the way is clear, and gives the errand's handle.
+    fn start_errand(
+        self: &Arc<Self>,
+        completion: Arc<Completion>,
+        obstacles: Obstacles,
+        action: Action,
+    ) -> Handle {
+        let waiting = Waiting::new(self, &completion, obstacles, action);
+        let handle = Handle::of_errand(completion, self.background(&waiting));
+        waiting.advance();
+        handle
+    }
+
     /// Has a disk worker make `call` once the writes so far to `store` have ended.
     pub fn call_after_writes(
         self: &Arc<Self>,
@@ -98,25 +111,17 @@ impl Unordered {
             Ok(()) => workers.submit(errand),
             failed => *errand.result.lock() = failed,
         };
-        let waiting = Waiting::new(self, &completion, obstacles, Box::new(action));
-        let handle = Handle::of_errand(completion, self.background(&waiting));
-        waiting.advance();
-        Ok(handle)
+        Ok(self.start_errand(completion, obstacles, Box::new(action)))
     }
 
     /// Ends once `record` has been reached.
     pub fn watch(self: &Arc<Self>, record: Record) -> Result<Handle> {
         process::check()?;
-        let awaited =
-            if record.is_reached()? { Vec::new() } else { vec![Awaited::Record(Arc::new(record))] };
+        let obstacles = Obstacles::only(Awaited::before(&Arc::new(record))?);
         self.common.pump.start()?;
         let errand = self.errand(Priority::High, None, None);
         let completion = Arc::clone(&errand.completion);
-        let obstacles = Obstacles { awaited, footprints: Vec::new(), earlier: Earlier::than(0) };
         let action = move |reached| *errand.result.lock() = reached;
-        let waiting = Waiting::new(self, &completion, obstacles, Box::new(action));
-        let handle = Handle::of_errand(completion, self.background(&waiting));
-        waiting.advance();
-        Ok(handle)
+        Ok(self.start_errand(completion, obstacles, Box::new(action)))
     }
 }

@@ -27,6 +27,13 @@ pub(super) struct Obstacles {
     pub(super) earlier: Earlier,
 }
 
+impl Obstacles {
+    /// These points on streams, and no request.
+    pub(super) fn only(awaited: Vec<Awaited>) -> Self {
+        Self { awaited, footprints: Vec::new(), earlier: Earlier::than(0) }
+    }
+}
+
 struct Unstarted {
     obstacles: Obstacles,
     action: Action,
@@ -130,8 +137,7 @@ impl Unordered {
             return part.finish();
         }
         let completion = Arc::clone(&part.completion);
-        let obstacles =
-            Obstacles { awaited: Vec::new(), footprints: Vec::new(), earlier: Earlier::than(0) };
+        let obstacles = Obstacles::only(Vec::new());
         let action = move |_| {
             part.finish();
             drop(plan);
