@@ -22,6 +22,7 @@ cases![
     a_batch_starts_after_its_event_and_waits_for_nothing_later,
     a_batch_keeps_to_its_record_whatever_becomes_of_the_event,
     a_write_after_an_event_behind_a_failed_read_fails,
+    a_record_that_the_driver_loses_track_of_starts_no_batch,
     an_event_that_is_reached_frees_the_bytes_before_it_and_no_others,
     events_and_syncs_can_be_awaited,
     a_held_value_outlives_the_last_piece_of_a_dropped_request,
@@ -390,5 +391,24 @@ fn chains_that_are_raised_and_cancelled_at_random_all_end_truly(fx: &Fixture) ->
         [Priority::Low, Priority::Normal, Priority::High].map(|it| stats.queue(it).depth),
         [0; 3]
     );
+    Ok(())
+}
+
+fn a_record_that_the_driver_loses_track_of_starts_no_batch(fx: &Fixture) -> Outcome {
+    let (gpu, driver) = flaky::flaky_device(&fx.target.config, usize::MAX)?;
+    let (file, path) = fx.file_with(b"kept")?;
+    let page = gpu.alloc::<u8>(PAGE)?;
+    let stream = gpu.stream()?;
+    let event = gpu.event()?;
+    event.record(&stream)?;
+    let mut batch = WriteBatch::new(&gpu);
+    batch.write_at(&file, &page, 0);
+    batch.start_after(&event)?;
+
+    driver.lost.store(true, SeqCst);
+    assert_fails!(event.record(&stream), Error::Driver { .. });
+    driver.lost.store(false, SeqCst);
+    assert_fails!(batch.run(), Error::Driver { .. }, "planted");
+    assert_eq!(fs::read(path)?, b"kept");
     Ok(())
 }

@@ -5,30 +5,50 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::shared::SharedRecord;
+use crate::base::Priority;
+use crate::base::backoff::Backoff;
 use crate::base::error::{Error, Result};
-use crate::base::{Priority, backoff};
 use crate::device::{EventHandle, EventKind, OpenStream, StreamKind};
 use crate::order::Upstream;
 
-/// The driver's event that stands for a record, or `None` once that has been reached.
 #[derive(Debug)]
-pub(super) struct Proxy(Mutex<Option<Arc<EventHandle>>>);
+enum State {
+    /// This event stands for the record.
+    Pending(Arc<EventHandle>),
+    Reached,
+    /// The event had to be let go while the driver could not say whether it had been reached.
+    Unknown(Error),
+}
+
+/// Follows one record of a driver's event.
+#[derive(Debug)]
+pub(super) struct Proxy(Mutex<State>);
 
 impl Proxy {
     pub(super) fn new(event: &Arc<EventHandle>) -> Arc<Self> {
-        Arc::new(Self(Mutex::new(Some(Arc::clone(event)))))
+        Arc::new(Self(Mutex::new(State::Pending(Arc::clone(event)))))
     }
 
     fn is_reached(&self) -> Result<bool> {
         // The event is not recorded again, or given back, while this lock is held.
-        let mut event = self.0.lock();
-        match event.as_ref().map_or(Ok(true), |event| event.is_reached()) {
-            Ok(true) => *event = None,
-            // The event can be asked again when the capture is over.
-            Ok(false) | Err(Error::Capturing) => {}
-            Err(cause) => return Err(cause),
+        let mut state = self.0.lock();
+        let is_reached = match &*state {
+            State::Pending(event) => match event.is_reached() {
+                // The event can be asked again when the capture is over.
+                Err(Error::Capturing) => false,
+                answer => answer?,
+            },
+            State::Reached => true,
+            State::Unknown(cause) => return Err(cause.clone()),
+        };
+        if is_reached {
+            *state = State::Reached;
         }
-        Ok(event.is_none())
+        Ok(is_reached)
+    }
+
+    fn wait(&self) -> Result<()> {
+        wait_until(|| self.is_reached())
     }
 
     /// Lets go of the event, which is about to be recorded again or given back to its owner.
@@ -39,8 +59,8 @@ impl Proxy {
         if self.is_reached()? {
             return Ok(());
         }
-        let mut event = self.0.lock();
-        let Some(original) = &*event else { return Ok(()) };
+        let mut state = self.0.lock();
+        let State::Pending(original) = &*state else { return Ok(()) };
         let gpu = original.gpu();
         let stream = OpenStream::create(
             gpu,
@@ -49,16 +69,23 @@ impl Proxy {
         let copy = EventHandle::create(gpu, EventKind::default())?;
         let queued = original.hold(stream.live()).and_then(|()| copy.record(stream.live()));
         stream.drop_when_idle();
-        queued.map(|()| *event = Some(Arc::new(copy)))
+        queued.map(|()| *state = State::Pending(Arc::new(copy)))
     }
 
     /// The same for a caller that cannot fail. At worst it waits for the record.
     pub(super) fn let_go_or_wait(&self) {
-        if self.let_go().is_err() {
-            backoff::poll(|| !matches!(self.is_reached(), Ok(false)));
-            *self.0.lock() = None;
+        if let Err(cause) = self.let_go().or_else(|_| self.wait()) {
+            *self.0.lock() = State::Unknown(cause);
         }
     }
+}
+
+fn wait_until(is_reached: impl Fn() -> Result<bool>) -> Result<()> {
+    let backoff = Backoff::new();
+    while !is_reached()? {
+        backoff.pause();
+    }
+    Ok(())
 }
 
 #[derive(Debug)]
@@ -86,10 +113,6 @@ impl Record {
     }
 
     pub(crate) fn wait(&self) -> Result<()> {
-        let backoff = backoff::Backoff::new();
-        while !self.is_reached()? {
-            backoff.pause();
-        }
-        Ok(())
+        wait_until(|| self.is_reached())
     }
 }
