@@ -112,6 +112,13 @@ impl Device {
         self.engine.pinned_bytes()
     }
 
+    /// The bytes of the page cache that are [lent](crate::Lending) to the GPU now. They never pass
+    /// their [limit](DeviceBuilder::lent_limit), and fall to 0 soon after the reads have ended and
+    /// the GPU is idle.
+    pub fn lent_bytes(&self) -> usize {
+        self.engine.lent_bytes()
+    }
+
     /// What each backend has carried so far.
     pub fn stats(&self) -> Stats {
         self.engine.stats()

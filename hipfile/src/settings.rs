@@ -6,7 +6,7 @@ use hipfile_core::base::error;
 use hipfile_core::engine::{self, Config, Engine};
 use hipfile_core::pool;
 
-use crate::{Device, DirectMode, Error, Result, Runtime};
+use crate::{Device, DirectMode, Error, Lending, Result, Runtime};
 
 /// From a page to a size that no call reaches, and that can be rounded up without overflow.
 const DIRECT_CALL_BYTES: RangeInclusive<usize> = 4 << 10..=1 << 40;
@@ -37,6 +37,10 @@ pub struct Settings {
     pub stats: bool,
     /// Whether host callbacks order streams even where the runtime has a faster way.
     pub host_callbacks: bool,
+    /// When the page cache is lent to the GPU.
+    pub lending: Lending,
+    /// The most bytes that are lent at once.
+    pub lent_limit: usize,
 }
 
 impl Settings {
@@ -56,6 +60,8 @@ impl Settings {
             largest_direct_call: config.largest_direct_call,
             stats: config.stats,
             host_callbacks: config.force_callbacks,
+            lending: config.lending,
+            lent_limit: config.most_lent_bytes(),
         }
     }
 }
@@ -83,6 +89,8 @@ pub struct DeviceBuilder {
     largest_direct_call: Option<usize>,
     stats: Option<bool>,
     host_callbacks: bool,
+    lending: Option<Lending>,
+    lent_limit: Option<usize>,
 }
 
 impl DeviceBuilder {
@@ -125,6 +133,19 @@ impl DeviceBuilder {
         Self { largest_direct_call: Some(bytes), ..self }
     }
 
+    /// When to lend the page cache to the GPU. The default is `HIPFILE_LENDING`, or else
+    /// [`Lending::Auto`].
+    pub fn lending(self, lending: Lending) -> Self {
+        Self { lending: Some(lending), ..self }
+    }
+
+    /// Lends at most this many bytes at once, since the kernel cannot reclaim them meanwhile. The
+    /// default is `HIPFILE_LENT_LIMIT`, or else 4 GiB, but no more than an eighth of the memory that
+    /// the process may use.
+    pub fn lent_limit(self, bytes: usize) -> Self {
+        Self { lent_limit: Some(bytes), ..self }
+    }
+
     /// Whether [`Device::stats`] counts. It does by default, unless `HIPFILE_STATS_LEVEL` is 0.
     pub fn stats(self, stats: bool) -> Self {
         Self { stats: Some(stats), ..self }
@@ -147,6 +168,8 @@ impl DeviceBuilder {
             pinned_limit: self.pinned_limit.unwrap_or(defaults.pinned_limit),
             direct: self.direct.unwrap_or(defaults.direct),
             largest_direct_call: self.largest_direct_call.unwrap_or(defaults.largest_direct_call),
+            lending: self.lending.unwrap_or(defaults.lending),
+            lent_limit: self.lent_limit.or(defaults.lent_limit),
             stats: self.stats.unwrap_or(defaults.stats),
             force_callbacks: self.host_callbacks,
             ..defaults

@@ -6,6 +6,7 @@
 mod carrier;
 mod direct;
 mod in_place;
+mod lent;
 mod queues;
 mod staged;
 mod stats;
@@ -16,6 +17,7 @@ pub(crate) use self::carrier::{Backends, Carrier, Leftover, Piece};
 pub use self::direct::DirectMode;
 pub(crate) use self::direct::{Direct, DirectSettings};
 pub(crate) use self::in_place::InPlace;
+pub use self::lent::Lending;
 pub use self::queues::{Histogram, QueueStats};
 pub(crate) use self::queues::{QueueCounter, Queued};
 pub(crate) use self::staged::Staged;

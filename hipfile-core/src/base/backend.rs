@@ -13,10 +13,13 @@ pub enum Backend {
     InPlace,
     /// Through our own pinned memory, with the disk and the link working at once.
     Staged,
+    /// From the page cache to device memory, by the link alone. No CPU copies.
+    Lent,
 }
 
 impl Backend {
-    pub(crate) const ALL: [Self; 3] = [Self::Direct, Self::InPlace, Self::Staged];
+    /// The most preferred is first.
+    pub(crate) const ALL: [Self; 4] = [Self::Direct, Self::InPlace, Self::Lent, Self::Staged];
 }
 
 impl fmt::Display for Backend {
@@ -25,6 +28,7 @@ impl fmt::Display for Backend {
             Self::Direct => "direct",
             Self::InPlace => "in place",
             Self::Staged => "staged",
+            Self::Lent => "lent",
         })
     }
 }

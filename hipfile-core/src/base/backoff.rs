@@ -3,8 +3,13 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
+use super::cpus;
+
 /// A sleep and its wake-up cost about this much, so a shorter stall is not worth one.
 const SPIN: Duration = Duration::from_micros(100);
+
+/// The shortest sleep.
+const SHORTEST: Duration = Duration::from_micros(12);
 
 /// The longest sleep. It keeps a stream that is held for minutes under 1 % of a CPU.
 const LONGEST: Duration = Duration::from_millis(1);
@@ -22,10 +27,10 @@ impl Backoff {
     }
 
     /// How long to sleep now, if at all: an eighth of the stall so far, which bounds the delay
-    /// that polling adds to the same share.
+    /// that polling adds to the same share. Where CPUs are scarce, nothing spins.
     pub(crate) fn sleep_time(&self) -> Option<Duration> {
         let stalled = self.stalled_for();
-        (stalled > SPIN).then(|| (stalled / 8).min(LONGEST))
+        (stalled > SPIN || cpus::are_scarce()).then(|| (stalled / 8).clamp(SHORTEST, LONGEST))
     }
 
     /// Waits a little. Unparking the thread cuts it short.

@@ -7,13 +7,13 @@ use std::thread::{self, Thread};
 
 use parking_lot::Mutex;
 
-use super::signals;
+use super::{cpus, signals};
 use crate::base::error::{self, Error, Result};
 
 /// One worker for each CPU that affinity and cgroups leave us. Four keep a disk busy whatever the
 /// CPUs, and sixteen fill a PCIe 5 link from the page cache.
 pub(crate) fn default_workers() -> usize {
-    thread::available_parallelism().map_or(1, NonZero::get).clamp(4, 16)
+    cpus::available().clamp(4, 16)
 }
 
 pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<Thread> {

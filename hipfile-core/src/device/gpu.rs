@@ -9,6 +9,7 @@ use std::sync::{Arc, LazyLock};
 use parking_lot::Mutex;
 
 use super::activity::{Activity, Busy};
+use super::loan::Loans;
 use super::reaper::{Condition, Dropped, Reaper, Resource, Reusable};
 use super::{Driver, Identity};
 use crate::base::error::Result;
@@ -23,6 +24,7 @@ const UNRELEASED_SHARE: usize = 8;
 pub struct Gpu {
     driver: Arc<dyn Driver>,
     reaper: Arc<Reaper>,
+    loans: Arc<Loans>,
     notifier: Serial,
     dropper: Serial,
     /// Whether streams wait on words, and write them, through host callbacks.
@@ -52,6 +54,7 @@ impl Gpu {
         Arc::new(Self {
             reaper: reaper_for(driver.identity()),
             driver,
+            loans: Arc::default(),
             notifier: Serial::new("notify"),
             dropper: Serial::new("drop"),
             uses_callbacks: AtomicBool::new(false),
@@ -70,6 +73,11 @@ impl Gpu {
     #[inline]
     pub(super) fn activity(&self) -> &Arc<Activity> {
         &self.reaper.activity
+    }
+
+    /// What is lent to it of the page cache.
+    pub(crate) fn loans(&self) -> &Arc<Loans> {
+        &self.loans
     }
 
     /// Keeps the reaper from starting a release while the caller queues work.

@@ -10,6 +10,7 @@ mod hip;
 pub mod host;
 mod image;
 mod kernel_test;
+mod loan;
 mod marks;
 mod memory;
 mod module;

@@ -2,15 +2,21 @@
 
 use std::sync::Arc;
 
-use crate::backend::{DirectMode, DirectSettings};
+use crate::backend::{DirectMode, DirectSettings, Lending};
 use crate::base::error::{self, Result};
-use crate::base::{Runtime, thread};
+use crate::base::{Runtime, memory_limit, thread};
 use crate::device::host::Limits;
 use crate::device::{self, Driver};
 use crate::pool::{DEFAULT_PINNED_LIMIT, MIN_PINNED_LIMIT};
 
 /// Past this, threads only cost memory.
 pub const MAX_WORKERS: usize = 256;
+
+/// The default bound on lent bytes, where the process has plenty of memory.
+const DEFAULT_LENT_LIMIT: u64 = 4 << 30;
+
+/// Lent pages cannot be reclaimed, so by default they are at most this share of its memory.
+const LENT_SHARE: u64 = 8;
 
 /// The settings of one engine.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,6 +35,10 @@ pub struct Config {
     pub any_file_system: bool,
     /// The most bytes in one direct call, before rounding up to whole blocks.
     pub largest_direct_call: usize,
+    /// When to lend the page cache.
+    pub lending: Lending,
+    /// The most bytes that are lent at once, or `None` to follow the process's memory.
+    pub lent_limit: Option<usize>,
     /// Keep counters.
     pub stats: bool,
     /// Which of a GPU driver's limits the host device imitates.
@@ -50,6 +60,8 @@ impl Default for Config {
             any_file_system: false,
             // Longer calls would keep an urgent request waiting.
             largest_direct_call: 16 << 20,
+            lending: Lending::Auto,
+            lent_limit: None,
             stats: true,
             host_limits: Limits::NONE,
             force_callbacks: false,
@@ -105,6 +117,12 @@ impl Config {
         let workers_expected = format!("a whole number from 1 to {MAX_WORKERS}");
         let limit = |value: &str| parse_size(value).filter(|bytes| *bytes >= MIN_PINNED_LIMIT);
         let limit_expected = "a size of 8 MiB or more, such as 64M, 64MiB or 0.5 GB";
+        let lending = |value: &str| match value {
+            "auto" => Some(Lending::Auto),
+            "off" => Some(Lending::Off),
+            "always" => Some(Lending::Always),
+            _ => None,
+        };
         Ok(Self {
             runtime: read(&lookup, "HIPFILE_RUNTIME", "hip, cuda or host", runtime)?,
             workers: read(&lookup, "HIPFILE_WORKERS", &workers_expected, workers)?,
@@ -112,6 +130,9 @@ impl Config {
                 .unwrap_or(DEFAULT_PINNED_LIMIT),
             direct,
             any_file_system: boolean("HIPFILE_UNSUPPORTED_FILE_SYSTEMS")? == Some(true),
+            lending: read(&lookup, "HIPFILE_LENDING", "auto, off or always", lending)?
+                .unwrap_or_default(),
+            lent_limit: read(&lookup, "HIPFILE_LENT_LIMIT", "a size, such as 2G", parse_size)?,
             stats: read(&lookup, "HIPFILE_STATS_LEVEL", "a whole number", level)? != Some(0),
             ..Self::default()
         })
@@ -132,6 +153,12 @@ impl Config {
     /// The most disk workers that the device uses at once.
     pub fn worker_count(&self) -> usize {
         self.workers.unwrap_or_else(thread::default_workers)
+    }
+
+    /// The most bytes of the page cache that are lent at once.
+    pub fn most_lent_bytes(&self) -> usize {
+        let default = || DEFAULT_LENT_LIMIT.min(memory_limit::bytes() / LENT_SHARE) as usize;
+        self.lent_limit.unwrap_or_else(default)
     }
 
     /// Opens the device that the settings name, unless one of them is out of range.
@@ -186,6 +213,7 @@ mod tests {
         assert_eq!(with(&[("HIPFILE_ALLOW_COMPAT_MODE", "")]).unwrap(), Config::default());
         assert_eq!(with(&[("HIPFILE_RUNTIME", "CUDA")]).unwrap().runtime, Some(Runtime::Cuda));
         assert!(!with(&[("HIPFILE_STATS_LEVEL", "0")]).unwrap().stats);
+        assert_eq!(with(&[("HIPFILE_LENDING", "Always")]).unwrap().lending, Lending::Always);
     }
 
     #[test]
@@ -216,6 +244,8 @@ mod tests {
             "STATS_LEVEL",
             "WORKERS",
             "PINNED_LIMIT",
+            "LENDING",
+            "LENT_LIMIT",
         ] {
             let name = format!("HIPFILE_{name}");
             let message = with(&[(&name, "maybe")]).unwrap_err().to_string();

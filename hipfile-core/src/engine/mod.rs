@@ -164,6 +164,11 @@ impl Engine {
         self.budget.held()
     }
 
+    /// How many bytes of the page cache are lent to the GPU now.
+    pub fn lent_bytes(&self) -> usize {
+        self.common.gpu.loans().bytes()
+    }
+
     /// Explains a request of one plain range. Nothing is read, written or counted.
     pub fn explain(&self, request: &Request) -> Result<Explanation> {
         process::check()?;

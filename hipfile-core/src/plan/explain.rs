@@ -34,7 +34,7 @@ impl Explanation {
 
     /// One backend's view.
     pub fn of(&self, backend: Backend) -> &Assessment {
-        &self.0[backend as usize]
+        self.0.iter().find(|view| view.backend == backend).expect("each backend is assessed")
     }
 
     /// The backend that would carry the most bytes, unless none would carry any.

@@ -339,7 +339,7 @@ mod tests {
     }
 
     /// The bytes that each backend gets of a write of 100. The explanation must say the same.
-    fn shares(bidders: Vec<Fixed>) -> [usize; 3] {
+    fn shares(bidders: Vec<Fixed>) -> [usize; Backend::ALL.len()] {
         let gpu = Gpu::new(Arc::new(Host::new(Limits::NONE)));
         let buffer = Buffer::new(Memory::device(&gpu, 100).unwrap());
         let file = rustix::fs::memfd_create("route", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
@@ -367,7 +367,7 @@ mod tests {
         let shares = Backend::ALL.map(|backend| crate::plan::total_len(&routes.spans[backend]));
         let explanation = explain(&bidders, &request).unwrap();
         assert_eq!(Backend::ALL.map(|backend| explanation.of(backend).bytes), shares);
-        assert_eq!(routes.unrouted.is_empty(), shares != [0; 3]);
+        assert_eq!(routes.unrouted.is_empty(), shares != [0; Backend::ALL.len()]);
         shares
     }
 
@@ -392,11 +392,11 @@ mod tests {
             bid(Backend::InPlace, 5, None),
             bid(Backend::Staged, 9, Some(10..40)),
         ];
-        assert_eq!(shares(bidders), [0, 70, 30]);
+        assert_eq!(shares(bidders), [0, 70, 0, 30]);
     }
 
     #[test]
     fn an_entry_with_bytes_that_nobody_takes_is_not_carried_at_all() {
-        assert_eq!(shares(vec![bid(Backend::Direct, 9, Some(0..99))]), [0; 3]);
+        assert_eq!(shares(vec![bid(Backend::Direct, 9, Some(0..99))]), [0; Backend::ALL.len()]);
     }
 }

@@ -67,8 +67,9 @@ impl Leg {
             backend: backend.to_string(),
             bytes: after.totals(backend, direction).bytes - before.totals(backend, direction).bytes,
         };
-        let mut backends =
-            Vec::from([Backend::Direct, Backend::InPlace, Backend::Staged].map(share));
+        let mut backends = Vec::from(
+            [Backend::Direct, Backend::InPlace, Backend::Lent, Backend::Staged].map(share),
+        );
         backends.retain(|share| share.bytes > 0);
         let largest = backends.iter().max_by_key(|share| share.bytes);
         let earlier: Vec<_> = before.fallbacks(direction).collect();

@@ -1,0 +1,22 @@
+//! How many CPUs the process has.
+
+use std::num::NonZero;
+use std::sync::LazyLock;
+use std::thread;
+
+/// With no more CPUs than this, the workers need them all, and a thread that spins takes one.
+const SCARCE: usize = 4;
+
+/// The CPUs that affinity and cgroup quotas left the process when it first asked.
+#[inline]
+pub(crate) fn available() -> usize {
+    static COUNT: LazyLock<usize> =
+        LazyLock::new(|| thread::available_parallelism().map_or(1, NonZero::get));
+    *COUNT
+}
+
+/// Whether a thread that waits should sleep at once.
+#[inline]
+pub(crate) fn are_scarce() -> bool {
+    available() <= SCARCE
+}
