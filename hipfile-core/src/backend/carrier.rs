@@ -1,6 +1,8 @@
 //! What a backend is, and the one runner of pieces. A small call, a batch and a stream-ordered
 //! request all move their bytes through [`Backends::run`].
 
+mod by_stretches;
+
 use std::fmt;
 use std::sync::Arc;
 

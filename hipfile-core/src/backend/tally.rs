@@ -2,6 +2,7 @@
 //! lowest position at which any of them stopped.
 
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
@@ -18,9 +19,14 @@ struct Failure {
     cause: Error,
 }
 
-#[derive(Debug)]
+type Counts = SmallVec<[usize; 1]>;
+
+#[derive(Debug, Default)]
 pub(super) struct Tally {
-    limits: SmallVec<[AtomicUsize; 1]>,
+    /// One for each entry, from the first time that any is cut short.
+    limits: OnceLock<SmallVec<[AtomicUsize; 1]>>,
+    /// Each entry's length, if that has been listed ahead of the outcome.
+    prepared: Mutex<Option<Counts>>,
     /// For each entry that failed, the failure at the lowest position.
     failures: Mutex<BTreeMap<usize, Failure>>,
 }
@@ -28,28 +34,36 @@ pub(super) struct Tally {
 impl Tally {
     #[inline]
     pub(super) fn new(request: &Request) -> Self {
-        let mut limits = SmallVec::with_capacity(request.entries.len());
-        request.entries.iter().for_each(|entry| limits.push(entry.len.into()));
-        let tally = Self { limits, failures: Mutex::default() };
+        let tally = Self::default();
         for (entry, cause) in &request.rejections {
-            tally.fail(*entry, 0, cause);
+            tally.fail(request, *entry, 0, cause);
         }
         tally
     }
 
+    /// Whether every byte of every entry still counts.
+    #[inline]
+    pub(super) fn is_whole(&self) -> bool {
+        self.limits.get().is_none()
+    }
+
     /// The position from which an entry's bytes no longer count.
     #[inline]
-    pub(super) fn limit(&self, entry: usize) -> usize {
-        self.limits[entry].load(Acquire)
+    pub(super) fn limit(&self, request: &Request, entry: usize) -> usize {
+        match self.limits.get() {
+            Some(limits) => limits[entry].load(Acquire),
+            None => request.entries[entry].len,
+        }
     }
 
     /// Ends an entry early, with success.
-    pub(super) fn end(&self, entry: usize, position: usize) {
-        self.limits[entry].fetch_min(position, AcqRel);
+    pub(super) fn end(&self, request: &Request, entry: usize, position: usize) {
+        let whole = || request.entries.iter().map(|entry| entry.len.into()).collect();
+        self.limits.get_or_init(whole)[entry].fetch_min(position, AcqRel);
     }
 
-    pub(super) fn fail(&self, entry: usize, position: usize, cause: &Error) {
-        self.end(entry, position);
+    pub(super) fn fail(&self, request: &Request, entry: usize, position: usize, cause: &Error) {
+        self.end(request, entry, position);
         let mut failures = self.failures.lock();
         if failures.get(&entry).is_none_or(|earlier| position < earlier.position) {
             failures.insert(entry, Failure { position, cause: cause.clone() });
@@ -61,10 +75,19 @@ impl Tally {
         self.failures.lock().iter().for_each(|(entry, failure)| visit(*entry, &failure.cause));
     }
 
+    /// Lists the counts that the outcome has if no entry is cut short.
+    pub(super) fn prepare_outcome(&self, request: &Request) {
+        *self.prepared.lock() = self.is_whole().then(|| lengths(request));
+    }
+
     #[inline]
     pub(super) fn outcome(&self, request: &Request) -> Outcome {
-        let mut counts = SmallVec::with_capacity(self.limits.len());
-        self.limits.iter().for_each(|limit| counts.push(limit.load(Acquire)));
+        // An entry is cut short before its failure is listed, so a whole tally has no failures.
+        let Some(limits) = self.limits.get() else {
+            let counts = self.prepared.lock().take().unwrap_or_else(|| lengths(request));
+            return Outcome { counts, errors: BTreeMap::new() };
+        };
+        let counts = limits.iter().map(|limit| limit.load(Acquire)).collect();
         let mut outcome = Outcome { counts, errors: BTreeMap::new() };
         for (&entry, Failure { cause, .. }) in self.failures.lock().iter() {
             outcome
@@ -73,4 +96,11 @@ impl Tally {
         }
         outcome
     }
+}
+
+#[inline]
+fn lengths(request: &Request) -> Counts {
+    let mut lengths = Counts::with_capacity(request.entries.len());
+    request.entries.iter().for_each(|entry| lengths.push(entry.len));
+    lengths
 }

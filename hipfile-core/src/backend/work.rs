@@ -87,13 +87,13 @@ impl Work {
             let (before, now) = match (&before[entry.store as usize], &now[entry.store as usize]) {
                 (Ok(before), Ok(now)) => (*before, *now),
                 (Err(cause), _) | (_, Err(cause)) => {
-                    self.tally.fail(index, 0, cause);
+                    self.tally.fail(&self.request, index, 0, cause);
                     continue;
                 }
             };
             let count = entry.available(now);
             if count < entry.available(before) {
-                self.tally.fail(index, count, &Error::FileShrank);
+                self.tally.fail(&self.request, index, count, &Error::FileShrank);
             } else if count < entry.len {
                 self.end_with_store(index, count);
             }
@@ -103,9 +103,9 @@ impl Work {
     /// Ends an entry where its store does.
     fn end_with_store(&self, entry: usize, count: usize) {
         if self.request.entries[entry].exact {
-            self.tally.fail(entry, count, &Error::UnexpectedEof);
+            self.tally.fail(&self.request, entry, count, &Error::UnexpectedEof);
         } else {
-            self.tally.end(entry, count);
+            self.tally.end(&self.request, entry, count);
         }
     }
 
@@ -128,7 +128,7 @@ impl Work {
         };
         let _ = self.shift.set(shift);
         self.is_measured.store(true, Release);
-        self.tally.end(0, room.min(len as u64) as usize);
+        self.tally.end(&self.request, 0, room.min(len as u64) as usize);
         Ok(())
     }
 
@@ -153,7 +153,7 @@ impl Work {
     /// The position from which an entry's bytes no longer count.
     #[inline]
     pub(crate) fn limit(&self, entry: usize) -> usize {
-        self.tally.limit(entry)
+        self.tally.limit(&self.request, entry)
     }
 
     /// Where `extent` starts in its entry.
@@ -165,6 +165,10 @@ impl Work {
     /// How many of an extent's bytes still count.
     #[inline]
     pub(crate) fn wanted(&self, extent: &Extent) -> usize {
+        // In a large batch, looking the entry up would miss the CPU's caches.
+        if self.tally.is_whole() {
+            return extent.len as usize;
+        }
         self.limit(extent.entry as usize)
             .saturating_sub(self.position(extent))
             .min(extent.len as usize)
@@ -190,7 +194,7 @@ impl Work {
     /// The copies of the bytes that still count of a piece, which is staged from `base` on.
     #[inline]
     pub(crate) fn wanted_segments(&self, base: usize, extents: &[Extent]) -> Segments {
-        let mut segments = Segments::default();
+        let mut segments = Segments::with_capacity(extents.len());
         for extent in extents {
             self.add_segment(&mut segments, base, extent, self.wanted(extent));
         }
@@ -209,7 +213,12 @@ impl Work {
     /// Fails an extent after `done` of its bytes, unless the rest no longer counts.
     pub(crate) fn fail(&self, extent: &Extent, done: usize, cause: &Error) {
         if done < self.wanted(extent) {
-            self.tally.fail(extent.entry as usize, self.position(extent) + done, cause);
+            self.tally.fail(
+                &self.request,
+                extent.entry as usize,
+                self.position(extent) + done,
+                cause,
+            );
         }
     }
 
@@ -218,7 +227,7 @@ impl Work {
     }
 
     pub(super) fn fail_entry(&self, entry: usize, cause: &Error) {
-        self.tally.fail(entry, 0, cause);
+        self.tally.fail(&self.request, entry, 0, cause);
     }
 
     /// Fails each piece that has not started.
@@ -256,6 +265,11 @@ impl Work {
                 self.fail_entry(index, cause);
             }
         }
+    }
+
+    /// Does now what would delay the outcome of a large request, on a thread with time to spare.
+    pub(crate) fn prepare_outcome(&self) {
+        self.tally.prepare_outcome(&self.request);
     }
 
     /// The outcome as it stands.

@@ -74,6 +74,11 @@ pub(crate) struct Segments(SmallVec<[Segment; 1]>);
 
 impl Segments {
     #[inline]
+    pub(crate) fn with_capacity(count: usize) -> Self {
+        Self(SmallVec::with_capacity(count))
+    }
+
+    #[inline]
     pub(crate) fn push(&mut self, next: Segment) {
         match self.0.last_mut() {
             _ if next.len == 0 => {}

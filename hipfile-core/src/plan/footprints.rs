@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::grid::Grid;
 use super::numbering::Numbering;
 use super::request::UsedStore;
 use super::{Entry, Request};
@@ -67,7 +68,37 @@ impl Request {
         if self.is_unplaced { EVERYTHING } else { range }
     }
 
+    /// Whether grids would stand in for a sort. A late request has only one entry.
+    fn may_use_grids(&self, detail: Detail) -> bool {
+        detail == Detail::Exact && self.entries.len() > 1
+    }
+
+    /// The bytes used of each buffer, unless they are too sparse or one is used twice.
+    fn buffer_grids(&self) -> Option<Vec<Grid>> {
+        let mut grids = Grid::for_each(
+            self.buffers.iter().map(allocation),
+            self.buffer_grain,
+            self.entries.len(),
+        )?;
+        let occupy =
+            |(_, entry): (_, &Entry)| grids[entry.buffer as usize].occupy(addresses(entry));
+        self.live().all(occupy).then_some(grids)
+    }
+
+    /// The same of each store.
+    fn store_grids(&self) -> Option<Vec<Grid>> {
+        let hulls = self.stores.iter().map(|used| used.demand.hull.clone());
+        let mut grids = Grid::for_each(hulls, self.store_grain, self.entries.len())?;
+        let occupy = |(_, entry): (_, &Entry)| grids[entry.store as usize].occupy(entry.hull());
+        self.live().all(occupy).then_some(grids)
+    }
+
     fn gather_buffer_ranges(&self, detail: Detail) -> Vec<Ranges> {
+        if self.may_use_grids(detail)
+            && let Some(grids) = self.buffer_grids()
+        {
+            return grids.iter().map(|grid| grid.ranges().into()).collect();
+        }
         let mut gathered = vec![Vec::new(); self.buffers.len()];
         for (_, entry) in self.live() {
             gather(&mut gathered[entry.buffer as usize], self.reach(addresses(entry)), detail);
@@ -95,9 +126,19 @@ impl Request {
         }
 
         let mut gathered = vec![Vec::new(); ledgers.len()];
-        for (_, entry) in self.live() {
-            if let Some(ledger) = ledger_of_store[entry.store as usize] {
-                gather(&mut gathered[ledger as usize], self.reach(entry.hull()), detail);
+        if self.may_use_grids(detail)
+            && let Some(grids) = self.store_grids()
+        {
+            for (grid, ledger) in grids.iter().zip(ledger_of_store) {
+                if let Some(ledger) = ledger {
+                    gathered[ledger as usize].append(&mut grid.ranges());
+                }
+            }
+        } else {
+            for (_, entry) in self.live() {
+                if let Some(ledger) = ledger_of_store[entry.store as usize] {
+                    gather(&mut gathered[ledger as usize], self.reach(entry.hull()), detail);
+                }
             }
         }
         let kind = Use::of_store(self.direction);
@@ -116,25 +157,37 @@ impl Request {
         if self.entries.len() < 2 {
             return Ok(());
         }
-        let is_clear = self.direction == Direction::Read && self.buffers_are_clear();
+        let is_clear = match self.direction {
+            Direction::Read => self.buffers_are_clear(),
+            Direction::Write => self.stores_are_clear(),
+        };
         if is_clear { Ok(()) } else { self.find_overlap() }
     }
 
-    /// Whether it is plain that no two entries share a byte of memory. This sorts the buffers'
-    /// ranges, which is most of a batch's submission, and so keeps them for the footprints.
+    /// Whether it is plain that no two entries share a byte of a store.
+    fn stores_are_clear(&self) -> bool {
+        // Two stores may be opens of the same file.
+        let mut ids: Vec<_> = self.stores.iter().map(|used| used.store().id()).collect();
+        ids.sort_unstable();
+        ids.array_windows().all(|[first, second]| first != second) && self.store_grids().is_some()
+    }
+
+    /// Whether it is plain that no two entries share a byte of memory. Two buffers may be borrowed
+    /// from the same memory.
     fn buffers_are_clear(&self) -> bool {
+        if are_apart(self.buffers.iter().map(allocation).collect()) && self.buffer_grids().is_some()
+        {
+            return true;
+        }
+
+        // Sorting the ranges is most of a batch's submission, so they are kept for the footprints.
         let of_buffers =
             self.buffer_ranges.get_or_init(|| self.gather_buffer_ranges(Detail::Exact).into());
         let all = of_buffers.iter().flat_map(|ranges| ranges.iter());
         let covered: u128 = all.map(|range| u128::from(range.end - range.start)).sum();
         let asked: u128 = self.live().map(|(_, entry)| entry.len as u128).sum();
-
-        // Two buffers may be borrowed from the same memory.
         let hull = |ranges: &Ranges| Some(ranges.first()?.start..ranges.last()?.end);
-        let mut hulls: Vec<_> = of_buffers.iter().filter_map(hull).collect();
-        sort_by_key(&mut hulls, |hull| hull.start);
-        let are_apart = hulls.array_windows().all(|[first, second]| first.end <= second.start);
-        are_apart && covered == asked
+        covered == asked && are_apart(of_buffers.iter().filter_map(hull).collect())
     }
 
     /// Frees the sorted ranges that were kept for the footprints, once those have been made.
@@ -174,6 +227,16 @@ impl Request {
         }
         Ok(())
     }
+}
+
+fn are_apart(mut ranges: Vec<Range<u64>>) -> bool {
+    sort_by_key(&mut ranges, |range| range.start);
+    ranges.array_windows().all(|[first, second]| first.end <= second.start)
+}
+
+fn allocation(buffer: &HeldBuffer) -> Range<u64> {
+    let Range { start, end } = buffer.memory.addresses();
+    start as u64..end as u64
 }
 
 #[inline]

@@ -2,11 +2,13 @@
 
 mod explain;
 mod footprints;
+mod grid;
 mod named;
 mod numbering;
 mod pieces;
 mod request;
 mod route;
+mod stretches;
 
 pub(crate) use self::explain::explain;
 pub use self::explain::{Assessment, Explanation};

@@ -2,12 +2,14 @@
 
 use std::ops::Range;
 
+use super::Request;
 use crate::base::error::Result;
 use crate::base::heap;
+use crate::device::table::Table;
 
 /// A range of this size or more keeps its file alignment in the slot, so that it can go direct.
 /// The padding is at most a sixteenth of it.
-const LARGE_SPAN: usize = 64 << 10;
+pub(super) const LARGE_SPAN: usize = 64 << 10;
 
 /// The usual alignment of a direct read, which a small range keeps if it has it.
 const SECTOR: usize = 512;
@@ -20,7 +22,8 @@ const VECTOR: usize = 16;
 pub(crate) const MIN_PIECE: usize = 256 << 10;
 
 /// The most extents in a piece. At a few microseconds each, that is about a full piece's time.
-pub(crate) const MAX_EXTENTS: usize = 512;
+/// They fill two launches of the copy kernel, and one more would take a third.
+pub(crate) const MAX_EXTENTS: usize = 2 * Table::ROWS;
 
 /// A piece is not closed with fewer extents than this to find work for more threads.
 const MIN_EXTENTS: usize = 16;
@@ -92,15 +95,36 @@ pub(crate) struct Cut {
     pub(crate) align: usize,
 }
 
+/// How much there is to cut.
+#[derive(Clone, Copy)]
+struct Amount {
+    spans: usize,
+    bytes: usize,
+}
+
 impl Cut {
     /// Cuts `spans` so that each of `workers` has two pieces, of at most `largest` bytes each.
     pub(crate) fn shared_by(workers: usize, spans: &[Span], largest: usize, align: usize) -> Self {
+        Self::for_amount(
+            workers,
+            Amount { spans: spans.len(), bytes: total_len(spans) },
+            largest,
+            align,
+        )
+    }
+
+    /// The same for all of a request, whose spans are not known yet.
+    pub(crate) fn for_request(workers: usize, request: &Request, largest: usize) -> Self {
+        let amount = Amount { spans: request.range_count(), bytes: request.bytes() };
+        Self::for_amount(workers, amount, largest, request.alignment())
+    }
+
+    fn for_amount(workers: usize, amount: Amount, largest: usize, align: usize) -> Self {
         let shares = 2 * workers;
-        let piece_bytes =
-            (total_len(spans) / shares).next_power_of_two().max(MIN_PIECE).min(largest);
+        let piece_bytes = (amount.bytes / shares).next_power_of_two().max(MIN_PIECE).min(largest);
         Self {
             piece_bytes,
-            piece_extents: (spans.len() / shares).clamp(MIN_EXTENTS, MAX_EXTENTS),
+            piece_extents: (amount.spans / shares).clamp(MIN_EXTENTS, MAX_EXTENTS),
             align: align.min(piece_bytes / 4),
         }
     }

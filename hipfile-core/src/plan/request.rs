@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 
 use super::Span;
 use super::footprints::Ranges;
+use super::grid::Grain;
 use super::numbering::Numbering;
 use crate::base::error::{self, Error, Result};
 use crate::base::{Direction, Priority};
@@ -180,6 +181,12 @@ pub struct Request {
     pub(super) is_unplaced: bool,
     /// The bytes used of each buffer, once they have been sorted. No entry is added after that.
     pub(super) buffer_ranges: OnceLock<Box<[Ranges]>>,
+    /// Of where the entries start and end, counted from the starts of their buffers.
+    pub(super) buffer_grain: Grain,
+    /// Of where they start and end in their stores.
+    pub(super) store_grain: Grain,
+    /// Whether any entry has several rows.
+    pub(super) has_strides: bool,
     ranges: usize,
     store_numbers: Numbering<(usize, CachePolicy)>,
     buffer_numbers: Numbering<usize>,
@@ -200,6 +207,9 @@ impl Request {
             is_single: false,
             is_unplaced: false,
             buffer_ranges: OnceLock::new(),
+            buffer_grain: Grain::default(),
+            store_grain: Grain::default(),
+            has_strides: false,
             ranges: 0,
             store_numbers: Numbering::new(),
             buffer_numbers: Numbering::new(),
@@ -224,9 +234,7 @@ impl Request {
         let index = self.entries.len();
         let mut entry = self.entry_for(&item);
         match self.admit(&item, &entry) {
-            Ok(()) if entry.is_live() => {
-                self.stores[entry.store as usize].demand.include(entry.hull(), entry.len);
-            }
+            Ok(()) if entry.is_live() => self.include(&item, &entry),
             Ok(()) => {}
             Err(cause) => {
                 entry.is_rejected = true;
@@ -235,6 +243,17 @@ impl Request {
         }
         self.entries.push(entry);
         index
+    }
+
+    /// Adds a live entry to what is known of the request as a whole.
+    #[inline]
+    fn include(&mut self, item: &Item<'_>, entry: &Entry) {
+        let hull = entry.hull();
+        let position = entry.address - item.operand.buffer().memory.addresses().start;
+        self.buffer_grain.include((position | entry.len) as u64);
+        self.store_grain.include(hull.start | hull.end);
+        self.has_strides |= entry.is_strided();
+        self.stores[entry.store as usize].demand.include(hull, entry.len);
     }
 
     /// Takes back an entry of one plain range. If it was rejected already, its own cause stays.
@@ -311,11 +330,10 @@ impl Request {
         self.stores.iter_mut().for_each(|store| store.demand = Demand::new(store.demand.policy));
     }
 
-    /// Lets go of the stores, the buffers and the entries.
+    /// Lets go of the stores and the buffers.
     pub(crate) fn release(&mut self) {
         self.buffers.clear();
         self.stores.clear();
-        self.entries = SmallVec::new();
     }
 
     /// How many entries there are.
@@ -332,6 +350,11 @@ impl Request {
     /// How many ranges there are, counting each row.
     pub(crate) fn range_count(&self) -> usize {
         self.ranges
+    }
+
+    /// The sum of the ranges' lengths.
+    pub(super) fn bytes(&self) -> usize {
+        self.stores.iter().map(|used| used.demand.bytes as usize).sum()
     }
 
     #[inline]
@@ -354,7 +377,11 @@ impl Request {
     /// The buffer of the entry with this index.
     #[inline]
     pub(crate) fn buffer_of(&self, entry: u32) -> &HeldBuffer {
-        &self.buffers[self.entries[entry as usize].buffer as usize]
+        // In a large batch, looking the entry up would miss the CPU's caches.
+        match &self.buffers[..] {
+            [only] => only,
+            buffers => &buffers[self.entries[entry as usize].buffer as usize],
+        }
     }
 
     /// The stores' lengths as they are now.

@@ -8,6 +8,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::{Entry, Request, Span};
+use crate::base::error::Result;
 use crate::base::{Backend, ByBackend, Reasons, sort_by_key};
 use crate::device::Place;
 use crate::store::file::FileSession;
@@ -210,6 +211,13 @@ impl Routes {
         }
     }
 
+    /// Forgets every route, and keeps the room that the spans took.
+    fn clear(&mut self) {
+        self.spans.0.iter_mut().for_each(SmallVec::clear);
+        self.declined = ByBackend::default();
+        self.unrouted.clear();
+    }
+
     /// Takes back the spans of the entry that was dealt last.
     pub(super) fn refuse(&mut self, entry: usize, declined: ByBackend<Reasons>) {
         for spans in &mut self.spans.0 {
@@ -238,6 +246,25 @@ pub(super) struct Ranked<'a> {
 
 /// The bids for one lot, the best first.
 pub(super) type Ranking<'a> = SmallVec<[Ranked<'a>; Backend::ALL.len()]>;
+
+/// The bids for each of a request's lots, which are asked for when an entry first needs them.
+struct Rankings<'r, 'a, B: ?Sized> {
+    router: &'r Router<'a, B>,
+    by_store: Vec<[Option<Ranking<'a>>; Place::COUNT]>,
+}
+
+impl<'r, 'a, B: Bidder + ?Sized> Rankings<'r, 'a, B> {
+    fn new(router: &'r Router<'a, B>) -> Self {
+        let by_store = router.request.stores.iter().map(|_| Default::default()).collect();
+        Self { router, by_store }
+    }
+
+    #[inline]
+    fn of(&mut self, entry: &Entry) -> &mut Ranking<'a> {
+        let ranking = &mut self.by_store[entry.store as usize][entry.place as usize];
+        ranking.get_or_insert_with(|| self.router.rank(entry.store, entry.place))
+    }
+}
 
 /// Routes one request.
 pub(crate) struct Router<'a, B: ?Sized> {
@@ -270,18 +297,44 @@ impl<'a, B: Bidder + ?Sized> Router<'a, B> {
             routes.deal_entry(&mut self.rank(only.store, only.place), 0, only, limit(0));
             return routes;
         }
-        let mut rankings: Vec<[Option<Ranking<'a>>; Place::COUNT]> = Vec::new();
-        rankings.resize_with(self.request.stores.len(), Default::default);
+        let mut rankings = Rankings::new(self);
         for (count, (index, entry)) in self.request.live().enumerate() {
             if count == 1 {
                 routes.expect_more(self.request.entries.len());
             }
-            let ranking = &mut rankings[entry.store as usize][entry.place as usize];
-            let ranking = ranking.get_or_insert_with(|| self.rank(entry.store, entry.place));
-            routes.deal_entry(ranking, index, entry, limit(index));
+            routes.deal_entry(rankings.of(entry), index, entry, limit(index));
         }
         routes.sort();
         routes
+    }
+
+    /// The same, but gives `start` the routes of each stretch as soon as they are known. Each lot is
+    /// still bid for only once.
+    pub(crate) fn route_by_stretches(
+        &self,
+        limit: impl Fn(usize) -> usize,
+        mut start: impl FnMut(&Routes) -> Result<()>,
+    ) -> Result<()> {
+        /// This many entries fit in a CPU's nearest cache.
+        const FETCHED_TOGETHER: usize = 256;
+        let mut rankings = Rankings::new(self);
+        let mut routes = Routes::default();
+        let mut fetched = Vec::with_capacity(FETCHED_TOGETHER);
+        for stretch in self.request.stretches() {
+            routes.clear();
+            for indexes in stretch.chunks(FETCHED_TOGETHER) {
+                // The entries are far apart. In a loop that does nothing else, a CPU waits for
+                // many of them at once.
+                fetched.clear();
+                fetched.extend(indexes.iter().map(|index| self.request.entries[*index as usize]));
+                for (index, entry) in indexes.iter().map(|index| *index as usize).zip(&fetched) {
+                    routes.deal_entry(rankings.of(entry), index, entry, limit(index));
+                }
+            }
+            routes.sort();
+            start(&routes)?;
+        }
+        Ok(())
     }
 
     /// Routes a span that `backend` had won and has handed back.
@@ -338,22 +391,22 @@ mod tests {
         }
     }
 
+    fn memory_file() -> Arc<SharedStore> {
+        let file = rustix::fs::memfd_create("route", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
+        SharedStore::new(Arc::new(File::from_fd(file).unwrap()))
+    }
+
+    fn write_of<'a>(buffer: &'a Arc<Buffer>, store: &'a Arc<SharedStore>, offset: u64) -> Item<'a> {
+        let operand = Operand::Source(View::new(buffer));
+        Item { store, policy: CachePolicy::Auto, offset, operand, rows: None, exact: false }
+    }
+
     /// The bytes that each backend gets of a write of 100. The explanation must say the same.
     fn shares(bidders: Vec<Fixed>) -> [usize; Backend::ALL.len()] {
         let gpu = Gpu::new(Arc::new(Host::new(Limits::NONE)));
         let buffer = Buffer::new(Memory::device(&gpu, 100).unwrap());
-        let file = rustix::fs::memfd_create("route", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
-        let store = SharedStore::new(Arc::new(File::from_fd(file).unwrap()));
-        let operand = Operand::Source(View::new(&buffer));
-        let item = Item {
-            store: &store,
-            policy: CachePolicy::Auto,
-            offset: 0,
-            operand,
-            rows: None,
-            exact: false,
-        };
-        let request = Request::single(item, Priority::Normal).unwrap();
+        let request =
+            Request::single(write_of(&buffer, &memory_file(), 0), Priority::Normal).unwrap();
         assert_eq!(request.direction, Direction::Write);
 
         let bidders: Vec<_> = bidders.into_iter().map(Box::new).collect();
@@ -369,6 +422,38 @@ mod tests {
         assert_eq!(Backend::ALL.map(|backend| explanation.of(backend).bytes), shares);
         assert_eq!(routes.unrouted.is_empty(), shares != [0; Backend::ALL.len()]);
         shares
+    }
+
+    #[test]
+    fn stretches_come_one_at_a_time_and_add_up_to_the_whole_route() {
+        const ENTRIES: usize = 5 * 8192;
+        let gpu = Gpu::new(Arc::new(Host::new(Limits::NONE)));
+        let buffer = Buffer::new(Memory::device(&gpu, 100).unwrap());
+        let stores = [(); 3].map(|()| memory_file());
+        let mut request = Request::new(&gpu, Direction::Write);
+        for index in 0..ENTRIES {
+            // Most of the offsets are crowded near the start.
+            let offset = ((index * 7919 % ENTRIES) as u64).pow(4);
+            request.push(write_of(&buffer, &stores[index % 3], offset));
+        }
+        assert!(request.suits_stretches());
+
+        let bidders = [bid(Backend::Direct, 9, Some(10..40)), bid(Backend::Staged, 1, None)];
+        let router = Router {
+            bidders: &bidders.map(Box::new),
+            request: &request,
+            occasion: Occasion::Unordered,
+            store_len: &|_| u64::MAX,
+        };
+        let mut stretches = Vec::new();
+        let start = |routes: &Routes| {
+            stretches.push(routes.spans[Backend::Direct].to_vec());
+            Ok(())
+        };
+        router.route_by_stretches(|_| 100, start).unwrap();
+        assert_eq!(stretches.len(), 5);
+        assert!(stretches.iter().all(|spans| (6000..11_000).contains(&spans.len())));
+        assert!(stretches.concat() == router.route(|_| 100).spans[Backend::Direct][..]);
     }
 
     fn bid(backend: Backend, score: u8, only: Option<Range<usize>>) -> Fixed {

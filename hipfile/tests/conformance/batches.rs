@@ -1,8 +1,14 @@
 //! Batches and strided reads.
 
-use std::fs;
+use std::sync::{Arc, Mutex};
+use std::{fs, io};
 
-use hipfile::{BatchResults, CachePolicy, Error, ReadBatch, RegisteredFile, WriteBatch};
+use hipfile::internals::core::store::Run;
+use hipfile::internals::core::store::file::interceptor::{Admission, Interceptor, Method};
+use hipfile::{
+    Backend, BatchResults, CachePolicy, Direction, Error, Priority, ReadBatch, RegisteredFile,
+    WriteBatch,
+};
 
 use crate::support::*;
 
@@ -17,6 +23,11 @@ cases![
     neighbours_are_merged_into_few_calls,
     strided_reads_gather_columns,
     batches_on_different_bytes_of_one_buffer_do_not_wait_for_each_other,
+    a_large_batch_gives_each_entry_its_bytes_and_its_result,
+    a_large_batch_is_written_and_read_back,
+    a_large_batch_is_read_in_file_order_with_neighbours_merged,
+    a_large_batch_with_one_overlap_moves_nothing,
+    a_large_batch_lets_others_by_and_can_be_cancelled,
 ];
 
 macro_rules! run {
@@ -306,5 +317,164 @@ fn batches_on_different_bytes_of_one_buffer_do_not_wait_for_each_other(fx: &Fixt
     disk.resume();
     stalled.wait()?.total()?;
     assert_eq!(buffer.to_vec()?, [1, 2, 1, 2]);
+    Ok(())
+}
+
+/// Enough entries that a batch is planned by stretches, of which it then has four.
+const LARGE: usize = 33_000;
+
+/// The size of their ranges.
+const CELL: usize = 16;
+
+/// Reads cell `order[i]` of `file` into cell `i` of `buffer`.
+fn read_cells<'a>(
+    gpu: &hipfile::Device,
+    file: &RegisteredFile,
+    buffer: &'a hipfile::DeviceBuffer<u8>,
+    order: &[usize],
+) -> hipfile::Result<ReadBatch<'a>> {
+    let mut batch = ReadBatch::new(gpu);
+    for (to, from) in order.iter().enumerate() {
+        batch.read_exact_at(file, buffer.slice(to * CELL..(to + 1) * CELL)?, (from * CELL) as u64);
+    }
+    Ok(batch)
+}
+
+fn a_large_batch_gives_each_entry_its_bytes_and_its_result(fx: &Fixture) -> Outcome {
+    fx.engine().load_copy_kernel();
+    // The second file ends in the middle of a cell, and has a bad one before that.
+    let contents = [pattern(1, LARGE * CELL), pattern(2, LARGE * CELL / 2 + 5)];
+    let order = Random(3).shuffled(LARGE);
+    let bad_entry = (1..LARGE).step_by(2).find(|entry| order[*entry] < LARGE / 4).unwrap();
+    let disk = SlowDisk::failing_at((order[bad_entry] * CELL) as u64, libc::EIO);
+    let files = [fx.file_with(&contents[0])?.0, fx.file_on(disk, &contents[1])?.0];
+    for way in [Way::Blocking, Way::Background] {
+        let buffer = fx.buffer(LARGE * CELL)?;
+        let mut pinned = fx.gpu.alloc_pinned::<u8>(100)?;
+        let mut batch = ReadBatch::new(&fx.gpu);
+        let mut expected = vec![UNTOUCHED; buffer.len()];
+        let mut counts = Vec::new();
+        for (entry, cell) in order.iter().enumerate() {
+            let to = buffer.slice(entry * CELL..(entry + 1) * CELL)?;
+            batch.read_at(&files[entry % 2], to, (cell * CELL) as u64);
+            let rest = contents[entry % 2].get(cell * CELL..).unwrap_or_default();
+            let count = (entry != bad_entry).then_some(rest.len().min(CELL));
+            let arrived = &rest[..count.unwrap_or(0)];
+            expected[entry * CELL..][..arrived.len()].copy_from_slice(arrived);
+            counts.push(count);
+        }
+        batch.read_exact_at(&files[0], &mut pinned, 70_000);
+        batch.read_at(&files[0], buffer.slice(..CELL)?, u64::MAX);
+        counts.extend([Some(100), None]);
+
+        let results = run!(fx, way, batch)?;
+        assert!(results.iter().map(Result::ok).eq(counts));
+        assert_same(&buffer.to_vec()?, &expected);
+        assert_same(pinned.as_slice()?, &contents[0][70_000..70_100]);
+    }
+    Ok(())
+}
+
+fn a_large_batch_is_written_and_read_back(fx: &Fixture) -> Outcome {
+    let gpu = fx.other_device(|_| {})?;
+    hipfile::internals::engine(&gpu).load_copy_kernel();
+    let data = pattern(4, LARGE * CELL);
+    let order = Random(5).shuffled(LARGE);
+    let (file, _) = fx.file_with(&[])?;
+    let source = gpu.alloc_from(&data)?;
+    let found = gpu.alloc::<u8>(data.len())?;
+    let mut writes = WriteBatch::new(&gpu);
+    for (from, to) in order.iter().enumerate() {
+        writes.write_at(&file, source.slice(from * CELL..(from + 1) * CELL)?, (to * CELL) as u64);
+    }
+    // The read waits for the write by their claims on the file.
+    let written = writes.run_background()?;
+    assert_eq!(read_cells(&gpu, &file, &found, &order)?.run()?.total()?, data.len());
+    assert_eq!(written.wait()?.total()?, data.len());
+    assert_same(&found.to_vec()?, &data);
+    for direction in [Direction::Read, Direction::Write] {
+        let totals = gpu.stats().totals(Backend::Staged, direction);
+        assert_eq!((totals.operations, totals.bytes), (1, data.len() as u64));
+    }
+    Ok(())
+}
+
+/// A disk that notes the offset of each call.
+#[derive(Debug, Default)]
+struct Offsets(Mutex<Vec<u64>>);
+
+impl Interceptor for Offsets {
+    fn admit(&self, _: Method, run: Run<'_>) -> io::Result<Admission> {
+        self.0.lock().unwrap().push(run.offset);
+        Ok(Admission::Make(run.bytes.size()))
+    }
+}
+
+fn a_large_batch_is_read_in_file_order_with_neighbours_merged(fx: &Fixture) -> Outcome {
+    let gpu = fx.other_device(|config| config.workers = Some(1))?;
+    hipfile::internals::engine(&gpu).load_copy_kernel();
+    let disk = Arc::new(Offsets::default());
+    let (file, _) = fx.file_on(disk.clone(), &[0; LARGE * CELL])?;
+    let buffer = gpu.alloc::<u8>(LARGE * CELL)?;
+    read_cells(&gpu, &file, &buffer, &Random(6).shuffled(LARGE))?.run()?.total()?;
+    let offsets = disk.0.lock().unwrap();
+    assert!(offsets.is_sorted());
+    assert!(offsets.len() < LARGE / 400, "{} calls", offsets.len());
+    Ok(())
+}
+
+fn a_large_batch_with_one_overlap_moves_nothing(fx: &Fixture) -> Outcome {
+    let disk = Arc::new(Offsets::default());
+    let (file, _) = fx.file_on(disk.clone(), &[1; LARGE * CELL])?;
+    let buffer = fx.buffer(LARGE * CELL)?;
+    let order = Random(7).shuffled(LARGE);
+    for way in WAYS {
+        // The last entry shares a whole cell, or a byte of one.
+        for shared in [9 * CELL..10 * CELL, 9 * CELL + 3..9 * CELL + 4] {
+            let mut reads = read_cells(&fx.gpu, &file, &buffer, &order)?;
+            reads.read_at(&file, buffer.slice(shared.clone())?, 0);
+            assert_fails!(run!(fx, way, reads), Error::Overlap { first: 9, second: LARGE, .. });
+
+            let mut writes = WriteBatch::new(&fx.gpu);
+            for cell in 0..LARGE {
+                writes.write_at(&file, buffer.slice(..CELL)?, (cell * CELL) as u64);
+            }
+            writes.write_at(&file, buffer.slice(..shared.len())?, shared.start as u64);
+            assert_fails!(run!(fx, way, writes), Error::Overlap { first: 9, second: LARGE, .. });
+        }
+    }
+    assert_eq!(*disk.0.lock().unwrap(), [0u64; 0]);
+    assert_same(&buffer.to_vec()?, &[UNTOUCHED; LARGE * CELL]);
+    Ok(())
+}
+
+fn a_large_batch_lets_others_by_and_can_be_cancelled(fx: &Fixture) -> Outcome {
+    let gpu = fx.other_device(|config| config.workers = Some(2))?;
+    hipfile::internals::engine(&gpu).load_copy_kernel();
+    let disk = SlowDisk::stalled();
+    let data = pattern(8, LARGE * CELL);
+    let (slow, _) = fx.file_on(disk.clone(), &data)?;
+    let buffer = gpu.alloc::<u8>(data.len())?;
+    let order: Vec<_> = (0..LARGE).collect();
+    let batch = read_cells(&gpu, &slow, &buffer, &order)?.run_background()?;
+    let calls = || disk.calls.load(std::sync::atomic::Ordering::SeqCst);
+    eventually("a worker is in the first piece", || calls() == 1)?;
+
+    let (fast, _) = fx.file_with(b"urgent")?;
+    let urgent = fast.with_priority(Priority::High).read_at_background(gpu.alloc::<u8>(6)?, 0)?;
+    assert_eq!(urgent.wait()?, 6);
+
+    batch.cancel();
+    disk.resume();
+    let results = batch.wait()?;
+    let arrived = results.iter().take_while(Result::is_ok).count();
+    assert_eq!(calls(), 1);
+    assert!((1..=512).contains(&arrived), "{arrived} entries arrived");
+    for result in results.iter().skip(arrived) {
+        assert_fails!(result, Error::Cancelled);
+    }
+    let mut expected = vec![0; data.len()];
+    expected[..arrived * CELL].copy_from_slice(&data[..arrived * CELL]);
+    assert_same(&buffer.to_vec()?, &expected);
     Ok(())
 }

@@ -4,6 +4,7 @@
 mod background;
 mod errand;
 mod job;
+mod series;
 mod small;
 mod waiting;
 
@@ -12,15 +13,16 @@ use std::sync::atomic::AtomicUsize;
 
 pub(super) use self::background::Background;
 pub use self::background::MAX_BACKGROUND;
+use self::series::OpenSeries;
 use super::Common;
 use super::transfer::{Part, Ties, Transfer};
 use crate::backend::Work;
 use crate::base::error::{Error, Result};
 use crate::base::thread::contain;
-use crate::base::{Direction, next_serial, process};
+use crate::base::{ByBackend, Direction, next_serial, process};
 use crate::device::{Fence, SideStreams};
 use crate::order::{Earlier, Footprint, Outcome, Record};
-use crate::plan::{Cut, Detail, Occasion, Request, Routes};
+use crate::plan::{Cut, Detail, Lengths, Occasion, Request, Routes};
 use crate::pool::{Blocks, Budget, Pool, Slots, Workers};
 
 /// At least one planner is kept for urgent requests, and two let a small plan pass a huge one.
@@ -97,6 +99,9 @@ impl Unordered {
         let start = || {
             let lengths = part.work.request.lengths();
             part.work.measure(&lengths, &lengths);
+            if part.work.request.suits_stretches() {
+                return self.start_by_stretches(&part, &lengths);
+            }
             let routes = self.common.backends.route(&part.work, &lengths);
             self.common.backends.commit(&part.work, &routes);
             self.start_jobs(&part, &routes)
@@ -118,11 +123,39 @@ impl Unordered {
             let job = job::UnorderedJob::new(self, part.split(), backend, carrier.plan(spans, cut));
             workers.submit(Arc::new(job));
         }
-        // A cancellation that came while we planned found no jobs to withdraw.
-        if part.work.stopped().is_some() {
-            part.completion.standing.withdraw();
-        }
+        withdraw_if_stopped(part);
         Ok(())
+    }
+
+    /// Routes and starts one stretch of the request after another. The workers move the first
+    /// while this thread plans the rest.
+    fn start_by_stretches(self: &Arc<Self>, part: &Part, lengths: &Lengths) -> Result<()> {
+        let backends = &self.common.backends;
+        let mut all_series = ByBackend::<Option<OpenSeries>>::default();
+        backends.route_by_stretches(&part.work, lengths, |routes| {
+            backends.commit(&part.work, routes);
+            for (backend, spans) in routes.parts() {
+                let carrier = backends.get(backend);
+                let workers = carrier.workers();
+                workers.start()?;
+                let cut = Cut::for_request(workers.cap(), &part.work.request, self.slots.size());
+                let job =
+                    job::UnorderedJob::new(self, part.split(), backend, carrier.plan(spans, cut));
+                let submit = || OpenSeries::submit(workers, &part.completion);
+                all_series[backend].get_or_insert_with(submit).add(Arc::new(job));
+            }
+            withdraw_if_stopped(part);
+            Ok(())
+        })?;
+        part.work.prepare_outcome();
+        Ok(())
+    }
+}
+
+/// A cancellation that came while a request was planned found no jobs to withdraw.
+fn withdraw_if_stopped(part: &Part) {
+    if part.work.stopped().is_some() {
+        part.completion.standing.withdraw();
     }
 }
 
