@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::ordered::{Lane, Poker};
 use super::pending::Pending;
 use crate::base::error::{Error, Result};
-use crate::base::process;
+use crate::base::{cpus, process};
 use crate::device::{Gpu, OpenStream, RawStream, StreamKind};
 use crate::order::{self, Completion};
 
@@ -102,6 +102,12 @@ impl Streams {
 
     /// Waits for a stream, and reports its first unreported failure.
     pub fn synchronize(&self, stream: &Stream) -> Result<()> {
+        // A driver spins while it waits, on a CPU that the stream's requests may need.
+        if cpus::are_scarce() {
+            process::check()?;
+            stream.refuse_capture()?;
+            stream.ledger.wait_all();
+        }
         stream.wait_for_driver()?;
         self.watcher.poke();
         stream.ledger.wait_all();
