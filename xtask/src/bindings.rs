@@ -43,7 +43,8 @@ const HIP: Vendor = Vendor {
         hipStreamIsCapturing hipStreamWaitEvent hipStreamWaitValue64 hipStreamWriteValue64
         hipLaunchHostFunc
         hipEventCreateWithFlags hipEventDestroy hipEventRecord hipEventQuery hipEventSynchronize
-        hipHostRegisterPortable hipHostRegisterMapped hipStreamNonBlocking hipStreamWaitValueGte
+        hipHostRegisterPortable hipHostRegisterMapped hipHostRegisterReadOnly
+        hipStreamNonBlocking hipStreamWaitValueGte
         hipEventDisableTiming hipEventBlockingSync
         hipEventReleaseToDevice hipEventReleaseToSystem
         hipGetLastError hipGetProcAddress hipMemGetInfo hipPointerGetAttributes
@@ -69,7 +70,7 @@ const CUDA: Vendor = Vendor {
         cuMemGetInfo_v2 cuPointerGetAttributes cuMemcpyDtoDAsync_v2 cuMemsetD32Async cuStreamGetCtx cuCtxGetDevice
         cuEventElapsedTime
         cuModuleLoadData cuModuleUnload cuModuleGetFunction cuLaunchKernel CUmemorytype_enum
-        CU_MEMHOSTREGISTER_PORTABLE CU_MEMHOSTREGISTER_DEVICEMAP
+        CU_MEMHOSTREGISTER_PORTABLE CU_MEMHOSTREGISTER_DEVICEMAP CU_MEMHOSTREGISTER_READ_ONLY
         CUstream_flags_enum CUevent_flags_enum CUstreamWaitValue_flags_enum",
 };
 

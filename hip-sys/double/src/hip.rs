@@ -172,9 +172,13 @@ calls! {
     }
     fn hipHostMalloc(address: *mut *mut c_void, len: usize, _flags: c_uint) { libc::posix_memalign(address, 4096, len) }
     fn hipHostFree(address: *mut c_void) { libc::free(address) }
-    fn hipHostRegister(address: usize, len: usize, _flags: c_uint) {
+    fn hipHostRegister(address: usize, len: usize, flags: c_uint) {
         streams::check_mode()?;
-        device().pin(HostAddress(address), len)?
+        if flags & hip_sys::hip::hipHostRegisterReadOnly == 0 {
+            device().pin(HostAddress(address), len)?;
+        } else {
+            device().pin_read_only(HostAddress(address), len)?;
+        }
     }
     fn hipHostUnregister(address: usize) {
         finish_streams()?;

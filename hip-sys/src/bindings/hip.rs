@@ -7,6 +7,7 @@ pub const hipEventReleaseToDevice: u32 = 1073741824;
 pub const hipEventReleaseToSystem: u32 = 2147483648;
 pub const hipHostRegisterPortable: u32 = 1;
 pub const hipHostRegisterMapped: u32 = 2;
+pub const hipHostRegisterReadOnly: u32 = 8;
 pub const hipStreamWaitValueGte: u32 = 0;
 impl hipMemoryType {
     pub const hipMemoryTypeUnregistered: hipMemoryType = hipMemoryType(0);

@@ -67,6 +67,17 @@ reasons! {
         "allocate it with hipMalloc, not from a pool or an expandable segment";
     ByPath: "the file is named by its path, and is not open when the request is routed",
         "open it as a RegisteredFile";
+    LendingOff: "lending is turned off, as it is by default on all but NVIDIA GPUs",
+        "set HIPFILE_LENDING=always, if `hipfile bench` shows that it is faster here";
+    NotLendable: "only blocking and background reads of a file's page cache are lent",
+        "nothing, or read without a stream and without CachePolicy::Bypass";
+    Short: "the read is too short to be worth lending",
+        "nothing, or read 64 MiB or more of a file at once, in ranges of 2 MiB or more";
+    NotCached: "the data is not in the page cache", "nothing";
+    CpusSuffice: "the CPUs stage as fast as the link carries", "nothing";
+    GpuBusy: "the GPU is busy, or lately was, and letting go of lent pages would hold up its work",
+        "read while it is idle, or set HIPFILE_LENDING=always";
+    LendingRefused: "the driver has lately refused to pin a file's pages", "nothing";
 }
 
 /// A set of [`Reason`]s, as one bit for each.

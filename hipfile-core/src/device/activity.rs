@@ -80,16 +80,19 @@ impl Activity {
         backoff::poll(|| self.release_count.load(SeqCst) != count || is_overdue());
     }
 
-    /// Runs `release` if the GPU is idle, and says whether it was. Callers take turns.
-    pub(super) fn if_idle(&self, release: impl FnOnce()) -> bool {
+    /// If the GPU is idle: how many guards there have been.
+    pub(super) fn idle_count(&self) -> Option<u64> {
         let ended = self.ended.load(SeqCst);
         if self.begun.load(SeqCst) != ended {
-            return false;
+            return None;
         }
         let streams: Vec<Arc<_>> = self.streams.lock().iter().filter_map(Weak::upgrade).collect();
-        if streams.iter().any(|stream| stream.is_busy()) {
-            return false;
-        }
+        streams.iter().all(|stream| !stream.is_busy()).then_some(ended)
+    }
+
+    /// Runs `release` if the GPU is idle, and says whether it was. Callers take turns.
+    pub(super) fn if_idle(&self, release: impl FnOnce()) -> bool {
+        let Some(ended) = self.idle_count() else { return false };
         *self.release_began.lock() = Some(Instant::now());
         self.release_count.fetch_add(1, SeqCst);
         // Either we see a guard that was made meanwhile, or its maker sees the odd count.

@@ -206,6 +206,10 @@ impl Driver for Cuda {
         Ok(DeviceAddress(view as usize))
     }
 
+    unsafe fn pin_read_only(&self, HostAddress(address): HostAddress, len: usize) -> Result<()> {
+        call!(self.cuMemHostRegister_v2(address as _, len, sys::CU_MEMHOSTREGISTER_READ_ONLY))
+    }
+
     unsafe fn unpin(&self, HostAddress(address): HostAddress) -> Result<()> {
         call!(self.cuMemHostUnregister(address as _))
     }

@@ -44,7 +44,10 @@ pub trait Driver: fmt::Debug + Send + Sync {
     unsafe fn free(&self, address: DeviceAddress) -> Result<()>;
     /// Pins host memory, and returns the address at which the device sees it.
     unsafe fn pin(&self, address: HostAddress, len: usize) -> Result<DeviceAddress>;
-    /// Undoes [`pin`](Self::pin). This may wait for every stream.
+    /// Pins a read-only mapping of a file, as a source of copies. If the file is cut short, that
+    /// raises no signal.
+    unsafe fn pin_read_only(&self, address: HostAddress, len: usize) -> Result<()>;
+    /// Undoes either pin. This may wait for every stream.
     unsafe fn unpin(&self, address: HostAddress) -> Result<()>;
     /// What the runtime knows of an address. An allocation that is made of several mappings is
     /// followed for `len` bytes.

@@ -80,6 +80,11 @@ impl Gpu {
         &self.loans
     }
 
+    /// Whether the GPU is idle, as far as we can know. This calls the driver.
+    pub(crate) fn is_idle(&self) -> bool {
+        process::unless_exiting(|| Ok(self.activity().idle_count().is_some())).unwrap_or(false)
+    }
+
     /// Keeps the reaper from starting a release while the caller queues work.
     #[inline]
     pub fn queueing(&self) -> impl Sized {

@@ -197,6 +197,10 @@ impl Driver for Hip {
             .map(|()| DeviceAddress(view as usize))
     }
 
+    unsafe fn pin_read_only(&self, HostAddress(address): HostAddress, len: usize) -> Result<()> {
+        call!(self.hipHostRegister(address as _, len, sys::hipHostRegisterReadOnly))
+    }
+
     unsafe fn unpin(&self, HostAddress(address): HostAddress) -> Result<()> {
         call!(self.hipHostUnregister(address as _))
     }

@@ -28,6 +28,7 @@ pub(crate) use self::copier::{Copier, Segment, Segments};
 pub use self::driver::Driver;
 pub use self::event::EventHandle;
 pub use self::gpu::Gpu;
+pub(crate) use self::loan::{LentCopy, Loan};
 pub(crate) use self::memory::DeviceBytes;
 pub use self::memory::{Memory, Place};
 pub use self::module::{Function, MAX_ARGUMENT_BYTES, Module};

@@ -16,6 +16,7 @@ use std::{fmt, mem};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::activity::{Activity, RELEASE_PATIENCE};
+use super::loan::PinnedWindow;
 use crate::base::DeviceAddress;
 use crate::base::backoff::Backoff;
 use crate::base::region::Region;
@@ -42,6 +43,8 @@ pub(crate) enum Resource {
         region: Region,
         view: DeviceAddress,
     },
+    /// Pages of a file that were lent.
+    Window(PinnedWindow),
     /// Ordinary memory that a queued copy may use.
     Heap(Box<dyn Send + Sync>),
     Module {
@@ -55,9 +58,15 @@ pub(crate) enum Resource {
 /// What a resource must be for an allocation to take it over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Reusable {
-    DeviceMemory { len: usize },
-    PinnedMemory { len: usize },
+    DeviceMemory {
+        len: usize,
+    },
+    PinnedMemory {
+        len: usize,
+    },
     Module,
+    /// Nothing takes one over: a direct write to the file would have made it stale.
+    Window,
 }
 
 impl Resource {
@@ -69,8 +78,14 @@ impl Resource {
                 Some(Reusable::PinnedMemory { len: region.size() })
             }
             Self::Module { .. } => Some(Reusable::Module),
+            Self::Window(_) => Some(Reusable::Window),
             Self::Heap(_) | Self::Stream(_) | Self::Event(_) => None,
         }
+    }
+
+    /// Whether to release it as soon as the GPU is idle.
+    fn is_due(&self) -> bool {
+        if let Self::Window(window) = self { window.is_due() } else { true }
     }
 }
 
@@ -96,6 +111,7 @@ impl Dropped {
                     unpin().or_else(|_| unpin()).inspect_err(|_| mem::forget(region))
                 }
                 Resource::Module { raw, image } => driver.unload_module(raw).map(|()| drop(image)),
+                Resource::Window(window) => window.release(&*driver),
                 Resource::Heap(owner) => {
                     drop(owner);
                     Ok(())
@@ -322,10 +338,14 @@ impl Reaper {
         drop(state);
         for key in keys {
             let _turn = self.releasing.lock();
-            if !self.release_if_idle(key) {
+            if self.is_due(key) && !self.release_if_idle(key) {
                 return;
             }
         }
+    }
+
+    fn is_due(&self, key: Key) -> bool {
+        self.state.lock().unused.get(&key).is_some_and(|unused| unused.dropped.resource.is_due())
     }
 
     /// The caller holds `releasing`. Returns false if the GPU is busy.

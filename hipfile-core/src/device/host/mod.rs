@@ -4,6 +4,7 @@
 //! deadlock there deadlocks here.
 #![allow(unsafe_code)]
 
+mod lent;
 mod module;
 mod queue;
 
@@ -17,6 +18,7 @@ use std::time::Instant;
 use libloading::os::unix::Library;
 use parking_lot::{Mutex, RwLock};
 
+use self::lent::LentPages;
 use self::queue::Queue;
 use super::types::*;
 use super::{Driver, status};
@@ -94,6 +96,7 @@ pub struct Host {
     allocations: RwLock<BTreeMap<usize, Allocation>>,
     /// The end of each pinned range, by its start.
     pinned: RwLock<BTreeMap<usize, usize>>,
+    lent: LentPages,
     enqueue_lock: Mutex<()>,
     callback_lock: Arc<Mutex<()>>,
 }
@@ -131,6 +134,7 @@ impl Host {
             modules: Mutex::default(),
             allocations: RwLock::default(),
             pinned: RwLock::default(),
+            lent: LentPages::default(),
             enqueue_lock: Mutex::default(),
             callback_lock: Arc::default(),
         };
@@ -281,8 +285,15 @@ impl Driver for Host {
         Ok(DeviceAddress(address))
     }
 
+    unsafe fn pin_read_only(&self, address: HostAddress, len: usize) -> Result<()> {
+        self.lent.add(address, len)?;
+        self.pinned.write().insert(address.0, address.0 + len);
+        Ok(())
+    }
+
     unsafe fn unpin(&self, HostAddress(address): HostAddress) -> Result<()> {
         self.drain_if_strict()?;
+        self.lent.remove(HostAddress(address));
         self.pinned.write().remove(&address).map(drop).ok_or_else(|| stale("unpin"))
     }
 
@@ -333,7 +344,9 @@ impl Driver for Host {
     unsafe fn copy(&self, stream: RawStream, copy: RawCopy) -> Result<()> {
         let RawCopy { ends, len } = copy;
         let (to, from) = match ends {
-            Ends::ToDevice { to, from } => (self.on_device(to, len)?, self.on_host(from)?),
+            Ends::ToDevice { to, from } => {
+                (self.on_device(to, len)?, self.lent.resolve(self.on_host(from)?))
+            }
             Ends::ToHost { to, from } => (self.on_host(to)?, self.on_device(from, len)?),
             Ends::OnDevice { to, from } => (self.on_device(to, len)?, self.on_device(from, len)?),
         };

@@ -98,6 +98,31 @@ impl Interceptor for FlakyDisk {
     }
 }
 
+/// A moment in the life of a lent window.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Moment {
+    BeforePin,
+    AfterPin,
+    BeforeUnpin,
+}
+
+/// What a test has asked to be done, once each.
+#[derive(Default)]
+struct Hooks(Mutex<HashMap<Moment, Box<dyn FnOnce() + Send>>>);
+
+impl Hooks {
+    fn run(&self, moment: Moment) {
+        let hook = self.0.lock().unwrap().remove(&moment);
+        hook.into_iter().for_each(|hook| hook());
+    }
+}
+
+impl std::fmt::Debug for Hooks {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Hooks")
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct FlakyDriver {
     inner: Arc<dyn Driver>,
@@ -107,6 +132,11 @@ pub(crate) struct FlakyDriver {
     /// Larger blocks cannot be pinned.
     largest_pin: usize,
     pinned: Mutex<HashMap<usize, usize>>,
+    pub(crate) refuses_windows: AtomicBool,
+    /// The length of each lent window, by its address.
+    windows: Mutex<HashMap<usize, usize>>,
+    most_lent_bytes: AtomicUsize,
+    hooks: Hooks,
     releases_begun: AtomicUsize,
     /// Each call that has been made, and how often.
     calls: Mutex<HashMap<&'static str, usize>>,
@@ -120,6 +150,10 @@ impl FlakyDriver {
             lost: false.into(),
             largest_pin,
             pinned: Mutex::default(),
+            refuses_windows: false.into(),
+            windows: Mutex::default(),
+            most_lent_bytes: 0.into(),
+            hooks: Hooks::default(),
             releases_begun: 0.into(),
             calls: Mutex::default(),
         })
@@ -127,6 +161,21 @@ impl FlakyDriver {
 
     pub(crate) fn pinned_bytes(&self) -> usize {
         self.pinned.lock().unwrap().values().sum()
+    }
+
+    /// How many windows are lent now.
+    pub(crate) fn windows(&self) -> usize {
+        self.windows.lock().unwrap().len()
+    }
+
+    /// The most bytes that have been lent at once.
+    pub(crate) fn most_lent_bytes(&self) -> usize {
+        self.most_lent_bytes.load(SeqCst)
+    }
+
+    /// Runs `hook` inside the driver, the next time that `moment` comes.
+    pub(crate) fn once(&self, moment: Moment, hook: impl FnOnce() + Send + 'static) {
+        self.hooks.0.lock().unwrap().insert(moment, Box::new(hook));
     }
 
     /// How many calls to unpin memory have been made, whether or not they have returned.
@@ -189,12 +238,31 @@ impl Driver for FlakyDriver {
             .inspect(|_| _ = self.pinned.lock().unwrap().insert(address.0, len))
     }
 
+    unsafe fn pin_read_only(&self, address: HostAddress, len: usize) -> Result<()> {
+        self.admit("pin_read_only")?;
+        if self.refuses_windows.load(SeqCst) {
+            return Err(self.refusal("pin_read_only"));
+        }
+        self.hooks.run(Moment::BeforePin);
+        // SAFETY: passed on from the caller.
+        unsafe { self.inner.pin_read_only(address, len) }?;
+        let mut windows = self.windows.lock().unwrap();
+        windows.insert(address.0, len);
+        self.most_lent_bytes.fetch_max(windows.values().sum(), SeqCst);
+        drop(windows);
+        self.hooks.run(Moment::AfterPin);
+        Ok(())
+    }
+
     unsafe fn unpin(&self, address: HostAddress) -> Result<()> {
         self.releases_begun.fetch_add(1, SeqCst);
+        self.hooks.run(Moment::BeforeUnpin);
         self.admit("unpin")?;
         // SAFETY: passed on from the caller.
-        unsafe { self.inner.unpin(address) }
-            .inspect(|()| _ = self.pinned.lock().unwrap().remove(&address.0))
+        unsafe { self.inner.unpin(address) }?;
+        self.pinned.lock().unwrap().remove(&address.0);
+        self.windows.lock().unwrap().remove(&address.0);
+        Ok(())
     }
 
     flaky! {
