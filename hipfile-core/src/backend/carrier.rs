@@ -5,8 +5,9 @@ mod by_stretches;
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::{Counters, QueueCounter, Stats, Work};
+use super::{Counters, Lent, QueueCounter, Stats, Work};
 use crate::base::error::{Error, Result};
 use crate::base::thread::contain;
 use crate::base::{Backend, Direction, HostBytes, Reason, Writable};
@@ -29,6 +30,11 @@ pub(crate) trait Carrier: Bidder + fmt::Debug + Send + Sync {
     /// thread that runs a piece, and what it reads is not in the GPU's caches.
     fn reaches_device(&self) -> bool {
         false
+    }
+
+    /// The backend, if its jobs may lend their pieces in place of staging them.
+    fn as_lent(&self) -> Option<&Lent> {
+        None
     }
 
     /// Cuts the spans that it has won into pieces.
@@ -137,6 +143,11 @@ impl Backends {
             work.fail_entry(unrouted.entry, &Error::NotDirect(reason));
         }
         self.counters.count_routes(work, routes);
+    }
+
+    /// Counts a window that has been lent.
+    pub(crate) fn count_lent(&self, work: &Work, bytes: usize, time: Duration) {
+        self.counters.add(Backend::Lent, work, bytes, time);
     }
 
     /// Finds other backends for a leftover, or fails it.

@@ -19,7 +19,8 @@ pub struct Totals {
     pub bytes: u64,
     /// The requests that it had a part in.
     pub operations: u64,
-    /// The time in its calls to the disk, summed over threads.
+    /// The time in its calls to the disk, summed over threads. For lending, the time in mapping
+    /// and pinning.
     pub time: Duration,
 }
 
@@ -95,10 +96,9 @@ impl Counters {
             return;
         }
         let direction = work.request.direction as usize;
-        for (backend, _) in routes.parts() {
-            if !work.counted.backends[backend].swap(true, Relaxed) {
-                self.cells[backend as usize][direction].operations.fetch_add(1, Relaxed);
-            }
+        // What is routed to be lent may all be staged in the end, so it is counted as it goes.
+        for (backend, _) in routes.parts().filter(|(backend, _)| *backend != Backend::Lent) {
+            self.count_part(backend, work);
         }
         // A host buffer needs no direct path, so it has not fallen back from one.
         if routes.unrouted.is_empty()
@@ -124,11 +124,30 @@ impl Counters {
         let start = self.covers(work).then(Instant::now);
         let carried = carry();
         if let Some(start) = start {
-            let cell = &self.cells[backend as usize][work.request.direction as usize];
-            cell.bytes.fetch_add(carried.bytes as u64, Relaxed);
-            cell.nanoseconds.fetch_add(start.elapsed().as_nanos() as u64, Relaxed);
+            self.add(backend, work, carried.bytes, start.elapsed());
         }
         carried
+    }
+
+    /// Counts bytes that `backend` has moved in this much time.
+    #[inline]
+    pub(super) fn add(&self, backend: Backend, work: &Work, bytes: usize, time: Duration) {
+        if self.covers(work) {
+            self.count_part(backend, work);
+            let cell = &self.cells[backend as usize][work.request.direction as usize];
+            cell.bytes.fetch_add(bytes as u64, Relaxed);
+            cell.nanoseconds.fetch_add(time.as_nanos() as u64, Relaxed);
+        }
+    }
+
+    /// Counts the request as one that `backend` has a part in, unless that has been done.
+    #[inline]
+    fn count_part(&self, backend: Backend, work: &Work) {
+        let is_counted = &work.counted.backends[backend];
+        if !is_counted.load(Relaxed) && !is_counted.swap(true, Relaxed) {
+            let cell = &self.cells[backend as usize][work.request.direction as usize];
+            cell.operations.fetch_add(1, Relaxed);
+        }
     }
 
     pub(crate) fn snapshot(&self) -> Stats {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::backend::{DirectMode, DirectSettings, Lending};
+use crate::backend::{DirectMode, DirectSettings, Lending, LentSettings};
 use crate::base::error::{self, Result};
 use crate::base::{Runtime, memory_limit, thread};
 use crate::device::host::Limits;
@@ -47,6 +47,8 @@ pub struct Config {
     pub force_callbacks: bool,
     /// Use cuFile for the direct path, whatever the runtime and the kernel have.
     pub force_cufile: bool,
+    /// Lend by default, whatever the runtime.
+    pub lends_on_any_runtime: bool,
 }
 
 impl Default for Config {
@@ -66,6 +68,7 @@ impl Default for Config {
             host_limits: Limits::NONE,
             force_callbacks: false,
             force_cufile: false,
+            lends_on_any_runtime: false,
         }
     }
 }
@@ -165,6 +168,15 @@ impl Config {
     pub fn open_driver(&self) -> Result<Arc<dyn Driver>> {
         self.validate()?;
         device::open(self.runtime, self.index, self.host_limits)
+    }
+
+    pub(super) fn lent_settings(&self) -> LentSettings {
+        LentSettings {
+            lending: self.lending,
+            limit: self.most_lent_bytes(),
+            direct_mode: self.direct,
+            is_proven: self.runtime == Some(Runtime::Cuda) || self.lends_on_any_runtime,
+        }
     }
 
     pub(super) fn direct_settings(&self) -> DirectSettings {

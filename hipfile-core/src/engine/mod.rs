@@ -28,7 +28,7 @@ use self::pump::Pump;
 pub use self::streams::{Stream, Streams};
 pub use self::transfer::Hook;
 pub use self::unordered::{MAX_BACKGROUND, Unordered};
-use crate::backend::{Backends, Carrier, Counters, Direct, InPlace, Staged, Stats};
+use crate::backend::{Backends, Carrier, Counters, Direct, InPlace, Lent, Staged, Stats};
 use crate::base::error::Result;
 use crate::base::process;
 use crate::device::{Copier, Driver, Gpu, SideStreams};
@@ -68,6 +68,7 @@ fn backends(config: &Config, gpu: &Arc<Gpu>, workers: &Arc<Workers>) -> Backends
     let carriers: Vec<Box<dyn Carrier>> = vec![
         Box::new(Direct::new(gpu, config.direct_settings())),
         Box::new(InPlace { workers: Arc::clone(workers) }),
+        Box::new(Lent::new(gpu, workers, config.lent_settings())),
         Box::new(Staged { workers: Arc::clone(workers), direct_mode: config.direct }),
     ];
     Backends::new(carriers, if config.stats { Counters::default() } else { Counters::off() })

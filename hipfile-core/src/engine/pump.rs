@@ -8,12 +8,13 @@ use std::collections::VecDeque;
 use std::mem;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use crate::base::backoff::Backoff;
 use crate::base::error::{Error, Result};
 use crate::base::{Priority, process, thread};
 use crate::device::{
-    Copier, EventHandle, EventKind, Fence, Gpu, OpenStream, Segments, Timeline, Way,
+    Copier, EventHandle, EventKind, Fence, Gpu, LentCopy, Loan, OpenStream, Segments, Timeline, Way,
 };
 use crate::order::Record;
 use crate::pool::{Block, Workers};
@@ -40,6 +41,31 @@ pub(super) struct Load {
     pub(super) segments: Segments,
     /// Runs on the pump once the device has finished with the slot.
     pub(super) done: Box<dyn FnOnce(Block, Result<()>) + Send>,
+}
+
+/// One window's copies.
+pub(super) struct Lend {
+    pub(super) priority: Priority,
+    /// It has been mapped.
+    pub(super) loan: Loan,
+    /// They lie in the loan, and in buffers that `done` keeps.
+    pub(super) copies: Vec<LentCopy>,
+    /// Asked on the pump, just before the loan is pinned.
+    pub(super) is_wanted: Box<dyn Fn() -> bool + Send>,
+    /// Runs on the pump once the device has finished with the loan.
+    pub(super) done: Box<dyn FnOnce(Lending) + Send>,
+}
+
+/// What became of a [`Lend`].
+pub(super) enum Lending {
+    Copied {
+        pinning_time: Duration,
+    },
+    NotWanted,
+    /// The driver would not pin the pages.
+    Refused,
+    /// Some copy may not have been made.
+    Failed,
 }
 
 type Then = Box<dyn FnOnce(Result<()>) + Send>;
@@ -72,6 +98,7 @@ struct Wait {
 
 enum Command {
     Copy(Load),
+    Lend(Lend),
     After(Wait),
     Acquire(Then),
     CheckHealth(Box<dyn FnOnce(Error) + Send>),
@@ -110,6 +137,7 @@ impl Pump {
                 tools: self.tools.clone(),
                 tracks: Default::default(),
                 spare_events: Vec::new(),
+                lends: VecDeque::new(),
                 waits: VecDeque::new(),
                 acquiring: None,
             };
@@ -127,6 +155,10 @@ impl Pump {
 
     pub(super) fn copy(&self, load: Load) {
         self.send(Command::Copy(load));
+    }
+
+    pub(super) fn lend(&self, lend: Lend) {
+        self.send(Command::Lend(lend));
     }
 
     /// Runs `then` on the pump once every point has been reached.
@@ -150,10 +182,26 @@ impl Pump {
     }
 }
 
-/// Loads in neighbouring slots whose copies have been queued, and the event behind them.
+/// Copies that are queued together.
+enum Shipment {
+    /// They are in neighbouring slots.
+    Loads(Vec<Load>),
+    Window {
+        lend: Lend,
+        pinning_time: Duration,
+    },
+}
+
+/// A shipment that has been queued, and the event behind it.
 struct InFlight {
     event: EventHandle,
-    loads: Vec<Load>,
+    shipment: Shipment,
+}
+
+impl InFlight {
+    fn slots(&self) -> usize {
+        if let Shipment::Loads(loads) = &self.shipment { loads.len() } else { 0 }
+    }
 }
 
 /// One side stream. There is one for each way, and again for urgent copies.
@@ -169,18 +217,18 @@ struct Track {
 impl Track {
     const COUNT: usize = 4;
 
-    fn number_for(load: &Load) -> usize {
-        2 * usize::from(load.priority == Priority::High) + usize::from(load.way == Way::ToHost)
+    fn number_for(priority: Priority, way: Way) -> usize {
+        2 * usize::from(priority == Priority::High) + usize::from(way == Way::ToHost)
     }
 
     fn is_busy(&self) -> bool {
         !self.in_flight.is_empty() || !self.held.is_empty()
     }
 
-    /// If the link wants more: the oldest held load, and those in the slots around it.
-    fn next_loads(&mut self) -> Option<Vec<Load>> {
-        let ahead: usize = self.in_flight.iter().skip(1).map(|queued| queued.loads.len()).sum();
-        if self.held.is_empty() || ahead >= AHEAD {
+    /// The oldest held load and those in the slots around it, unless the link is `lead` slots ahead.
+    fn next_loads(&mut self, lead: usize) -> Option<Vec<Load>> {
+        let ahead: usize = self.in_flight.iter().skip(1).map(InFlight::slots).sum();
+        if self.held.is_empty() || ahead >= lead {
             return None;
         }
         let mut loads = vec![self.held.remove(0)];
@@ -203,6 +251,8 @@ struct Running {
     tools: Tools,
     tracks: [Track; Track::COUNT],
     spare_events: Vec<EventHandle>,
+    /// Those that have not been pinned yet.
+    lends: VecDeque<Lend>,
     waits: VecDeque<Wait>,
     /// Of the stream that acquires are made on.
     acquiring: Option<Arc<Timeline>>,
@@ -231,9 +281,12 @@ impl Running {
                 Err(RecvTimeoutError::Disconnected) => return,
             }
             for track in 0..Track::COUNT {
-                has_progressed |= self.advance(track);
+                while self.advance(track) {
+                    has_progressed = true;
+                }
             }
             has_progressed |= self.poll_waits();
+            has_progressed |= self.pin_next();
             if has_progressed {
                 backoff = Backoff::new();
             }
@@ -249,6 +302,7 @@ impl Running {
         let is_busy = !self.waits.is_empty() || self.tracks.iter().any(Track::is_busy);
         match (commands.try_recv(), backoff.sleep_time()) {
             (Ok(command), _) => Ok(command),
+            _ if !self.lends.is_empty() => Err(RecvTimeoutError::Timeout),
             (Err(TryRecvError::Empty), None) => {
                 std::thread::yield_now();
                 Err(RecvTimeoutError::Timeout)
@@ -260,8 +314,13 @@ impl Running {
 
     fn obey(&mut self, command: Command) {
         match command {
-            Command::Copy(load) if load.segments.is_empty() => self.finish(vec![load], &Ok(())),
-            Command::Copy(load) => self.tracks[Track::number_for(&load)].held.push(load),
+            Command::Copy(load) if load.segments.is_empty() => {
+                self.finish(Shipment::Loads(vec![load]), &Ok(()))
+            }
+            Command::Copy(load) => {
+                self.tracks[Track::number_for(load.priority, load.way)].held.push(load)
+            }
+            Command::Lend(lend) => self.lends.push_back(lend),
             Command::After(wait) => self.waits.push_back(wait),
             Command::Acquire(then) => match process::unless_exiting(|| self.acquire()) {
                 Ok(fence) => {
@@ -296,36 +355,99 @@ impl Running {
         }
     }
 
-    /// Queues the copies of loads in neighbouring slots, and an event behind them.
-    fn enqueue(&mut self, track: usize, loads: &mut [Load]) -> Result<EventHandle> {
+    /// Queues a shipment's copies, and an event behind them.
+    fn enqueue(&mut self, track: usize, shipment: &mut Shipment) -> Result<EventHandle> {
         let event = self.spare_events.pop().map_or_else(|| self.new_event(), Ok)?;
         let stream = match &mut self.tracks[track].stream {
             Some(stream) => stream,
             none => none.insert(OpenStream::for_own_copies(&self.tools.gpu)?),
         };
-        let segments = Segments::join(loads.iter_mut().map(|load| mem::take(&mut load.segments)));
-        let Load { way, slot, .. } = &loads[0];
-        slot.pin_if_possible();
-        // SAFETY: each load keeps its slot and its buffers until the event is reached or the
-        // stream has been waited for.
-        unsafe { self.tools.copier.enqueue(stream.live(), *way, slot.slab(), &segments) }?;
-        event.record(stream.live())?;
+        let stream = stream.live();
+        match shipment {
+            Shipment::Loads(loads) => {
+                let segments =
+                    Segments::join(loads.iter_mut().map(|load| mem::take(&mut load.segments)));
+                let Load { way, slot, .. } = &loads[0];
+                slot.pin_if_possible();
+                // SAFETY: each load keeps its slot and its buffers until the event is reached or
+                // the stream has been waited for.
+                unsafe { self.tools.copier.enqueue(stream, *way, slot.slab(), &segments) }?;
+            }
+            Shipment::Window { lend, .. } => {
+                for copy in &lend.copies {
+                    // SAFETY: the same holds of the loan and its buffers.
+                    unsafe { lend.loan.enqueue(stream, *copy) }?;
+                }
+            }
+        }
+        event.record(stream)?;
         Ok(event)
     }
 
-    /// Fails loads, once whatever they had queued has ended.
-    fn abandon(&self, track: usize, loads: Vec<Load>, cause: Error) {
+    /// Puts a shipment on a track's stream, or fails it.
+    fn ship(&mut self, track: usize, mut shipment: Shipment) {
+        match process::unless_exiting(|| self.enqueue(track, &mut shipment)) {
+            Ok(event) => self.tracks[track].in_flight.push_back(InFlight { event, shipment }),
+            Err(cause) => self.abandon(track, shipment, cause),
+        }
+    }
+
+    /// Ships a track's held loads, until the link is `lead` slots ahead.
+    fn feed(&mut self, track: usize, lead: usize) {
+        while let Some(loads) = self.tracks[track].next_loads(lead) {
+            self.ship(track, Shipment::Loads(loads));
+        }
+    }
+
+    /// Fails a shipment, once whatever it had queued has ended.
+    fn abandon(&self, track: usize, shipment: Shipment, cause: Error) {
         if let Some(stream) = &self.tracks[track].stream {
             let _ = process::unless_exiting(|| stream.run(|_| Ok(())));
         }
-        self.finish(loads, &Err(cause));
+        self.finish(shipment, &Err(cause));
     }
 
-    fn finish(&self, loads: Vec<Load>, result: &Result<()>) {
-        for Load { slot, done, .. } in loads {
-            let _ = thread::contain(|| done(slot, result.clone()));
+    fn finish(&self, shipment: Shipment, result: &Result<()>) {
+        match shipment {
+            Shipment::Loads(loads) => {
+                for Load { slot, done, .. } in loads {
+                    let _ = thread::contain(|| done(slot, result.clone()));
+                }
+                self.tools.workers.prod();
+            }
+            Shipment::Window { lend, pinning_time } if result.is_ok() => {
+                self.end_lend(lend, Lending::Copied { pinning_time });
+            }
+            Shipment::Window { lend, .. } => self.end_lend(lend, Lending::Failed),
         }
+    }
+
+    fn end_lend(&self, lend: Lend, lending: Lending) {
+        let Lend { loan, is_wanted, done, .. } = lend;
+        // The request may end with `done`, and must not be seen to end before its loan has.
+        drop((loan, is_wanted));
+        let _ = thread::contain(|| done(lending));
         self.tools.workers.prod();
+    }
+
+    /// Pins and ships the oldest window, and says whether there was one.
+    fn pin_next(&mut self) -> bool {
+        let Some(mut lend) = self.lends.pop_front() else { return false };
+        if !(lend.is_wanted)() {
+            self.end_lend(lend, Lending::NotWanted);
+            return true;
+        }
+        // No copy can be queued while the driver pins, so the link first gets all that there is.
+        (0..Track::COUNT).for_each(|track| self.feed(track, usize::MAX));
+        let start = Instant::now();
+        match process::unless_exiting(|| lend.loan.pin()) {
+            Ok(()) => {
+                let track = Track::number_for(lend.priority, Way::ToDevice);
+                self.ship(track, Shipment::Window { lend, pinning_time: start.elapsed() });
+            }
+            Err(_) => self.end_lend(lend, Lending::Refused),
+        }
+        true
     }
 
     /// Keeps a track's stream fed, and ends its oldest copy if that has been made.
@@ -335,17 +457,12 @@ impl Running {
             in_flight.front().map(|oldest| process::unless_exiting(|| oldest.event.is_reached()));
         let ended = in_flight.pop_front_if(|_| !matches!(reached, Some(Ok(false))));
         // The link comes first: waking workers takes a while.
-        while let Some(mut loads) = self.tracks[track].next_loads() {
-            match process::unless_exiting(|| self.enqueue(track, &mut loads)) {
-                Ok(event) => self.tracks[track].in_flight.push_back(InFlight { event, loads }),
-                Err(cause) => self.abandon(track, loads, cause),
-            }
-        }
-        let Some(InFlight { event, loads }) = ended else { return false };
+        self.feed(track, AHEAD);
+        let Some(InFlight { event, shipment }) = ended else { return false };
         self.spare_events.push(event);
         match reached {
-            Some(Err(cause)) => self.abandon(track, loads, cause),
-            _ => self.finish(loads, &Ok(())),
+            Some(Err(cause)) => self.abandon(track, shipment, cause),
+            _ => self.finish(shipment, &Ok(())),
         }
         true
     }

@@ -215,6 +215,13 @@ impl Plan {
         Self { extents, ends: (1..=spans.len()).collect() }
     }
 
+    /// A plan of only these pieces.
+    pub(crate) fn copy_of(&self, pieces: Range<usize>) -> Self {
+        let first = pieces.start.checked_sub(1).map_or(0, |before| self.ends[before]);
+        let ends = self.ends[pieces.clone()].iter().map(|end| end - first).collect();
+        Self { extents: self.pieces(pieces).to_vec(), ends }
+    }
+
     pub(crate) fn piece_count(&self) -> usize {
         self.ends.len()
     }

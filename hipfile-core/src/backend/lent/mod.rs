@@ -1,15 +1,115 @@
-//! The lent backend: the link reads the page cache itself, and no CPU copies.
+//! The lent backend: windows of the page cache are pinned, and the link reads them with no copy by
+//! a CPU.
+//!
+//! The driver pins on one thread, at 20 to 35 ms a GB, which leaves the link and the other CPUs
+//! with time to spare. So a lent job's pieces are cut as for staging. Several in a row make a
+//! [`Window`], and workers stage single ones meanwhile. Whichever way is faster takes more of them.
+
+mod bid;
+mod pace;
+mod window;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use self::pace::{Filler, Pace};
+pub(crate) use self::window::{Shape, Stamp, Window};
+use super::{Carrier, DirectMode, Work};
+use crate::base::{Reason, cpus};
+use crate::device::{Gpu, Loan};
+use crate::plan::Plan;
+use crate::pool::Workers;
+
+/// How many windows are under way at once: one is mapped, one is pinned, and one is read.
+const WINDOWS_UNDER_WAY: usize = 3;
 
 /// When a device lends the page cache to its GPU, which then reads cached files with no copy by
 /// a CPU. Only large blocking and background reads are lent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Lending {
-    /// On NVIDIA, while the GPU is idle and there are too few CPUs for staging to fill the link.
+    /// On NVIDIA, while the GPU is idle and the CPUs alone are too slow to fill the link.
     #[default]
     Auto,
     /// Never.
     Off,
     /// On any runtime, with any number of CPUs, and while the GPU is busy too.
     Always,
+}
+
+/// The lent backend's share of a device's settings, which say what each field means.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LentSettings {
+    pub(crate) lending: Lending,
+    pub(crate) limit: usize,
+    pub(crate) direct_mode: DirectMode,
+    /// Whether lending is known to pay on this runtime.
+    pub(crate) is_proven: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct Lent {
+    gpu: Arc<Gpu>,
+    workers: Arc<Workers>,
+    settings: LentSettings,
+    pace: Arc<Pace>,
+}
+
+impl Lent {
+    pub(crate) fn new(gpu: &Arc<Gpu>, workers: &Arc<Workers>, settings: LentSettings) -> Self {
+        Self { gpu: Arc::clone(gpu), workers: Arc::clone(workers), settings, pace: Arc::default() }
+    }
+
+    /// Whether lending is left to our judgement.
+    fn is_automatic(&self) -> bool {
+        self.settings.lending != Lending::Always
+    }
+
+    fn cpus_suffice(&self) -> bool {
+        self.is_automatic() && self.pace.fills_link(self.workers.cap().min(cpus::available()))
+    }
+
+    /// What speaks against pinning a window now, if anything. This calls the driver.
+    pub(crate) fn objection(&self) -> Option<Reason> {
+        if !self.is_automatic() {
+            return None;
+        }
+        let is_busy = || (!self.gpu.is_idle()).then_some(Reason::GpuBusy);
+        self.gpu.loans().reason_to_rest().or_else(is_busy)
+    }
+
+    /// A window on the first of these `pieces`, if one should be lent now. This does not block.
+    pub(crate) fn next_window(
+        &self,
+        work: &Work,
+        plan: &Plan,
+        pieces: Range<usize>,
+    ) -> Option<Window> {
+        if self.gpu.loans().in_use() >= WINDOWS_UNDER_WAY || self.cpus_suffice() {
+            return None;
+        }
+        let shape = Shape::of_first(work, plan, pieces, self.settings.limit)?;
+        let loan = Loan::plan(&self.gpu, shape.hull.clone(), self.settings.limit)?;
+        Some(Window { shape, loan })
+    }
+
+    /// Leave for a worker to stage a piece, unless it would take the CPU that pins windows.
+    pub(crate) fn admit_filler(&self) -> Option<Filler> {
+        let is_pinning = self.gpu.loans().in_use() > 0;
+        self.pace.admit(if is_pinning { cpus::available() - 1 } else { usize::MAX })
+    }
+}
+
+impl Carrier for Lent {
+    fn workers(&self) -> &Arc<Workers> {
+        &self.workers
+    }
+
+    fn needs_staging(&self) -> bool {
+        true
+    }
+
+    fn as_lent(&self) -> Option<&Lent> {
+        Some(self)
+    }
 }

@@ -1,21 +1,22 @@
 //! One backend's part of a request that holds no stream, as the workers see it.
 //!
 //! A staged piece gets a slot. For a read, a worker fills it and the pump then copies it to the
-//! device. For a write, the pump fetches it first and a worker then drains it.
+//! device. For a write, the pump fetches it first and a worker then drains it. A lent job stages the
+//! pieces that it does not [lend](super::lending).
 
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use parking_lot::Mutex;
 
 use super::Unordered;
-use crate::backend::{Piece, Work};
+use crate::backend::{Lent, Piece, Work};
 use crate::base::error::{Error, Result};
 use crate::base::thread::Task;
-use crate::base::{Backend, Direction};
+use crate::base::{Backend, Direction, Priority};
 use crate::device::Way;
 use crate::engine::pump::Load;
 use crate::engine::transfer::Part;
@@ -46,15 +47,16 @@ struct Backlog {
 
 /// Its part ends when it is dropped, which is after its last piece.
 pub(super) struct UnorderedJob {
-    unordered: Arc<Unordered>,
+    pub(super) unordered: Arc<Unordered>,
     /// It is only `None` during the drop.
     part: Option<Part>,
-    backend: Backend,
+    pub(super) backend: Backend,
     needs_staging: bool,
     plan: Plan,
     backlog: Mutex<Backlog>,
     ended_pieces: AtomicUsize,
     slot_cursor: AtomicUsize,
+    pub(super) has_stopped_lending: AtomicBool,
 }
 
 impl UnorderedJob {
@@ -79,6 +81,7 @@ impl UnorderedJob {
             backlog: Mutex::new(backlog),
             ended_pieces: AtomicUsize::new(0),
             slot_cursor: AtomicUsize::new(0),
+            has_stopped_lending: AtomicBool::new(false),
         }
     }
 
@@ -86,12 +89,24 @@ impl UnorderedJob {
         self.part.as_ref().expect("the job has not been dropped")
     }
 
-    fn work(&self) -> &Work {
+    pub(super) fn work(&self) -> &Work {
         &self.part().work
     }
 
-    fn end_pieces(&self, count: usize) {
+    pub(super) fn work_priority(&self) -> Priority {
+        self.request().priority()
+    }
+
+    pub(super) fn end_pieces(&self, count: usize) {
         self.ended_pieces.fetch_add(count, Relaxed);
+    }
+
+    /// Ends some pieces here, and starts a staged job for them.
+    pub(super) fn hand_to_staged_job(&self, pieces: Range<usize>) {
+        let plan = self.plan.copy_of(pieces.clone());
+        let job = Self::new(&self.unordered, self.part().split(), Backend::Staged, plan);
+        self.unordered.common.workers.submit(Arc::new(job));
+        self.end_pieces(pieces.len());
     }
 
     /// Runs a piece, and finds other backends for whatever this one hands back.
@@ -100,7 +115,8 @@ impl UnorderedJob {
         let work = self.work();
         let piece =
             Piece { work, extents: self.plan.piece(index), staging: slot.map(Block::bytes) };
-        for leftover in backends.run(self.backend, &piece) {
+        let backend = if slot.is_some() { Backend::Staged } else { self.backend };
+        for leftover in backends.run(backend, &piece) {
             if self.unordered.start_jobs(self.part(), &backends.reroute(work, &leftover)).is_err() {
                 leftover.give_up(work);
             }
@@ -111,7 +127,7 @@ impl UnorderedJob {
     fn copy(self: Arc<Self>, way: Way, piece: Slotted, next: fn(&Self, Slotted)) {
         let Slotted { index, slot } = piece;
         let segments = self.work().wanted_segments(slot.offset(), self.plan.piece(index));
-        let priority = self.request().priority();
+        let priority = self.work_priority();
         let pump = Arc::clone(&self.unordered.common.pump);
         let done = Box::new(move |slot, result: Result<()>| {
             if let Err(cause) = result {
@@ -147,6 +163,31 @@ impl UnorderedJob {
         Some(Box::new(move || {
             self.run(piece.index, Some(&piece.slot));
             self.copy(Way::ToDevice, piece, |job, _| job.end_pieces(1));
+        }))
+    }
+
+    /// A window if one can be lent now, or else a piece to stage.
+    fn next_of_lent(
+        self: &Arc<Self>,
+        lent: &Lent,
+        backlog: &mut Backlog,
+        worker: usize,
+    ) -> Option<Task> {
+        let job = Arc::clone(self);
+        let may_lend = !self.has_stopped_lending.load(Relaxed) && self.work().stopped().is_none();
+        if may_lend
+            && let Some(window) =
+                lent.next_window(self.work(), &self.plan, backlog.untouched.clone())
+        {
+            backlog.untouched.start = window.shape.pieces.end;
+            return Some(Box::new(move || job.lend(window)));
+        }
+        let filler = lent.admit_filler()?;
+        let piece = self.slot_next(backlog, Some(worker))?;
+        Some(Box::new(move || {
+            let bytes = job.plan.piece(piece.index).iter().map(|extent| extent.len as usize).sum();
+            filler.time(bytes, || job.run(piece.index, Some(&piece.slot)));
+            job.copy(Way::ToDevice, piece, |job, _| job.end_pieces(1));
         }))
     }
 
@@ -211,7 +252,10 @@ impl Job for UnorderedJob {
         let job = Arc::clone(&self);
         let task = match self.work().request.direction {
             _ if !self.needs_staging => job.next_unstaged(backlog),
-            Direction::Read => job.next_staged_read(backlog, worker),
+            Direction::Read => match self.lent() {
+                Some(lent) => self.next_of_lent(lent, backlog, worker),
+                None => job.next_staged_read(backlog, worker),
+            },
             Direction::Write => job.next_staged_write(backlog),
         };
         match task.or_else(|| Arc::clone(&self).fail_the_rest(backlog)) {

@@ -4,6 +4,7 @@
 mod background;
 mod errand;
 mod job;
+mod lending;
 mod series;
 mod small;
 mod waiting;

@@ -40,7 +40,7 @@ pub trait Interceptor: fmt::Debug + Send + Sync {
 }
 
 impl File {
-    pub(super) fn takes_short_cuts(&self) -> bool {
+    pub(crate) fn takes_short_cuts(&self) -> bool {
         self.interceptor.as_ref().is_none_or(|interceptor| interceptor.takes_short_cuts())
     }
 

@@ -1,0 +1,81 @@
+//! How fast workers stage cached bytes, and how many are doing so.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+
+/// The bytes a second of a PCIe 5 link. A slower link is filled by fewer CPUs, and lending then
+/// only saves their time.
+const LINK_RATE: f64 = 54e9;
+
+/// What one worker is taken to stage in a second, until it has been seen to.
+const USUAL_RATE: f64 = 5e9;
+
+/// The rate is that of about this many of the latest bytes. A first read faults its slots in,
+/// which must not count for much.
+const MEMORY: f64 = 1e9;
+
+#[derive(Debug)]
+pub(super) struct Pace {
+    seconds_per_byte: Mutex<f64>,
+    fillers: AtomicUsize,
+}
+
+impl Default for Pace {
+    fn default() -> Self {
+        Self { seconds_per_byte: Mutex::new(1.0 / USUAL_RATE), fillers: AtomicUsize::new(0) }
+    }
+}
+
+impl Pace {
+    /// Whether this many workers stage as fast as the link takes bytes.
+    pub(super) fn fills_link(&self, workers: usize) -> bool {
+        workers as f64 / *self.seconds_per_byte.lock() >= LINK_RATE
+    }
+
+    fn note(&self, bytes: usize, seconds: f64) {
+        let mut average = self.seconds_per_byte.lock();
+        *average += (seconds - *average * bytes as f64) / MEMORY;
+    }
+
+    /// Counts one more worker as staging, unless `most` are.
+    pub(super) fn admit(self: &Arc<Self>, most: usize) -> Option<Filler> {
+        let one_more = |count| (count < most).then_some(count + 1);
+        self.fillers.fetch_update(Relaxed, Relaxed, one_more).ok()?;
+        Some(Filler(Arc::clone(self)))
+    }
+}
+
+/// A worker's leave to stage one piece of a lent job.
+#[derive(Debug)]
+pub(crate) struct Filler(Arc<Pace>);
+
+impl Filler {
+    /// Runs `fill`, which stages `bytes` bytes, and learns from its time.
+    pub(crate) fn time(self, bytes: usize, fill: impl FnOnce()) {
+        let start = Instant::now();
+        fill();
+        self.0.note(bytes, start.elapsed().as_secs_f64());
+    }
+}
+
+impl Drop for Filler {
+    fn drop(&mut self) {
+        self.0.fillers.fetch_sub(1, Relaxed);
+    }
+}
+
+#[cfg(test)]
+#[test]
+fn many_workers_fill_the_link_unless_they_prove_slow() {
+    let pace = Pace::default();
+    assert!(pace.fills_link(16) && !pace.fills_link(8));
+    let stage_a_gigabyte = |rate: f64| (0..500).for_each(|_| pace.note(2_000_000, 2e6 / rate));
+    stage_a_gigabyte(1.5e9);
+    assert!(!pace.fills_link(16));
+    (0..3).for_each(|_| stage_a_gigabyte(6e9));
+    assert!(pace.fills_link(16));
+}
