@@ -14,6 +14,7 @@ mod foreign;
 mod injection;
 #[path = "../../../examples/kernels/mod.rs"]
 mod kernels;
+mod lending;
 mod lifetimes;
 mod model;
 mod modules;
@@ -46,6 +47,7 @@ const SUITE: &[&[Case]] = &[
     named_files::CASES,
     copy_kernel::CASES,
     direct::CASES,
+    lending::CASES,
     safetensors::CASES,
     injection::CASES,
     system::CASES,
