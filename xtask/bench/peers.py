@@ -1,81 +1,111 @@
 #!/usr/bin/env python3
-"""Measures other libraries for `hipfile bench --peers`: peers.py GROUP FILE SIZE.
+"""Times other libraries for `hipfile bench --peers`: peers.py INPUT SIZE FOLDER.
 
-Each setting runs in a process of its own, since the libraries read their settings once and a
-first call counts. For each row and library, the default and the best setting are printed as JSON.
+Each line of standard input is a question in JSON, and gets one line in answer: `{"ok": VALUE}` or
+`{"error": TEXT}`. A task has a `workload`, the `cpus` to run on, and the `repeats` in one run.
+
+    {"ask": "ready"}                              null, once PyTorch has a context
+    {"ask": "peers", "task": TASK}                [PEER], each with its library, tuning and own
+    {"ask": "run", "task": TASK, "peer": PEER}    its peer, bytes, seconds and cpu_seconds
+
+The workload "first" is a library's first transfer. It has one tuning, whichever is asked for.
 """
 
+import gc
 import json
 import os
-import subprocess
+import shutil
 import sys
-from dataclasses import dataclass, field
+import time
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import torch
+from job import DEVICE, Job, sync
+from tunings import OWN, Peer, peers_of
+
+# For some milliseconds after gigabytes have been freed, copies are slower.
+SECONDS_AFTER_FREEING = 0.02
+
+
+def keep_to(cpus: list[int]) -> None:
+    """Keeps every thread to `cpus`, and so those that they start."""
+    for thread in os.listdir("/proc/self/task"):
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), cpus)
+
+
+def describe(peer: Peer) -> dict[str, object]:
+    return {"library": peer.library, "tuning": peer.tuning, "own": peer.library == OWN}
 
 
 @dataclass(frozen=True)
-class Setting:
-    library: str
-    label: str = "default"
-    environment: dict[str, str] = field(default_factory=dict)
+class Server:
+    path: Path
+    size: int
+    folder: Path
 
+    def run(self, task: dict[str, Any], peer: Peer) -> dict[str, object]:
+        cpus = task["cpus"]
+        keep_to(cpus)
+        if task["workload"] == "first":
+            # Our own first load has to allocate its memory too.
+            torch.cuda.empty_cache()
+        output = self.folder / "peer-output"
+        output.mkdir(exist_ok=True)
+        is_cold = task["workload"] == "cold"
+        job = Job(self.path, self.size, self.folder, output, task["repeats"], is_cold)
+        try:
+            moved = peer.work(job)
+        finally:
+            # Freeing memory and blocks must not fall in the next run.
+            gc.collect()
+            torch.cuda.synchronize()
+            shutil.rmtree(output)
+            if task["workload"] == "write":
+                sync(self.folder)
+            time.sleep(SECONDS_AFTER_FREEING)
+        # CPU time is counted in ticks, hence the margin.
+        if job.cpu_seconds > len(cpus) * (1.1 * job.seconds + 0.01):
+            raise RuntimeError(f"it ran on more than its {len(cpus)} CPUs")
+        times = {"seconds": job.seconds, "cpu_seconds": job.cpu_seconds}
+        return {"peer": describe(peer), "bytes": moved, **times}
 
-def kvikio(threads: int, mib: int, direct: bool = False) -> Setting:
-    environment = {
-        "KVIKIO_COMPAT_MODE": "ON",
-        "KVIKIO_NTHREADS": str(threads),
-        "KVIKIO_TASK_SIZE": str(mib << 20),
-        "KVIKIO_AUTO_DIRECT_IO_READ": str(int(direct)),
-    }
-    return Setting("KvikIO", f"{threads} x {mib} MiB" + ", direct" * direct, environment)
-
-
-OWN = Setting("libhipfile", "C ABI")
-
-LOADERS = [Setting(name) for name in ("safetensors", "fastsafetensors", "InstantTensor", "Run:ai")]
-
-SETTINGS = {
-    "cached": [Setting("KvikIO"), kvikio(8, 4), kvikio(16, 2), kvikio(16, 4), OWN],
-    "ranges": [Setting("KvikIO"), kvikio(8, 4), kvikio(16, 4)],
-    "model": [
-        *LOADERS,
-        Setting("fastsafetensors", "buffered", {"FASTSAFETENSORS_ODIRECT": "0"}),
-        Setting("InstantTensor", "buffered", {"INSTANTTENSOR_BACKEND": "BUFFERED"}),
-        Setting("InstantTensor", "mmap", {"INSTANTTENSOR_BACKEND": "MMAP"}),
-    ],
-    "cold": [*LOADERS, kvikio(16, 4, direct=True)],
-    "kv": [Setting("KvikIO"), kvikio(8, 4), kvikio(16, 4), kvikio(32, 4)],
-}
-
-
-def measure(setting: Setting, arguments: list[str]) -> dict[str, float]:
-    """One setting's figures, by row. A library that fails is reported, and left out."""
-    script = Path(__file__).with_name("one_peer.py")
-    command = [sys.executable, str(script), setting.library, *arguments]
-    environment = os.environ | setting.environment
-    try:
-        done = subprocess.run(
-            command, env=environment, capture_output=True, text=True, timeout=120, check=True
-        )
-    except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as failure:
-        detail = str(failure.stderr or failure).strip().splitlines()[-1]
-        print(f"{setting.library} ({setting.label}) failed: {detail}", file=sys.stderr)
-        return {}
-    figures: dict[str, float] = json.loads(done.stdout.splitlines()[-1])
-    return figures
+    def answer(self, question: dict[str, Any]) -> object:
+        if question["ask"] == "ready":
+            return None
+        task = question["task"]
+        peers = peers_of(task["workload"], len(task["cpus"]))
+        if question["ask"] == "peers":
+            return [describe(peer) for peer in peers]
+        asked = question["peer"]
+        for peer in peers:
+            has_tuning = peer.tuning == asked["tuning"] or task["workload"] == "first"
+            if peer.library == asked["library"] and has_tuning:
+                return self.run(task, peer)
+        raise ValueError(f"there is no such peer as {asked}")
 
 
 def main() -> None:
     if len(sys.argv) != 4:
         sys.exit(__doc__)
-    found: dict[tuple[str, str, bool], tuple[float, str]] = {}
-    for setting in SETTINGS.get(sys.argv[1], []):
-        for row, value in measure(setting, sys.argv[1:]).items():
-            key = (row, setting.library, bool(setting.environment))
-            found[key] = max(found.get(key, (0.0, "")), (value, setting.label))
-    for (row, library, _), (value, label) in found.items():
-        peer, own = f"{library} ({label})", library == OWN.library
-        print(json.dumps({"id": row, "peer": peer, "value": value, "own": own}))
+    # What a library prints goes to standard error, and not among the answers.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    torch.zeros(1, device=DEVICE).item()
+    # Collections then pass over PyTorch's many objects, and take no time.
+    gc.freeze()
+
+    server = Server(Path(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))
+    for line in sys.stdin:
+        answer: dict[str, object]
+        try:
+            answer = {"ok": server.answer(json.loads(line))}
+        except Exception as error:  # noqa: BLE001 - no failure of one peer may stop the others.
+            answer = {"error": " ".join(f"{type(error).__name__}: {error}".split())}
+        print(json.dumps(answer), file=answers, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Runs the benchmark beside its peers: run.sh FOLDER [options of `hipfile bench`].
-# The machine needs Python with PyTorch, CuPy and safetensors. The other peers are in wheels/.
+# The machine needs Python with PyTorch and CuPy. The peers are in wheels/.
 set -eu
 here=$(dirname "$(readlink -f "$0")")
 site=$(mktemp -d)

@@ -5,13 +5,14 @@ use std::path::PathBuf;
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-const PEER_WHEELS: [&str; 6] = [
+const PEER_WHEELS: [&str; 7] = [
     "kvikio-cu13==26.10.0",
     "libkvikio-cu13==26.10.0",
     "rapids-logger==0.3.0",
     "fastsafetensors==0.5.0",
     "instanttensor==0.2.2",
     "runai-model-streamer==0.18.0",
+    "safetensors==0.9.0rc1",
 ];
 
 #[derive(clap::Args)]
@@ -51,7 +52,7 @@ pub(crate) fn run(shell: &Shell, Args { out, python, chart }: Args) -> Result<()
     let wheels = out.join("wheels");
     shell.remove_path(&wheels)?;
     // pip matches a platform's glibc version exactly, so each one in use is named.
-    let platforms = [24, 27, 28].map(|minor| format!("--platform=manylinux_2_{minor}_x86_64"));
+    let platforms = [17, 24, 27, 28].map(|minor| format!("--platform=manylinux_2_{minor}_x86_64"));
     cmd!(shell, "python3 -m pip download --quiet --no-deps --only-binary=:all:")
         .args(["--implementation=cp", "--python-version", &python])
         .args(platforms)

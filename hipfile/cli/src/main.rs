@@ -53,9 +53,14 @@ fn tell(message: impl Display) {
     let _ = writeln!(std::io::stderr(), "hipfile: {message}");
 }
 
-/// Writes a report to standard output. A reader that has left, as `head` does, is no error.
+/// Writes a report to standard output.
 fn print(report: &(impl Display + Serialize), json: bool) -> Result<()> {
     let text = if json { serde_json::to_string_pretty(report)? + "\n" } else { report.to_string() };
+    print_text(&text)
+}
+
+/// Writes to standard output. A reader that has left, as `head` does, is no error.
+fn print_text(text: &str) -> Result<()> {
     match std::io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),

@@ -3,9 +3,9 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use hipfile::DeviceSlice;
 use rustix::fs::{Advice, fadvise};
 use serde_json::json;
@@ -108,6 +108,23 @@ impl Data {
         Ok(data)
     }
 
+    /// Uses the file that an earlier run has left at `path`, or else makes it.
+    pub(super) fn reuse(path: &Path, size: usize) -> Result<Self> {
+        let Ok(found) = path.metadata() else {
+            return Self::create(path, size).with_context(|| format!("cannot make {path:?}"));
+        };
+        let data = Self::describe(path, size);
+        let mut header = vec![0; data.header.len()];
+        if found.is_file() && found.len() == data.len as u64 {
+            File::open(path)?.read_exact_at(&mut header, 0)?;
+        }
+        ensure!(
+            header == data.header,
+            "{path:?} is not the input for this --size, and is never written over"
+        );
+        Ok(data)
+    }
+
     pub(super) fn path(&self) -> &Path {
         &self.path
     }
@@ -149,6 +166,23 @@ impl Data {
             slice.slice(at..at + block.len())?.download(block)?;
             self.check_bytes(offset + at, block)
         })
+    }
+
+    /// Checks both ends, and a page in each block, at other places with each call. On one CPU, a
+    /// check of every byte would take many times as long as the transfer.
+    pub(super) fn check_samples(&self, slice: DeviceSlice<'_, u8>, offset: usize) -> Result<()> {
+        static DRAWS: AtomicU64 = AtomicU64::new(0);
+        let mut page = vec![0; slice.len().min(4096)];
+        let last = slice.len() - page.len();
+        let within = |block: usize| {
+            let draw = word(DRAWS.fetch_add(1, Ordering::Relaxed)) as usize;
+            (block + draw % BLOCK / 8 * 8).min(last)
+        };
+        for at in (0..last).step_by(BLOCK).map(within).chain([0, last]) {
+            slice.slice(at..at + page.len())?.download(&mut page)?;
+            self.check_bytes(offset + at, &page)?;
+        }
+        Ok(())
     }
 
     /// Checks that another file is the first `len` bytes of this one.

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use anyhow::{Result, bail};
 use hip_sys::hip::{Hip, hipMemcpyKind};
-use hipfile::{Device, DeviceBuffer, Runtime, Stream};
+use hipfile::{Device, DeviceSlice, Runtime, Stream};
 
 /// Makes `gpu` the calling thread's current one, as raw calls need it to be.
 pub(super) fn make_current(gpu: &Device) -> Result<()> {
@@ -29,14 +29,13 @@ pub(super) fn make_current(gpu: &Device) -> Result<()> {
     Ok(())
 }
 
-/// Copies `from` to the start of `to`, `count` times, and waits. The stream's GPU must be current.
+/// Queues a copy of `from` to the start of `to`. The stream's GPU must be current.
 ///
 /// # Safety
-/// No other work is using `to`.
-pub(super) unsafe fn upload(
-    to: &DeviceBuffer<u8>,
+/// Until the stream has been waited for, both ranges stay allocated, and no other work uses them.
+pub(super) unsafe fn queue_upload(
+    to: DeviceSlice<'_, u8>,
     from: &[u8],
-    count: usize,
     stream: &Stream,
 ) -> Result<()> {
     let len = from.len();
@@ -45,31 +44,31 @@ pub(super) unsafe fn upload(
     let raw = stream.as_raw();
     match stream.device().runtime() {
         Runtime::Hip => {
-            let hip = Hip::load()?;
             let kind = hipMemcpyKind::hipMemcpyHostToDevice;
-            // SAFETY: the stream and both ranges are borrowed until the copies have been waited for.
-            unsafe {
-                let copy = |_| hip.hipMemcpyAsync(to.cast(), from.cast(), len, kind, raw.cast());
-                let queued = (0..count).try_for_each(copy);
-                hip.hipStreamSynchronize(raw.cast()).and(queued)?;
-            }
+            // SAFETY: the stream is live, and the caller keeps both ranges for the copy.
+            unsafe { Hip::load()?.hipMemcpyAsync(to.cast(), from.cast(), len, kind, raw.cast()) }?;
         }
         Runtime::Cuda => {
             let cuda = hip_sys::cuda::load()?;
-            // SAFETY: the stream and both ranges are borrowed until the copies have been waited for.
-            unsafe {
-                let copy = |_| cuda.cuMemcpyHtoDAsync_v2(to as u64, from.cast(), len, raw.cast());
-                let queued = (0..count).try_for_each(copy);
-                cuda.cuStreamSynchronize(raw.cast()).and(queued)?;
-            }
+            // SAFETY: the stream is live, and the caller keeps both ranges for the copy.
+            unsafe { cuda.cuMemcpyHtoDAsync_v2(to as u64, from.cast(), len, raw.cast()) }?;
         }
-        Runtime::Host => {
-            for _ in 0..count {
-                // SAFETY: the host device's memory is ordinary memory, which nothing else is using.
-                unsafe { std::hint::black_box(to).copy_from_nonoverlapping(from, len) };
-            }
-        }
+        // SAFETY: the host device's memory is ordinary memory, which nothing else is using.
+        Runtime::Host => unsafe { std::hint::black_box(to).copy_from_nonoverlapping(from, len) },
         other => bail!("the benchmark has no raw copy for the {other} runtime"),
+    }
+    Ok(())
+}
+
+/// Waits for the copies that [`queue_upload`] has put on `stream`.
+pub(super) fn wait(stream: &Stream) -> Result<()> {
+    let raw = stream.as_raw();
+    match stream.device().runtime() {
+        // SAFETY: the stream is borrowed for the call.
+        Runtime::Hip => unsafe { Hip::load()?.hipStreamSynchronize(raw.cast()) }?,
+        // SAFETY: the stream is borrowed for the call.
+        Runtime::Cuda => unsafe { hip_sys::cuda::load()?.cuStreamSynchronize(raw.cast()) }?,
+        _ => {}
     }
     Ok(())
 }

@@ -10,7 +10,7 @@ use hipfile::{BatchResults, Completion, ReadBatch};
 use super::data::{cpus, in_parallel, shuffled};
 use super::report::Row;
 use super::report::Target::{AtLeast, AtMost};
-use super::{Bench, gigabytes, medians, time};
+use super::{Bench, CACHED_FACTOR, gigabytes, medians, time};
 
 const BLOCK: usize = 64 << 10;
 const BLOCKS_IN_A_FILE: usize = 32;
@@ -86,7 +86,9 @@ impl Bench<'_> {
         let urgent = self.urgent_in_a_busy_server()?;
 
         let cache = self.write_cache()?;
+        let mut race = self.peers.race("kv_files").every(CACHED_FACTOR);
         let [whole, submitting, link] = medians(self.cached_rounds(), || {
+            race.round();
             let [whole, submitting] = self.restore(&cache)?;
             Ok([whole, submitting, self.link.rate()?])
         })?;
@@ -98,7 +100,7 @@ impl Bench<'_> {
         Ok(vec![
             Row::new("kv_files", workload, rate, "GB/s")
                 .against("link", link, AtLeast(0.7))
-                .peers(2.5),
+                .against_peers(&race.standings(), AtLeast(2.5)),
             Row::new("kv_submit", "Building and submitting that batch", submitting * 1e3, "ms")
                 .against("the whole batch", whole * 1e3, AtMost(0.1)),
             urgent,

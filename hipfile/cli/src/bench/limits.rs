@@ -11,6 +11,7 @@ use hipfile::{Device, DeviceBuffer, HostBuffer, PinnedBuffer, Stream};
 use rustix::fs::{FallocateFlags, Mode, OFlags, fallocate};
 
 use super::data::{cpus, in_parallel};
+use super::runs::await_release;
 use super::{driver, time};
 
 /// The threads and block sizes with which the disk is tried. The best is its limit.
@@ -34,13 +35,18 @@ impl Link {
 
     /// Copies `from` to the device `count` times, and waits, by the driver alone.
     pub(super) fn copy(&self, from: &[u8], count: usize) -> Result<()> {
-        // SAFETY: each workload waits for its own work on the link's buffer before the next starts.
-        unsafe { driver::upload(&self.device, from, count, &self.stream) }
+        let to = self.device.as_bytes();
+        // SAFETY: both ranges are borrowed until the wait below, and each workload waits for its
+        // own work on the link's buffer before the next starts.
+        let copy = |_| unsafe { driver::queue_upload(to, from, &self.stream) };
+        let queued = (0..count).try_for_each(copy);
+        queued.and(driver::wait(&self.stream))
     }
 
     /// The link's rate to the device, in GB/s.
     pub(super) fn rate(&self) -> Result<f64> {
         const COPIES: usize = 8;
+        await_release(self.stream.device())?;
         let from = self.pinned.as_slice()?;
         // For some milliseconds after gigabytes have been freed, copies are slower. This absorbs that.
         self.copy(from, COPIES / 2)?;
@@ -66,7 +72,7 @@ impl Aligned {
 fn open_direct(path: &Path, flags: OFlags) -> Result<File> {
     let fd = rustix::fs::open(path, flags | OFlags::DIRECT | OFlags::CLOEXEC, Mode::from(0o600));
     Ok(fd
-        .context("the disk's limit needs O_DIRECT; try --only cached,calls,ranges,model,kv")?
+        .context("the disk's limit needs O_DIRECT; try --only cached,calls,ranges,model,cpus,kv")?
         .into())
 }
 

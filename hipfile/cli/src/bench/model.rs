@@ -10,9 +10,10 @@ use hipfile::safetensors::{Checkpoint, Model, Tensor};
 use super::data::Data;
 use super::report::Row;
 use super::report::Target::AtLeast;
-use super::{Bench, First, gigabytes, medians, time};
+use super::runs::await_release;
+use super::{Bench, CACHED_FACTOR, First, gigabytes, medians, time};
 
-type Tensors = BTreeMap<String, Tensor>;
+pub(super) type Tensors = BTreeMap<String, Tensor>;
 
 fn check(data: &Data, tensors: &Tensors) -> Result<()> {
     data.tensors.iter().try_for_each(|(name, offset)| data.check(tensors[name].data(), *offset))
@@ -22,11 +23,16 @@ fn check(data: &Data, tensors: &Tensors) -> Result<()> {
 pub(super) fn load_and_check(gpu: &Device, data: &Data, checked: bool) -> Result<f64> {
     let mut tensors = Tensors::new();
     let seconds = time(|| Model::open(data.path())?.load(gpu).map(|loaded| tensors = loaded))?;
+    await_release(gpu)?;
     checked.then(|| check(data, &tensors)).transpose()?;
+    discard(gpu, tensors).map(|()| seconds)
+}
+
+/// Clears and frees `tensors`.
+pub(super) fn discard(gpu: &Device, tensors: Tensors) -> Result<()> {
     // Freed memory keeps its bytes, which a later load that did nothing would pass for its own.
     tensors.into_values().try_for_each(|tensor| tensor.data().fill(0))?;
-    gpu.release_dropped_memory()?;
-    Ok(seconds)
+    Ok(gpu.release_dropped_memory()?)
 }
 
 /// The seconds to save `tensors` durably.
@@ -44,6 +50,7 @@ pub(super) fn save(
         checkpoint.save(path)
     })?;
     checked.then(|| check(&bench.data, &Model::open(path)?.load(&bench.gpu)?)).transpose()?;
+    await_release(&bench.gpu)?;
     bench.gpu.release_dropped_memory()?;
     Ok(seconds)
 }
@@ -52,15 +59,18 @@ impl Bench<'_> {
     pub(super) fn cached_model(&self) -> Result<Vec<Row>> {
         let size = gigabytes(self.data.len);
         load_and_check(&self.gpu, &self.data, true)?;
+        let mut race = self.peers.race("model").every(CACHED_FACTOR);
         let [later, link] = medians(self.cached_rounds(), || {
+            race.round();
             Ok([size / load_and_check(&self.gpu, &self.data, false)?, self.link.rate()?])
         })?;
         let [first] = medians(self.rounds, || Ok([size / self.first(First::Model)?]))?;
         Ok(vec![
             Row::new("model", "Cached model, one allocation for each tensor", later, "GB/s")
-                .against("link", link, AtLeast(0.85)),
+                .against("link", link, AtLeast(0.9))
+                .against_peers(&race.standings(), AtLeast(1.0)),
             Row::new("model_first", "The same, as a process's first load", first, "GB/s")
-                .peers(6.0),
+                .against_peers(&race.firsts(), AtLeast(1.0)),
         ])
     }
 }

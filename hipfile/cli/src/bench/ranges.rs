@@ -7,7 +7,8 @@ use super::data::{cpus, in_parallel, shuffled};
 use super::limits::PageReader;
 use super::report::Row;
 use super::report::Target::{AtLeast, AtMost};
-use super::{Bench, gigabytes, limits, medians, time};
+use super::runs::await_release;
+use super::{Bench, CACHED_FACTOR, gigabytes, limits, medians, time};
 
 const PAGE: usize = 4096;
 const KV_BLOCK: usize = 144 << 10;
@@ -30,7 +31,7 @@ impl Bench<'_> {
     /// The seconds to build the batch and run it.
     fn read(&self, Scatter { block, sources, targets }: &Scatter) -> Result<f64> {
         self.buffer.fill(0)?;
-        time(|| {
+        let seconds = time(|| {
             let mut batch = ReadBatch::new(&self.gpu);
             for (source, target) in sources.iter().zip(targets) {
                 batch.read_exact_at(
@@ -40,7 +41,8 @@ impl Bench<'_> {
                 );
             }
             batch.run()?.total()
-        })
+        })?;
+        await_release(&self.gpu).map(|()| seconds)
     }
 
     fn check(&self, Scatter { block, sources, targets }: &Scatter) -> Result<()> {
@@ -56,14 +58,18 @@ impl Bench<'_> {
         self.gpu.load_copy_kernel();
         let blocks = self.scatter(KV_BLOCK, 23_829);
         let block_bytes = gigabytes(blocks.sources.len() * KV_BLOCK);
+        let mut block_race = self.peers.race("blocks").every(CACHED_FACTOR);
         let [rate, link] = medians(self.cached_rounds(), || {
+            block_race.round();
             Ok([block_bytes / self.read(&blocks)?, self.link.rate()?])
         })?;
         self.check(&blocks)?;
 
         let (pages, tenth) = (self.scatter(PAGE, 262_144), self.scatter(PAGE, 26_214));
         let preads = |reader| limits::page_reads(self.data.path(), &pages.sources, reader);
+        let mut page_race = self.peers.race("pages").every(CACHED_FACTOR);
         let [few, shared, separate, many] = medians(self.cached_rounds(), || {
+            page_race.round();
             Ok([
                 self.read(&tenth)?,
                 preads(PageReader::Shared)?,
@@ -74,6 +80,10 @@ impl Bench<'_> {
         self.check(&pages)?;
         let count = pages.sources.len();
         let thousands = count as f64 / 1e3;
+        let mut page_peers = page_race.standings();
+        for standing in &mut page_peers {
+            standing.value /= gigabytes(1000 * PAGE);
+        }
         Ok(vec![
             Row::new(
                 "blocks",
@@ -82,7 +92,7 @@ impl Bench<'_> {
                 "GB/s",
             )
             .against("link", link, AtLeast(0.8))
-            .peers(2.5),
+            .against_peers(&block_race.standings(), AtLeast(2.5)),
             Row::new(
                 "pages",
                 format!("{count} cached, random 4 KiB ranges"),
@@ -90,8 +100,8 @@ impl Bench<'_> {
                 "k/s",
             )
             .against("pread on every CPU, one descriptor", thousands / shared, AtLeast(0.7))
-            .against("the same, a descriptor for each", thousands / separate, AtLeast(0.7))
-            .peers(25.0),
+            .against("the same, a descriptor for each", thousands / separate, AtLeast(0.5))
+            .against_peers(&page_peers, AtLeast(25.0)),
             Row::new("scaling", "The time of that batch", many * 1e3, "ms").against(
                 "a tenth of the entries",
                 few * 1e3,

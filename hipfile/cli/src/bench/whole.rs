@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 use hipfile::{CachePolicy, Device, Priority, RegisteredFile};
-use rustix::time::{ClockId, clock_gettime};
 
 use super::data::{Data, shuffled};
 use super::limits::{self, DISK_SETTINGS};
+use super::peers::Race;
 use super::report::Row;
-use super::report::Target::{AtLeast, AtMost};
-use super::{Bench, First, gigabytes, median, medians, model, time};
+use super::report::Target::{self, AtLeast, AtMost};
+use super::runs::{await_release, cpu_time};
+use super::{Bench, CACHED_FACTOR, First, gigabytes, median, medians, model, time};
 
 /// A process's first transfer, with all that the engine must start for it.
 pub(super) fn first_read(gpu: &Device, data: &Data, size: usize) -> Result<f64> {
@@ -21,27 +22,43 @@ pub(super) fn first_read(gpu: &Device, data: &Data, size: usize) -> Result<f64> 
     data.check(buffer.as_bytes(), 0).map(|()| seconds)
 }
 
+/// Sets a row that waits for the disk against the better of the disk's limit and the fastest peer.
+fn beside_disk(row: Row, disk: f64, race: &Race) -> Row {
+    const TARGET: Target = AtLeast(0.97);
+    row.against("disk", disk, TARGET).against_peers(&race.standings(), TARGET)
+}
+
 impl Bench<'_> {
     /// The rate of `read`, which fills the buffer from the start of the file.
     fn read_rate(&self, read: impl FnOnce() -> hipfile::Result<()>) -> Result<f64> {
         self.buffer.fill(0)?;
-        Ok(gigabytes(self.size) / time(read)?)
+        let seconds = time(read)?;
+        await_release(&self.gpu)?;
+        Ok(gigabytes(self.size) / seconds)
     }
 
     /// Medians of a cached read's rate and the link's, after one run that is not counted.
-    fn beside_link(&self, read: impl Fn() -> hipfile::Result<()>) -> Result<[f64; 2]> {
-        read()?;
-        let rates =
-            medians(self.cached_rounds(), || Ok([self.read_rate(&read)?, self.link.rate()?]))?;
+    fn beside_link(
+        &self,
+        race: &mut Race,
+        read: impl Fn() -> hipfile::Result<()>,
+    ) -> Result<[f64; 2]> {
+        self.read_rate(&read)?;
+        let rates = medians(self.cached_rounds(), || {
+            race.round();
+            Ok([self.read_rate(&read)?, self.link.rate()?])
+        })?;
         self.data.check(self.buffer.as_bytes(), 0).map(|()| rates)
     }
 
     pub(super) fn cached(&self) -> Result<Vec<Row>> {
         let Self { file, buffer, size, .. } = self;
         let stream = self.gpu.stream()?;
-        let [blocking, link] = self.beside_link(|| file.read_exact_at(buffer, 0))?;
+        let mut race = self.peers.race("cached").every(CACHED_FACTOR);
+        let [blocking, link] = self.beside_link(&mut race, || file.read_exact_at(buffer, 0))?;
         let [first] = medians(self.rounds, || Ok([gigabytes(*size) / self.first(First::Read)?]))?;
-        let [ordered, ordered_link] = self.beside_link(|| {
+        let mut ordered_race = self.peers.race("ordered").every(CACHED_FACTOR);
+        let [ordered, ordered_link] = self.beside_link(&mut ordered_race, || {
             file.read_exact_at_async(buffer, 0, &stream).and_then(|_| stream.synchronize())
         })?;
 
@@ -52,19 +69,18 @@ impl Bench<'_> {
             let enqueue = time(|| file.read_exact_at_async(part, 0, &stream))?;
             Ok(stream.synchronize().map(|()| [enqueue * 1e3, read * 1e3])?)
         })?;
+        await_release(&self.gpu)?;
         let [small, floor] = self.small_read()?;
         Ok(vec![
             Row::new("cached", "Cached file to GPU, blocking", blocking, "GB/s")
                 .against("link", link, AtLeast(0.95))
-                .peers(1.0),
+                .against_peers(&race.standings(), AtLeast(1.0)),
             Row::new("first", "The same, as a process's first call", first, "GB/s")
                 .against("link", link, AtLeast(0.75))
-                .peers(2.5),
-            Row::new("ordered", "The same, stream-ordered", ordered, "GB/s").against(
-                "link",
-                ordered_link,
-                AtLeast(0.93),
-            ),
+                .against_peers(&race.firsts(), AtLeast(1.0)),
+            Row::new("ordered", "The same, stream-ordered", ordered, "GB/s")
+                .against("link", ordered_link, AtLeast(0.93))
+                .against_peers(&ordered_race.standings(), AtLeast(1.0)),
             Row::new(
                 "enqueue",
                 format!("Queueing a {} MiB read on a busy stream", part.len() >> 20),
@@ -103,7 +119,9 @@ impl Bench<'_> {
                 gigabytes(self.size) / limits::disk_read(self.data.path(), self.size, setting)?,
             )
         };
+        let mut race = self.peers.race("cold");
         let [few, file, many, model] = medians(self.rounds, || {
+            race.round();
             self.data.evict()?;
             let (few, file) = (
                 disk(DISK_SETTINGS[0])?,
@@ -119,14 +137,8 @@ impl Bench<'_> {
             ])
         })?;
         Ok(vec![
-            Row::new("cold", "Cold file to GPU", file, "GB/s").against(
-                "disk",
-                few.max(many),
-                AtLeast(0.95),
-            ),
-            Row::new("model_cold", "Cold model", model, "GB/s")
-                .against("disk", few.max(many), AtLeast(0.95))
-                .peers(1.0),
+            beside_disk(Row::new("cold", "Cold file to GPU", file, "GB/s"), few.max(many), &race),
+            beside_disk(Row::new("model_cold", "Cold model", model, "GB/s"), few.max(many), &race),
         ])
     }
 
@@ -150,7 +162,10 @@ impl Bench<'_> {
             )
         };
         let mut checks = [true].into_iter().chain(std::iter::repeat(false));
+        await_release(&self.gpu)?;
+        let mut race = self.peers.race("write");
         let [few, file, many, saved] = medians(self.rounds, || {
+            race.round();
             let check = checks.next() == Some(true);
             let file = |path: &std::path::Path| {
                 let output = RegisteredFile::create(path)?;
@@ -183,15 +198,15 @@ impl Bench<'_> {
         })?;
         let [loaded, alone] = self.urgent_read()?;
         Ok(vec![
-            Row::new("write", "GPU to file, synced", file, "GB/s").against(
-                "disk",
+            beside_disk(
+                Row::new("write", "GPU to file, synced", file, "GB/s"),
                 few.max(many),
-                AtLeast(0.95),
+                &race,
             ),
-            Row::new("checkpoint", "Checkpoint, synced", saved, "GB/s").against(
-                "disk",
+            beside_disk(
+                Row::new("checkpoint", "Checkpoint, synced", saved, "GB/s"),
                 few.max(many),
-                AtLeast(0.95),
+                &race,
             ),
             Row::new(
                 "stall",
@@ -227,15 +242,13 @@ impl Bench<'_> {
     /// What the engine holds and burns once the work is over.
     pub(super) fn resources(&self) -> [Row; 2] {
         const REST: Duration = Duration::from_millis(500);
-        let used =
-            || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
         // This fails only in a forked or exiting process, which the benchmark is not.
         let _ = self.gpu.release_dropped_memory();
         // The reaper's thread ends a little after its last release, which is not idle time.
         std::thread::sleep(REST / 2);
-        let before = used();
+        let before = cpu_time();
         std::thread::sleep(REST);
-        let share = (used() - before).div_duration_f64(REST);
+        let share = (cpu_time() - before).div_duration_f64(REST);
         [
             Row::new(
                 "pinned",

@@ -1,0 +1,122 @@
+"""The peers that load or save a safetensors file as PyTorch tensors.
+
+Each `load_` or `save_` function times one run, and returns the bytes that it moved.
+"""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from job import DEVICE, PAGE, Job, read_at
+
+Tensors = dict[str, Any]
+
+
+def tensor_ends(path: Path) -> dict[str, int]:
+    """The offset in the file at which each tensor ends."""
+    length = int.from_bytes(read_at(path, 0, 8), "little")
+    header = json.loads(read_at(path, 8, length))
+    header.pop("__metadata__", None)
+    return {name: 8 + length + entry["data_offsets"][1] for name, entry in header.items()}
+
+
+def timed_load(job: Job, load: Callable[[], Tensors]) -> int:
+    tensors: Tensors = {}
+    with job.clock():
+        for _ in range(job.repeats):
+            tensors.clear()
+            tensors.update(load())
+    for name, end in tensor_ends(job.path).items():
+        tail = tensors[name].reshape(-1).view(torch.uint8)[-PAGE:]
+        job.check(tail.cpu().numpy().tobytes(), end - len(tail))
+        # The allocator keeps these bytes, which a later load could pass for its own.
+        tail.zero_()
+    torch.cuda.synchronize()
+    return job.repeats * job.path.stat().st_size
+
+
+def load_safetensors(job: Job) -> int:
+    from safetensors.torch import load_file
+
+    return timed_load(job, lambda: load_file(str(job.path), device=DEVICE))
+
+
+def load_prefetch(job: Job, threads: int) -> int:
+    from safetensors import safe_open
+
+    def load() -> Tensors:
+        with safe_open(str(job.path), framework="pt", device=DEVICE) as file:
+            return dict(file.prefetch(threads=threads))
+
+    return timed_load(job, load)
+
+
+def fast_loader(path: Path, threads: int, direct: bool) -> Callable[[], Tensors]:
+    from fastsafetensors import SafeTensorsFileLoader
+
+    os.environ["FASTSAFETENSORS_ODIRECT"] = str(int(direct))
+
+    def load() -> Tensors:
+        # Each load pins its bounce buffer, so that is kept to the default's 16 MiB. With
+        # `set_numa`, the threads would leave the CPUs that they were given.
+        loader = SafeTensorsFileLoader(
+            None,
+            DEVICE,
+            bbuf_size_kb=1024 * min(4 * threads, 16),
+            max_threads=threads,
+            nogds=True,
+            set_numa=False,
+        )
+        loader.add_filenames({0: [str(path)]})
+        buffer = loader.copy_files_to_device()
+        tensors = {name: buffer.get_tensor(name) for name in loader.get_keys()}
+        buffer.close()
+        loader.close()
+        return tensors
+
+    return load
+
+
+def load_fastsafetensors(job: Job, threads: int, direct: bool) -> int:
+    return timed_load(job, fast_loader(job.path, threads, direct))
+
+
+def load_instanttensor(job: Job, backend: str, **options: int) -> int:
+    from instanttensor import Backend, safe_open
+
+    def load() -> Tensors:
+        backends = [Backend[name] for name in backend.split(",")]
+        with safe_open(str(job.path), "pt", DEVICE, backend=backends, **options) as file:
+            return dict(file.tensors())
+
+    return timed_load(job, load)
+
+
+def load_runai(job: Job, device: str) -> int:
+    """`device` is where the streamer puts its tensors: the GPU, or else by default the CPU."""
+    from runai_model_streamer import SafetensorsStreamer
+
+    def load() -> Tensors:
+        with SafetensorsStreamer() as streamer:
+            streamer.stream_file(str(job.path), device=device)
+            return {name: tensor.to(DEVICE) for name, tensor in streamer.get_tensors()}
+
+    return timed_load(job, load)
+
+
+def save_fastsafetensors(job: Job) -> int:
+    from fastsafetensors import ParallelSaver
+
+    tensors = fast_loader(job.path, threads=16, direct=False)()
+    with job.clock():
+        shards = ParallelSaver(fsync=True).save(tensors, str(job.output / "model"))
+    unchecked = tensor_ends(job.path)
+    for shard in map(Path, shards):
+        for name, end in tensor_ends(shard).items():
+            job.check(read_at(shard, end - PAGE, PAGE), unchecked.pop(name) - PAGE)
+    if unchecked:
+        raise ValueError(f"{len(unchecked)} tensors were not saved")
+    return job.path.stat().st_size
