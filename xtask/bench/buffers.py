@@ -66,9 +66,11 @@ def settings(pool: Pool | None) -> Iterator[Any]:
 @contextmanager
 def warm_settings(job: Job, pool: Pool | None) -> Iterator[Any]:
     """As `settings`, after a read in which the pool's new threads have made their streams."""
+    # KvikIO's future does not keep the buffer alive, so this name must.
+    buffer = new_buffer(min(job.size, 256 * MIB))
     with settings(pool) as kvikio:
         with kvikio.CuFile(job.path, "r") as file:
-            file.pread(new_buffer(min(job.size, 256 * MIB))).get()
+            file.pread(buffer).get()
         yield kvikio
 
 

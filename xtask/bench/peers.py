@@ -37,6 +37,12 @@ def keep_to(cpus: list[int]) -> None:
             os.sched_setaffinity(int(thread), cpus)
 
 
+def collect_garbage() -> None:
+    gc.collect()
+    # Later collections pass over the many objects that imports have made, and so take no time.
+    gc.freeze()
+
+
 def describe(peer: Peer) -> dict[str, object]:
     return {"library": peer.library, "tuning": peer.tuning, "own": peer.library == OWN}
 
@@ -61,7 +67,7 @@ class Server:
             moved = peer.work(job)
         finally:
             # Freeing memory and blocks must not fall in the next run.
-            gc.collect()
+            collect_garbage()
             torch.cuda.synchronize()
             shutil.rmtree(output)
             if task["workload"] == "write":
@@ -95,8 +101,7 @@ def main() -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     torch.zeros(1, device=DEVICE).item()
-    # Collections then pass over PyTorch's many objects, and take no time.
-    gc.freeze()
+    collect_garbage()
 
     server = Server(Path(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))
     for line in sys.stdin:
