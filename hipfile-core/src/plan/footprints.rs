@@ -94,14 +94,15 @@ impl Request {
     }
 
     fn gather_buffer_ranges(&self, detail: Detail) -> Vec<Ranges> {
+        let mut gathered = vec![Vec::new(); self.buffers.len()];
         if self.may_use_grids(detail)
             && let Some(grids) = self.buffer_grids()
         {
-            return grids.iter().map(|grid| grid.ranges().into()).collect();
-        }
-        let mut gathered = vec![Vec::new(); self.buffers.len()];
-        for (_, entry) in self.live() {
-            gather(&mut gathered[entry.buffer as usize], self.reach(addresses(entry)), detail);
+            grids.iter().zip(&mut gathered).for_each(|(grid, ranges)| grid.list(ranges));
+        } else {
+            for (_, entry) in self.live() {
+                gather(&mut gathered[entry.buffer as usize], self.reach(addresses(entry)), detail);
+            }
         }
         gathered.into_iter().map(normalize).collect()
     }
@@ -131,7 +132,7 @@ impl Request {
         {
             for (grid, ledger) in grids.iter().zip(ledger_of_store) {
                 if let Some(ledger) = ledger {
-                    gathered[ledger as usize].append(&mut grid.ranges());
+                    grid.list(&mut gathered[ledger as usize]);
                 }
             }
         } else {

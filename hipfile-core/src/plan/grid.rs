@@ -7,8 +7,8 @@ use std::ops::Range;
 
 const WORD_BITS: u64 = u64::BITS as u64;
 
-/// With more cells than this for each range, the bits take more memory than a sort would.
-const CELLS_PER_RANGE: u128 = 256;
+/// With more cells than this for each range, the bits outgrow the cache, and a sort is faster.
+const CELLS_PER_RANGE: u128 = 64;
 
 /// The largest power of two that divides each of some numbers.
 #[derive(Clone, Copy, Debug, Default)]
@@ -75,9 +75,8 @@ impl Grid {
         true
     }
 
-    /// The used bytes in order, with ranges that touch joined.
-    pub(super) fn ranges(&self) -> Vec<Range<u64>> {
-        let mut ranges = Vec::new();
+    /// Adds the used bytes to `ranges`, in order, and with ranges that touch joined.
+    pub(super) fn list(&self, ranges: &mut Vec<Range<u64>>) {
         // The start of the range that has not ended yet.
         let mut open = None;
         // A last, empty word ends a range that reaches the end of the grid.
@@ -94,7 +93,6 @@ impl Grid {
                 edges &= edges - 1;
             }
         }
-        ranges
     }
 }
 
@@ -111,8 +109,8 @@ mod tests {
     fn a_few_ranges_in_a_large_space_get_no_grid() {
         let mut grain = Grain::default();
         grain.include(4096);
-        assert!(Grid::for_each(once(0..1 << 32), grain, 4096).is_some());
-        assert!(Grid::for_each(once(0..1 << 32), grain, 4095).is_none());
+        assert!(Grid::for_each(once(0..1 << 32), grain, 16_384).is_some());
+        assert!(Grid::for_each(once(0..1 << 32), grain, 16_383).is_none());
     }
 
     proptest! {
@@ -131,7 +129,7 @@ mod tests {
                 ranges.push(origin + first * block..origin + (first + count) * block);
             }
             let end = ranges.iter().map(|range| range.end).max().unwrap() + slack;
-            let mut grid = Grid::for_each(once(origin..end), grain, 1000).unwrap().remove(0);
+            let mut grid = Grid::for_each(once(origin..end), grain, 10_000).unwrap().remove(0);
             for (index, range) in ranges.iter().enumerate() {
                 let is_apart = |other: &Range<u64>| other.end <= range.start || range.end <= other.start;
                 let is_free = ranges[..index].iter().all(is_apart);
@@ -139,7 +137,9 @@ mod tests {
                 if !is_free {
                     return Ok(());
                 }
-                prop_assert_eq!(&grid.ranges()[..], &normalize(ranges[..=index].to_vec())[..]);
+                let mut listed = Vec::new();
+                grid.list(&mut listed);
+                prop_assert_eq!(&listed[..], &normalize(ranges[..=index].to_vec())[..]);
             }
         }
     }
