@@ -130,15 +130,16 @@ impl Cut {
     }
 }
 
+/// Asking for a plan's memory costs two system calls, so it is done once in this many ranges.
+pub(super) const ROOM_STEP: usize = 1 << 16;
+
 /// Refuses to let a request grow from `ranges` by `more`, if its plan would not fit in memory.
 #[inline]
 pub(super) fn check_room_for_plan(ranges: usize, more: usize) -> Result<()> {
-    /// Asking costs two system calls, so it is done once in this many ranges.
-    const STEP: usize = 1 << 16;
     /// A range is a span and an extent, and a list that has grown may be half empty.
     const BYTES_PER_RANGE: usize = 2 * (size_of::<Span>() + size_of::<Extent>());
     let total = ranges + more;
-    if total / STEP == ranges / STEP {
+    if total / ROOM_STEP == ranges / ROOM_STEP {
         return Ok(());
     }
     heap::check_room(total * BYTES_PER_RANGE, "plan so many ranges or rows")

@@ -12,6 +12,7 @@ use super::Span;
 use super::footprints::Ranges;
 use super::grid::Grain;
 use super::numbering::Numbering;
+use super::pieces::{ROOM_STEP, check_room_for_plan};
 use crate::base::error::{self, Error, Result};
 use crate::base::{Direction, Priority};
 use crate::device::{Gpu, Place};
@@ -222,7 +223,7 @@ impl Request {
         let mut request = Self::new(item.operand.gpu(), item.operand.direction());
         request.priority = priority;
         request.is_single = true;
-        request.push(item);
+        request.validate_and_push(item);
         match request.rejections.pop_first() {
             Some((_, cause)) => Err(request.refusal(cause)),
             None => Ok(request),
@@ -230,7 +231,47 @@ impl Request {
     }
 
     /// Adds an entry and returns its index. One that is invalid fails alone, when the request runs.
+    #[inline]
     pub fn push(&mut self, item: Item<'_>) -> usize {
+        match self.repeat_of_last(&item) {
+            Some(entry) => {
+                self.ranges += 1;
+                self.include(&item, &entry);
+                self.entries.push(entry);
+            }
+            None => self.validate_and_push(item),
+        }
+        self.entries.len() - 1
+    }
+
+    /// The entry for `item`, if the entries so far show that it is valid. That is so for most of a
+    /// large batch: a plain range, with the last entry's store and buffer, among earlier ranges.
+    #[inline]
+    fn repeat_of_last(&self, item: &Item<'_>) -> Option<Entry> {
+        let Item { store, policy, offset, operand, rows, exact } = *item;
+        let last = self.entries.last().filter(|last| !last.is_rejected)?;
+        let UsedStore { shared, demand, .. } = &self.stores[last.store as usize];
+        let len = operand.size();
+        let has_same_ends = Arc::ptr_eq(shared, store)
+            && demand.policy == policy
+            && std::ptr::eq(&*self.buffers[last.buffer as usize], &**operand.buffer())
+            && operand.direction() == self.direction;
+        let is_plain = rows.is_none() && len > 0;
+        let is_inside =
+            demand.hull.start <= offset && offset.checked_add(len as u64)? <= demand.hull.end;
+        let has_room = !(self.ranges + 1).is_multiple_of(ROOM_STEP) && self.ranges < MAX_RANGES;
+        let rows = Rows { len, pitch: len as u64 };
+        (has_same_ends && is_plain && is_inside && has_room).then_some(Entry {
+            offset,
+            address: operand.address(),
+            len,
+            rows,
+            exact,
+            ..*last
+        })
+    }
+
+    fn validate_and_push(&mut self, item: Item<'_>) {
         let index = self.entries.len();
         let mut entry = self.entry_for(&item);
         match self.admit(&item, &entry) {
@@ -242,7 +283,6 @@ impl Request {
             }
         }
         self.entries.push(entry);
-        index
     }
 
     /// Adds a live entry to what is known of the request as a whole.
@@ -312,7 +352,7 @@ impl Request {
             let reason = format!("it has more than {MAX_RANGES} ranges or rows");
             return Err(error::invalid("request", reason));
         }
-        super::pieces::check_room_for_plan(self.ranges, rows)?;
+        check_room_for_plan(self.ranges, rows)?;
         self.ranges += rows;
         Ok(())
     }

@@ -17,6 +17,7 @@ cases![
     cold_small_ranges_arrive,
     a_batch_spans_files_buffers_and_kinds_of_memory,
     one_bad_entry_fails_alone,
+    an_entry_is_not_taken_for_valid_by_its_likeness_to_the_last,
     neighbouring_allocations_are_not_copied_as_one,
     overlapping_destinations_are_refused_with_both_named,
     two_buffers_over_one_memory_overlap_only_where_their_bytes_do,
@@ -199,6 +200,33 @@ fn one_bad_entry_fails_alone(fx: &Fixture) -> Outcome {
         assert_same(&found[..3500], &data[..3500]);
         assert_same(&found[4000..], &[&data[4000..], &[UNTOUCHED; 3000]].concat());
     }
+    Ok(())
+}
+
+fn an_entry_is_not_taken_for_valid_by_its_likeness_to_the_last(fx: &Fixture) -> Outcome {
+    let (file, _) = fx.file_with(b"abcdefgh")?;
+    let (other_file, _) = fx.file_with(b"ABCDEFGH")?;
+    let buffer = fx.buffer(8)?;
+    let other_buffer = fx.buffer(1)?;
+    let foreign = fx.other_device(|_| {})?.alloc::<u8>(2)?;
+    let mut batch = ReadBatch::new(&fx.gpu);
+    // The others lie between the first two, or try to.
+    batch.read_at(&file, buffer.slice(0..1)?, 0);
+    batch.read_at(&file, buffer.slice(1..2)?, 100);
+    batch.read_exact_at(&file, buffer.slice(2..3)?, 50);
+    batch.read_at(&file, buffer.slice(3..4)?, u64::MAX);
+    batch.read_at(&file, foreign.slice(..1)?, 1);
+    batch.read_at(&file, foreign.slice(1..)?, 1);
+    batch.read_at(&file, buffer.slice(4..5)?, 2);
+    batch.read_at(&file, &other_buffer, 3);
+    batch.read_at(&file, buffer.slice(5..5)?, 3);
+    batch.read_strided_at(&file, buffer.slice(5..7)?, 4, 1, 2);
+    batch.read_at(&other_file, buffer.slice(7..)?, 5);
+    let counts: Vec<_> = batch.run()?.iter().map(Result::ok).collect();
+    assert_eq!(counts[..6], [Some(1), Some(0), None, None, None, None]);
+    assert_eq!(counts[6..], [1, 1, 0, 2, 1].map(Some));
+    assert_eq!(buffer.to_vec()?[4..], *b"cegF");
+    assert_eq!(other_buffer.to_vec()?, b"d");
     Ok(())
 }
 
