@@ -1,5 +1,6 @@
 //! From a request, by the backends' scores, to pieces. Nothing here moves a byte.
 
+mod entries;
 mod explain;
 mod footprints;
 mod grid;

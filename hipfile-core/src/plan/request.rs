@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock};
 use smallvec::SmallVec;
 
 use super::Span;
+use super::entries::Entries;
 use super::footprints::Ranges;
 use super::grid::Grain;
 use super::numbering::Numbering;
@@ -173,7 +174,7 @@ pub struct Request {
     pub priority: Priority,
     pub(crate) stores: SmallVec<[UsedStore; 1]>,
     pub(crate) buffers: SmallVec<[HeldBuffer; 1]>,
-    pub(crate) entries: SmallVec<[Entry; 1]>,
+    pub(crate) entries: Entries,
     /// Why entries failed validation, by index.
     pub(crate) rejections: BTreeMap<usize, Error>,
     /// Whether this is one call's only range, so that a refusal is that call's error.
@@ -203,7 +204,7 @@ impl Request {
             priority: Priority::Normal,
             stores: SmallVec::new(),
             buffers: SmallVec::new(),
-            entries: SmallVec::new(),
+            entries: Entries::default(),
             rejections: BTreeMap::new(),
             is_single: false,
             is_unplaced: false,
