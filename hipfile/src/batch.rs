@@ -69,6 +69,7 @@ pub struct WriteBatch<'a> {
 
 impl<'a> ReadBatch<'a> {
     /// Adds a read like [`RegisteredFile::read_at`], and returns its index.
+    #[inline]
     pub fn read_at(
         &mut self,
         file: &RegisteredFile,
@@ -79,6 +80,7 @@ impl<'a> ReadBatch<'a> {
     }
 
     /// Adds a read like [`RegisteredFile::read_exact_at`], and returns its index.
+    #[inline]
     pub fn read_exact_at(
         &mut self,
         file: &RegisteredFile,
@@ -105,6 +107,7 @@ impl<'a> ReadBatch<'a> {
 
 impl<'a> WriteBatch<'a> {
     /// Adds a write like [`RegisteredFile::write_at`], and returns its index.
+    #[inline]
     pub fn write_at(
         &mut self,
         file: &RegisteredFile,

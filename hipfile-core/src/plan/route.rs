@@ -160,7 +160,11 @@ impl Routes {
                 }
                 Terms::TakesSome(picker) => {
                     let pick = picker.pick(&offered);
-                    return self.deal_around(*backend, pick, worse, offered);
+                    if !pick.parts.is_empty() || offered.counted == 0 {
+                        return self.deal_around(*backend, pick, worse, offered);
+                    }
+                    // All of it is left, as each small range of a batch is.
+                    self.note_declined(*backend, pick.reasons, &mut offered);
                 }
             }
         }
