@@ -25,7 +25,7 @@ const DIRECT_CALL_BYTES: RangeInclusive<usize> = 4 << 10..=1 << 40;
 pub struct Settings {
     /// The runtime. Before a device is opened, `None` means whichever has a GPU.
     pub runtime: Option<Runtime>,
-    /// How many disk workers run.
+    /// The most disk workers that run at once.
     pub workers: usize,
     /// The most bytes of pinned staging memory.
     pub pinned_limit: usize,
@@ -109,9 +109,10 @@ impl DeviceBuilder {
         Self { allow_host, ..self }
     }
 
-    /// Runs this many disk workers, from 1 to 256. The default is `HIPFILE_WORKERS`, or else one
-    /// for each CPU that the process may use, but at least 4 and at most 16. One in eight is kept for
-    /// [`Priority::High`](crate::Priority::High).
+    /// Runs at most this many disk workers at once, from 1 to 256. The default is
+    /// `HIPFILE_WORKERS`, or else 64. Under that cap, copies from the page cache get a worker for
+    /// each CPU, and transfers that wait for storage get as many as the storage can use. One in eight
+    /// is kept for [`Priority::High`](crate::Priority::High).
     pub fn workers(self, workers: usize) -> Self {
         Self { workers: Some(workers), ..self }
     }

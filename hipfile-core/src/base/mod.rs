@@ -19,6 +19,7 @@ mod runtime;
 mod signals;
 pub(crate) mod thread;
 pub(crate) mod trace;
+pub(crate) mod usage;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};

@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 use super::{cpus, signals};
 use crate::base::error::{self, Error, Result};
 
-/// One worker for each CPU that affinity and cgroups leave us. Four keep a disk busy whatever the
-/// CPUs, and sixteen fill a PCIe 5 link from the page cache.
+/// How many workers start with a device, and its requests are cut for: one for each CPU. Four keep a
+/// disk busy until more have started, and sixteen fill a PCIe 5 link from the page cache.
 pub(crate) fn default_workers() -> usize {
     cpus::available().clamp(4, 16)
 }

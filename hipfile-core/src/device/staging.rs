@@ -8,9 +8,9 @@ use parking_lot::Mutex;
 
 use super::Gpu;
 use super::reaper::{Resource, Reusable};
-use crate::base::DeviceAddress;
 use crate::base::error::{self, Result};
 use crate::base::region::Region;
+use crate::base::{DeviceAddress, cpus, thread};
 
 /// Host memory that can be pinned. Its owner drops it only once the device has finished with it.
 #[derive(Debug)]
@@ -65,7 +65,8 @@ impl Staging {
             return Ok(());
         }
         let region = self.region();
-        region.populate(threads);
+        // Faulting pages in keeps a CPU busy.
+        region.populate(threads.min(cpus::available()).min(thread::default_workers()));
         // SAFETY: the region stays mapped until the reaper has unpinned it.
         let view = unsafe { self.gpu.driver().pin(region.address(), region.size()) };
         let view =

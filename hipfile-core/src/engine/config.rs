@@ -7,7 +7,7 @@ use crate::base::error::{self, Result};
 use crate::base::{Runtime, memory_limit, thread};
 use crate::device::host::Limits;
 use crate::device::{self, Driver};
-use crate::pool::{DEFAULT_PINNED_LIMIT, MIN_PINNED_LIMIT};
+use crate::pool::{DEFAULT_PINNED_LIMIT, MIN_PINNED_LIMIT, MOST_DEPTH};
 
 /// Past this, threads only cost memory.
 pub const MAX_WORKERS: usize = 256;
@@ -25,7 +25,7 @@ pub struct Config {
     pub runtime: Option<Runtime>,
     /// The device's index in that runtime.
     pub index: usize,
-    /// The most disk workers to use at once, or `None` to follow the CPUs.
+    /// The most disk workers to use at once, or `None` to follow the CPUs and the storage.
     pub workers: Option<usize>,
     /// The most pinned memory that the engine may hold, in bytes.
     pub pinned_limit: usize,
@@ -155,7 +155,7 @@ impl Config {
 
     /// The most disk workers that the device uses at once.
     pub fn worker_count(&self) -> usize {
-        self.workers.unwrap_or_else(thread::default_workers)
+        self.workers.unwrap_or(MOST_DEPTH)
     }
 
     /// The most bytes of the page cache that are lent at once.
@@ -185,7 +185,7 @@ impl Config {
             any_file_system: self.any_file_system,
             largest_call: self.largest_direct_call,
             force_cufile: self.force_cufile,
-            workers: self.worker_count(),
+            workers: self.workers.unwrap_or_else(thread::default_workers),
         }
     }
 }

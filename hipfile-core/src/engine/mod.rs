@@ -103,7 +103,7 @@ impl Engine {
 
     /// The same over any driver, such as one that fails on demand.
     pub fn with_driver(config: &Config, driver: Arc<dyn Driver>) -> Arc<Self> {
-        Self::wire(config, driver, Pool::new("disk"))
+        Self::wire(config, driver, Pool::for_disks())
     }
 
     fn wire(config: &Config, driver: Arc<dyn Driver>, pool: Arc<Pool>) -> Arc<Self> {
@@ -113,7 +113,7 @@ impl Engine {
             gpu.switch_to_callbacks();
         }
         let budget = Budget::new(config.pinned_limit);
-        let workers = Workers::new(pool, config.worker_count());
+        let workers = Workers::for_disks(pool, config.workers);
         let copier = Arc::new(Copier::new(&gpu));
         let side_streams = Arc::new(SideStreams::new(&gpu));
         Arc::new_cyclic(|engine: &Weak<Self>| {
@@ -152,7 +152,7 @@ impl Engine {
 
     /// The most disk workers that it uses at once.
     pub fn worker_count(&self) -> usize {
-        self.common.workers.cap()
+        self.common.workers.most()
     }
 
     /// The counters so far.

@@ -5,6 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use parking_lot::Mutex;
+
+use super::load::{Load, Room};
+use super::pace::{Need, Pace};
 use crate::base::Priority;
 use crate::base::thread::Task;
 use crate::order::{Standing, Waiter};
@@ -35,62 +39,28 @@ pub(crate) trait Job: Send + Sync {
     fn abandon(&self) {}
 }
 
-/// Whether a pool has served urgent requests lately.
-///
-/// A free worker is not enough for such a request: it, the pump and the caller each need a free
-/// CPU, or they wait milliseconds for the kernel's scheduler. So other work then gets fewer workers.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Traffic {
-    Ordinary,
-    Urgent,
-}
-
-/// How many of a limited number of workers are busy.
+/// What the scheduler knows of a job that has workers. It only changes under the scheduler's lock.
 #[derive(Debug, Default)]
-pub(super) struct Load {
-    pub(super) limit: usize,
-    pub(super) busy: usize,
-    /// Those of them whose piece is not of high priority.
-    ordinary: usize,
+pub(super) struct Progress {
+    /// How many workers are busy with the job.
+    pub(super) workers: AtomicUsize,
+    pub(super) pace: Mutex<Pace>,
 }
 
-impl Load {
-    /// Whether another piece of this priority may start.
-    pub(super) fn has_room(&self, priority: Priority, traffic: Traffic) -> bool {
-        let reserved = match (priority, traffic) {
-            (Priority::High, _) => return self.busy < self.limit,
-            (_, Traffic::Ordinary) => self.limit.div_ceil(8),
-            (Priority::Normal, Traffic::Urgent) => self.limit.div_ceil(4),
-            (Priority::Low, Traffic::Urgent) => self.limit.div_ceil(2),
-        };
-        // A lone worker cannot be kept for urgent requests.
-        self.busy < self.limit && self.ordinary < (self.limit - reserved).max(1)
-    }
-
-    pub(super) fn begin(&mut self, priority: Priority) {
-        self.busy += 1;
-        self.ordinary += usize::from(priority != Priority::High);
-    }
-
-    pub(super) fn end(&mut self, priority: Priority) {
-        self.busy -= 1;
-        self.ordinary -= usize::from(priority != Priority::High);
-    }
-}
-
-/// Counts a worker as busy with a job, until it is dropped under the scheduler's lock.
-pub(super) struct OnJob(Arc<AtomicUsize>);
-
-impl Drop for OnJob {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
-    }
-}
-
-/// A piece, and the job that it counts against.
+/// A piece, and what it counts against.
 pub(super) struct Picked {
     pub(super) task: Task,
-    pub(super) on_job: OnJob,
+    pub(super) job: Arc<Progress>,
+    pub(super) need: Need,
+}
+
+/// How many of a pool's workers one device may have.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Quota {
+    /// How many its requests are cut for. Their threads start with the device.
+    pub(super) usual: usize,
+    /// The most at once.
+    pub(super) most: usize,
 }
 
 /// Finds a job in a queue, and orders those that wait in line.
@@ -105,7 +75,7 @@ struct Ticket {
 struct Active {
     ticket: Ticket,
     job: Arc<dyn Job>,
-    workers: Arc<AtomicUsize>,
+    progress: Arc<Progress>,
 }
 
 /// The jobs of one priority.
@@ -118,7 +88,7 @@ struct Class {
 impl Class {
     fn add(&mut self, ticket: Ticket, job: Arc<dyn Job>) {
         if job.request().waiter == Waiter::Stream {
-            self.active.push(Active { ticket, job, workers: Arc::default() });
+            self.active.push(Active { ticket, job, progress: Arc::default() });
         } else {
             self.waiting.insert(ticket, job);
             self.admit();
@@ -130,7 +100,7 @@ impl Class {
             self.active.iter().filter(|active| active.job.request().waiter != Waiter::Stream);
         for _ in sharing.count()..WINDOW {
             let Some((ticket, job)) = self.waiting.pop_first() else { break };
-            self.active.push(Active { ticket, job, workers: Arc::default() });
+            self.active.push(Active { ticket, job, progress: Arc::default() });
         }
     }
 
@@ -147,16 +117,24 @@ impl Class {
 /// One device's jobs.
 pub(super) struct Queue {
     pub(super) id: u64,
-    /// Its limit is the device's cap.
+    pub(super) quota: Quota,
     pub(super) load: Load,
+    /// That of all its jobs together. It speaks for a job until one of the job's own pieces has.
+    pub(super) pace: Pace,
     classes: [Class; Priority::ALL.len()],
     jobs_added: u64,
 }
 
 impl Queue {
-    pub(super) fn new(id: u64, cap: usize) -> Self {
-        let load = Load { limit: cap, ..Load::default() };
-        Self { id, load, classes: Default::default(), jobs_added: 0 }
+    pub(super) fn new(id: u64, quota: Quota) -> Self {
+        Self {
+            id,
+            quota,
+            load: Load::default(),
+            pace: Pace::default(),
+            classes: Default::default(),
+            jobs_added: 0,
+        }
     }
 
     /// Adds a job at its request's present priority.
@@ -173,20 +151,34 @@ impl Queue {
         removed
     }
 
-    /// A piece from the job with the fewest workers that has one. A job that has given its last
-    /// piece goes to `retired`, to be dropped once the scheduler is unlocked.
+    /// A piece from the job with the fewest workers that has one, and for whose need there is room.
+    /// A job that has given its last piece goes to `retired`, to be dropped once the scheduler is
+    /// unlocked.
     pub(super) fn pick(
         &mut self,
         priority: Priority,
         worker: usize,
+        room: &mut Room<'_>,
         retired: &mut Vec<Arc<dyn Job>>,
     ) -> Option<Picked> {
         let class = &mut self.classes[priority as usize];
         // Counts only change under the lock, and the sort is stable, so equals go oldest first.
-        class.active.sort_by_key(|active| active.workers.load(Relaxed));
+        class.active.sort_by_key(|active| active.progress.workers.load(Relaxed));
         for index in 0..class.active.len() {
-            let Active { job, workers, .. } = &class.active[index];
-            let workers = Arc::clone(workers);
+            let Active { job, progress, .. } = &class.active[index];
+            let known = progress.pace.lock().need(room.cpus);
+            let need = match known {
+                Some(need) => room.admits(need, priority).then_some(need),
+                // Other jobs may be of other files. So their word is good for a few workers only,
+                // and never keeps this job from a free CPU.
+                None => {
+                    let has_few_workers = progress.workers.load(Relaxed) < self.quota.usual;
+                    let guess = self.pace.need(room.cpus).filter(|_| has_few_workers);
+                    guess.into_iter().chain([Need::Cpu]).find(|need| room.admits(*need, priority))
+                }
+            };
+            let Some(need) = need else { continue };
+            let progress = Arc::clone(progress);
             let task = match Arc::clone(job).offer(worker) {
                 Offer::Later => continue,
                 Offer::Piece(task) => task,
@@ -196,24 +188,10 @@ impl Queue {
                     task
                 }
             };
-            workers.fetch_add(1, Relaxed);
+            progress.workers.fetch_add(1, Relaxed);
             self.load.begin(priority);
-            return Some(Picked { task, on_job: OnJob(workers) });
+            return Some(Picked { task, job: progress, need });
         }
         None
     }
-}
-
-#[test]
-fn other_work_leaves_more_workers_free_while_urgent_requests_come() {
-    let most = |limit, priority, traffic| {
-        let mut load = Load { limit, ..Load::default() };
-        while load.has_room(priority, traffic) {
-            load.begin(priority);
-        }
-        load.busy
-    };
-    assert_eq!(Priority::ALL.map(|priority| most(16, priority, Traffic::Ordinary)), [16, 14, 14]);
-    assert_eq!(Priority::ALL.map(|priority| most(16, priority, Traffic::Urgent)), [16, 12, 8]);
-    assert_eq!(Priority::ALL.map(|priority| most(1, priority, Traffic::Urgent)), [1; 3]);
 }

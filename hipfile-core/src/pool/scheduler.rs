@@ -2,146 +2,41 @@
 //! urgent request overtakes a huge one and a cancelled one stops soon.
 //!
 //! Several devices share a pool. Each has a cap, and the one with the fewest workers goes first.
+//! A pool of disk workers also asks what a piece [needs](super::pace): those that keep a CPU busy
+//! get a worker for each CPU, and those that wait get as many as the
+//! [storage can use](super::depth).
 
 use std::fmt;
-use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::queue::{Job, Load, Picked, Queue, Traffic};
-use crate::base::backoff::Backoff;
+use super::depth::MOST_DEPTH;
+use super::queue::{Job, Queue, Quota};
+use super::roster::{Roster, Sizing, change};
+use super::threads;
 use crate::base::error::Result;
-use crate::base::{Priority, next_serial, process, thread};
+use crate::base::{cpus, next_serial, process, thread};
 use crate::order::{Runner, Standing};
-
-/// How long after an urgent piece a pool still expects more.
-const URGENT_MEMORY: Duration = Duration::from_secs(1);
-
-/// What a worker is sent.
-struct Assignment {
-    picked: Picked,
-    queue: u64,
-    priority: Priority,
-}
-
-/// A worker with nothing to do. Dropping this ends its thread.
-struct Idle {
-    number: usize,
-    inbox: Sender<Assignment>,
-}
-
-#[derive(Default)]
-struct State {
-    /// One for each device that has started its workers.
-    queues: Vec<Queue>,
-    /// The most recently busy worker is last, and goes first: it may still be awake.
-    idle: Vec<Idle>,
-    /// Its limit is the number of threads.
-    load: Load,
-    /// When an urgent piece last started, if that was lately.
-    last_urgent: Option<Instant>,
-    is_closed: bool,
-}
-
-impl State {
-    fn queue(&mut self, id: u64) -> Option<&mut Queue> {
-        self.queues.iter_mut().find(|queue| queue.id == id)
-    }
-
-    fn pick(&mut self, worker: usize, retired: &mut Vec<Arc<dyn Job>>) -> Option<Assignment> {
-        self.queues.sort_by_key(|queue| queue.load.busy);
-        self.last_urgent.take_if(|last| last.elapsed() > URGENT_MEMORY);
-        let traffic = self.last_urgent.map_or(Traffic::Ordinary, |_| Traffic::Urgent);
-        for priority in
-            Priority::ALL.into_iter().filter(|priority| self.load.has_room(*priority, traffic))
-        {
-            for queue in
-                self.queues.iter_mut().filter(|queue| queue.load.has_room(priority, traffic))
-            {
-                let Some(picked) = queue.pick(priority, worker, retired) else { continue };
-                self.load.begin(priority);
-                if priority == Priority::High {
-                    self.last_urgent = Some(Instant::now());
-                }
-                return Some(Assignment { picked, queue: queue.id, priority });
-            }
-        }
-        None
-    }
-
-    /// As many threads as the devices can use, but no more than suit the CPUs unless one of the
-    /// devices alone asks for more.
-    fn threads_wanted(&self) -> usize {
-        let caps = || self.queues.iter().map(|queue| queue.load.limit);
-        let ceiling = caps().fold(thread::default_workers(), usize::max);
-        caps().sum::<usize>().min(ceiling)
-    }
-}
-
-/// Makes a change, and then gives idle workers whatever has become possible.
-fn change(state: &Mutex<State>, change: impl FnOnce(&mut State)) {
-    // Dropping a job can end a request or an engine, so it waits until the lock is released.
-    let mut retired = Vec::new();
-    let mut assigned = Vec::new();
-    let mut state = state.lock();
-    change(&mut state);
-    while let Some(worker) = state.idle.pop() {
-        let Some(assignment) = state.pick(worker.number, &mut retired) else {
-            state.idle.push(worker);
-            break;
-        };
-        assigned.push((worker, assignment));
-    }
-    drop(state);
-    for (worker, assignment) in assigned {
-        // A worker keeps its receiver for as long as it is listed as idle.
-        let _ = worker.inbox.send(assignment);
-    }
-}
-
-/// A worker's whole life.
-fn serve(state: &Mutex<State>, number: usize, mut inbox: Receiver<Assignment>) {
-    while let Some(Assignment { picked, queue, priority }) = receive(&inbox) {
-        let _ = thread::contain(picked.task);
-        // A new channel each time: dropping the only sender is what ends an idle worker.
-        let (sender, receiver) = mpsc::channel();
-        inbox = receiver;
-        change(state, |state| {
-            drop(picked.on_job);
-            state.load.end(priority);
-            if let Some(queue) = state.queue(queue) {
-                queue.load.end(priority);
-            }
-            if !state.is_closed {
-                state.idle.push(Idle { number, inbox: sender });
-            }
-        });
-    }
-}
-
-/// Waits for work, at first without sleeping: the next piece often comes sooner than a wake-up.
-fn receive(inbox: &Receiver<Assignment>) -> Option<Assignment> {
-    let backoff = Backoff::new();
-    loop {
-        match inbox.try_recv() {
-            Err(TryRecvError::Empty) if backoff.sleep_time().is_none() => std::thread::yield_now(),
-            Err(_) => return inbox.recv().ok(),
-            Ok(assignment) => return Some(assignment),
-        }
-    }
-}
 
 /// Threads, which start when a device first needs them and end with the last device.
 pub(crate) struct Pool {
-    name: &'static str,
-    state: Arc<Mutex<State>>,
+    roster: Arc<Mutex<Roster>>,
 }
 
 impl Pool {
+    /// A pool that runs as many pieces as its devices' caps allow, whatever the pieces do.
     pub(crate) fn new(name: &'static str) -> Arc<Self> {
-        Arc::new(Self { name, state: Arc::default() })
+        Self::with(name, Sizing::Fixed)
+    }
+
+    /// A pool of disk workers.
+    pub(crate) fn for_disks() -> Arc<Self> {
+        Self::with("disk", Sizing::ByNeed { cpus: cpus::available() })
+    }
+
+    fn with(name: &'static str, sizing: Sizing) -> Arc<Self> {
+        Arc::new(Self { roster: Arc::new(Mutex::new(Roster::new(name, sizing))) })
     }
 
     /// The disk workers of every device that a user opens.
@@ -149,7 +44,7 @@ impl Pool {
         static POOL: Mutex<Weak<Pool>> = Mutex::new(Weak::new());
         let mut current = POOL.lock();
         current.upgrade().unwrap_or_else(|| {
-            let pool = Self::new("disk");
+            let pool = Self::for_disks();
             *current = Arc::downgrade(&pool);
             pool
         })
@@ -159,9 +54,7 @@ impl Pool {
 impl Drop for Pool {
     fn drop(&mut self) {
         if !process::forked() {
-            let mut state = self.state.lock();
-            state.is_closed = true;
-            state.idle.clear();
+            self.roster.lock().close();
         }
     }
 }
@@ -170,47 +63,47 @@ impl Drop for Pool {
 pub(crate) struct Workers {
     pool: Arc<Pool>,
     id: u64,
-    cap: usize,
+    quota: Quota,
 }
 
 impl Workers {
     /// At most `cap` of the pool's threads will work for this device at once.
     pub(crate) fn new(pool: Arc<Pool>, cap: usize) -> Arc<Self> {
-        Arc::new(Self { pool, id: next_serial(), cap })
+        Arc::new(Self { pool, id: next_serial(), quota: Quota { usual: cap, most: cap } })
     }
 
+    /// A device's disk workers. With no `cap`, their number follows the CPUs and the storage.
+    pub(crate) fn for_disks(pool: Arc<Pool>, cap: Option<usize>) -> Arc<Self> {
+        let usual = cap.unwrap_or_else(thread::default_workers);
+        let quota = Quota { usual, most: cap.unwrap_or(MOST_DEPTH) };
+        Arc::new(Self { pool, id: next_serial(), quota })
+    }
+
+    /// How many workers to cut a request for. Unless the user has set it, more may wait for storage.
     pub(crate) fn cap(&self) -> usize {
-        self.cap
+        self.quota.usual
+    }
+
+    /// The most workers at once.
+    pub(crate) fn most(&self) -> usize {
+        self.quota.most
     }
 
     /// Starts the threads, unless that has been done. Fewer than asked for will do, but not none.
     pub(crate) fn start(&self) -> Result<()> {
-        let mut state = self.pool.state.lock();
-        if state.queue(self.id).is_some() {
+        let mut roster = self.pool.roster.lock();
+        if roster.queue(self.id).is_some() {
             return Ok(());
         }
-        state.queues.push(Queue::new(self.id, self.cap));
-        for number in state.load.limit..state.threads_wanted() {
-            let (sender, inbox) = mpsc::channel();
-            let shared = Arc::clone(&self.pool.state);
-            match thread::spawn(self.pool.name, move || serve(&shared, number, inbox)) {
-                Ok(_) => state.idle.insert(0, Idle { number, inbox: sender }),
-                Err(cause) if number == 0 => {
-                    state.queues.pop();
-                    return Err(cause);
-                }
-                Err(_) => break,
-            }
-            state.load.limit += 1;
-        }
-        Ok(())
+        roster.add_queue(Queue::new(self.id, self.quota));
+        threads::start(&self.pool.roster, &mut roster).inspect_err(|_| roster.remove_queue(self.id))
     }
 
     /// Adds a job. [`start`](Self::start) must have succeeded.
     pub(crate) fn submit(self: &Arc<Self>, job: Arc<dyn Job>) {
         job.request().add_runner(Arc::downgrade(self) as _);
-        change(&self.pool.state, |state| {
-            if let Some(queue) = state.queue(self.id) {
+        change(&self.pool.roster, |roster| {
+            if let Some(queue) = roster.queue(self.id) {
                 queue.add(Arc::clone(&job));
             }
         });
@@ -218,21 +111,21 @@ impl Workers {
 
     /// Says that a job which had nothing to offer may have something now.
     pub(crate) fn prod(&self) {
-        change(&self.pool.state, |_| {});
+        change(&self.pool.roster, |_| {});
     }
 }
 
 impl Runner for Workers {
     fn promote(&self, request: &Standing) {
-        change(&self.pool.state, |state| {
-            if let Some(queue) = state.queue(self.id) {
+        change(&self.pool.roster, |roster| {
+            if let Some(queue) = roster.queue(self.id) {
                 queue.remove(request).into_iter().for_each(|job| queue.add(job));
             }
         });
     }
 
     fn withdraw(&self, request: &Standing) {
-        let removed = self.pool.state.lock().queue(self.id).map(|queue| queue.remove(request));
+        let removed = self.pool.roster.lock().queue(self.id).map(|queue| queue.remove(request));
         removed.into_iter().flatten().for_each(|job| job.abandon());
         // Other jobs may have moved up in line, or may now have a slot.
         self.prod();
@@ -243,38 +136,109 @@ impl Drop for Workers {
     fn drop(&mut self) {
         // Each job keeps its device's workers, so the queue is empty.
         if !process::forked() {
-            self.pool.state.lock().queues.retain(|queue| queue.id != self.id);
+            self.pool.roster.lock().remove_queue(self.id);
         }
     }
 }
 
 impl fmt::Debug for Workers {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Workers").field("cap", &self.cap).finish_non_exhaustive()
+        f.debug_struct("Workers").field("quota", &self.quota).finish_non_exhaustive()
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::AtomicUsize;
+    use std::sync::atomic::Ordering::SeqCst;
+    use std::time::{Duration, Instant};
+
     use parking_lot::RwLock;
 
     use super::*;
+    use crate::base::{Priority, usage};
     use crate::order::{Completion, Waiter};
     use crate::pool::Offer;
+    use crate::pool::depth::FIRST_DEPTH;
 
-    /// A job of one piece, which waits until the lock can be read.
-    struct Held {
-        gate: Arc<RwLock<()>>,
+    const CPUS: usize = 2;
+
+    /// A job whose pieces all do the same, and are counted.
+    struct Counted {
+        piece: Box<dyn Fn() + Send + Sync>,
         completion: Arc<Completion>,
+        undealt: AtomicUsize,
+        unended: AtomicUsize,
+        running: AtomicUsize,
+        most_running: AtomicUsize,
     }
 
-    impl Job for Held {
+    impl Job for Counted {
         fn request(&self) -> &Standing {
             &self.completion.standing
         }
 
         fn offer(self: Arc<Self>, _: usize) -> Offer {
-            Offer::Last(Box::new(move || drop(self.gate.read())))
+            let is_last = self.undealt.fetch_sub(1, SeqCst) == 1;
+            self.most_running.fetch_max(self.running.fetch_add(1, SeqCst) + 1, SeqCst);
+            let task = Box::new(move || {
+                (self.piece)();
+                self.running.fetch_sub(1, SeqCst);
+                self.unended.fetch_sub(1, SeqCst);
+            });
+            if is_last { Offer::Last(task) } else { Offer::Piece(task) }
+        }
+    }
+
+    impl Counted {
+        /// Waits for the job's end, and gives the most pieces that ran at once.
+        fn depth_reached(&self) -> usize {
+            eventually(|| self.unended.load(SeqCst) == 0);
+            self.most_running.load(SeqCst)
+        }
+    }
+
+    fn submit(
+        device: &Arc<Workers>,
+        priority: Priority,
+        pieces: usize,
+        piece: impl Fn() + Send + Sync + 'static,
+    ) -> Arc<Counted> {
+        let job = Arc::new(Counted {
+            piece: Box::new(piece),
+            completion: Completion::new(priority, Waiter::NoStream),
+            undealt: pieces.into(),
+            unended: pieces.into(),
+            running: 0.into(),
+            most_running: 0.into(),
+        });
+        device.start().unwrap();
+        device.submit(Arc::clone(&job) as _);
+        job
+    }
+
+    fn disk_workers(cap: Option<usize>) -> Arc<Workers> {
+        Workers::for_disks(Pool::with("test", Sizing::ByNeed { cpus: CPUS }), cap)
+    }
+
+    /// A piece that sleeps until `gate` can be read.
+    fn waits_for(gate: &Arc<RwLock<()>>) -> impl Fn() + Send + Sync + 'static {
+        let gate = Arc::clone(gate);
+        move || drop(gate.read())
+    }
+
+    /// A piece that never sleeps.
+    fn computes() {
+        let start = usage::cpu_time();
+        while usage::cpu_time() - start < Duration::from_micros(300) {}
+    }
+
+    #[track_caller]
+    fn eventually(holds: impl Fn() -> bool) {
+        let start = Instant::now();
+        while !holds() {
+            assert!(start.elapsed() < Duration::from_secs(60), "it never came to hold");
+            std::thread::sleep(Duration::from_millis(1));
         }
     }
 
@@ -284,18 +248,48 @@ mod tests {
         let devices = [1, 2].map(|cap| Workers::new(Arc::clone(&pool), cap));
         let gate = Arc::new(RwLock::new(()));
         let _closed = gate.write();
-        for device in &devices {
-            device.start().unwrap();
-            for _ in 0..40 {
-                let completion = Completion::new(Priority::High, Waiter::NoStream);
-                device.submit(Arc::new(Held { gate: Arc::clone(&gate), completion }));
-            }
-        }
-        let busy = |device: &Arc<Workers>| pool.state.lock().queue(device.id).unwrap().load.busy;
-        assert_eq!(devices.each_ref().map(busy), [1, 2]);
+        let jobs =
+            devices.each_ref().map(|device| submit(device, Priority::High, 40, waits_for(&gate)));
+        assert_eq!(jobs.map(|job| job.running.load(SeqCst)), [1, 2]);
 
         let more = [(); 8].map(|()| Workers::new(Arc::clone(&pool), thread::default_workers()));
         more.iter().for_each(|device| device.start().unwrap());
-        assert_eq!(pool.state.lock().load.limit, thread::default_workers());
+        assert_eq!(pool.roster.lock().thread_count(), thread::default_workers());
+    }
+
+    #[test]
+    fn pieces_that_compute_get_a_worker_for_each_cpu() {
+        for cap in [None, Some(32)] {
+            let device = disk_workers(cap);
+            assert_eq!(submit(&device, Priority::Normal, 200, computes).depth_reached(), CPUS);
+        }
+    }
+
+    #[test]
+    fn pieces_that_wait_get_more_workers_than_there_are_cpus() {
+        let device = disk_workers(None);
+        let gate = Arc::new(RwLock::new(()));
+        let closed = gate.write();
+        let stalled = submit(&device, Priority::Normal, 200, waits_for(&gate));
+        eventually(|| stalled.running.load(SeqCst) == FIRST_DEPTH);
+
+        // They hold up neither work for the CPUs nor urgent work for the same storage.
+        submit(&device, Priority::Low, 50, computes).depth_reached();
+        let urgent = submit(&device, Priority::High, 1, waits_for(&gate));
+        eventually(|| urgent.running.load(SeqCst) == 1);
+        drop(closed);
+        assert!(stalled.depth_reached() <= MOST_DEPTH);
+    }
+
+    #[test]
+    fn a_cap_holds_however_long_the_pieces_wait() {
+        let device = disk_workers(Some(5));
+        let gate = Arc::new(RwLock::new(()));
+        let closed = gate.write();
+        let job = submit(&device, Priority::High, 200, waits_for(&gate));
+        eventually(|| job.running.load(SeqCst) == 5);
+        drop(closed);
+        assert_eq!(job.depth_reached(), 5);
+        assert_eq!(device.pool.roster.lock().thread_count(), 5);
     }
 }
