@@ -7,6 +7,7 @@ mod bindings;
 mod chart;
 mod conda;
 mod dist;
+mod fuse;
 mod glibc;
 mod guarantees;
 mod headers;
@@ -40,6 +41,8 @@ enum Task {
     Amd(rocm::Args),
     /// Bundle the benchmark and its peers for a machine with no Rust, or draw its results
     Bench(bench::Args),
+    /// Time cold reads through a FUSE mount that delays each one (needs /dev/fuse, and no GPU)
+    Fuse(fuse::Args),
     /// Run mixed work against a model for a long time
     Soak(stress::Args),
     /// Drop and forget things with work in flight, under valgrind
@@ -75,6 +78,7 @@ fn main() -> Result<()> {
         Task::Sim(args) => sim::run(&shell, args),
         Task::Amd(args) => rocm::with_gpu(&shell, args),
         Task::Bench(args) => bench::run(&shell, args),
+        Task::Fuse(args) => fuse::run(&shell, args),
         Task::Soak(args) => stress::soak(&shell, args),
         Task::Memcheck => stress::memcheck(&shell),
         Task::Header => install::header(&shell, false),

@@ -1,0 +1,17 @@
+//! Times reads from slow storage. The program is a package of its own, so that no other chore has
+//! to build its FUSE server.
+
+use anyhow::Result;
+use xshell::{Shell, cmd};
+
+#[derive(clap::Args)]
+#[command(disable_help_flag = true)]
+pub(crate) struct Args {
+    /// Passed on to the program; try --help
+    #[arg(allow_hyphen_values = true)]
+    options: Vec<String>,
+}
+
+pub(crate) fn run(shell: &Shell, Args { options }: Args) -> Result<()> {
+    Ok(cmd!(shell, "cargo run --release --package hipfile-fuse-bench -- {options...}").run()?)
+}
