@@ -26,6 +26,7 @@ cases![
     batches_on_different_bytes_of_one_buffer_do_not_wait_for_each_other,
     a_large_batch_gives_each_entry_its_bytes_and_its_result,
     a_large_batch_is_written_and_read_back,
+    a_large_batch_leaves_its_large_ranges_to_the_direct_path,
     a_large_batch_is_read_in_file_order_with_neighbours_merged,
     a_large_batch_with_one_overlap_moves_nothing,
     a_large_batch_lets_others_by_and_can_be_cancelled,
@@ -424,6 +425,32 @@ fn a_large_batch_is_written_and_read_back(fx: &Fixture) -> Outcome {
         let totals = gpu.stats().totals(Backend::Staged, direction);
         assert_eq!((totals.operations, totals.bytes), (1, data.len() as u64));
     }
+    Ok(())
+}
+
+fn a_large_batch_leaves_its_large_ranges_to_the_direct_path(fx: &Fixture) -> Outcome {
+    const BANDS: usize = 4;
+    let gpu = fx.other_device(|_| {})?;
+    hipfile::internals::engine(&gpu).load_copy_kernel();
+    let direct_bytes = || gpu.stats().totals(Backend::Direct, Direction::Read).bytes as usize;
+    let data = pattern(9, BANDS * 2 * MIB);
+    let file = open(&fx.path_with(&data)?, libc::O_DIRECT)?;
+    let buffer = gpu.alloc::<u8>(data.len())?;
+    file.read_exact_at(buffer.slice(..MIB)?, 0)?;
+    skip_unless(direct_bytes() == MIB, "needs a direct path")?;
+    buffer.fill(0)?;
+
+    // Each band of the file has one large range, and then a stretch's worth of small ones.
+    let mut batch = ReadBatch::new(&gpu);
+    for band in (0..data.len()).step_by(2 * MIB).rev() {
+        let small = (band + MIB..band + 2 * MIB).step_by(128).map(|start| start..start + 128);
+        for range in small.chain(std::iter::once(band..band + MIB)) {
+            batch.read_exact_at(&file, buffer.slice(range.clone())?, range.start as u64);
+        }
+    }
+    assert_eq!(batch.run()?.total()?, data.len());
+    assert_same(&buffer.to_vec()?, &data);
+    assert_eq!(direct_bytes(), (1 + BANDS) * MIB);
     Ok(())
 }
 
