@@ -1,8 +1,9 @@
 //! Bundles the benchmark for a GPU machine that has Python, PyTorch and CuPy, but no Rust or network.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use serde_json::Value;
 use xshell::{Shell, cmd};
 
 const PEER_WHEELS: [&str; 7] = [
@@ -23,15 +24,20 @@ pub(crate) struct Args {
     /// The Python version of the machine that will run it
     #[arg(long, default_value = "3.12")]
     python: String,
-    /// Instead, draw docs/chart.svg from what `run.sh FOLDER --json` printed
-    #[arg(long, value_name = "RESULTS")]
-    chart: Option<PathBuf>,
+    /// Instead, draw docs/chart.svg from what `run.sh FOLDER --save RESULTS` wrote on each host
+    #[arg(long, value_name = "RESULTS", num_args = 1..)]
+    chart: Vec<PathBuf>,
+}
+
+fn read_results(path: &Path) -> Result<Value> {
+    let read = || anyhow::Ok(serde_json::from_slice(&std::fs::read(path)?)?);
+    read().with_context(|| format!("cannot read results from {path:?}"))
 }
 
 pub(crate) fn run(shell: &Shell, Args { out, python, chart }: Args) -> Result<()> {
-    if let Some(results) = chart {
-        let results = serde_json::from_slice(&std::fs::read(results)?)?;
-        return Ok(shell.write_file("docs/chart.svg", crate::chart::draw(&results)?)?);
+    if !chart.is_empty() {
+        let hosts = chart.iter().map(|path| read_results(path)).collect::<Result<Vec<_>>>()?;
+        return Ok(shell.write_file("docs/chart.svg", crate::chart::draw(&hosts)?)?);
     }
     cmd!(
         shell,

@@ -1,84 +1,268 @@
-//! Draws the README's chart from the benchmark's results.
+//! Draws the README's chart: rate against CPU count, from the `cpus` group of one or more hosts.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-/// The rows to draw. All are in GB/s.
-const PANELS: [(&str, &str); 5] = [
-    ("cached", "Cached file to GPU"),
-    ("first", "The same, as a process's first call"),
-    ("ordered", "The same, in order on a stream"),
-    ("model_first", "A process's first load of a cached model"),
-    ("blocks", "Shuffled blocks of 144 KiB"),
-];
+/// The edges of the plot. The key is to its right.
+const LEFT: f64 = 52.0;
+const RIGHT: f64 = 560.0;
+const TOP: f64 = 80.0;
+const BOTTOM: f64 = 372.0;
 
-/// Where bars start, and the length of the longest.
-const LEFT: f64 = 250.0;
-const LONGEST: f64 = 420.0;
+/// How far the first and last counts are from the plot's edges.
+const INSET: f64 = 24.0;
 
-/// hipfile's bar, and then the best setting of each peer.
-fn bars(row: &Value) -> Vec<(&str, f64)> {
-    let peers = row["peers"].as_array().into_iter().flatten();
-    let mut bars: Vec<_> =
-        peers.filter_map(|peer| peer["with"].as_str().zip(peer["value"].as_f64())).collect();
-    bars.sort_by(|a, b| b.1.total_cmp(&a.1));
-    let mut seen = vec!["libhipfile"];
-    bars.retain(|(name, _)| {
-        let library = name.split(' ').next().unwrap_or_default();
-        !seen.contains(&library) && {
-            seen.push(library);
-            true
-        }
-    });
-    bars.insert(0, ("hipfile", row["hipfile"].as_f64().unwrap_or(0.0)));
-    bars
+/// How far apart the series are drawn at one count, so that their ranges do not hide each other.
+const SHIFT: f64 = 4.0;
+
+const INK: &str = "#1f2328";
+const PEER_COLOURS: [&str; 5] = ["#0969da", "#1a7f37", "#8250df", "#57606a", "#1b7c83"];
+
+/// One line of the chart: at each CPU count, each host's rate in GB/s.
+#[derive(Default)]
+struct Series(BTreeMap<u64, Vec<f64>>);
+
+/// The hosts' rates at one CPU count.
+#[derive(Debug, PartialEq)]
+struct Point {
+    cpus: u64,
+    least: f64,
+    median: f64,
+    most: f64,
 }
 
-pub(crate) fn draw(results: &Value) -> Result<String> {
-    let rows =
-        results["rows"].as_array().context("these are not results of `hipfile bench --json`")?;
-    let row = |id: &str| {
-        rows.iter()
-            .find(|row| row["id"] == id)
-            .with_context(|| format!("the results have no row {id:?}"))
-    };
-    let link =
-        row("cached")?["limits"][0]["value"].as_f64().context("the results have no link rate")?;
-    let (mut body, mut y) = (String::new(), 30);
-    for (id, title) in PANELS {
-        y += 26;
-        writeln!(body, r#"<text x="12" y="{y}" font-weight="bold">{title}</text>"#)?;
-        for (name, value) in bars(row(id)?) {
-            y += 19;
-            let (width, colour) =
-                (LONGEST * value / link, if name == "hipfile" { "#c4331f" } else { "#8b949e" });
-            writeln!(body, r#"<text x="{}" y="{y}" text-anchor="end">{name}</text>"#, LEFT - 8.0)?;
-            writeln!(
-                body,
-                r#"<rect x="{LEFT}" y="{}" width="{width:.1}" height="14" fill="{colour}"/>"#,
-                y - 11
-            )?;
-            writeln!(
-                body,
-                r#"<text x="{:.1}" y="{y}">{value:.1}</text>"#,
-                LEFT + 5.0 + if value > 0.9 * link { width.max(LONGEST) } else { width }
-            )?;
-        }
+impl Series {
+    fn add(&mut self, cpus: u64, rate: &Value) -> Result<()> {
+        let rates = self.0.entry(cpus).or_default();
+        rates.push(rate.as_f64().context("a rate is missing")?);
+        rates.sort_by(f64::total_cmp);
+        Ok(())
     }
-    let (end, height) = (LEFT + LONGEST, y + 16);
-    let (device, runtime) = (
-        results["device"].as_str().unwrap_or_default(),
-        results["runtime"].as_str().unwrap_or_default(),
-    );
+
+    fn points(&self) -> impl DoubleEndedIterator<Item = Point> {
+        self.0.iter().map(|(cpus, rates)| Point {
+            cpus: *cpus,
+            least: rates[0],
+            median: rates[(rates.len() - 1) / 2].midpoint(rates[rates.len() / 2]),
+            most: rates[rates.len() - 1],
+        })
+    }
+}
+
+#[derive(Default)]
+struct Figures {
+    devices: BTreeSet<String>,
+    link: Series,
+    file: Series,
+    model: Series,
+    peers: BTreeMap<String, Series>,
+}
+
+impl Figures {
+    fn add_host(&mut self, results: &Value) -> Result<()> {
+        let rows = results["rows"].as_array().context("it is not from `hipfile bench`")?;
+        ensure!(rows.iter().any(|row| row["id"] == "cpus_file"), "it lacks the `cpus` group");
+        let text = |key: &str| results[key].as_str().unwrap_or_default();
+        self.devices.insert(format!("{} ({})", text("device"), text("runtime")));
+        for row in rows {
+            match (row["id"].as_str(), row["cpus"].as_u64()) {
+                (Some("cpus_file"), Some(cpus)) => self.add_file_row(cpus, row)?,
+                (Some("cpus_model"), Some(cpus)) => self.model.add(cpus, &row["hipfile"])?,
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// This row has the link too, and each peer at its best tuning.
+    fn add_file_row(&mut self, cpus: u64, row: &Value) -> Result<()> {
+        self.file.add(cpus, &row["hipfile"])?;
+        self.link.add(cpus, &row["limits"][0]["value"])?;
+        for peer in row["peers"].as_array().into_iter().flatten() {
+            let library = peer["library"].as_str().context("a peer has no name")?;
+            self.peers.entry(library.into()).or_default().add(cpus, &peer["value"])?;
+        }
+        Ok(())
+    }
+
+    /// In the order of the key.
+    fn lines(&self) -> Vec<Line<'_>> {
+        let mut lines = vec![
+            Line { name: "The link", series: &self.link, colour: INK, look: Look::Limit },
+            Line {
+                name: "hipfile, a file",
+                series: &self.file,
+                colour: "#c4331f",
+                look: Look::Ours,
+            },
+            Line {
+                name: "hipfile, a model",
+                series: &self.model,
+                colour: "#e08a00",
+                look: Look::Ours,
+            },
+        ];
+        for ((name, series), colour) in self.peers.iter().zip(PEER_COLOURS.into_iter().cycle()) {
+            lines.push(Line { name, series, colour, look: Look::Peer });
+        }
+        lines
+    }
+}
+
+/// Where figures go. CPU counts are on a logarithmic scale.
+struct Axes {
+    counts: BTreeSet<u64>,
+    /// The rates between grid lines, and at the top.
+    step: u32,
+    top: u32,
+}
+
+impl Axes {
+    fn around(lines: &[Line<'_>]) -> Self {
+        let points = || lines.iter().flat_map(|line| line.series.points());
+        let most = points().map(|point| point.most).fold(1.0, f64::max).ceil() as u32;
+        let step = [1, 2, 5, 10, 20, 50].into_iter().find(|step| most <= 7 * step).unwrap_or(100);
+        let counts = points().map(|point| point.cpus).collect();
+        Self { counts, step, top: most.next_multiple_of(step) }
+    }
+
+    fn x(&self, cpus: u64) -> f64 {
+        let log = |count: Option<&u64>| (*count.unwrap_or(&cpus) as f64).log2();
+        let first = log(self.counts.first());
+        let span = log(self.counts.last()) - first;
+        let share = if span > 0.0 { (log(Some(&cpus)) - first) / span } else { 0.5 };
+        LEFT + INSET + share * (RIGHT - LEFT - 2.0 * INSET)
+    }
+
+    fn y(&self, rate: f64) -> f64 {
+        BOTTOM - (BOTTOM - TOP) * rate / f64::from(self.top)
+    }
+
+    fn draw(&self, svg: &mut String) -> Result<()> {
+        for rate in (0..=self.top).step_by(self.step as usize) {
+            let y = self.y(rate.into());
+            writeln!(svg, r##"<path d="M{LEFT} {y:.1}H{RIGHT}" stroke="#d8dee4"/>"##)?;
+            label(svg, LEFT - 8.0, y + 4.0, "end", &rate.to_string())?;
+        }
+        for cpus in &self.counts {
+            label(svg, self.x(*cpus), BOTTOM + 18.0, "middle", &cpus.to_string())?;
+        }
+        label(svg, LEFT.midpoint(RIGHT), BOTTOM + 38.0, "middle", "CPUs")?;
+        label(svg, LEFT - 8.0, TOP - 12.0, "end", "GB/s")
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Look {
+    /// A dashed line, in a band for its range.
+    Limit,
+    /// A thick line, with bars for its ranges.
+    Ours,
+    /// A thin line, with bars.
+    Peer,
+}
+
+struct Line<'a> {
+    name: &'a str,
+    series: &'a Series,
+    colour: &'a str,
+    look: Look,
+}
+
+impl Line<'_> {
+    /// The attributes of its stroke.
+    fn pen(&self) -> String {
+        let style = match self.look {
+            Look::Limit => r#"stroke-dasharray="5 4""#,
+            Look::Ours => r#"stroke-width="3""#,
+            Look::Peer => r#"stroke-width="1.3""#,
+        };
+        format!(r#"fill="none" stroke="{}" {style}"#, self.colour)
+    }
+
+    fn draw(&self, svg: &mut String, axes: &Axes, shift: f64) -> Result<()> {
+        let colour = self.colour;
+        let place = |cpus, rate| format!("{:.1},{:.1} ", axes.x(cpus) + shift, axes.y(rate));
+        let points = || self.series.points();
+        let medians: String = points().map(|point| place(point.cpus, point.median)).collect();
+        writeln!(svg, r#"<polyline points="{medians}" {}/>"#, self.pen())?;
+        if self.look == Look::Limit {
+            let upper = points().map(|point| place(point.cpus, point.most));
+            let lower = points().rev().map(|point| place(point.cpus, point.least));
+            let band: String = upper.chain(lower).collect();
+            writeln!(svg, r#"<polygon points="{band}" fill="{colour}" fill-opacity="0.08"/>"#)?;
+            return Ok(());
+        }
+        for Point { cpus, least, median, most } in points() {
+            let x = axes.x(cpus) + shift;
+            let [low, middle, high] = [least, median, most].map(|rate| axes.y(rate));
+            let bar = format!("M{x:.1} {low:.1}h-2h4h-2V{high:.1}h-2h4");
+            writeln!(svg, r#"<path d="{bar}" fill="none" stroke="{colour}"/>"#)?;
+            writeln!(svg, r#"<circle cx="{x:.1}" cy="{middle:.1}" r="3" fill="{colour}"/>"#)?;
+        }
+        Ok(())
+    }
+
+    fn draw_key(&self, svg: &mut String, y: f64) -> Result<()> {
+        writeln!(svg, r#"<path d="M{} {y}h26" {}/>"#, RIGHT + 18.0, self.pen())?;
+        label(svg, RIGHT + 52.0, y + 4.0, "start", self.name)
+    }
+}
+
+fn label(svg: &mut String, x: f64, y: f64, anchor: &str, text: &str) -> Result<()> {
+    let text = text.replace('&', "&amp;").replace('<', "&lt;");
+    Ok(writeln!(svg, r#"<text x="{x:.1}" y="{y:.1}" text-anchor="{anchor}">{text}</text>"#)?)
+}
+
+/// Each of `hosts` is the results of one run of the benchmark.
+pub(crate) fn draw(hosts: &[Value]) -> Result<String> {
+    let mut figures = Figures::default();
+    for (number, results) in (1..).zip(hosts) {
+        figures.add_host(results).with_context(|| format!("cannot draw results file {number}"))?;
+    }
+    let lines = figures.lines();
+    let axes = Axes::around(&lines);
+
+    let mut body = String::new();
+    let mut source = Vec::from_iter(figures.devices.iter().cloned()).join(", ");
+    if hosts.len() > 1 {
+        write!(source, ": median and range of {} hosts", hosts.len())?;
+    }
+    label(&mut body, 12.0, 40.0, "start", &source)?;
+    axes.draw(&mut body)?;
+    // Ours are drawn last, so that nothing hides them.
+    for (place, line) in lines.iter().enumerate().rev() {
+        let is_shifted = hosts.len() > 1 && line.look != Look::Limit;
+        let shift = SHIFT * (place as f64 - lines.len() as f64 / 2.0);
+        line.draw(&mut body, &axes, if is_shifted { shift } else { 0.0 })?;
+        line.draw_key(&mut body, TOP + 10.0 + 22.0 * place as f64)?;
+    }
     Ok(format!(
-        r##"<svg xmlns="http://www.w3.org/2000/svg" width="730" height="{height}" font-family="sans-serif" font-size="13" fill="#1f2328">
+        r##"<svg xmlns="http://www.w3.org/2000/svg" width="730" height="422" font-family="sans-serif" font-size="13" fill="{INK}">
 <rect width="100%" height="100%" fill="#fff"/>
-<text x="12" y="22">GB/s on {device} ({runtime} runtime), each peer at its best setting</text>
-<text x="{end}" y="22" text-anchor="middle">link: {link:.1}</text>
-<path d="M{end} 28V{y}" stroke="#1f2328" stroke-dasharray="3"/>
+<text x="12" y="22" font-weight="bold">From the page cache to the GPU: hipfile's defaults, and each peer at its best tuning</text>
 {body}</svg>
 "##
     ))
+}
+
+#[test]
+fn hosts_give_a_median_and_a_range() {
+    let host = |rate: f64| {
+        serde_json::json!({"rows": [{
+            "id": "cpus_file", "cpus": 2, "hipfile": rate,
+            "limits": [{"value": 50.0}], "peers": [{"library": "Other", "value": rate / 2.0}],
+        }]})
+    };
+    let hosts = [host(40.0), host(20.0), host(28.0)];
+    let mut figures = Figures::default();
+    hosts.iter().try_for_each(|results| figures.add_host(results)).unwrap();
+    let ours = Point { cpus: 2, least: 20.0, median: 28.0, most: 40.0 };
+    assert_eq!(Vec::from_iter(figures.file.points()), [ours]);
+    assert_eq!(figures.peers["Other"].0[&2], [10.0, 14.0, 20.0]);
+    assert!(draw(&hosts).unwrap().contains("range of 3 hosts"));
+    assert!(draw(&[serde_json::json!({"rows": []})]).is_err());
 }
