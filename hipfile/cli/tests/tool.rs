@@ -165,6 +165,7 @@ fn bench_gives_rate_and_cpu_cost_by_cpu_count_and_no_target_on_the_host_device()
         assert!(row["limits"][0]["target"].is_null(), "{row}");
     }
     assert_eq!(row(&results, "cpus_staged")["lent_share"], 0.0);
+    assert!(row(&results, "cpus_lent")["lent_share"].as_f64() > Some(0.0));
     fails(at, "hipfile bench . --cpus 0", "counts from 1");
     fails(at, "hipfile bench . --cpus 2,100000", "counts from 1");
 }
