@@ -35,7 +35,7 @@ const HIP: Vendor = Vendor {
     header: "hip/hip_runtime_api.h",
     names: "
         hipInit hipRuntimeGetVersion hipGetErrorName hipGetDeviceCount hipGetDevice hipSetDevice
-        hipDeviceGetName hipDeviceGetStreamPriorityRange hipDeviceSynchronize
+        hipDeviceGetName hipDeviceGetPCIBusId hipDeviceGetStreamPriorityRange hipDeviceSynchronize
         hipThreadExchangeStreamCaptureMode
         hipMalloc hipFree hipHostRegister hipHostUnregister hipHostGetDevicePointer
         hipMemcpyAsync hipMemsetAsync
@@ -58,7 +58,7 @@ const CUDA: Vendor = Vendor {
     module: "cuda",
     header: "cuda.h",
     names: "
-        cuInit cuGetErrorName cuDeviceGetCount cuDeviceGet cuDeviceGetName
+        cuInit cuGetErrorName cuDeviceGetCount cuDeviceGet cuDeviceGetName cuDeviceGetPCIBusId
         cuDevicePrimaryCtxRetain cuCtxGetCurrent cuCtxSetCurrent cuCtxGetStreamPriorityRange
         cuCtxSynchronize cuThreadExchangeStreamCaptureMode
         cuMemAlloc_v2 cuMemFree_v2 cuMemFreeAsync cuMemHostRegister_v2 cuMemHostUnregister

@@ -258,6 +258,11 @@ function_table! {
         len: ::core::ffi::c_int,
         device: hipDevice_t,
     ) -> hipError_t;
+    pub fn hipDeviceGetPCIBusId(
+        pciBusId: *mut ::core::ffi::c_char,
+        len: ::core::ffi::c_int,
+        device: ::core::ffi::c_int,
+    ) -> hipError_t;
     pub fn hipDeviceSynchronize() -> hipError_t;
     pub fn hipSetDevice(deviceId: ::core::ffi::c_int) -> hipError_t;
     pub fn hipGetDevice(deviceId: *mut ::core::ffi::c_int) -> hipError_t;

@@ -11,6 +11,7 @@ pub mod error;
 pub mod heap;
 pub(crate) mod mapping;
 pub(crate) mod memory_limit;
+pub mod numa;
 mod priority;
 pub mod process;
 mod reason;

@@ -14,12 +14,13 @@ use hip_sys::cuda::{
 use parking_lot::Mutex;
 
 use super::Driver;
-use super::driver::{device_name, load_copy_kernel};
+use super::driver::{device_name, load_copy_kernel, node_of};
 use super::open::{Refusal, check_index};
 use super::status::{self, unless};
 use super::types::*;
 use crate::base::Priority;
 use crate::base::error::{self, Error, Result};
+use crate::base::numa::Node;
 use crate::base::{DeviceAddress, HostAddress, Runtime};
 
 #[derive(Debug)]
@@ -28,6 +29,7 @@ struct Cuda {
     /// Retained for the life of the process: releasing it would free other libraries' memory.
     context: usize,
     identity: Identity,
+    node: Option<Arc<Node>>,
 }
 
 fn convert(api: &sys::Functions, Failure { call, code }: Failure) -> Error {
@@ -69,7 +71,9 @@ pub(super) fn open(index: usize) -> Result<Arc<dyn Driver>, Refusal> {
     let quirks =
         Quirks { releases_wait_for_streams: true, words_tell_sooner: true, ..Quirks::default() };
     let identity = Identity { runtime: Runtime::Cuda, index, name, quirks };
-    Ok(Arc::new(Cuda { api, context: context as usize, identity }))
+    // SAFETY: the buffer is longer than the length given.
+    let node = node_of(|address, len| unsafe { api.cuDeviceGetPCIBusId(address, len, device) });
+    Ok(Arc::new(Cuda { api, context: context as usize, identity, node }))
 }
 
 fn locate(api: &sys::Functions, address: usize) -> Result<Location> {
@@ -155,6 +159,10 @@ impl Cuda {
 }
 
 impl Driver for Cuda {
+    fn node(&self) -> Option<&Arc<Node>> {
+        self.node.as_ref()
+    }
+
     fn identity(&self) -> &Identity {
         &self.identity
     }

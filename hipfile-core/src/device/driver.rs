@@ -6,7 +6,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
-use std::ffi::{CStr, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::fmt;
 use std::sync::{Arc, LazyLock, OnceLock};
 
@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 
 use super::types::*;
 use crate::base::error::Result;
+use crate::base::numa::Node;
 use crate::base::{DeviceAddress, HostAddress, Runtime};
 
 /// One device of one runtime.
@@ -25,6 +26,10 @@ use crate::base::{DeviceAddress, HostAddress, Runtime};
 pub trait Driver: fmt::Debug + Send + Sync {
     /// Which device this is.
     fn identity(&self) -> &Identity;
+    /// Its NUMA node, if the machine has several and says which.
+    fn node(&self) -> Option<&Arc<Node>> {
+        None
+    }
     /// Makes the calling thread, one of our own, cheap to call from.
     fn adopt_thread(&self) {}
     /// Waits for every stream. This alone ends graph captures in any mode.
@@ -141,6 +146,17 @@ pub(super) fn load_copy_kernel(driver: &dyn Driver, image: &'static [u8]) -> Opt
         // SAFETY: the module stays loaded.
         unsafe { driver.function(module, c"hipfile_copy") }.ok()?
     })
+}
+
+/// The NUMA node of the device whose PCI address `ask` writes to a buffer of the length given. A
+/// runtime that will not say is no obstacle.
+pub(super) fn node_of<E>(
+    ask: impl FnOnce(*mut c_char, c_int) -> Result<(), E>,
+) -> Option<Arc<Node>> {
+    let mut address = [0u8; 64];
+    ask(address.as_mut_ptr().cast(), address.len() as c_int - 1).ok()?;
+    let address = CStr::from_bytes_until_nul(&address).ok()?.to_str().ok()?;
+    Node::of_pci_device(address).map(Arc::new)
 }
 
 pub(super) fn device_name(buffer: &[u8]) -> String {

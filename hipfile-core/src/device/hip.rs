@@ -9,11 +9,12 @@ use hip_sys::Failure;
 use hip_sys::hip::{self as sys, hipMemcpyKind, hipMemoryType};
 
 use super::Driver;
-use super::driver::{device_name, load_copy_kernel};
+use super::driver::{device_name, load_copy_kernel, node_of};
 use super::open::{Refusal, check_index};
 use super::status::{self, unless};
 use super::types::*;
 use crate::base::error::{self, Error, Result};
+use crate::base::numa::Node;
 use crate::base::{DeviceAddress, HostAddress, Runtime};
 
 #[derive(Debug)]
@@ -21,6 +22,7 @@ struct Hip {
     api: &'static sys::Hip,
     ordinal: i32,
     identity: Identity,
+    node: Option<Arc<Node>>,
 }
 
 const QUIRKS: Quirks = Quirks {
@@ -57,7 +59,12 @@ pub(super) fn open(index: usize) -> Result<Arc<dyn Driver>, Refusal> {
         .map_err(|failure| convert(api, failure))?;
     let identity =
         Identity { runtime: Runtime::Hip, index, name: device_name(&name), quirks: QUIRKS };
-    Ok(Arc::new(Hip { api, ordinal, identity }))
+    let node = node_of(|address, len| {
+        // SAFETY: the buffer is longer than the length given.
+        unsafe { api.hipDeviceGetPCIBusId(address, len, ordinal) }
+            .map_err(|failure| convert(api, failure))
+    });
+    Ok(Arc::new(Hip { api, ordinal, identity, node }))
 }
 
 /// See [`super::survey`].
@@ -74,7 +81,7 @@ pub(super) fn survey() -> Option<impl Fn(usize, usize) -> Result<(Location, usiz
             name: String::new(),
             quirks: QUIRKS,
         };
-        Ok((Hip { api, ordinal, identity }.locate(address, len)?, ordinal as usize))
+        Ok((Hip { api, ordinal, identity, node: None }.locate(address, len)?, ordinal as usize))
     })
 }
 
@@ -150,6 +157,10 @@ impl Hip {
 }
 
 impl Driver for Hip {
+    fn node(&self) -> Option<&Arc<Node>> {
+        self.node.as_ref()
+    }
+
     fn identity(&self) -> &Identity {
         &self.identity
     }

@@ -37,9 +37,14 @@ impl Staging {
         Self { gpu: Arc::clone(gpu), region: Some(region), view, pinning: Mutex::default() }
     }
 
-    /// Maps `len` bytes. No page is touched or pinned yet.
+    /// Maps `len` bytes, on the device's NUMA node if it has room. No page is touched or pinned
+    /// yet.
     pub(crate) fn unpinned(gpu: &Arc<Gpu>, len: usize) -> Result<Self> {
-        Ok(Self::new(gpu, Region::new(len)?, OnceLock::new()))
+        let region = Region::new(len)?;
+        if let Some(node) = gpu.driver().node() {
+            node.prefer_for(&region);
+        }
+        Ok(Self::new(gpu, region, OnceLock::new()))
     }
 
     /// Gives `len` zeroed, pinned bytes. New ones are faulted in on up to `threads` threads.

@@ -113,7 +113,7 @@ impl Engine {
             gpu.switch_to_callbacks();
         }
         let budget = Budget::new(config.pinned_limit);
-        let workers = Workers::for_disks(pool, config.workers);
+        let workers = Workers::for_disks(pool, config.workers, gpu.driver().node());
         let copier = Arc::new(Copier::new(&gpu));
         let side_streams = Arc::new(SideStreams::new(&gpu));
         Arc::new_cyclic(|engine: &Weak<Self>| {

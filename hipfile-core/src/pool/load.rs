@@ -53,7 +53,7 @@ impl Load {
     }
 }
 
-/// A pool's busy workers, by what their pieces need.
+/// Busy workers, by what their pieces need.
 #[derive(Debug, Default)]
 pub(super) struct LoadByNeed {
     on_cpus: Load,
@@ -71,6 +71,12 @@ impl LoadByNeed {
             Need::Cpu => &mut self.on_cpus,
             Need::Storage { .. } => &mut self.on_storage,
         }
+    }
+
+    /// Counts a piece that was thought to need a CPU as waiting.
+    pub(super) fn note_stall(&mut self, priority: Priority) {
+        self.on_cpus.end(priority);
+        self.on_storage.begin(priority);
     }
 
     /// Whether another piece may start. An urgent one never waits for others that are not.
@@ -107,13 +113,21 @@ pub(super) struct Room<'a> {
 }
 
 impl Room<'_> {
-    pub(super) fn admits(&mut self, need: Need, priority: Priority) -> bool {
+    /// Whether a piece may start for a device that has `device_load`, and `device_cpus` to run on.
+    pub(super) fn admits(
+        &mut self,
+        need: Need,
+        priority: Priority,
+        device_load: &LoadByNeed,
+        device_cpus: usize,
+    ) -> bool {
+        let Some(load) = self.load else { return true };
         let need = match need {
             Need::Cpu => need,
             Need::Storage { depth } => Need::Storage { depth: depth.min(self.depth) },
         };
-        let has_room =
-            self.load.is_none_or(|load| load.has_room(need, self.cpus, priority, self.traffic));
+        let has_room = load.has_room(need, self.cpus, priority, self.traffic)
+            && device_load.has_room(need, device_cpus, priority, self.traffic);
         self.lacked_a_cpu |= !has_room && need == Need::Cpu;
         has_room
     }

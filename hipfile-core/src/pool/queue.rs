@@ -7,9 +7,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
-use super::load::{Load, Room};
+use super::load::{Load, LoadByNeed, Room};
 use super::pace::{Need, Pace};
 use crate::base::Priority;
+use crate::base::numa::Node;
 use crate::base::thread::Task;
 use crate::order::{Standing, Waiter};
 
@@ -72,6 +73,14 @@ struct Ticket {
     number: u64,
 }
 
+/// The NUMA node that a device's workers keep to.
+#[derive(Clone, Debug)]
+pub(super) struct Home {
+    pub(super) node: Arc<Node>,
+    /// How many of its CPUs the process is allowed.
+    pub(super) cpus: usize,
+}
+
 struct Active {
     ticket: Ticket,
     job: Arc<dyn Job>,
@@ -118,7 +127,9 @@ impl Class {
 pub(super) struct Queue {
     pub(super) id: u64,
     pub(super) quota: Quota,
+    pub(super) home: Option<Home>,
     pub(super) load: Load,
+    pub(super) load_by_need: LoadByNeed,
     /// That of all its jobs together. It speaks for a job until one of the job's own pieces has.
     pub(super) pace: Pace,
     classes: [Class; Priority::ALL.len()],
@@ -126,11 +137,13 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub(super) fn new(id: u64, quota: Quota) -> Self {
+    pub(super) fn new(id: u64, quota: Quota, home: Option<Home>) -> Self {
         Self {
             id,
             quota,
+            home,
             load: Load::default(),
+            load_by_need: LoadByNeed::default(),
             pace: Pace::default(),
             classes: Default::default(),
             jobs_added: 0,
@@ -161,20 +174,22 @@ impl Queue {
         room: &mut Room<'_>,
         retired: &mut Vec<Arc<dyn Job>>,
     ) -> Option<Picked> {
+        let cpus = self.home.as_ref().map_or(room.cpus, |home| home.cpus.min(room.cpus));
+        let mut admits = |need| room.admits(need, priority, &self.load_by_need, cpus);
         let class = &mut self.classes[priority as usize];
         // Counts only change under the lock, and the sort is stable, so equals go oldest first.
         class.active.sort_by_key(|active| active.progress.workers.load(Relaxed));
         for index in 0..class.active.len() {
             let Active { job, progress, .. } = &class.active[index];
-            let known = progress.pace.lock().need(room.cpus);
+            let known = progress.pace.lock().need(cpus);
             let need = match known {
-                Some(need) => room.admits(need, priority).then_some(need),
+                Some(need) => admits(need).then_some(need),
                 // Other jobs may be of other files. So their word is good for a few workers only,
                 // and never keeps this job from a free CPU.
                 None => {
                     let has_few_workers = progress.workers.load(Relaxed) < self.quota.usual;
-                    let guess = self.pace.need(room.cpus).filter(|_| has_few_workers);
-                    guess.into_iter().chain([Need::Cpu]).find(|need| room.admits(*need, priority))
+                    let guess = self.pace.need(cpus).filter(|_| has_few_workers);
+                    guess.into_iter().chain([Need::Cpu]).find(|need| admits(*need))
                 }
             };
             let Some(need) = need else { continue };
@@ -190,6 +205,7 @@ impl Queue {
             };
             progress.workers.fetch_add(1, Relaxed);
             self.load.begin(priority);
+            self.load_by_need.of(need).begin(priority);
             return Some(Picked { task, job: progress, need });
         }
         None

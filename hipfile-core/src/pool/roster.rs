@@ -14,6 +14,7 @@ use super::load::{Load, LoadByNeed, Room, Traffic};
 use super::pace::{Need, Timing};
 use super::queue::{Job, Picked, Progress, Queue, Quota};
 use crate::base::Priority;
+use crate::base::numa::Node;
 use crate::base::thread::{self, Task};
 
 /// How long after an urgent piece a pool still expects more.
@@ -32,6 +33,8 @@ pub(super) enum Sizing {
 /// What a worker is sent.
 pub(super) struct Assignment {
     pub(super) task: Task,
+    /// Where to run it.
+    pub(super) node: Option<Arc<Node>>,
 }
 
 /// A piece that a worker has been given.
@@ -205,8 +208,9 @@ impl Roster {
                     let since = Instant::now();
                     let ahead = self.load_by_need.waiting();
                     let running = Running { job, queue: queue.id, priority, need, since, ahead };
+                    let node = queue.home.as_ref().map(|home| Arc::clone(&home.node));
                     self.begin(worker, running);
-                    return Some(Assignment { task });
+                    return Some(Assignment { task, node });
                 }
             }
         }
@@ -241,6 +245,7 @@ impl Roster {
         }
         let Some(queue) = self.queue(queue) else { return };
         queue.load.end(priority);
+        queue.load_by_need.of(need).end(priority);
         if let Some(timing) = timing {
             job.pace.lock().note(timing);
             queue.pace.note(timing);
@@ -277,13 +282,13 @@ impl Roster {
     pub(super) fn note_stall(&mut self, piece: Overdue) {
         let running = self.workers[piece.worker].running.as_mut();
         let Some(running) = running.filter(|running| running.since == piece.since) else { return };
-        self.load_by_need.of(running.need).end(running.priority);
+        let Running { queue, priority, .. } = *running;
         running.need = Need::Storage { depth: FIRST_DEPTH };
-        self.load_by_need.of(running.need).begin(running.priority);
+        self.load_by_need.note_stall(priority);
         let so_far = Timing { working: Duration::ZERO, waiting: running.since.elapsed() };
         running.job.pace.lock().note(so_far);
-        let queue = running.queue;
         if let Some(queue) = self.queue(queue) {
+            queue.load_by_need.note_stall(priority);
             queue.pace.note(so_far);
         }
     }

@@ -12,10 +12,11 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::depth::MOST_DEPTH;
-use super::queue::{Job, Queue, Quota};
+use super::queue::{Home, Job, Queue, Quota};
 use super::roster::{Roster, Sizing, change};
 use super::threads;
 use crate::base::error::Result;
+use crate::base::numa::Node;
 use crate::base::{cpus, next_serial, process, thread};
 use crate::order::{Runner, Standing};
 
@@ -64,19 +65,34 @@ pub(crate) struct Workers {
     pool: Arc<Pool>,
     id: u64,
     quota: Quota,
+    home: Option<Home>,
 }
 
 impl Workers {
     /// At most `cap` of the pool's threads will work for this device at once.
     pub(crate) fn new(pool: Arc<Pool>, cap: usize) -> Arc<Self> {
-        Arc::new(Self { pool, id: next_serial(), quota: Quota { usual: cap, most: cap } })
+        Arc::new(Self {
+            pool,
+            id: next_serial(),
+            quota: Quota { usual: cap, most: cap },
+            home: None,
+        })
     }
 
     /// A device's disk workers. With no `cap`, their number follows the CPUs and the storage.
-    pub(crate) fn for_disks(pool: Arc<Pool>, cap: Option<usize>) -> Arc<Self> {
+    /// They keep to `node` while they serve this device.
+    pub(crate) fn for_disks(
+        pool: Arc<Pool>,
+        cap: Option<usize>,
+        node: Option<&Arc<Node>>,
+    ) -> Arc<Self> {
         let usual = cap.unwrap_or_else(thread::default_workers);
         let quota = Quota { usual, most: cap.unwrap_or(MOST_DEPTH) };
-        Arc::new(Self { pool, id: next_serial(), quota })
+        let home = node.map(|node| Home { node: Arc::clone(node), cpus: node.allowed_cpus() });
+        // A far CPU is slower than a near one, but better than none: a process that has a stray CPU
+        // on the node must not lose all its others.
+        let home = home.filter(|home| 2 * home.cpus >= usual.min(cpus::available()));
+        Arc::new(Self { pool, id: next_serial(), quota, home })
     }
 
     /// How many workers to cut a request for. Unless the user has set it, more may wait for storage.
@@ -95,7 +111,7 @@ impl Workers {
         if roster.queue(self.id).is_some() {
             return Ok(());
         }
-        roster.add_queue(Queue::new(self.id, self.quota));
+        roster.add_queue(Queue::new(self.id, self.quota, self.home.clone()));
         threads::start(&self.pool.roster, &mut roster).inspect_err(|_| roster.remove_queue(self.id))
     }
 
@@ -156,6 +172,7 @@ mod tests {
     use parking_lot::RwLock;
 
     use super::*;
+    use crate::base::numa::tests::{affinity, node, skip};
     use crate::base::{Priority, usage};
     use crate::order::{Completion, Waiter};
     use crate::pool::Offer;
@@ -218,7 +235,7 @@ mod tests {
     }
 
     fn disk_workers(cap: Option<usize>) -> Arc<Workers> {
-        Workers::for_disks(Pool::with("test", Sizing::ByNeed { cpus: CPUS }), cap)
+        Workers::for_disks(Pool::with("test", Sizing::ByNeed { cpus: CPUS }), cap, None)
     }
 
     /// A piece that sleeps until `gate` can be read.
@@ -279,6 +296,30 @@ mod tests {
         eventually(|| urgent.running.load(SeqCst) == 1);
         drop(closed);
         assert!(stalled.depth_reached() <= MOST_DEPTH);
+    }
+
+    #[test]
+    fn workers_keep_to_the_node_of_the_device_that_they_serve() {
+        let allowed = affinity();
+        let [first, .., last] = allowed[..] else { return skip("this needs two CPUs") };
+        let pool = Pool::with("test", Sizing::ByNeed { cpus: CPUS });
+        for (node, expected) in [
+            (Some(node(0, &[first])), vec![first]),
+            (Some(node(1, &[last])), vec![last]),
+            (None, allowed.clone()),
+            (Some(node(2, &[])), allowed),
+        ] {
+            let device =
+                Workers::for_disks(Arc::clone(&pool), Some(2), node.map(Arc::new).as_ref());
+            let seen = Arc::new(Mutex::new(Vec::new()));
+            let record = Arc::clone(&seen);
+            let piece = move || record.lock().push(affinity());
+            submit(&device, Priority::High, 20, piece).depth_reached();
+            assert_eq!(*seen.lock(), vec![expected; 20]);
+        }
+
+        let device = Workers::for_disks(pool, Some(2), Some(&Arc::new(node(0, &[first]))));
+        assert_eq!(submit(&device, Priority::High, 50, computes).depth_reached(), 1);
     }
 
     #[test]
