@@ -2,10 +2,12 @@
 //! root can both read as another user and see what the cache really holds.
 #![allow(unsafe_code)]
 
+use std::ffi::CString;
 use std::fs::{File, Permissions};
 use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::Path;
 use std::ptr::null_mut;
 use std::thread;
 use std::time::Duration;
@@ -24,17 +26,41 @@ const NOBODY: u32 = 65534;
 /// The tests take turns, because the count of bytes from disk is the whole process's.
 static TURN: Mutex<()> = Mutex::new(());
 
+fn skip<T>(reason: &str) -> Option<T> {
+    // The harness hides what `eprintln` says.
+    let _ = writeln!(std::io::stderr(), "skipped: {reason}");
+    None
+}
+
 /// A file of root's, open for reading, with nothing in the cache.
 fn cold_file() -> Option<File> {
-    // The harness hides what `eprintln` says.
-    let skip = |reason| {
-        let _ = writeln!(std::io::stderr(), "skipped: {reason}");
-        None
-    };
+    make_cold(tempfile::tempfile_in(env!("CARGO_TARGET_TMPDIR")).unwrap())
+}
+
+/// The same on an overlay, as in a container's image. There, as on most network file systems, the
+/// kernel refuses `RWF_NOWAIT`.
+fn cold_file_on_an_overlay(folder: &Path) -> Option<File> {
+    let [first, second, merged] = ["first", "second", "merged"].map(|name| folder.join(name));
+    [&first, &second, &merged].iter().for_each(|path| std::fs::create_dir(path).unwrap());
+    make_cold(File::create_new(first.join("file")).unwrap())?;
+    let text = |text: String| CString::new(text).unwrap();
+    let options = text(format!("lowerdir={}:{}", first.display(), second.display()));
+    let target = text(merged.display().to_string());
+    let kind = c"overlay".as_ptr();
+    // SAFETY: each pointer is to text that ends with a zero byte.
+    if unsafe { libc::mount(kind, target.as_ptr(), kind, 0, options.as_ptr().cast()) } != 0 {
+        return skip("an overlay cannot be mounted");
+    }
+    let file = File::open(merged.join("file"));
+    // SAFETY: as above. The mount lasts, unseen, for as long as the file is open.
+    assert_eq!(unsafe { libc::umount2(target.as_ptr(), libc::MNT_DETACH) }, 0);
+    Some(file.unwrap())
+}
+
+fn make_cold(mut file: File) -> Option<File> {
     if !geteuid().is_root() {
         return skip("this needs root");
     }
-    let mut file = tempfile::tempfile_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     file.set_permissions(Permissions::from_mode(0o644)).unwrap();
     file.write_all(&vec![7; SIZE]).unwrap();
     file.sync_all().unwrap();
@@ -117,4 +143,20 @@ fn probed_pages_stay_if_the_request_wants_them_cached() {
     };
     as_nobody(file, read);
     assert!(cached_pages(file) >= RANGES);
+}
+
+#[test]
+fn an_overlay_tells_cold_from_cached_too() {
+    let _turn = TURN.lock();
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let Some(file) = &cold_file_on_an_overlay(folder.path()) else { return };
+    as_nobody(file, read_whole);
+    // A piece goes through the cache if the disk was so quick that its probes never slept.
+    let cached = cached_pages(file) * page_size();
+    assert!(cached < SIZE / 2, "{cached} bytes are cached");
+
+    file.read_exact_at(&mut vec![0; SIZE], 0).unwrap();
+    let before = bytes_from_disk();
+    as_nobody(file, read_whole);
+    assert!(bytes_from_disk() - before < SIZE / 4);
 }

@@ -8,14 +8,17 @@ use std::io::IoSliceMut;
 use std::num::NonZeroU64;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use rustix::fs::{Advice, fadvise};
-use rustix::io::{Errno, ReadWriteFlags, preadv2};
+use rustix::io::{Errno, ReadWriteFlags, pread, preadv2, retry_on_intr};
 use rustix::mm::ProtFlags;
 
 use super::File;
 use crate::base::mapping::Mapping;
+use crate::base::usage;
 use crate::store::Store;
 
 /// The most pages from the middle of a range that speak for all of it.
@@ -24,6 +27,12 @@ const SAMPLE: usize = 16;
 /// How many probes must hit for a range to count as cached. One can hit a cold page, if the disk
 /// fills it before the call has returned.
 const PROBES: u64 = 3;
+
+/// A probe that has to wait for storage is slow, so its miss also speaks for this much of what follows.
+const MISS_REACH: u64 = 1 << 30;
+
+/// That goes only for ranges of this size or more. Smaller ones are taken to be scattered.
+const SEQUENTIAL: u64 = 64 << 10;
 
 /// A mapping for `mincore`.
 #[derive(Debug)]
@@ -70,48 +79,99 @@ impl Window {
 pub(super) enum Residency {
     Cached,
     Cold,
-    /// The kernel will not say: `mincore` would lie, and the file system has no `RWF_NOWAIT`.
+    /// The kernel will not say: `mincore` would lie, and no probe works.
     Unknown,
 }
 
-/// Tells whether ranges are cached by trying to read a byte without waiting. A miss makes the
-/// kernel fetch that page, which a later probe would take for a cached range. So the pages are
-/// chosen at random, and those that were missed are dropped from the cache with the prober.
+/// Tells whether ranges are cached by reading single bytes. A miss makes the kernel fetch that page,
+/// which a later probe would take for a cached range. So the pages are chosen at random, and those
+/// that were missed are dropped from the cache with the prober.
 #[derive(Debug)]
 pub(super) struct Prober {
     file: Arc<File>,
     /// The offset of each page that only a probe has asked for. None can be dropped at once,
     /// because the kernel keeps a page until the disk has filled it.
     missed: Mutex<BTreeSet<u64>>,
+    /// Whether the file system has refused `RWF_NOWAIT`, as overlays and most network ones do.
+    must_wait: AtomicBool,
+    /// What the last probe that waited speaks for.
+    presumed_cold: Mutex<Range<u64>>,
+}
+
+/// The offsets of a random page from each of a few equal parts of `range`.
+fn pages_to_probe(range: &Range<u64>) -> Vec<u64> {
+    let page = rustix::param::page_size() as u64;
+    let first = range.start / page;
+    let pages = (range.end.div_ceil(page) - first).max(1);
+    let parts = PROBES.min(pages);
+    let part_pages = pages / parts;
+    let random = RandomState::new();
+    let choose = |part| (first + part * part_pages + random.hash_one(part) % part_pages) * page;
+    (0..parts).map(choose).collect()
 }
 
 impl Prober {
     pub(super) fn new(file: &Arc<File>) -> Self {
-        Self { file: Arc::clone(file), missed: Mutex::default() }
+        Self {
+            file: Arc::clone(file),
+            missed: Mutex::default(),
+            must_wait: AtomicBool::new(false),
+            presumed_cold: Mutex::default(),
+        }
     }
 
-    /// Probes one page in each of a few equal parts of `range`, until one is missed.
     pub(super) fn residency(&self, range: Range<u64>) -> Residency {
-        let page = rustix::param::page_size() as u64;
-        let first = range.start / page;
-        let pages = (range.end.div_ceil(page) - first).max(1);
-        let parts = PROBES.min(pages);
-        let part_pages = pages / parts;
-        let random = RandomState::new();
-        for part in 0..parts {
-            let offset = (first + part * part_pages + random.hash_one(part) % part_pages) * page;
+        if !self.must_wait.load(Relaxed) {
+            match self.probe_without_waiting(&range) {
+                Some(residency) => return residency,
+                None => self.must_wait.store(true, Relaxed),
+            }
+        }
+        let is_sequential = range.end - range.start >= SEQUENTIAL;
+        if is_sequential && self.presumed_cold.lock().contains(&range.start) {
+            return Residency::Cold;
+        }
+        let residency = self.probe_by_waiting(&range).unwrap_or(Residency::Unknown);
+        if is_sequential && residency == Residency::Cold {
+            *self.presumed_cold.lock() = range.start..range.start + MISS_REACH;
+        }
+        residency
+    }
+
+    /// Has the kernel refuse each read that would wait, until one is refused.
+    fn probe_without_waiting(&self, range: &Range<u64>) -> Option<Residency> {
+        for offset in pages_to_probe(range) {
             let mut byte = [0];
             let buffers = &mut [IoSliceMut::new(&mut byte)];
             match preadv2(self.file.buffered(), buffers, offset, ReadWriteFlags::NOWAIT) {
                 Ok(_) => {}
                 Err(Errno::AGAIN) => {
                     self.missed.lock().insert(offset);
-                    return Residency::Cold;
+                    return Some(Residency::Cold);
                 }
-                Err(_) => return Residency::Unknown,
+                Err(_) => return None,
             }
         }
-        Residency::Cached
+        Some(Residency::Cached)
+    }
+
+    /// Makes plain reads, and sees whether most of them put the thread to sleep. One may do so for
+    /// a cached page, as when the file's attributes have expired.
+    fn probe_by_waiting(&self, range: &Range<u64>) -> Option<Residency> {
+        let pages = pages_to_probe(range);
+        let mut misses = 0;
+        for &offset in &pages {
+            let sleeps = usage::sleeps()?;
+            retry_on_intr(|| pread(self.file.buffered(), &mut [0], offset)).ok()?;
+            if usage::sleeps()? > sleeps {
+                self.missed.lock().insert(offset);
+                misses += 1;
+            }
+            if 2 * misses > pages.len() {
+                return Some(Residency::Cold);
+            }
+        }
+        Some(Residency::Cached)
     }
 
     /// Leaves the pages of `range` in the cache, since the request itself reads them through it.
@@ -131,7 +191,8 @@ impl Drop for Prober {
 }
 
 #[test]
-fn a_file_system_that_refuses_probes_is_not_taken_for_cached() {
-    let file = File::open("/proc/version".as_ref(), rustix::fs::OFlags::RDONLY).unwrap();
+fn a_file_that_refuses_probes_is_not_taken_for_cached() {
+    let named = tempfile::NamedTempFile::new().unwrap();
+    let file = File::open(named.path(), rustix::fs::OFlags::WRONLY).unwrap();
     assert_eq!(Prober::new(&Arc::new(file)).residency(0..1 << 20), Residency::Unknown);
 }
