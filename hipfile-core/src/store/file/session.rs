@@ -33,8 +33,10 @@ const LARGE_RUN: usize = 64 << 10;
 const PRESUMED_COLD: u64 = 256 << 10;
 
 /// How far ahead of a large direct write its blocks are allocated. ext4 and XFS run direct writes
-/// that extend a file one at a time, and those inside it together.
-const RESERVE_AHEAD: u64 = 256 << 20;
+/// that extend a file one at a time, and those inside it together. Each allocation waits for the
+/// writes in flight and leaves the disk idle, so it is rare. One of this size takes some tens of
+/// milliseconds.
+const RESERVE_AHEAD: u64 = 16 << 30;
 
 /// A mapped write costs more CPU time than `pwrite`, which this many threads more than repay.
 const MAPPING_THREADS: usize = 8;
@@ -314,4 +316,14 @@ fn pread_or_pwrite(fd: BorrowedFd<'_>, offset: u64, bytes: HostBytes<'_>) -> io:
         HostBytes::Source(from) => unsafe { libc::pwrite(fd, memory, from.size(), offset as i64) },
     };
     usize::try_from(returned).map_err(|_| io::Error::last_os_error())
+}
+
+#[test]
+fn a_large_write_allocates_its_blocks_in_one_step() {
+    const LEN: usize = 300 << 20;
+    let file = Arc::new(File::from_fd(tempfile::tempfile().unwrap().into()).unwrap());
+    let mut demand = Demand::new(CachePolicy::Auto);
+    demand.include(0..LEN as u64, LEN);
+    assert!(FileSession::new(Arc::clone(&file), demand).reserve(4096));
+    assert_eq!(crate::store::Store::current_len(&*file).unwrap(), LEN as u64);
 }
