@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, Seek};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use hipfile::internals::core::base::HostBytes;
 use hipfile::internals::core::store::Run;
@@ -30,6 +31,7 @@ cases![
     a_renamed_or_unlinked_file_is_still_the_one_used,
     cache_policy_decides_what_stays_in_the_page_cache,
     many_workers_extend_a_file_through_the_page_cache,
+    slow_storage_gets_a_deep_queue_whatever_the_cpus,
     unaligned_neighbours_from_many_threads_never_damage_each_other,
     a_thread_that_never_touched_the_gpu_can_do_everything,
 ];
@@ -340,6 +342,24 @@ fn cache_policy_decides_what_stays_in_the_page_cache(fx: &Fixture) -> Outcome {
         file.write_at(&buffer, 0)?;
         assert_eq!(cached_percent(&path)?, percent, "after a write with {policy:?}");
     }
+    Ok(())
+}
+
+fn slow_storage_gets_a_deep_queue_whatever_the_cpus(fx: &Fixture) -> Outcome {
+    let gpu = fx.other_device(|config| {
+        config.workers = None;
+        config.pinned_limit = 256 * MIB;
+    })?;
+    let disk = SlowDisk::stalled();
+    let data = pattern(17, 48 * MIB);
+    let (file, _) = fx.file_on(disk.clone(), &data)?;
+    let buffer = gpu.alloc::<u8>(data.len())?;
+    let read = file.read_exact_at_background(&buffer, 0)?;
+    let deepened = eventually("sixteen calls wait at once", || disk.calls.load(SeqCst) >= 16);
+    disk.resume();
+    deepened?;
+    read.wait()?;
+    assert_same(&buffer.to_vec()?, &data);
     Ok(())
 }
 
