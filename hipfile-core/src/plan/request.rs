@@ -189,6 +189,8 @@ pub struct Request {
     pub(super) store_grain: Grain,
     /// Whether any entry has several rows.
     pub(super) has_strides: bool,
+    /// The bytes in its longest range or row.
+    pub(crate) longest_range: usize,
     ranges: usize,
     store_numbers: Numbering<(usize, CachePolicy)>,
     buffer_numbers: Numbering<usize>,
@@ -212,6 +214,7 @@ impl Request {
             buffer_grain: Grain::default(),
             store_grain: Grain::default(),
             has_strides: false,
+            longest_range: 0,
             ranges: 0,
             store_numbers: Numbering::new(),
             buffer_numbers: Numbering::new(),
@@ -294,6 +297,7 @@ impl Request {
         self.buffer_grain.include((position | entry.len) as u64);
         self.store_grain.include(hull.start | hull.end);
         self.has_strides |= entry.is_strided();
+        self.longest_range = self.longest_range.max(entry.rows.len);
         self.stores[entry.store as usize].demand.include(hull, entry.len);
     }
 

@@ -47,6 +47,7 @@ impl Lent {
         let session = lot.file().ok_or(Reason::NotLendable)?;
         let smallest = if self.is_automatic() { SMALLEST_DEMAND } else { SMALLEST as u64 };
         require(session.demand.bytes >= smallest, Reason::Short)?;
+        require(lot.request.longest_range >= SMALLEST, Reason::Short)?;
         require(session.demand.policy != CachePolicy::Bypass, Reason::NotLendable)?;
         require(!session.file.is_block_device, Reason::NotLendable)?;
         require(session.file.takes_short_cuts(), Reason::NotLendable)?;
