@@ -12,7 +12,7 @@ const SPIN: Duration = Duration::from_micros(100);
 const SHORTEST: Duration = Duration::from_micros(12);
 
 /// The longest sleep. It keeps a stream that is held for minutes under 1 % of a CPU.
-const LONGEST: Duration = Duration::from_millis(1);
+pub(crate) const LONGEST: Duration = Duration::from_millis(1);
 
 #[derive(Debug)]
 pub(crate) struct Backoff(Instant);

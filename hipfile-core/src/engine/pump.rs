@@ -10,9 +10,9 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use crate::base::backoff::Backoff;
+use crate::base::backoff::{self, Backoff};
 use crate::base::error::{Error, Result};
-use crate::base::{Priority, process, thread};
+use crate::base::{Priority, cpus, process, thread};
 use crate::device::{
     Copier, EventHandle, EventKind, Fence, Gpu, LentCopy, Loan, OpenStream, Segments, Timeline, Way,
 };
@@ -39,6 +39,8 @@ pub(super) struct Load {
     pub(super) slot: Block,
     /// They lie in the slot, and in buffers that `done` keeps.
     pub(super) segments: Segments,
+    /// Whether more of its job's loads are on their way, and nothing waits for this one alone.
+    pub(super) is_followed: bool,
     /// Runs on the pump once the device has finished with the slot.
     pub(super) done: Box<dyn FnOnce(Block, Result<()>) + Send>,
 }
@@ -225,6 +227,15 @@ impl Track {
         !self.in_flight.is_empty() || !self.held.is_empty()
     }
 
+    /// Whether its copies can wait to be looked at until the next load comes.
+    fn can_wait(&self) -> bool {
+        let is_followed = |queued: &InFlight| match &queued.shipment {
+            Shipment::Loads(loads) => loads.iter().all(|load| load.is_followed),
+            Shipment::Window { .. } => false,
+        };
+        self.held.is_empty() && self.in_flight.iter().all(is_followed)
+    }
+
     /// The oldest held load and those in the slots around it, unless the link is `lead` slots ahead.
     fn next_loads(&mut self, lead: usize) -> Option<Vec<Load>> {
         let ahead: usize = self.in_flight.iter().skip(1).map(InFlight::slots).sum();
@@ -300,7 +311,12 @@ impl Running {
         backoff: &Backoff,
     ) -> Result<Command, RecvTimeoutError> {
         let is_busy = !self.waits.is_empty() || self.tracks.iter().any(Track::is_busy);
-        match (commands.try_recv(), backoff.sleep_time()) {
+        // Where CPUs are scarce, each wake-up takes one from a worker.
+        let can_wait = || {
+            cpus::are_scarce() && self.waits.is_empty() && self.tracks.iter().all(Track::can_wait)
+        };
+        let sleep_time = if can_wait() { Some(backoff::LONGEST) } else { backoff.sleep_time() };
+        match (commands.try_recv(), sleep_time) {
             (Ok(command), _) => Ok(command),
             _ if !self.lends.is_empty() => Err(RecvTimeoutError::Timeout),
             (Err(TryRecvError::Empty), None) => {

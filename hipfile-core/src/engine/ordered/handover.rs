@@ -153,6 +153,13 @@ impl<L: Lock> Handover<L> {
         true
     }
 
+    /// Whether the stream, which has come to `reached`, has opened a chunk beyond the one that the
+    /// workers are finishing. They then need no prod before that one ends.
+    pub fn is_ahead_of_workers(&self, reached: u64) -> bool {
+        let next = self.books.with(|books| books.whole_chunks) + 1;
+        next < self.protocol.shape.chunks() && reached >= self.protocol.opens(next)
+    }
+
     /// Whether the workers and the stream, which has come to `reached`, have both finished.
     pub fn has_ended(&self, reached: u64) -> bool {
         reached >= self.protocol.end() && self.books.with(|books| books.is_settled)

@@ -12,9 +12,9 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::job::OrderedJob;
-use crate::base::backoff::Backoff;
+use crate::base::backoff::{self, Backoff};
 use crate::base::error::{Error, Result};
-use crate::base::thread;
+use crate::base::{cpus, thread};
 use crate::engine::pump::Pump;
 
 /// How long the words may stand still before the device is asked whether it is alive.
@@ -115,6 +115,11 @@ impl Duty {
 }
 
 impl Line {
+    /// Whether the workers have enough to do until they next poke the watcher.
+    fn can_wait(&self) -> bool {
+        self.has_first_started && self.jobs[0].handover.is_ahead_of_workers(self.last_seen)
+    }
+
     /// Adds what is to be done for this lane, and says whether it has jobs left.
     fn scan(&mut self, duties: &mut Vec<Duty>) -> bool {
         let reached = self.jobs[0].lane.words().progress();
@@ -163,7 +168,12 @@ impl Shared {
                 let shared = Arc::clone(&self);
                 pump.check_health(move |cause| shared.abandon(&cause));
             }
-            backoff.pause();
+            // Where CPUs are scarce, each wake-up takes one from a worker.
+            if cpus::are_scarce() && self.lines.lock().iter().all(Line::can_wait) {
+                std::thread::park_timeout(backoff::LONGEST);
+            } else {
+                backoff.pause();
+            }
         }
     }
 

@@ -129,13 +129,15 @@ impl UnorderedJob {
         let segments = self.work().wanted_segments(slot.offset(), self.plan.piece(index));
         let priority = self.work_priority();
         let pump = Arc::clone(&self.unordered.common.pump);
+        // A write is fetched with the backlog locked, and a worker waits for each piece.
+        let is_followed = way == Way::ToDevice && !self.backlog.lock().untouched.is_empty();
         let done = Box::new(move |slot, result: Result<()>| {
             if let Err(cause) = result {
                 self.work().fail_all(self.plan.piece(index), &cause);
             }
             next(&self, Slotted { index, slot });
         });
-        pump.copy(Load { way, priority, slot, segments, done });
+        pump.copy(Load { way, priority, slot, segments, is_followed, done });
     }
 
     /// The next piece with a slot for it. With no slot ever to be had, the request is stopped.
