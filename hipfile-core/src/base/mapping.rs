@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::ptr;
 
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 #[derive(Debug)]
 pub(crate) struct Mapping {
@@ -29,6 +29,13 @@ impl Mapping {
         let address =
             unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, fd, range.start) };
         Ok(Self { address: address? as usize, range })
+    }
+
+    /// Keeps it from a forked child, which would otherwise keep the file mapped.
+    pub(crate) fn keep_from_children(&self) {
+        let len = (self.range.end - self.range.start) as usize;
+        // SAFETY: the range is our mapping, and this advice changes no content.
+        let _ = unsafe { mm::madvise(self.address as *mut c_void, len, Advice::LinuxDontFork) };
     }
 
     /// Where its first page is mapped.

@@ -5,17 +5,17 @@
 //! other loans are being read, unless their room is needed.
 #![allow(unsafe_code)]
 
+use std::mem;
 use std::ops::Range;
-use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use rustix::mm::{self, Advice, ProtFlags};
+use rustix::mm::{self, Advice};
 
 use super::reaper::Resource;
 use super::{Driver, Gpu, LiveStream, RawCopy, Way};
-use crate::base::error::{self, Result};
+use crate::base::error::Result;
 use crate::base::mapping::Mapping;
 use crate::base::{DeviceAddress, HostAddress, Reason};
 
@@ -96,17 +96,37 @@ impl Drop for Room {
     }
 }
 
-/// A mapping that the driver has pinned.
+/// Whole pages of a mapping, which no other loan has.
 #[derive(Debug)]
-pub(crate) struct PinnedWindow {
-    mapping: Mapping,
+struct Pages {
+    mapping: Arc<Mapping>,
+    start: HostAddress,
     room: Room,
 }
+
+impl Pages {
+    fn advise(&self, advice: Advice) {
+        // SAFETY: the range lies in a shared mapping of a file, whose content no advice that we
+        // give changes.
+        let _ = unsafe { mm::madvise(self.start.0 as *mut _, self.room.len, advice) };
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // The mapping may be of a huge file, and its page tables must not pile up.
+        self.advise(Advice::LinuxDontNeed);
+    }
+}
+
+/// Pages that the driver has pinned.
+#[derive(Debug)]
+pub(crate) struct PinnedWindow(Pages);
 
 impl PinnedWindow {
     /// Whether to release it now, if the GPU is idle.
     pub(super) fn is_due(&self) -> bool {
-        let state = self.room.loans.0.lock();
+        let state = self.0.room.loans.0.lock();
         state.in_use == 0 || state.draining_to.is_some()
     }
 
@@ -117,14 +137,14 @@ impl PinnedWindow {
     pub(super) unsafe fn release(self, driver: &dyn Driver) -> Result<()> {
         let start = Instant::now();
         // SAFETY: passed on from the caller.
-        let unpin = || unsafe { driver.unpin(HostAddress(self.mapping.address())) };
+        let unpin = || unsafe { driver.unpin(self.0.start) };
         let result = unpin().or_else(|_| unpin());
         if start.elapsed() > SLOW_RELEASE {
-            self.room.loans.rest(Reason::GpuBusy);
+            self.0.room.loans.rest(Reason::GpuBusy);
         }
         // If the driver still held these addresses, it would take their next user's memory for
         // these pages. They also go on counting.
-        result.inspect_err(|_| std::mem::forget(self))
+        result.inspect_err(|_| mem::forget(self))
     }
 }
 
@@ -140,7 +160,7 @@ pub(crate) struct LentCopy {
 #[derive(Debug)]
 enum Stage {
     Planned(Room),
-    Mapped(Mapping, Room),
+    Mapped(Pages),
     Pinned(PinnedWindow),
     Ended,
 }
@@ -150,49 +170,38 @@ enum Stage {
 #[derive(Debug)]
 pub(crate) struct Loan {
     gpu: Arc<Gpu>,
+    /// In the file.
     pages: Range<u64>,
     stage: Stage,
 }
 
 impl Loan {
-    /// Plans a loan of `range`, if the device's account has room for it under `limit`.
-    pub(crate) fn plan(gpu: &Arc<Gpu>, range: Range<u64>, limit: usize) -> Option<Self> {
-        let page = rustix::param::page_size() as u64;
-        let pages = range.start / page * page..range.end.next_multiple_of(page);
+    /// Plans a loan of whole `pages` of a file, if the device's account has room under `limit`.
+    pub(crate) fn plan(gpu: &Arc<Gpu>, pages: Range<u64>, limit: usize) -> Option<Self> {
         let room = gpu.loans().take_room((pages.end - pages.start) as usize, limit)?;
         Some(Self { gpu: Arc::clone(gpu), pages, stage: Stage::Planned(room) })
     }
 
-    fn len(&self) -> usize {
-        (self.pages.end - self.pages.start) as usize
-    }
-
-    /// Maps its pages of `file`. This calls no driver.
-    pub(crate) fn map(&mut self, file: BorrowedFd<'_>) -> Result<()> {
-        let mapping = Mapping::new(file, self.pages.clone(), ProtFlags::READ)
-            .map_err(|errno| error::os("mmap", errno))?;
-        let address = mapping.address() as *mut _;
-        // SAFETY: the range is our mapping, and neither advice changes its content.
-        unsafe {
-            // A child would keep the file mapped, and has no use for it.
-            let _ = mm::madvise(address, self.len(), Advice::LinuxDontFork);
-            // This spares the driver the faults. If it fails, the driver finds out why.
-            let _ = mm::madvise(address, self.len(), Advice::LinuxPopulateRead);
-        }
-        if let Stage::Planned(room) = std::mem::replace(&mut self.stage, Stage::Ended) {
-            self.stage = Stage::Mapped(mapping, room);
-        }
-        Ok(())
+    /// Faults its pages into `mapping`, where no other loan has any of them. This calls no driver.
+    pub(crate) fn map(&mut self, mapping: Arc<Mapping>) {
+        let Stage::Planned(room) = mem::replace(&mut self.stage, Stage::Ended) else {
+            unreachable!("a loan is mapped once")
+        };
+        let start = mapping.address_of(self.pages.clone()).expect("a loan lies in its mapping");
+        let pages = Pages { mapping, start: HostAddress(start), room };
+        // This spares the driver the faults. If it fails, the driver finds out why.
+        pages.advise(Advice::LinuxPopulateRead);
+        self.stage = Stage::Mapped(pages);
     }
 
     /// Has the driver pin the pages, which have been mapped.
     pub(crate) fn pin(&mut self) -> Result<()> {
-        let Stage::Mapped(mapping, room) = std::mem::replace(&mut self.stage, Stage::Ended) else {
+        let Stage::Mapped(pages) = mem::replace(&mut self.stage, Stage::Ended) else {
             unreachable!("a loan is mapped before it is pinned")
         };
-        // SAFETY: the mapping lasts until the reaper has unpinned it.
-        unsafe { self.gpu.driver().pin_read_only(HostAddress(mapping.address()), self.len()) }?;
-        self.stage = Stage::Pinned(PinnedWindow { mapping, room });
+        // SAFETY: the pages keep their mapping until the reaper has unpinned them.
+        unsafe { self.gpu.driver().pin_read_only(pages.start, pages.room.len) }?;
+        self.stage = Stage::Pinned(PinnedWindow(pages));
         Ok(())
     }
 
@@ -203,7 +212,7 @@ impl Loan {
     pub(crate) unsafe fn enqueue(&self, stream: LiveStream<'_>, copy: LentCopy) -> Result<()> {
         let Stage::Pinned(window) = &self.stage else { unreachable!("a loan is pinned first") };
         let LentCopy { offset, address, len } = copy;
-        let source = window.mapping.address_of(offset..offset + len as u64);
+        let source = window.0.mapping.address_of(offset..offset + len as u64);
         let source = HostAddress(source.expect("a copy lies inside its loan"));
         let copy = RawCopy { ends: Way::ToDevice.between(source, address), len };
         // SAFETY: the stream is live, and the caller keeps both ends.
@@ -214,7 +223,7 @@ impl Loan {
 impl Drop for Loan {
     fn drop(&mut self) {
         self.gpu.loans().0.lock().in_use -= 1;
-        if let Stage::Pinned(window) = std::mem::replace(&mut self.stage, Stage::Ended) {
+        if let Stage::Pinned(window) = mem::replace(&mut self.stage, Stage::Ended) {
             self.gpu.reap(Resource::Window(window));
         }
     }

@@ -95,9 +95,8 @@ impl Lender {
     fn lets_go(&self) -> Outcome {
         eventually("nothing is lent", || self.gpu.lent_bytes() == 0)?;
         assert_eq!(self.driver.windows(), 0);
-        let maps = std::fs::read_to_string("/proc/self/maps")?;
-        ensure!(!maps.contains(self.path.to_str().unwrap()), "the file is still mapped");
-        Ok(())
+        let maps = || std::fs::read_to_string("/proc/self/maps").unwrap();
+        eventually("the file is not mapped", || !maps().contains(self.path.to_str().unwrap()))
     }
 
     fn needs_releases_that_wait(&self) -> Outcome {

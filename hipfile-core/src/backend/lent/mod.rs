@@ -13,7 +13,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use self::pace::{Filler, Pace};
-pub(crate) use self::window::{Shape, Stamp, Window};
+pub(crate) use self::window::{Frontier, Shape, Stamp, Window};
 use super::{Carrier, DirectMode, Work};
 use crate::base::{Reason, cpus};
 use crate::device::{Gpu, Loan};
@@ -84,13 +84,17 @@ impl Lent {
         work: &Work,
         plan: &Plan,
         pieces: Range<usize>,
+        frontier: &mut Frontier,
     ) -> Option<Window> {
         if self.gpu.loans().in_use() >= WINDOWS_UNDER_WAY || self.cpus_suffice() {
             return None;
         }
         let shape = Shape::of_first(work, plan, pieces, self.settings.limit)?;
-        let loan = Loan::plan(&self.gpu, shape.hull.clone(), self.settings.limit)?;
-        Some(Window { shape, loan })
+        if frontier.has_passed(&shape) {
+            return None;
+        }
+        let loan = Loan::plan(&self.gpu, shape.pages(), self.settings.limit)?;
+        Some(Window { mapping: frontier.pass(&shape), shape, loan })
     }
 
     /// Leave for a worker to stage a piece, unless it would take the CPU that pins windows.

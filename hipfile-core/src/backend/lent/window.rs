@@ -1,12 +1,16 @@
 //! Pieces in a row that are lent together.
 
 use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use rustix::mm::ProtFlags;
 
 use crate::backend::Work;
 use crate::base::DeviceAddress;
+use crate::base::mapping::Mapping;
 use crate::device::{LentCopy, Loan};
 use crate::plan::{Extent, Plan};
-use crate::store::file::File;
+use crate::store::file::{File, FileSession};
 
 /// A larger window is no cheaper for each byte, and holds up other threads' driver calls for
 /// longer than this one's millisecond.
@@ -26,6 +30,46 @@ const SMALLEST_COPY: usize = 128 << 10;
 pub(crate) struct Window {
     pub(crate) shape: Shape,
     pub(crate) loan: Loan,
+    pub(crate) mapping: FileMapping,
+}
+
+/// The mapping that a job's windows on one file share. Making or removing a mapping waits for the
+/// driver's pinning, and meanwhile stalls the workers that stage, so it must be rare.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct FileMapping(Arc<OnceLock<Option<Arc<Mapping>>>>);
+
+impl FileMapping {
+    /// Maps all that the request wants of the file, unless that has been done or is refused.
+    pub(crate) fn get(&self, session: &FileSession) -> Option<Arc<Mapping>> {
+        let hull = session.demand.hull.clone();
+        let map = || Mapping::new(session.file.buffered(), hull, ProtFlags::READ).ok();
+        self.0.get_or_init(|| map().inspect(Mapping::keep_from_children).map(Arc::new)).clone()
+    }
+}
+
+/// How far a job's windows have come.
+#[derive(Debug, Default)]
+pub(crate) struct Frontier {
+    store: u32,
+    /// The offset past the last page that has been lent of that store.
+    lent_to: u64,
+    mapping: Option<FileMapping>,
+}
+
+impl Frontier {
+    /// Whether `shape` starts on a page that has been lent. A driver pins an address only once.
+    pub(super) fn has_passed(&self, shape: &Shape) -> bool {
+        shape.store == self.store && shape.pages().start < self.lent_to
+    }
+
+    /// Moves past `shape`, and gives the mapping of its file.
+    pub(super) fn pass(&mut self, shape: &Shape) -> FileMapping {
+        if shape.store != self.store {
+            *self = Self { store: shape.store, ..Self::default() };
+        }
+        self.lent_to = shape.pages().end;
+        self.mapping.get_or_insert_default().clone()
+    }
 }
 
 /// What a window covers.
@@ -35,7 +79,7 @@ pub(crate) struct Shape {
     pub(crate) pieces: Range<usize>,
     /// An index of the request's stores.
     pub(crate) store: u32,
-    pub(super) hull: Range<u64>,
+    hull: Range<u64>,
     pub(crate) copies: Vec<LentCopy>,
 }
 
@@ -72,6 +116,12 @@ impl Shape {
             hull: start..end,
             copies,
         })
+    }
+
+    /// The whole pages of the file that it touches.
+    pub(super) fn pages(&self) -> Range<u64> {
+        let page = rustix::param::page_size() as u64;
+        self.hull.start / page * page..self.hull.end.next_multiple_of(page)
     }
 
     /// The bytes that it moves.

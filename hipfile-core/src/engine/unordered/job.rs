@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use parking_lot::Mutex;
 
 use super::Unordered;
-use crate::backend::{Lent, Piece, Work};
+use crate::backend::{Frontier, Lent, Piece, Work};
 use crate::base::error::{Error, Result};
 use crate::base::thread::Task;
 use crate::base::{Backend, Direction, Priority};
@@ -41,6 +41,7 @@ struct Backlog {
     /// How many of a write's pieces have a slot, fetched or not.
     ahead: usize,
     fetched: VecDeque<Slotted>,
+    frontier: Frontier,
     /// No worker will ask for another piece.
     is_abandoned: bool,
 }
@@ -70,6 +71,7 @@ impl UnorderedJob {
             untouched: 0..plan.piece_count(),
             ahead: 0,
             fetched: VecDeque::new(),
+            frontier: Frontier::default(),
             is_abandoned: false,
         };
         Self {
@@ -178,8 +180,12 @@ impl UnorderedJob {
         let job = Arc::clone(self);
         let may_lend = !self.has_stopped_lending.load(Relaxed) && self.work().stopped().is_none();
         if may_lend
-            && let Some(window) =
-                lent.next_window(self.work(), &self.plan, backlog.untouched.clone())
+            && let Some(window) = lent.next_window(
+                self.work(),
+                &self.plan,
+                backlog.untouched.clone(),
+                &mut backlog.frontier,
+            )
         {
             backlog.untouched.start = window.shape.pieces.end;
             return Some(Box::new(move || job.lend(window)));

@@ -9,12 +9,12 @@ use super::job::UnorderedJob;
 use crate::backend::{Lent, Shape, Stamp, Window};
 use crate::base::Reason;
 use crate::engine::pump::{Lend, Lending};
-use crate::store::file::File;
+use crate::store::file::FileSession;
 
 impl UnorderedJob {
-    fn file_of(&self, shape: &Shape) -> &File {
+    fn session_of(&self, shape: &Shape) -> &FileSession {
         let session = self.work().request.stores[shape.store as usize].session();
-        &session.as_file().expect("only files are lent").file
+        session.as_file().expect("only files are lent")
     }
 
     pub(super) fn lent(&self) -> Option<&Lent> {
@@ -23,14 +23,15 @@ impl UnorderedJob {
 
     /// Maps a window on a worker, and hands it to the pump.
     pub(super) fn lend(self: Arc<Self>, window: Window) {
-        let Window { shape, mut loan } = window;
+        let Window { shape, mut loan, mapping } = window;
         let start = Instant::now();
-        let file = self.file_of(&shape);
-        let stamp = Stamp::of(file, &shape).filter(|_| loan.map(file.buffered()).is_ok());
-        let Some(stamp) = stamp else {
+        let session = self.session_of(&shape);
+        let Some((stamp, mapping)) = Stamp::of(&session.file, &shape).zip(mapping.get(session))
+        else {
             drop(loan);
             return self.stage_instead(&shape);
         };
+        loan.map(mapping);
         let mapping_time = start.elapsed();
         let job = Arc::clone(&self);
         let is_wanted = move || {
@@ -49,7 +50,7 @@ impl UnorderedJob {
     /// Ends a window that the pump has finished with.
     fn conclude(&self, shape: &Shape, stamp: Stamp, lending: Lending, mapping_time: Duration) {
         let common = &self.unordered.common;
-        let is_unchanged = Stamp::of(self.file_of(shape), shape) == Some(stamp);
+        let is_unchanged = Stamp::of(&self.session_of(shape).file, shape) == Some(stamp);
         match lending {
             Lending::Copied { pinning_time } if is_unchanged => {
                 let time = mapping_time + pinning_time;
