@@ -25,6 +25,11 @@ fn eight_devices_have_the_threads_of_one() -> anyhow::Result<()> {
     };
     let devices = (0..8).map(open).collect::<Result<Vec<_>, _>>()?;
     for device in &devices {
+        device.alloc::<u8>(LEN)?.register()?;
+    }
+    // More start only once pieces wait for storage.
+    assert!(disk_workers()? <= std::thread::available_parallelism()?.get().clamp(4, 16));
+    for device in &devices {
         assert_eq!(file.write_at(&device.alloc::<u8>(LEN)?, 0)?, LEN);
     }
     assert_ne!(devices[0], devices[1]);
