@@ -17,15 +17,18 @@ use clap::{Parser, value_parser};
 use hipfile::{Device, RegisteredFile};
 
 use self::content::{Content, LARGEST_READ};
-use self::plain::Reader;
+use self::plain::{Reader, SCRATCH, Way};
 
 /// How many of the plain readers go on from one run each to the rounds.
 const FINALISTS: usize = 3;
 
+/// That one run reads no more than this.
+const TRIAL: usize = 1 << 30;
+
 #[derive(Clone, Copy, clap::Args)]
 struct Storage {
-    /// The size of the file, in MiB
-    #[arg(long, default_value_t = 1024, value_parser = value_parser!(u32).range(1..))]
+    /// The size of the file, in MiB. Twice as much memory is needed
+    #[arg(long, default_value_t = 4096, value_parser = value_parser!(u32).range(1..))]
     size_mib: u32,
     /// What the server adds to each read, in milliseconds
     #[arg(long, default_value_t = 5)]
@@ -48,7 +51,7 @@ struct Args {
     #[command(flatten)]
     storage: Storage,
     /// How many runs each median is of
-    #[arg(long, default_value_t = 7, value_parser = value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
     rounds: u32,
     /// Only serve the file in this folder, until standard input ends
     #[arg(long, value_name = "FOLDER")]
@@ -89,36 +92,62 @@ fn median(rates: &[f64]) -> f64 {
     sorted[sorted.len() / 2]
 }
 
+/// A plain reader, and its rate in each round.
+struct Finalist {
+    reader: Reader,
+    rates: Vec<f64>,
+}
+
+/// The fastest plain readers of these ways, by one run of each.
+fn finalists(ways: &[Way], mut read: impl FnMut(Reader) -> Result<f64>) -> Result<Vec<Finalist>> {
+    let tried = Reader::all(ways).into_iter().map(|reader| Ok((read(reader)?, reader)));
+    let mut tried = tried.collect::<Result<Vec<_>>>()?;
+    tried.sort_by(|first, second| second.0.total_cmp(&first.0));
+    let fastest = tried.into_iter().take(FINALISTS);
+    Ok(fastest.map(|(_, reader)| Finalist { reader, rates: Vec::new() }).collect())
+}
+
+/// Prints the finalists' medians, and returns the best.
+fn report(finalists: &[Finalist]) -> f64 {
+    let mut best: f64 = 0.0;
+    for Finalist { reader, rates } in finalists {
+        println!("{:5.2} GB/s  plain: {reader}", median(rates));
+        best = best.max(median(rates));
+    }
+    best
+}
+
 fn compare(path: &Path, args: &Args) -> Result<()> {
     let size = args.storage.size();
     let content = Content::new();
     let device = Device::host()?;
     let on_device = device.alloc::<u8>(size)?;
-    let mut for_plain = device.alloc_host::<u8>(size)?;
     let mut in_host = device.alloc_host::<u8>(size)?;
+    let mut scratch = device.alloc_host::<u8>(SCRATCH)?;
+    let scratch = scratch.as_mut_slice()?;
+    scratch.fill(1);
 
-    let mut read_plain = |reader: Reader| {
-        let memory = for_plain.as_mut_slice()?;
+    let mut read_plain = |reader: Reader, memory: &mut [u8]| {
         memory.fill(0);
-        let rate = rate(size, || reader.read(path, memory))?;
+        let rate = rate(memory.len(), || reader.read(path, memory, scratch))?;
         content.check(memory).map(|()| rate)
     };
-    let tried = Reader::all().into_iter().map(|reader| Ok((read_plain(reader)?, reader)));
-    let mut tried = tried.collect::<Result<Vec<_>>>()?;
-    tried.sort_by(|first, second| second.0.total_cmp(&first.0));
-    let mut finalists: Vec<_> =
-        tried[..FINALISTS].iter().map(|(_, reader)| (*reader, Vec::new())).collect();
+    let trial_memory = &mut in_host.as_mut_slice()?[..size.min(TRIAL)];
+    let mut trial = |reader| read_plain(reader, trial_memory);
+    let mut in_place = finalists(&[Way::Direct, Way::Buffered], &mut trial)?;
+    let mut copying = finalists(&[Way::DirectAndCopy], &mut trial)?;
 
     let mut to_device = Vec::new();
     let mut to_host = Vec::new();
     for _ in 0..args.rounds {
-        for (reader, rates) in &mut finalists {
-            rates.push(read_plain(*reader)?);
+        for Finalist { reader, rates } in in_place.iter_mut().chain(&mut copying) {
+            rates.push(read_plain(*reader, in_host.as_mut_slice()?)?);
         }
         on_device.fill(0)?;
         to_device
             .push(rate(size, || Ok(RegisteredFile::open(path)?.read_exact_at(&on_device, 0)?))?);
-        content.check(&on_device.to_vec()?)?;
+        on_device.download(in_host.as_mut_slice()?)?;
+        content.check(in_host.as_slice()?)?;
 
         in_host.as_mut_slice()?.fill(0);
         to_host
@@ -126,18 +155,15 @@ fn compare(path: &Path, args: &Args) -> Result<()> {
         content.check(in_host.as_slice()?)?;
     }
 
-    let mut best: f64 = 0.0;
-    for (reader, rates) in &finalists {
-        println!("{:5.2} GB/s  plain: {reader}", median(rates));
-        best = best.max(median(rates));
-    }
-    for (rates, destination) in [(to_device, "the host runtime's device"), (to_host, "host memory")]
-    {
-        let ours = median(&rates);
-        println!(
-            "{ours:5.2} GB/s  hipfile, to {destination}: {:.2} of the best plain",
-            ours / best
-        );
-    }
+    let best = report(&in_place);
+    let best_copying = report(&copying);
+    let to_host = median(&to_host);
+    let to_device = median(&to_device);
+    println!("{to_host:5.2} GB/s  hipfile to host memory: {:.2} of the best", to_host / best);
+    println!(
+        "{to_device:5.2} GB/s  hipfile to the host runtime's device: {:.2} of the best, {:.2} of the best that copies",
+        to_device / best,
+        to_device / best_copying,
+    );
     Ok(())
 }
