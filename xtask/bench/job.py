@@ -1,5 +1,7 @@
 """One run of one peer: what it is to do, its clock, and the checks of its bytes."""
 
+import ctypes
+import mmap
 import os
 import time
 from collections.abc import Iterator
@@ -46,6 +48,16 @@ class Job:
         """Checks that `found` are the input's bytes from `offset` on."""
         if not found or found != read_at(self.path, offset, len(found)):
             raise ValueError(f"wrong bytes at offset {offset}")
+
+
+def unmap_pages(path: Path) -> None:
+    """Empties the mappings of `path` that a library has left, whose pages could not be evicted."""
+    madvise = ctypes.CDLL(None).madvise
+    madvise.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        if line.endswith(f" {path.resolve()}"):
+            start, end = (int(address, 16) for address in line.split()[0].split("-"))
+            madvise(start, end - start, mmap.MADV_DONTNEED)
 
 
 def read_at(path: Path, offset: int, length: int) -> bytes:

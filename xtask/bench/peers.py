@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from job import DEVICE, Job, sync
+from job import DEVICE, Job, sync, unmap_pages
 from tunings import OWN, Peer, peers_of
 
 # For some milliseconds after gigabytes have been freed, copies are slower.
@@ -69,6 +69,7 @@ class Server:
             # Freeing memory and blocks must not fall in the next run.
             collect_garbage()
             torch.cuda.synchronize()
+            unmap_pages(self.path)
             shutil.rmtree(output)
             if task["workload"] == "write":
                 sync(self.folder)

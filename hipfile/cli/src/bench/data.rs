@@ -1,6 +1,7 @@
 //! The benchmark's one input: a safetensors file in which every word follows from its offset.
 
 use std::fs::File;
+use std::io::IoSliceMut;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
@@ -8,6 +9,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use anyhow::{Context, Result, ensure};
 use hipfile::DeviceSlice;
 use rustix::fs::{Advice, fadvise};
+use rustix::io::{ReadWriteFlags, preadv2};
 use serde_json::json;
 
 /// One layer of a model with 8 billion parameters, in two-byte elements. Ten make 4.36 GB.
@@ -201,7 +203,20 @@ impl Data {
         self.each_block(self.len, |block, at| Ok(file.read_exact_at(block, at as u64)?))
     }
 
+    /// Drops the file from the page cache. It is an error if that does not work, as when some
+    /// process has it mapped, since cached reads would then pass for cold ones.
     pub(super) fn evict(&self) -> Result<()> {
-        Ok(fadvise(File::open(&self.path)?, 0, None, Advice::DontNeed)?)
+        const TMPFS: u64 = 0x0102_1994;
+        let file = File::open(&self.path)?;
+        fadvise(&file, 0, None, Advice::DontNeed)?;
+        // With this advice, a probe that misses has only its own page read.
+        fadvise(&file, 0, None, Advice::Random)?;
+        let is_cached = |eighth: u64| {
+            let offset = self.len as u64 / 8 * eighth;
+            preadv2(&file, &mut [IoSliceMut::new(&mut [0])], offset, ReadWriteFlags::NOWAIT).is_ok()
+        };
+        let has_no_disk = rustix::fs::fstatfs(&file)?.f_type as u64 == TMPFS;
+        ensure!(has_no_disk || !(1..8).all(is_cached), "the input stays in the page cache");
+        Ok(())
     }
 }
