@@ -105,7 +105,9 @@ fn higher_priority_goes_first_under_a_cap_of_one_worker(fx: &Fixture) -> Outcome
 }
 
 fn cancelling_stops_at_the_next_piece(fx: &Fixture) -> Outcome {
-    let buffer = fx.gpu.alloc::<u8>(80 * MIB)?;
+    const WORKERS: usize = 4;
+    let gpu = fx.other_device(|config| config.workers = Some(WORKERS))?;
+    let buffer = gpu.alloc::<u8>(80 * MIB)?;
     for writing in [false, true] {
         let disk = SlowDisk::stalled();
         let (file, _) = fx.file_on(disk.clone(), &[])?;
@@ -119,7 +121,7 @@ fn cancelling_stops_at_the_next_piece(fx: &Fixture) -> Outcome {
         request.cancel();
         disk.resume();
         assert!(assert_fails!(request.wait(), Error::Cancelled).bytes_done() < buffer.len());
-        assert!(disk.calls.load(SeqCst) <= fx.engine().worker_count());
+        assert!(disk.calls.load(SeqCst) <= WORKERS);
     }
     Ok(())
 }

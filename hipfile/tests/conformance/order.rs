@@ -251,20 +251,22 @@ fn a_failed_read_shows_no_other_operations_bytes(fx: &Fixture) -> Outcome {
 }
 
 fn a_cancelled_read_releases_its_stream(fx: &Fixture) -> Outcome {
-    let (disk, data) = (SlowDisk::stalled(), pattern(11, 80 * MIB));
-    let ((file, _), buffer) = (fx.file_on(disk.clone(), &data)?, fx.buffer(data.len())?);
-    let read = file.read_at_async(
-        buffer.slice(..fx.target.config.pinned_limit.min(data.len()))?,
-        0,
-        &fx.stream,
-    )?;
+    const WORKERS: usize = 4;
+    let gpu = fx.other_device(|config| config.workers = Some(WORKERS))?;
+    let stream = gpu.stream()?;
+    let disk = SlowDisk::stalled();
+    let data = pattern(11, 80 * MIB);
+    let (file, _) = fx.file_on(disk.clone(), &data)?;
+    let buffer = gpu.alloc::<u8>(data.len())?;
+    let start = buffer.slice(..fx.target.config.pinned_limit.min(data.len()))?;
+    let read = file.read_at_async(start, 0, &stream)?;
     eventually("the read has started", || disk.calls.load(SeqCst) > 0)?;
     read.cancel();
     disk.resume();
     assert_fails!(read.wait(), Error::Cancelled);
-    assert_fails!(fx.stream.synchronize(), Error::Cancelled);
-    assert!(disk.calls.load(SeqCst) <= fx.engine().worker_count());
-    Way::Ordered.read(fx, &file, &buffer, 0)?;
+    assert_fails!(stream.synchronize(), Error::Cancelled);
+    assert!(disk.calls.load(SeqCst) <= WORKERS);
+    file.read_exact_at_async(&buffer, 0, &stream)?.wait()?;
     assert_same(&buffer.to_vec()?, &data);
     Ok(())
 }

@@ -119,7 +119,7 @@ impl fmt::Display for Findings {
         writeln!(f, "using        {}, {} MiB free", self.device, self.free_device_bytes >> 20)?;
         writeln!(
             f,
-            "engine       {} workers, at most {} MiB pinned",
+            "engine       at most {} workers and {} MiB pinned",
             self.workers,
             self.pinned_limit >> 20
         )?;
