@@ -1,7 +1,8 @@
 //! A model on disk: its files, and where each tensor lies in them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Component, Path};
+use std::sync::Arc;
 
 use hipfile_core::base::error;
 
@@ -21,6 +22,7 @@ pub struct TensorInfo {
     dtype: Dtype,
     shape: Vec<usize>,
     bytes: usize,
+    path: Arc<Path>,
     pub(super) shard: usize,
     pub(super) offset: u64,
 }
@@ -45,6 +47,16 @@ impl TensorInfo {
     pub fn bytes(&self) -> usize {
         self.bytes
     }
+
+    /// The file that holds it.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Where its first byte lies in that file. The rest follow in row-major order.
+    pub fn offset(&self) -> u64 {
+        self.offset
+    }
 }
 
 /// An open model, whose headers have been read and checked. It keeps its files open.
@@ -55,6 +67,8 @@ impl TensorInfo {
 pub struct Model {
     pub(super) shards: Vec<Shard>,
     tensors: Vec<TensorInfo>,
+    /// Indexes of `tensors`.
+    by_name: HashMap<String, usize>,
     metadata: BTreeMap<String, String>,
 }
 
@@ -90,6 +104,8 @@ impl Model {
                 model.add_file(&path.with_file_name(shard), Some(names))?;
             }
         }
+        let names = model.tensors.iter().map(|info| info.name.clone());
+        model.by_name = names.zip(0..).collect();
         Ok(model)
     }
 
@@ -118,11 +134,13 @@ impl Model {
                 "the index puts {name:?} in it, but it has no such tensor"
             ))));
         }
+        let shared_path = Arc::<Path>::from(path);
         self.tensors.extend(tensors.into_iter().map(|(name, info)| TensorInfo {
             name,
             dtype: Dtype(info.dtype),
             shape: info.shape.clone(),
             bytes: info.data_offsets.1 - info.data_offsets.0,
+            path: Arc::clone(&shared_path),
             shard: self.shards.len(),
             offset: data_start + info.data_offsets.0 as u64,
         }));
@@ -138,6 +156,11 @@ impl Model {
     /// Its tensors, in the order in which they lie on disk.
     pub fn tensors(&self) -> &[TensorInfo] {
         &self.tensors
+    }
+
+    /// The tensor with this name. The time does not depend on how many there are.
+    pub fn get(&self, name: &str) -> Option<&TensorInfo> {
+        self.by_name.get(name).map(|index| &self.tensors[*index])
     }
 
     /// The `__metadata__` of its files. Where shards disagree, the last by name wins.
