@@ -183,7 +183,11 @@ macro_rules! batch_methods {
             /// # Errors
             /// As for [`run`](Self::run).
             pub fn run_background(self) -> Result<Completion<BatchResults>> {
-                self.engine.unordered.spawn(self.request, self.after).map(completion)
+                self.spawn().map(completion)
+            }
+
+            pub(crate) fn spawn(self) -> Result<Handle> {
+                self.engine.unordered.spawn(self.request, self.after)
             }
 
             /// Runs it in order on `stream`, where any entry's failure counts as one.
@@ -192,11 +196,15 @@ macro_rules! batch_methods {
             /// As for [`run`](Self::run), or it cannot be queued on that stream. A batch that is to
             /// [start after](Self::start_after) an event is refused: use [`Stream::wait_event`].
             pub fn run_async(self, stream: &Stream) -> Result<Completion<BatchResults>> {
+                self.enqueue(stream).map(completion)
+            }
+
+            pub(crate) fn enqueue(self, stream: &Stream) -> Result<Handle> {
                 if self.after.is_some() {
                     let reason = "on a stream, wait for its event with Stream::wait_event";
                     return Err(error::invalid("batch", reason));
                 }
-                self.engine.ordered.enqueue(self.request, &stream.inner, None).map(completion)
+                self.engine.ordered.enqueue(self.request, &stream.inner, None)
             }
         }
 

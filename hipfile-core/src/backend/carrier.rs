@@ -147,6 +147,7 @@ impl Backends {
 
     /// Counts a window that has been lent.
     pub(crate) fn count_lent(&self, work: &Work, bytes: usize, time: Duration) {
+        work.note_progress(bytes);
         self.counters.add(Backend::Lent, work, bytes, time);
     }
 
@@ -175,7 +176,10 @@ impl Backends {
         let carry =
             || contain(|| self.counters.time(backend, work, || self.get(backend).carry(piece)));
         match work.trace.in_child(span, carry) {
-            Ok(carried) => carried.leftovers,
+            Ok(carried) => {
+                work.note_progress(carried.bytes);
+                carried.leftovers
+            }
             Err(panic) => {
                 work.fail_all(extents, &panic);
                 Vec::new()

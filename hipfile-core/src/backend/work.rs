@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::stats::Counted;
 use super::tally::Tally;
@@ -228,6 +228,14 @@ impl Work {
 
     pub(super) fn fail_entry(&self, entry: usize, cause: &Error) {
         self.tally.fail(&self.request, entry, 0, cause);
+    }
+
+    /// Tells whoever watches that these many more bytes have been moved.
+    #[inline]
+    pub(super) fn note_progress(&self, bytes: usize) {
+        if let Some(progress) = &self.request.progress {
+            progress.fetch_add(bytes, Relaxed);
+        }
     }
 
     /// Fails each piece that has not started.

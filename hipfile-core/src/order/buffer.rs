@@ -127,6 +127,16 @@ impl<'a> View<'a> {
     }
 }
 
+impl ViewMut<'_> {
+    /// The bytes in `range`, which must lie inside it.
+    #[inline]
+    #[must_use]
+    pub fn part(self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.len, "a part is out of bounds");
+        Self(View { address: self.address + range.start, len: range.len(), ..self.0 })
+    }
+}
+
 impl<'a> Deref for ViewMut<'a> {
     type Target = View<'a>;
 

@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock};
 
 use smallvec::SmallVec;
@@ -172,6 +173,8 @@ pub struct Request {
     pub(crate) direction: Direction,
     /// Its standing among other requests.
     pub priority: Priority,
+    /// Counts the bytes that its stores have given or taken, for whoever watches.
+    pub progress: Option<Arc<AtomicUsize>>,
     pub(crate) stores: SmallVec<[UsedStore; 1]>,
     pub(crate) buffers: SmallVec<[HeldBuffer; 1]>,
     pub(crate) entries: Entries,
@@ -204,6 +207,7 @@ impl Request {
             gpu: Arc::clone(gpu),
             direction,
             priority: Priority::Normal,
+            progress: None,
             stores: SmallVec::new(),
             buffers: SmallVec::new(),
             entries: Entries::default(),

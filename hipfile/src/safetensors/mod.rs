@@ -25,9 +25,13 @@ mod header;
 mod json;
 mod load;
 mod model;
+mod plan;
 mod shard;
+mod slice;
 
 pub use self::checkpoint::Checkpoint;
 pub use self::dtype::Dtype;
 pub use self::load::{LoadOptions, Tensor};
 pub use self::model::{Model, TensorInfo};
+pub use self::plan::{LoadPlan, Progress};
+pub use self::slice::TensorSlice;

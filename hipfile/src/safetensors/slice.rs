@@ -1,0 +1,162 @@
+//! A part of a tensor on disk, and where its bytes lie.
+
+use std::ops::Range;
+
+use hipfile_core::base::error;
+
+use super::TensorInfo;
+use crate::{Error, Result};
+
+/// A range of a tensor on each of its axes. Its elements are read in row-major order.
+#[derive(Clone, Debug)]
+pub struct TensorSlice<'a> {
+    info: &'a TensorInfo,
+    /// The first index on each axis.
+    starts: Vec<usize>,
+    shape: Vec<usize>,
+}
+
+impl<'a> From<&'a TensorInfo> for TensorSlice<'a> {
+    fn from(info: &'a TensorInfo) -> Self {
+        Self { info, starts: vec![0; info.shape().len()], shape: info.shape().to_vec() }
+    }
+}
+
+impl TensorInfo {
+    /// The part of it that lies in `range` along `axis`.
+    ///
+    /// # Errors
+    /// As for [`TensorSlice::narrow`].
+    pub fn narrow(&self, axis: usize, range: Range<usize>) -> Result<TensorSlice<'_>> {
+        TensorSlice::from(self).narrow(axis, range)
+    }
+}
+
+/// Rows of a slice that are evenly spaced in its file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Grid {
+    pub(super) offset: u64,
+    pub(super) rows: usize,
+    pub(super) row_bytes: usize,
+    pub(super) pitch: usize,
+}
+
+impl Grid {
+    pub(super) fn bytes(&self) -> usize {
+        self.rows * self.row_bytes
+    }
+}
+
+impl<'a> TensorSlice<'a> {
+    /// The part of this slice that lies in `range` along `axis`. The range counts from the slice's
+    /// own start.
+    ///
+    /// # Errors
+    /// There is no such axis, the range does not lie on it, or it would cut a byte in two.
+    pub fn narrow(mut self, axis: usize, range: Range<usize>) -> Result<Self> {
+        let side = self.side(axis)?;
+        if range.start > range.end || range.end > side {
+            return Err(self.refusal(format!("so {range:?} does not lie on axis {axis}")));
+        }
+        let before = self.clone();
+        self.starts[axis] += range.start;
+        self.shape[axis] = range.len();
+        if !self.is_whole_bytes() {
+            return Err(before.refusal(format!("and would be cut inside a byte along axis {axis}")));
+        }
+        Ok(self)
+    }
+
+    /// The tensor that it is a part of.
+    pub fn info(&self) -> &'a TensorInfo {
+        self.info
+    }
+
+    /// Its size along each axis.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// Its size in bytes.
+    pub fn bytes(&self) -> usize {
+        if self.is_empty() { 0 } else { self.bits_of(&self.shape) / 8 }
+    }
+
+    /// Its size along `axis`, which it must have.
+    pub(super) fn side(&self, axis: usize) -> Result<usize> {
+        self.shape.get(axis).copied().ok_or_else(|| self.refusal(format!("with no axis {axis}")))
+    }
+
+    /// The bits in one row along its last axis.
+    pub(super) fn row_bits(&self) -> usize {
+        self.bits_of(self.shape.last_chunk::<1>().map_or(&[], |last| last))
+    }
+
+    pub(super) fn refusal(&self, why: String) -> Error {
+        let name = self.info.name();
+        error::invalid("slice", format!("{name:?} has the shape {:?}, {why}", self.shape))
+    }
+
+    fn is_empty(&self) -> bool {
+        self.shape.contains(&0)
+    }
+
+    /// The bits in a block with these sides. In a slice that is not empty, that is at most the
+    /// tensor's bits, which the header bounds.
+    fn bits_of(&self, sides: &[usize]) -> usize {
+        sides.iter().product::<usize>() * self.info.dtype().bits()
+    }
+
+    /// The bits from one index to the next along `axis`, in the file.
+    fn step_bits(&self, axis: usize) -> usize {
+        self.bits_of(&self.info.shape()[axis + 1..])
+    }
+
+    /// The last axis that has been narrowed. From there on, the slice is contiguous in the file.
+    fn last_cut(&self) -> Option<usize> {
+        (0..self.shape.len()).rev().find(|axis| self.shape[*axis] != self.info.shape()[*axis])
+    }
+
+    fn start_bits(&self) -> usize {
+        self.starts.iter().enumerate().map(|(axis, start)| start * self.step_bits(axis)).sum()
+    }
+
+    fn is_whole_bytes(&self) -> bool {
+        let Some(cut) = self.last_cut().filter(|_| !self.is_empty()) else { return true };
+        let steps = (0..cut).filter(|axis| self.shape[*axis] > 1).map(|axis| self.step_bits(axis));
+        let mut bits = steps.chain([self.start_bits(), self.bits_of(&self.shape[cut..])]);
+        bits.all(|bits| bits % 8 == 0)
+    }
+
+    /// Where its bytes lie, in their order.
+    pub(super) fn grids(&self) -> impl Iterator<Item = Grid> + use<> {
+        let mut first = Grid { offset: self.info.offset(), rows: 1, row_bytes: 0, pitch: 0 };
+        // The side and the step of each axis that one grid cannot cover, the last axis first.
+        let mut outer: Vec<(usize, usize)> = Vec::new();
+        if !self.is_empty() {
+            let cut = self.last_cut().unwrap_or(0);
+            first.offset += (self.start_bits() / 8) as u64;
+            first.row_bytes = self.bits_of(&self.shape[cut..]) / 8;
+            first.pitch = first.row_bytes;
+            for axis in (0..cut).rev().filter(|axis| self.shape[*axis] > 1) {
+                let (side, step) = (self.shape[axis], self.step_bits(axis) / 8);
+                if first.rows == 1 {
+                    first = Grid { rows: side, pitch: step, ..first };
+                } else if outer.is_empty() && step == first.rows * first.pitch {
+                    first.rows *= side;
+                } else {
+                    outer.push((side, step));
+                }
+            }
+        }
+        let count = if self.is_empty() { 0 } else { outer.iter().map(|(side, _)| side).product() };
+        (0..count).map(move |mut number: usize| {
+            let mut offset = first.offset;
+            for (side, step) in &outer {
+                offset += (number % side * step) as u64;
+                number /= side;
+            }
+            Grid { offset, ..first }
+        })
+    }
+}
