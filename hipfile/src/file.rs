@@ -9,8 +9,8 @@ use hipfile_core::base::{Use, error};
 use hipfile_core::engine::Engine;
 use hipfile_core::order::{Operand, Outcome, SharedStore};
 use hipfile_core::plan::{Item, Request, Rows};
-use hipfile_core::store::Store;
 use hipfile_core::store::file::File;
+use hipfile_core::store::{InOrder, Store};
 use rustix::fs::OFlags;
 
 use crate::operand::{self, End, destination, source};
@@ -55,9 +55,21 @@ pub struct RegisteredFile {
 
 impl RegisteredFile {
     pub(crate) fn new(file: File) -> Self {
+        Self::shared(Arc::new(file))
+    }
+
+    pub(crate) fn shared(file: Arc<File>) -> Self {
+        Self::with_store(file.clone(), file)
+    }
+
+    /// A file that is written in the order of offsets.
+    pub(crate) fn in_order(file: Arc<File>) -> Self {
+        Self::with_store(Arc::new(InOrder(Arc::clone(&file))), file)
+    }
+
+    fn with_store(store: Arc<dyn Store>, file: Arc<File>) -> Self {
         let policy = if file.opened_direct() { CachePolicy::Bypass } else { CachePolicy::Auto };
-        let file = Arc::new(file);
-        Self { store: SharedStore::new(file.clone()), file, policy, priority: Priority::Normal }
+        Self { store: SharedStore::new(store), file, policy, priority: Priority::Normal }
     }
 
     /// Opens a file for reading.
@@ -152,6 +164,11 @@ impl RegisteredFile {
         };
         let handle = device.engine.unordered.call_after_writes(&self.store, self.priority, sync)?;
         Ok(Completion::of_nothing(handle))
+    }
+
+    /// Waits until none of the transfers so far is pending.
+    pub(crate) fn wait_for_transfers(&self) -> Result<()> {
+        self.store.wait(Use::Exclusive)
     }
 
     /// Waits for the requests that conflict with this use of the whole file, and then makes `call`.

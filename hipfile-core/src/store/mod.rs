@@ -3,7 +3,9 @@
 //! A [`Store`] lives as long as its user keeps it. Each request that names it opens a [`Session`],
 //! which moves bytes between the store and host memory. A store knows nothing of devices.
 
+pub mod draft;
 pub mod file;
+mod in_order;
 mod named;
 mod pageable;
 
@@ -13,6 +15,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use self::file::FileSession;
+pub use self::in_order::InOrder;
 pub(crate) use self::named::NamedFile;
 pub(crate) use self::pageable::Pageable;
 use crate::base::error::{Error, Result};
@@ -55,6 +58,12 @@ pub trait Store: fmt::Debug + Send + Sync {
     /// Whether it is a file that a single request has named by its path. Such a file has no
     /// descriptor until a worker needs one, and the entries that write it succeed or fail together.
     fn is_by_path(&self) -> bool {
+        false
+    }
+
+    /// Whether it is written in the order of offsets. Its requests then run one after another, and
+    /// the entries of each succeed or fail together.
+    fn is_in_order(&self) -> bool {
         false
     }
 

@@ -225,7 +225,7 @@ fn a_file_that_cannot_be_made_fails_alone(fx: &Fixture) -> Outcome {
         let results = run!(fx, way, batch)?;
 
         for entry in onto_folder {
-            assert_fails!(results.get(entry).unwrap(), Error::Os { .. }, "rename");
+            assert_fails!(results.get(entry).unwrap(), Error::Os { .. }, "Is a directory");
         }
         assert_eq!(results.total_of(under_file).unwrap_err().kind(), ErrorKind::NotADirectory);
         assert_fails!(results.total_of(nameless), Error::Invalid { .. }, "no file name");

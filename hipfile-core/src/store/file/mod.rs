@@ -143,7 +143,7 @@ impl File {
         Self::new(fd, Arc::clone(&path)).map_err(|cause| error::file("register", path, cause))
     }
 
-    fn new(fd: OwnedFd, path: Arc<Path>) -> Result<Self> {
+    pub(super) fn new(fd: OwnedFd, path: Arc<Path>) -> Result<Self> {
         let status = fs::fstat(&fd).map_err(|errno| error::os("fstat", errno))?;
         let flags = fs::fcntl_getfl(&fd).map_err(|errno| error::os("fcntl", errno))?;
         let refuse = |kind| Err(Error::NotAFile { kind });

@@ -4,7 +4,6 @@
 //! A write goes to a draft, which takes the file's name once it has every byte. So whoever opens
 //! the path finds a whole file or none.
 
-mod draft;
 mod original;
 mod permit;
 mod session;

@@ -3,16 +3,17 @@
 //! The file is open only while a worker is inside this session or the session has a [`Permit`].
 //! That bounds the descriptors, however many files are half done.
 
+use std::path::Path;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
 use super::NamedFile;
-use super::draft::Draft;
 use super::original::Original;
 use super::permit::Permit;
 use crate::base::Direction;
 use crate::base::error::{Error, Result};
+use crate::store::draft::{Draft, Tenure};
 use crate::store::file::File;
 use crate::store::{Demand, Run, Session, Stopped, Store};
 
@@ -34,7 +35,22 @@ struct Kept {
 #[derive(Debug)]
 enum Backing {
     Original(Original),
-    Draft(Draft),
+    /// There is none before the first run, or after the last.
+    Draft(Option<Box<Draft>>),
+}
+
+impl Backing {
+    fn open(&mut self, path: &Path, tenure: Tenure) -> Result<Arc<File>> {
+        match self {
+            Self::Original(original) => original.open(path).map(Arc::new),
+            Self::Draft(Some(draft)) => draft.reopen(),
+            Self::Draft(none) => {
+                let (draft, file) = Draft::create_in_batch(path, tenure)?;
+                *none = Some(Box::new(draft));
+                Ok(file)
+            }
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -53,7 +69,7 @@ impl State {
     fn give_up(&mut self, cause: &Error) -> Error {
         self.kept = None;
         if let Backing::Draft(draft) = &mut self.backing {
-            draft.discard();
+            *draft = None;
         }
         // The request adds the path that its user gave, which a draft's name would only obscure.
         self.failure.get_or_insert_with(|| cause.root_cause().clone()).clone()
@@ -73,7 +89,7 @@ impl NamedSession {
     pub(super) fn new(named: Arc<NamedFile>, demand: Demand) -> Self {
         let backing = match named.direction {
             Direction::Read => Backing::Original(Original::default()),
-            Direction::Write => Backing::Draft(Draft::default()),
+            Direction::Write => Backing::Draft(None),
         };
         let state = State {
             opened: Weak::new(),
@@ -85,8 +101,9 @@ impl NamedSession {
         Self { named, demand, state: Mutex::new(state) }
     }
 
-    /// The file, which stays open for as long as the caller keeps the result.
-    fn open(&self) -> Result<Arc<Opened>> {
+    /// The file, which stays open for as long as the caller keeps the result. The caller is about
+    /// to move `bytes` of it.
+    fn open(&self, bytes: usize) -> Result<Arc<Opened>> {
         let mut state = self.state.lock();
         if let Some(cause) = &state.failure {
             return Err(cause.clone());
@@ -94,15 +111,15 @@ impl NamedSession {
         if let Some(opened) = state.opened.upgrade() {
             return Ok(opened);
         }
-        let file = match &mut state.backing {
-            Backing::Original(original) => original.open(&self.named.path),
-            Backing::Draft(draft) => draft.open(&self.named.path),
-        };
-        let file = Arc::new(file.map_err(|cause| state.give_up(&cause))?);
+        let permit = Permit::take();
+        let stays_open = permit.is_some() || bytes as u64 == state.bytes_left;
+        let tenure = if stays_open { Tenure::StaysOpen } else { Tenure::MayClose };
+        let file = state.backing.open(&self.named.path, tenure);
+        let file = file.map_err(|cause| state.give_up(&cause))?;
         let session = Arc::clone(&file).open_session(self.demand.clone());
         let opened = Arc::new(Opened { file, session });
         state.opened = Arc::downgrade(&opened);
-        state.kept = Permit::take().map(|_permit| Kept { _opened: Arc::clone(&opened), _permit });
+        state.kept = permit.map(|_permit| Kept { _opened: Arc::clone(&opened), _permit });
         Ok(opened)
     }
 
@@ -115,15 +132,15 @@ impl NamedSession {
         }
         state.kept = None;
         let Backing::Draft(draft) = &mut state.backing else { return Ok(()) };
-        let published = draft.publish(&opened.file, &self.named.path);
-        published.map_err(|cause| state.give_up(&cause))
+        let draft = draft.take().ok_or_else(|| Error::Internal("the draft is gone".into()))?;
+        draft.publish(&opened.file).map_err(|cause| state.give_up(&cause))
     }
 }
 
 impl Session for NamedSession {
     fn transfer(&self, run: Run<'_>) -> Result<usize, Stopped> {
         let nothing_done = |cause| Stopped { done: 0, cause };
-        let opened = self.open().map_err(nothing_done)?;
+        let opened = self.open(run.bytes.size()).map_err(nothing_done)?;
         match opened.session.transfer(run) {
             Ok(done) if done < run.bytes.size() => {
                 Err(Stopped { done, cause: Error::UnexpectedEof })
@@ -142,7 +159,7 @@ impl Session for NamedSession {
         ended: &mut dyn FnMut(usize, Result<usize, Stopped>),
     ) {
         // One open serves all the runs, even with no permit. If it fails, each run is told why.
-        let _opened = self.open();
+        let _opened = self.open(runs.iter().map(|run| run.bytes.size()).sum());
         for (index, run) in runs.iter().enumerate() {
             ended(index, self.transfer(*run));
         }
@@ -153,7 +170,6 @@ impl Session for NamedSession {
 mod tests {
     use std::fs;
     use std::io::ErrorKind;
-    use std::path::Path;
 
     use super::*;
     use crate::base::HostBytes;
