@@ -255,13 +255,15 @@ impl Work {
     }
 
     /// Fails every entry of each file that is written by path and has a failed entry. Such a file
-    /// never gets its name, so none of its bytes have arrived.
+    /// never gets its name, so none of its bytes have arrived. The same goes for a file that is
+    /// written in order, whose later bytes may still have been waiting for the failed ones.
     fn fail_unpublished_files(&self) {
         let Request { entries, stores, .. } = &self.request;
         let mut causes = BTreeMap::new();
         self.tally.each_failure(|entry, cause| {
             let store = entries[entry].store;
-            if stores[store as usize].store().is_by_path() {
+            let file = stores[store as usize].store();
+            if file.is_by_path() || file.is_in_order() {
                 causes.entry(store).or_insert_with(|| cause.clone());
             }
         });

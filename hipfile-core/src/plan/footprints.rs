@@ -130,7 +130,7 @@ impl Request {
         if self.may_use_grids(detail)
             && let Some(grids) = self.store_grids()
         {
-            for (grid, ledger) in grids.iter().zip(ledger_of_store) {
+            for (grid, ledger) in grids.iter().zip(ledger_of_store.iter().copied()) {
                 if let Some(ledger) = ledger {
                     grid.list(&mut gathered[ledger as usize]);
                 }
@@ -140,6 +140,12 @@ impl Request {
                 if let Some(ledger) = ledger_of_store[entry.store as usize] {
                     gather(&mut gathered[ledger as usize], self.reach(entry.hull()), detail);
                 }
+            }
+        }
+        // Requests to a store that is written in order must not pass each other.
+        for (used, ledger) in self.stores.iter().zip(&ledger_of_store) {
+            if let Some(ledger) = ledger.filter(|_| used.store().is_in_order()) {
+                gathered[ledger as usize] = vec![EVERYTHING];
             }
         }
         let kind = Use::of_store(self.direction);
