@@ -23,8 +23,8 @@ use crate::base::{Direction, HostBytes};
 
 /// Whether transfers use the kernel's page cache.
 ///
-/// The bytes are the same either way. Unaligned edges always use the cache, and so does everything
-/// on a file system that refuses `O_DIRECT`.
+/// The bytes are the same either way. The unaligned edges of a write, or of a lone read, always use
+/// the cache, and so does everything on a file system that refuses `O_DIRECT`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum CachePolicy {

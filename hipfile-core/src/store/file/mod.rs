@@ -3,6 +3,7 @@
 
 mod attachments;
 mod block_device;
+mod gather;
 pub mod interceptor;
 mod mapped;
 pub mod mounts;

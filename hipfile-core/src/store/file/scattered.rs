@@ -34,6 +34,10 @@ pub(crate) fn read_cold_runs<'a>(
     if cold_samples == 0 {
         return None;
     }
+    let gathers = |index| file_of(index).is_some_and(|session| session.is_kept_out(runs[index]));
+    if (0..runs.len()).any(gathers) {
+        return None;
+    }
     let warmth = if cold_samples == SAMPLES { Warmth::AllCold } else { Warmth::Mixed };
 
     let describe = |(index, run): (usize, &Run<'a>)| file_of(index)?.describe(*run, warmth);
@@ -63,10 +67,7 @@ impl FileSession {
             CachePolicy::Bypass => true,
             CachePolicy::Use => false,
         };
-        let alignment = self.file.alignment;
-        let is_aligned = (run.offset as usize | bytes.size()).is_multiple_of(alignment.read)
-            && bytes.address().0.is_multiple_of(alignment.memory);
-        let direct = (avoids_cache && is_aligned).then(|| self.file.direct()).flatten();
+        let direct = (avoids_cache && self.is_aligned(run)).then(|| self.file.direct()).flatten();
         if direct.is_none() {
             self.keep_cached(run.range());
         }

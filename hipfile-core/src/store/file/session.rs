@@ -73,6 +73,9 @@ impl Session for FileSession {
         runs: &[Run<'_>],
         ended: &mut dyn FnMut(usize, Result<usize, Stopped>),
     ) {
+        if self.should_gather(runs) {
+            return self.gather(runs, ended);
+        }
         let wants_spare = runs.len() >= SPARE_RUNS && runs[0].bytes.direction() == Direction::Read;
         let spare = wants_spare.then(|| Spare::take(&self.file));
         let buffered = spare.as_ref().map_or(self.file.buffered(), Spare::descriptor);
