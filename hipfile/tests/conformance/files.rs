@@ -306,7 +306,7 @@ fn a_renamed_or_unlinked_file_is_still_the_one_used(fx: &Fixture) -> Outcome {
 }
 
 /// The percentage of a file's pages that are cached.
-fn cached_percent(path: &std::path::Path) -> Result<usize> {
+pub(crate) fn cached_percent(path: &std::path::Path) -> Result<usize> {
     use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
     let len = fs::metadata(path)?.len() as usize;
     let mut states = vec![0u8; len.div_ceil(rustix::param::page_size())];

@@ -21,6 +21,7 @@ mod modules;
 mod named_files;
 mod neighbours;
 mod order;
+mod plans;
 mod safetensors;
 mod serving;
 mod sharing;
@@ -49,6 +50,7 @@ const SUITE: &[&[Case]] = &[
     direct::CASES,
     lending::CASES,
     safetensors::CASES,
+    plans::CASES,
     injection::CASES,
     system::CASES,
     sharing::CASES,

@@ -132,6 +132,8 @@ pub(crate) struct FlakyDriver {
     /// Larger blocks cannot be pinned.
     largest_pin: usize,
     pinned: Mutex<HashMap<usize, usize>>,
+    claimed_free: AtomicUsize,
+    allocations_left: AtomicIsize,
     pub(crate) refuses_windows: AtomicBool,
     /// The length of each lent window, by its address.
     windows: Mutex<HashMap<usize, usize>>,
@@ -150,6 +152,8 @@ impl FlakyDriver {
             lost: false.into(),
             largest_pin,
             pinned: Mutex::default(),
+            claimed_free: usize::MAX.into(),
+            allocations_left: isize::MAX.into(),
             refuses_windows: false.into(),
             windows: Mutex::default(),
             most_lent_bytes: 0.into(),
@@ -161,6 +165,16 @@ impl FlakyDriver {
 
     pub(crate) fn pinned_bytes(&self) -> usize {
         self.pinned.lock().unwrap().values().sum()
+    }
+
+    /// From now on, says that no more than this many bytes are free, whatever can be allocated.
+    pub(crate) fn claim_free(&self, bytes: usize) {
+        self.claimed_free.store(bytes, SeqCst);
+    }
+
+    /// Runs out of device memory after this many more allocations.
+    pub(crate) fn allow_allocations(&self, count: isize) {
+        self.allocations_left.store(count, SeqCst);
     }
 
     /// How many windows are lent now.
@@ -227,6 +241,21 @@ impl Driver for FlakyDriver {
         self.inner.copy_kernel()
     }
 
+    fn memory_info(&self) -> Result<MemoryInfo> {
+        self.admit("memory_info")?;
+        let info = self.inner.memory_info()?;
+        Ok(MemoryInfo { free: info.free.min(self.claimed_free.load(SeqCst)), ..info })
+    }
+
+    fn alloc(&self, len: usize) -> Result<DeviceAddress> {
+        const OUT_OF_MEMORY: u32 = 2;
+        self.admit("alloc")?;
+        if self.allocations_left.fetch_sub(1, SeqCst) <= 0 {
+            return Err(error::driver(self.identity().runtime, "alloc", OUT_OF_MEMORY, None));
+        }
+        self.inner.alloc(len)
+    }
+
     unsafe fn pin(&self, address: HostAddress, len: usize) -> Result<DeviceAddress> {
         self.admit("pin").and(if len > self.largest_pin {
             Err(self.refusal("pin"))
@@ -267,8 +296,6 @@ impl Driver for FlakyDriver {
 
     flaky! {
         fn synchronize() -> ();
-        fn memory_info() -> MemoryInfo;
-        fn alloc(len: usize) -> DeviceAddress;
         fn locate(address: usize, len: usize) -> Location;
         fn allocation_id(address: DeviceAddress) -> u64;
         fn create_stream(kind: StreamKind) -> RawStream;
