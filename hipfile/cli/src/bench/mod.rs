@@ -12,6 +12,7 @@ mod kv;
 mod limits;
 mod model;
 mod peers;
+mod plans;
 mod probe;
 mod ranges;
 mod report;
@@ -86,6 +87,8 @@ enum Group {
     Ranges,
     /// Loading a cached model
     Model,
+    /// Loading slices of a cached model into existing buffers
+    Plans,
     /// Rate and CPU cost by CPU count, with lending on and off
     Cpus,
     /// Cold reads
@@ -181,6 +184,7 @@ impl Bench<'_> {
             Group::Calls => publish(self.calls()?),
             Group::Ranges => publish(self.cached_ranges()?),
             Group::Model => publish(self.cached_model()?),
+            Group::Plans => publish(self.plans()?),
             Group::Cpus => cpu_counts.iter().try_for_each(|count| publish(self.on_cpus(*count)?)),
             Group::Cold => {
                 publish(self.cold_reads()?)?;
