@@ -49,16 +49,27 @@ pub(super) fn malformed(reason: impl Display) -> Error {
     error::corrupt("safetensors file", excerpt.0)
 }
 
-/// What people get in a model's place.
-fn impostor(start: &[u8]) -> Option<&'static str> {
+/// The binary formats that people get in a model's place.
+fn binary_impostor(start: &[u8]) -> Option<&'static str> {
+    Some(match start {
+        [b'P', b'K', 3, 4, ..] => "it is a zip archive, such as a PyTorch checkpoint or an .npz",
+        [b'G', b'G', b'U', b'F', ..] => "it is a GGUF file",
+        [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => "it is a NumPy .npy file",
+        // A pickle starts with its protocol's number and then an opcode, and no opcode is zero.
+        [0x80, 2..=5, 1..=255, ..] => "it is a Python pickle, such as an old PyTorch checkpoint",
+        [0xff, 0xfe, 1..=127, 0, 1..=127, 0, ..] => "it is text in UTF-16, and an index must be UTF-8",
+        _ => return None,
+    })
+}
+
+/// The texts that people get in a model's place.
+fn text_impostor(start: &[u8]) -> Option<&'static str> {
     Some(match start {
         [] => "it is empty",
         _ if start.starts_with(b"version https://git-lfs") => {
             "it is a Git LFS pointer; run `git lfs pull` to fetch the file itself"
         }
         [b'<', ..] => "it is an HTML or XML page, probably a download's error message",
-        [b'P', b'K', 3, 4, ..] => "it is a zip archive, such as a PyTorch checkpoint",
-        [b'G', b'G', b'U', b'F', ..] => "it is a GGUF file",
         _ => return None,
     })
 }
@@ -102,17 +113,16 @@ pub(super) fn read(file: &RegisteredFile) -> Result<Content> {
     let Some(header_len) = claimed.filter(|claimed| *claimed <= MAX_HEADER) else {
         let text_start = start.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&start).trim_ascii_start();
         let is_binary = start.iter().take(PREFIX as usize).any(|byte| *byte == 0);
-        return match (text_start.first(), impostor(text_start), claimed) {
+        let impostor = binary_impostor(&start).or(text_impostor(text_start).filter(|_| !is_binary));
+        // The first two bytes of a header's length can be letters by chance.
+        let is_text = len > 2 && !is_binary && is_text(&start);
+        return match (text_start.first(), impostor, claimed) {
             (Some(b'{'), ..) if !is_binary && len <= MAX_HEADER => {
                 let skipped = (start.len() - text_start.len()) as u64;
                 json::index(&bytes(skipped, len - skipped)?).map(Content::Index)
             }
-            (_, Some(what), _)
-                if !is_binary || start.starts_with(b"PK") || start.starts_with(b"GGUF") =>
-            {
-                Err(malformed(what))
-            }
-            (first, _, Some(_)) if first != Some(&b'{') && is_text(&start) => {
+            (_, Some(what), _) => Err(malformed(what)),
+            (first, ..) if first != Some(&b'{') && is_text => {
                 Err(malformed("it is text, and neither a model nor an index"))
             }
             (.., Some(claimed)) => Err(malformed(format!(

@@ -21,10 +21,12 @@
 
 mod checkpoint;
 mod dtype;
+mod folder;
 mod header;
 mod json;
 mod load;
 mod model;
+mod names;
 mod options;
 mod plan;
 mod reads;
@@ -35,7 +37,7 @@ mod stream;
 pub use self::checkpoint::Checkpoint;
 pub use self::dtype::Dtype;
 pub use self::load::Tensor;
-pub use self::model::{Model, TensorInfo};
+pub use self::model::{Model, OpenOptions, TensorInfo};
 pub use self::options::LoadOptions;
 pub use self::plan::{LoadPlan, Progress};
 pub use self::slice::TensorSlice;

@@ -1,19 +1,21 @@
 //! A model on disk: its files, and where each tensor lies in them.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::path::{Component, Path};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::io::ErrorKind::NotFound;
+use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use hipfile_core::base::error;
 
 use super::Dtype;
+use super::folder::{self, Found};
 use super::header::{self, Content, malformed};
-use super::json::Index;
-use super::shard::Shard;
+use super::json::{Header, Index};
+use super::shard::{self, Shard};
 use crate::{RegisteredFile, Result};
 
-/// What a folder's model is called, the sharded form first.
-const NAMES: [&str; 2] = ["model.safetensors.index.json", "model.safetensors"];
+/// Each further attempt to open a model means that a whole save ended during the one before.
+const MOST_ATTEMPTS: usize = 100;
 
 /// A tensor on disk.
 #[derive(Clone, Debug)]
@@ -69,73 +71,157 @@ pub struct Model {
     tensors: Vec<TensorInfo>,
     /// Indexes of `tensors`.
     by_name: HashMap<String, usize>,
+    unindexed: Vec<TensorInfo>,
+    missing: Vec<String>,
     metadata: BTreeMap<String, String>,
 }
 
+/// How to open a model.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct OpenOptions {
+    skip_missing_shards: bool,
+}
+
+impl OpenOptions {
+    /// The options of [`Model::open`].
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Whether an index may name shards that are not there, as on a node that holds only its own.
+    /// Their tensors are [`Model::missing`]. At least one shard must be there, and a damaged one is
+    /// still an error. The default is false.
+    pub fn skip_missing_shards(mut self, skip: bool) -> Self {
+        self.skip_missing_shards = skip;
+        self
+    }
+}
+
 impl Model {
-    /// Opens a `.safetensors` file, a sharded model's `.index.json`, or a folder that holds
-    /// `model.safetensors.index.json` or `model.safetensors`. Symbolic links are followed.
+    /// Opens a `.safetensors` file, a sharded model's `.index.json`, or a folder. Symbolic links
+    /// are followed. If a save replaces the index meanwhile, the result is the old model or the new.
+    ///
+    /// A folder means its `model.safetensors.index.json` or `model.safetensors`. With neither, it
+    /// means the only one that it has of these:
+    ///
+    /// - Another safetensors index.
+    /// - A `.safetensors` file called `diffusion_pytorch_model`, `adapter_model`, `consolidated`,
+    ///   `pytorch_model` or `pytorch_lora_weights`, or a variant such as `model.fp16`.
+    /// - A complete set of shards of such a name, as in `model-00001-of-00002.safetensors`.
+    ///
+    /// A hub cache's `models--owner--name` folder means the snapshot that `refs/main` names, or
+    /// else its only one.
     ///
     /// # Errors
     /// A file is missing, cut short, or not safetensors: the error says what it is instead. An
-    /// index names a shard outside its folder, or a tensor that the shard lacks.
+    /// index names a shard outside its folder, or a tensor that the shard lacks. A folder has no
+    /// model or several, which the error lists. A `model.safetensors` beside an index that does
+    /// not name it is a second model.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let mut path = path.as_ref().to_owned();
-        if path.is_dir() {
-            let found = NAMES
-                .iter()
-                .map(|name| path.join(name))
-                .find(|inside| inside.symlink_metadata().is_ok());
-            let none = || {
-                error::file(
-                    "load",
-                    &*path,
-                    error::invalid("model folder", format!("it has no {}", NAMES.join(" or "))),
-                )
+        Self::open_with(path, &OpenOptions::new())
+    }
+
+    /// As [`open`](Self::open), with options.
+    ///
+    /// # Errors
+    /// The same.
+    pub fn open_with(path: impl AsRef<Path>, options: &OpenOptions) -> Result<Self> {
+        let path = path.as_ref();
+        for _ in 0..MOST_ATTEMPTS {
+            let model = match folder::find(path)? {
+                Found::File(file) => Self::from_file(&file, options)?,
+                Found::Set(shards) => Some(Self::from_set(&shards)?),
             };
-            path = found.ok_or_else(none)?;
-        }
-        let mut model = Self::default();
-        if let Some(index) = model.add_file(&path, None)? {
-            let checked = index.keys().try_for_each(|shard| check_shard_name(shard));
-            checked.map_err(|cause| error::file("load", &*path, cause))?;
-            for (shard, names) in &index {
-                let names = names.iter().map(String::as_str).collect();
-                model.add_file(&path.with_file_name(shard), Some(names))?;
+            if let Some(model) = model {
+                return Ok(model);
             }
         }
-        let names = model.tensors.iter().map(|info| info.name.clone());
-        model.by_name = names.zip(0..).collect();
+        let reason = format!("its index was replaced {MOST_ATTEMPTS} times while it was opened");
+        Err(error::file("load", path, error::invalid("model", reason)))
+    }
+
+    /// Gives `None` if the file is an index that has been replaced, and its shards are not all there.
+    fn from_file(path: &Path, options: &OpenOptions) -> Result<Option<Self>> {
+        let file = RegisteredFile::open(path)?;
+        let fail = |cause| error::file("load", path, cause);
+        match header::read(&file).map_err(fail)? {
+            Content::Tensors { header, data_start } => {
+                let mut model = Self::default();
+                let tensors = model.add_file(file, path, header, data_start)?;
+                model.add_tensors(tensors)?;
+                Ok(Some(model))
+            }
+            Content::Index(index) => {
+                let result = Self::from_index(path, &index, options);
+                let is_whole = result.as_ref().is_ok_and(|model| model.missing.is_empty());
+                // A save deletes the old shards only after it has replaced the index.
+                if !is_whole && shard::is_replaced(&file, path) {
+                    return Ok(None);
+                }
+                result.map(Some)
+            }
+        }
+    }
+
+    fn from_index(path: &Path, index: &Index, options: &OpenOptions) -> Result<Self> {
+        let checked = index.keys().try_for_each(|shard| check_shard_name(shard));
+        checked.map_err(|cause| error::file("load", path, cause))?;
+        let mut model = Self::default();
+        for (shard, names) in index {
+            let shard = path.with_file_name(shard);
+            match model.add_shard(&shard) {
+                Ok(tensors) => model.add_assigned(tensors, names, &shard)?,
+                Err(error) if options.skip_missing_shards && error.kind() == NotFound => {
+                    model.missing.extend_from_slice(names);
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        if model.shards.is_empty() && !index.is_empty() {
+            let cause = error::invalid("index", "none of its shards is there");
+            return Err(error::file("load", path, cause));
+        }
+        model.missing.sort_unstable();
+        // A tensor that the index puts in another shard is superseded, not omitted.
+        model.unindexed.retain(|info| {
+            !model.by_name.contains_key(&info.name)
+                && model.missing.binary_search(&info.name).is_err()
+        });
         Ok(model)
     }
 
-    /// Adds a file's tensors, or only those that an index assigns to it. Returns the file's content
-    /// if it is an index itself.
-    fn add_file(
-        &mut self,
-        path: &Path,
-        mut assigned: Option<BTreeSet<&str>>,
-    ) -> Result<Option<Index>> {
+    fn from_set(shards: &[PathBuf]) -> Result<Self> {
+        let mut model = Self::default();
+        for shard in shards {
+            let tensors = model.add_shard(shard)?;
+            model.add_tensors(tensors)?;
+        }
+        Ok(model)
+    }
+
+    /// Opens and keeps a shard, and returns its tensors.
+    fn add_shard(&mut self, path: &Path) -> Result<Vec<TensorInfo>> {
         let file = RegisteredFile::open(path)?;
         let fail = |cause| error::file("load", path, cause);
-        let (header, data_start) = match header::read(&file).map_err(fail)? {
-            Content::Tensors { header, data_start } => (header, data_start),
-            Content::Index(_) if assigned.is_some() => {
-                return Err(fail(malformed("it is JSON, where a shard should be")));
+        match header::read(&file).map_err(fail)? {
+            Content::Tensors { header, data_start } => {
+                self.add_file(file, path, header, data_start)
             }
-            Content::Index(index) => return Ok(Some(index)),
-        };
-        let mut tensors: Vec<_> = header.tensors.tensors().into_iter().collect();
-        tensors
-            .sort_by(|(a, left), (b, right)| (left.data_offsets, a).cmp(&(right.data_offsets, b)));
-        tensors.retain(|(name, _)| assigned.as_mut().is_none_or(|names| names.remove(&**name)));
-        if let Some(name) = assigned.iter().flatten().next() {
-            return Err(fail(malformed(format!(
-                "the index puts {name:?} in it, but it has no such tensor"
-            ))));
+            Content::Index(_) => Err(fail(malformed("it is JSON, where a shard should be"))),
         }
+    }
+
+    /// Keeps a file and its metadata, and returns its tensors in the order in which they lie.
+    fn add_file(
+        &mut self,
+        file: RegisteredFile,
+        path: &Path,
+        header: Header,
+        data_start: u64,
+    ) -> Result<Vec<TensorInfo>> {
         let shared_path = Arc::<Path>::from(path);
-        self.tensors.extend(tensors.into_iter().map(|(name, info)| TensorInfo {
+        let described = header.tensors.tensors().into_iter().map(|(name, info)| TensorInfo {
             name,
             dtype: Dtype(info.dtype),
             shape: info.shape.clone(),
@@ -143,14 +229,52 @@ impl Model {
             path: Arc::clone(&shared_path),
             shard: self.shards.len(),
             offset: data_start + info.data_offsets.0 as u64,
-        }));
+        });
+        let mut tensors: Vec<_> = described.collect();
+        tensors.sort_unstable_by(|a, b| {
+            (a.offset, a.bytes, &a.name).cmp(&(b.offset, b.bytes, &b.name))
+        });
         self.metadata.extend(header.metadata);
         let shard = match self.shards.is_empty() {
             true => Shard::first(file),
-            false => Shard::later(file, path).map_err(fail)?,
+            false => Shard::later(file, path).map_err(|cause| error::file("load", path, cause))?,
         };
         self.shards.push(shard);
-        Ok(None)
+        Ok(tensors)
+    }
+
+    /// Adds those of a shard's tensors that the index assigns to it, and sets the others aside.
+    fn add_assigned(
+        &mut self,
+        tensors: Vec<TensorInfo>,
+        names: &[String],
+        shard: &Path,
+    ) -> Result<()> {
+        let mut unseen: HashSet<_> = names.iter().map(String::as_str).collect();
+        let (assigned, others): (Vec<_>, Vec<_>) =
+            tensors.into_iter().partition(|info| unseen.remove(info.name()));
+        if let Some(name) = unseen.iter().min() {
+            let reason = format!("the index puts {name:?} in it, but it has no such tensor");
+            return Err(error::file("load", shard, malformed(reason)));
+        }
+        self.unindexed.extend(others);
+        self.add_tensors(assigned)
+    }
+
+    fn add_tensors(&mut self, tensors: Vec<TensorInfo>) -> Result<()> {
+        self.by_name.reserve(tensors.len());
+        self.tensors.reserve(tensors.len());
+        for info in tensors {
+            if let Some(earlier) = self.by_name.insert(info.name.clone(), self.tensors.len()) {
+                let name = info.name();
+                let other = self.tensors[earlier].path();
+                let reason =
+                    format!("{name:?} is in {other:?} too, and no index says which counts");
+                return Err(error::file("load", info.path(), malformed(reason)));
+            }
+            self.tensors.push(info);
+        }
+        Ok(())
     }
 
     /// Its tensors, in the order in which they lie on disk.
@@ -161,6 +285,18 @@ impl Model {
     /// The tensor with this name. The time does not depend on how many there are.
     pub fn get(&self, name: &str) -> Option<&TensorInfo> {
         self.by_name.get(name).map(|index| &self.tensors[*index])
+    }
+
+    /// The tensors that its shards have and its index omits. They are not among its
+    /// [`tensors`](Self::tensors); to load one, open its [file](TensorInfo::path) as a model.
+    pub fn unindexed(&self) -> &[TensorInfo] {
+        &self.unindexed
+    }
+
+    /// The names of the tensors in the shards that were
+    /// [skipped](OpenOptions::skip_missing_shards), in order.
+    pub fn missing(&self) -> &[String] {
+        &self.missing
     }
 
     /// The `__metadata__` of its files. Where shards disagree, the last by name wins.

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use hipfile_core::base::descriptors::{self, Allowance, Permit};
 use hipfile_core::base::error;
+use rustix::fs::Stat;
 
 use super::header::malformed;
 use crate::{RegisteredFile, Result};
@@ -28,13 +29,26 @@ pub(super) struct Version {
 impl Version {
     fn of(file: &RegisteredFile) -> Result<Self> {
         let status = rustix::fs::fstat(file).map_err(|errno| error::os("fstat", errno))?;
-        Ok(Self {
+        Ok(Self::from_status(&status))
+    }
+
+    fn from_status(status: &Stat) -> Self {
+        Self {
             device: status.st_dev,
             inode: status.st_ino,
             len: status.st_size,
             modified_nanoseconds: i128::from(status.st_mtime) * 1_000_000_000
                 + i128::from(status.st_mtime_nsec),
-        })
+        }
+    }
+}
+
+/// Whether `path` no longer leads to `file`, which was opened by it.
+pub(super) fn is_replaced(file: &RegisteredFile, path: &Path) -> bool {
+    match (Version::of(file), rustix::fs::stat(path)) {
+        (Ok(opened), Ok(status)) => opened != Version::from_status(&status),
+        // The name is gone, or a network file system has dropped the file.
+        _ => true,
     }
 }
 

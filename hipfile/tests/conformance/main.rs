@@ -10,6 +10,7 @@ mod direct;
 mod dropping;
 mod events;
 mod files;
+mod folders;
 mod foreign;
 mod injection;
 #[path = "../../../examples/kernels/mod.rs"]
@@ -41,6 +42,7 @@ const SUITE: &[&[Case]] = &[
     copies::CASES,
     events::CASES,
     modules::CASES,
+    folders::CASES,
     foreign::CASES,
     neighbours::CASES,
     dropping::CASES,

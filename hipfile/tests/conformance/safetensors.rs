@@ -199,7 +199,7 @@ fn impostors_and_damaged_files_are_named(fx: &Fixture) -> Outcome {
             &[0; 4],
         )
     };
-    let files: [(&[u8], &str); 15] = [
+    let files: [(&[u8], &str); 20] = [
         (
             b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 548105171\n",
             "Git LFS pointer",
@@ -209,6 +209,11 @@ fn impostors_and_damaged_files_are_named(fx: &Fixture) -> Outcome {
         (br#"{"error":"Invalid credentials"}"#, "weight_map"),
         (b"", "empty"),
         (b"Entry not found\n", "it is text"),
+        (b"404\n", "it is text"),
+        (b"\xff\xfe{\0\r\0\n\0 \0", "UTF-16"),
+        (b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19.", "Python pickle"),
+        (b"\x80\x04\x95\x0a\0\0\0\0\0\0\0}\x94\x8c\x01a\x94K\x01s.", "Python pickle"),
+        (b"\x93NUMPY\x01\0v\0{'descr': '<f4'", "NumPy .npy"),
         (&good[..5], "cut short"),
         (&good[..30], "cut short"),
         (&good[..good.len() - 1], "cut short"),
