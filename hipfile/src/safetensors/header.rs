@@ -57,7 +57,9 @@ fn binary_impostor(start: &[u8]) -> Option<&'static str> {
         [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => "it is a NumPy .npy file",
         // A pickle starts with its protocol's number and then an opcode, and no opcode is zero.
         [0x80, 2..=5, 1..=255, ..] => "it is a Python pickle, such as an old PyTorch checkpoint",
-        [0xff, 0xfe, 1..=127, 0, 1..=127, 0, ..] => "it is text in UTF-16, and an index must be UTF-8",
+        [0xff, 0xfe, 1..=127, 0, 1..=127, 0, ..] => {
+            "it is text in UTF-16, and an index must be UTF-8"
+        }
         _ => return None,
     })
 }

@@ -11,7 +11,6 @@ cases![
     borrowed_objects_work_and_stay_their_owners,
     bad_pointers_and_handles_are_refused,
     our_objects_can_be_lent,
-    cudarc_slices_are_read_into_and_written_from,
     the_callers_current_context_is_left_as_it_was
 ];
 
@@ -100,22 +99,5 @@ fn the_callers_current_context_is_left_as_it_was(fx: &Fixture) -> Outcome {
     // SAFETY: the output is a live pointer.
     unsafe { hip_sys::cuda::load()?.cuCtxGetCurrent(&mut current) }?;
     assert!(current.is_null());
-    Ok(())
-}
-
-fn cudarc_slices_are_read_into_and_written_from(fx: &Fixture) -> Outcome {
-    skip_unless(fx.gpu.runtime() == Runtime::Cuda, "cudarc needs CUDA")?;
-    let (context, data) = (cudarc::driver::CudaContext::new(0)?, pattern(3, 5 * MIB));
-    for theirs in [context.default_stream(), context.new_stream()?] {
-        let ((source, _), (target, path)) = (fx.file_with(&data)?, fx.file_with(&[])?);
-        let stream = hipfile::cudarc::SharedStream::new(&theirs)?;
-        let mut slice = theirs.alloc_zeros::<u32>(data.len() / 4)?;
-        stream.read_exact_at(&source, &mut slice, 0)?;
-        assert_same(bytemuck::cast_slice(&theirs.clone_dtoh(&slice)?), &data);
-        stream.write_at(&target, &slice, 0)?;
-        drop(slice);
-        stream.synchronize()?;
-        assert_same(&std::fs::read(path)?, &data);
-    }
     Ok(())
 }

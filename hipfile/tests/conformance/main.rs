@@ -6,6 +6,7 @@ mod bad_input;
 mod batches;
 mod copies;
 mod copy_kernel;
+mod cudarc_views;
 mod direct;
 mod dropping;
 mod events;
@@ -42,6 +43,7 @@ const SUITE: &[&[Case]] = &[
     copies::CASES,
     events::CASES,
     modules::CASES,
+    cudarc_views::CASES,
     folders::CASES,
     foreign::CASES,
     neighbours::CASES,
