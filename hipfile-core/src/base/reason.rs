@@ -74,7 +74,7 @@ reasons! {
     Short: "the read is too short to be worth lending",
         "nothing, or read 64 MiB or more of a file at once, in ranges of 2 MiB or more";
     NotCached: "the data is not in the page cache", "nothing";
-    CpusSuffice: "the CPUs stage as fast as the link carries", "nothing";
+    CpusSuffice: "the CPUs stage faster than lending would", "nothing";
     GpuBusy: "the GPU is busy, or lately was, and letting go of lent pages would hold up its work",
         "read while it is idle, or set HIPFILE_LENDING=always";
     LendingRefused: "the driver has lately refused to pin a file's pages", "nothing";

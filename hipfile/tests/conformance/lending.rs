@@ -50,7 +50,7 @@ struct Lender {
 
 impl Lender {
     fn new(fx: &Fixture, len: usize, change: impl FnOnce(&mut Config)) -> Result<Self> {
-        // Two workers never fill the link. The limit makes windows of 4 MiB.
+        // Two workers never stage fast enough to make lending needless. The limit makes windows of 4 MiB.
         let mut config = Config {
             lending: Lending::Always,
             lent_limit: Some(16 * MIB),

@@ -28,7 +28,7 @@ const WINDOWS_UNDER_WAY: usize = 3;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Lending {
-    /// On NVIDIA, while the GPU is idle and the CPUs alone are too slow to fill the link.
+    /// On NVIDIA, while the GPU is idle and the CPUs alone are slower.
     #[default]
     Auto,
     /// Never.
@@ -66,7 +66,7 @@ impl Lent {
     }
 
     fn cpus_suffice(&self) -> bool {
-        self.is_automatic() && self.pace.fills_link(self.workers.cap().min(cpus::available()))
+        self.is_automatic() && self.pace.suffices(self.workers.cap().min(cpus::available()))
     }
 
     /// What speaks against pinning a window now, if anything. This calls the driver.

@@ -7,9 +7,9 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
-/// The bytes a second of a PCIe 5 link. A slower link is filled by fewer CPUs, and lending then
-/// only saves their time.
-const LINK_RATE: f64 = 54e9;
+/// Workers that together stage this many bytes a second are faster alone. Each pin holds up their
+/// copies, which keeps the two ways together to about four fifths of a PCIe 5 link.
+const ENOUGH: f64 = 40e9;
 
 /// What one worker is taken to stage in a second, until it has been seen to.
 const USUAL_RATE: f64 = 5e9;
@@ -31,9 +31,9 @@ impl Default for Pace {
 }
 
 impl Pace {
-    /// Whether this many workers stage as fast as the link takes bytes.
-    pub(super) fn fills_link(&self, workers: usize) -> bool {
-        workers as f64 / *self.seconds_per_byte.lock() >= LINK_RATE
+    /// Whether this many workers stage so fast that lending would gain nothing.
+    pub(super) fn suffices(&self, workers: usize) -> bool {
+        workers as f64 / *self.seconds_per_byte.lock() >= ENOUGH
     }
 
     fn note(&self, bytes: usize, seconds: f64) {
@@ -70,12 +70,12 @@ impl Drop for Filler {
 
 #[cfg(test)]
 #[test]
-fn many_workers_fill_the_link_unless_they_prove_slow() {
+fn many_workers_suffice_unless_they_prove_slow() {
     let pace = Pace::default();
-    assert!(pace.fills_link(16) && !pace.fills_link(8));
+    assert!(pace.suffices(16) && !pace.suffices(6));
     let stage_a_gigabyte = |rate: f64| (0..500).for_each(|_| pace.note(2_000_000, 2e6 / rate));
     stage_a_gigabyte(1.5e9);
-    assert!(!pace.fills_link(16));
+    assert!(!pace.suffices(16));
     (0..3).for_each(|_| stage_a_gigabyte(6e9));
-    assert!(pace.fills_link(16));
+    assert!(pace.suffices(16));
 }
