@@ -1,6 +1,8 @@
 //! The caller's side of a request that runs without it.
 
 use std::fmt;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use super::transfer::Transfer;
@@ -15,17 +17,24 @@ pub struct Handle {
     transfer: Weak<Transfer>,
     /// It is `None` for a request on a stream.
     background: Option<Background>,
+    /// Tells an errand that has a thread of its own to give up.
+    is_cancelled: Option<Arc<AtomicBool>>,
 }
 
 impl Handle {
     pub(super) fn new(transfer: &Arc<Transfer>, background: Option<Background>) -> Self {
         let completion = Arc::clone(&transfer.completion);
-        Self { completion, transfer: Arc::downgrade(transfer), background }
+        Self { completion, transfer: Arc::downgrade(transfer), background, is_cancelled: None }
     }
 
     /// For something that moves no bytes.
     pub(super) fn of_errand(completion: Arc<Completion>, background: Background) -> Self {
-        Self { completion, transfer: Weak::new(), background: Some(background) }
+        Self { completion, transfer: Weak::new(), background: Some(background), is_cancelled: None }
+    }
+
+    /// Has [`cancel`](Self::cancel) set `flag` too.
+    pub(super) fn cancelling_by(self, flag: Arc<AtomicBool>) -> Self {
+        Self { is_cancelled: Some(flag), ..self }
     }
 
     /// Where the outcome appears.
@@ -37,6 +46,9 @@ impl Handle {
     pub fn cancel(&self) {
         if process::forked() || self.completion.outcome().is_some() {
             return;
+        }
+        if let Some(flag) = &self.is_cancelled {
+            flag.store(true, Relaxed);
         }
         if let Some(transfer) = self.transfer.upgrade() {
             transfer.work.stop(Error::Cancelled);

@@ -22,6 +22,11 @@ impl Buffer {
         Arc::new(Self { memory, ledger: Arc::default() })
     }
 
+    /// A copy of a few `bytes` in ordinary memory.
+    pub fn copy_of(gpu: &Arc<Gpu>, bytes: &[u8]) -> Arc<Self> {
+        Self::new(Memory::copy_of(gpu, bytes))
+    }
+
     /// The allocation.
     #[inline]
     pub fn memory(&self) -> &Memory {

@@ -46,7 +46,8 @@ impl Stream {
         if Arc::ptr_eq(self.gpu(), gpu) { Ok(()) } else { Err(Error::DeviceMismatch(pair)) }
     }
 
-    pub(crate) fn refuse_capture(&self) -> Result<()> {
+    /// Refuses a stream that is under graph capture.
+    pub fn refuse_capture(&self) -> Result<()> {
         if self.live().is_capturing()? { Err(Error::Capturing) } else { Ok(()) }
     }
 

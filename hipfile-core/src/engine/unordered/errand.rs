@@ -1,13 +1,15 @@
-//! Things other than transfers that a caller can await: an event, or a call such as a file's sync.
+//! Things other than transfers that a caller can await: an event, a call such as a file's sync,
+//! or a whole save.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
 
 use super::Unordered;
 use super::waiting::{Action, Obstacles, Waiting};
 use crate::base::error::{Error, Result};
-use crate::base::thread::contain;
+use crate::base::thread::{self, contain};
 use crate::base::{Priority, process};
 use crate::device::Gpu;
 use crate::engine::Handle;
@@ -112,6 +114,26 @@ impl Unordered {
             failed => *errand.result.lock() = failed,
         };
         Ok(self.start_errand(completion, obstacles, Box::new(action)))
+    }
+
+    /// Makes `call` on a new thread, where it may wait for other requests. Cancelling only sets the
+    /// flag that it is given.
+    pub fn call_on_thread(
+        self: &Arc<Self>,
+        name: &'static str,
+        call: impl FnOnce(&AtomicBool) -> Result<()> + Send + 'static,
+    ) -> Result<Handle> {
+        process::check()?;
+        let errand = self.errand(Priority::Normal, Some(self.common.pending.footprint()), None);
+        let completion = Arc::clone(&errand.completion);
+        let is_cancelled = Arc::new(AtomicBool::new(false));
+        let flag = Arc::clone(&is_cancelled);
+        thread::spawn(name, move || {
+            let result = contain(|| call(&flag)).flatten();
+            *errand.result.lock() = result;
+        })?;
+        let handle = self.start_errand(completion, Obstacles::only(Vec::new()), Box::new(drop));
+        Ok(handle.cancelling_by(is_cancelled))
     }
 
     /// Ends once `record` has been reached.

@@ -115,4 +115,10 @@ impl Record {
     pub(crate) fn wait(&self) -> Result<()> {
         wait_until(|| self.is_reached())
     }
+
+    /// Waits for the record, and fails as a write does if it is behind a failed read.
+    pub fn wait_to_write(&self) -> Result<()> {
+        self.wait()?;
+        self.upstream.failure().map_or(Ok(()), |cause| Err(Error::Poisoned(Arc::new(cause))))
+    }
 }
