@@ -1,14 +1,15 @@
-//! Saves device tensors as a safetensors checkpoint, loads it again, and compares.
+//! Saves device tensors as a safetensors checkpoint while a stream goes on, loads it again, and compares.
 //!
 //! Usage: `checkpoint [FILE [MODEL]]`. FILE is replaced, atomically; with none, a temporary one is
 //! used. The tensors are MODEL's, or else made up.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use hipfile::Device;
-use hipfile::safetensors::{Checkpoint, Dtype, Model};
+use hipfile::safetensors::{Checkpoint, Dtype, Model, SnapshotPool, Target};
 
 /// Saves a few layers of weights, to stand for a model.
 fn make_up(gpu: &Device, path: &Path) -> Result<()> {
@@ -36,20 +37,34 @@ fn main() -> Result<()> {
     };
     let tensors = model.load(&gpu)?;
 
+    // A trainer makes its pool once. This one has device room for half, and pinned room for the rest.
+    let half = model.tensors().iter().map(|tensor| tensor.bytes()).sum::<usize>().div_ceil(2);
+    let pool = SnapshotPool::new(&gpu, half, half)?;
+    let stream = gpu.stream()?;
+
     let start = Instant::now();
     let mut checkpoint = Checkpoint::new(&gpu);
     model.metadata().iter().for_each(|(key, value)| checkpoint.set_metadata(key, value));
     for (name, tensor) in &tensors {
         checkpoint.add(name, tensor.dtype(), tensor.shape(), tensor.data())?;
     }
-    checkpoint.save(&path)?;
-    let elapsed = start.elapsed();
+    let durable = checkpoint.save_async(&Target::file(&path), &pool, &stream)?;
+    stream.synchronize()?;
+    let stall = start.elapsed();
+
+    // The tensors may change now. Their old values are kept only to compare with.
+    let mut expected = BTreeMap::new();
+    for (name, tensor) in &tensors {
+        expected.insert(name, tensor.data().to_vec()?);
+        tensor.data().fill_async(0, &stream)?;
+    }
+    durable.wait()?;
 
     for (name, loaded) in Model::open(&path)?.load(&gpu)? {
-        ensure!(loaded.data().to_vec()? == tensors[&name].data().to_vec()?, "{name} differs");
+        ensure!(loaded.data().to_vec()? == expected[&name], "{name} differs");
     }
     println!(
-        "OK  {} tensors saved to {} in {elapsed:.1?}, from {gpu}",
+        "OK  {} tensors saved to {} with a stall of {stall:.1?}, from {gpu}",
         tensors.len(),
         path.display()
     );

@@ -1,45 +1,21 @@
-//! Saving tensors as a file that is whole or absent.
+//! The tensors of a checkpoint, and the calls that save them.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
-use std::io::{self, Write};
 use std::marker::PhantomData;
-use std::os::unix::fs::{OpenOptionsExt as _, PermissionsExt};
 use std::path::Path;
 
-use atomic_write_file::AtomicWriteFile;
-use atomic_write_file::unix::OpenOptionsExt as _;
 use hipfile_core::base::error;
-use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::Dtype;
-use super::header::{MAX_HEADER, PREFIX};
-use crate::operand;
+use super::save::{self, Contents, Tensor};
+use super::{Dtype, SnapshotPool, Target};
 use crate::view::OwnedView;
-use crate::{Device, DeviceSlice, Error, RegisteredFile, Result, Source, WriteBatch};
+use crate::{Completion, Device, Result, Source, Stream, operand};
 
-/// The header is padded with spaces to this, so that the data can be moved with direct I/O.
-const DATA_ALIGN: usize = 4096;
-
-#[derive(Debug)]
-struct Tensor {
-    dtype: Dtype,
-    shape: Vec<usize>,
-    bytes: OwnedView,
-}
-
-/// What a file holds, from its first byte to its last.
-struct Layout<'a> {
-    header: Vec<u8>,
-    data: Vec<DeviceSlice<'a, u8>>,
-}
-
-/// Tensors to be saved together, from device or host memory.
+/// Tensors to be saved together, from device or host memory. Equal tensors and metadata give equal
+/// files, in whatever order they were added.
 #[derive(Debug)]
 pub struct Checkpoint<'a> {
     device: Device,
-    tensors: BTreeMap<String, Tensor>,
-    metadata: HashMap<String, String>,
+    contents: Contents,
     /// A host buffer must not be changed between being added and being saved.
     buffers: PhantomData<&'a ()>,
 }
@@ -47,12 +23,7 @@ pub struct Checkpoint<'a> {
 impl<'a> Checkpoint<'a> {
     /// An empty checkpoint for `device`'s buffers.
     pub fn new(device: &Device) -> Self {
-        Self {
-            device: device.clone(),
-            tensors: BTreeMap::new(),
-            metadata: HashMap::new(),
-            buffers: PhantomData,
-        }
+        Self { device: device.clone(), contents: Contents::default(), buffers: PhantomData }
     }
 
     /// Adds a tensor, whose bytes are in row-major order.
@@ -66,60 +37,43 @@ impl<'a> Checkpoint<'a> {
         shape: &[usize],
         data: impl Source<'a>,
     ) -> Result<()> {
-        let name = name.into();
-        let view = operand::view(&data);
-        if name == "__metadata__" || self.tensors.contains_key(&name) {
+        let bytes = OwnedView::of(operand::view(&data));
+        self.insert(name.into(), Tensor { dtype, shape: shape.to_vec(), bytes, is_live: true })
+    }
+
+    /// Adds a tensor that is a copy of plain bytes, such as a random generator's state.
+    ///
+    /// # Errors
+    /// As for [`add`](Self::add), or the host has no room for the copy.
+    pub fn add_bytes(
+        &mut self,
+        name: impl Into<String>,
+        dtype: Dtype,
+        shape: &[usize],
+        bytes: &[u8],
+    ) -> Result<()> {
+        let bytes = save::private_copy(&self.device, bytes)?;
+        self.insert(name.into(), Tensor { dtype, shape: shape.to_vec(), bytes, is_live: false })
+    }
+
+    fn insert(&mut self, name: String, tensor: Tensor) -> Result<()> {
+        if name == "__metadata__" || self.contents.tensors.contains_key(&name) {
             return Err(error::invalid("tensor name", format!("{name:?} is taken")));
         }
+        let Tensor { dtype, shape, .. } = &tensor;
+        let size = tensor.bytes.view().size();
         let bits = shape.iter().try_fold(dtype.bits(), |bits, side| bits.checked_mul(*side));
-        if bits != view.size().checked_mul(8) {
-            return Err(error::invalid(
-                "tensor",
-                format!("{name:?} has {} bytes, which is not {shape:?} of {dtype}", view.size()),
-            ));
+        if bits != size.checked_mul(8) {
+            let reason = format!("{name:?} has {size} bytes, which is not {shape:?} of {dtype}");
+            return Err(error::invalid("tensor", reason));
         }
-        let tensor = Tensor { dtype, shape: shape.to_vec(), bytes: OwnedView::of(view) };
-        self.tensors.insert(name, tensor);
+        self.contents.tensors.insert(name, tensor);
         Ok(())
     }
 
-    /// Sets an entry of the file's `__metadata__`.
+    /// Sets an entry of each file's `__metadata__`.
     pub fn set_metadata(&mut self, key: impl Into<String>, value: impl Into<String>) {
-        self.metadata.insert(key.into(), value.into());
-    }
-
-    fn layout(&self) -> Result<Layout<'_>> {
-        // The widest types go first, which leaves every tensor aligned for its own.
-        let mut order: Vec<_> = self.tensors.iter().collect();
-        order.sort_by_key(|(_, tensor)| Reverse(tensor.dtype.bits()));
-        let mut infos = Vec::new();
-        let mut data = Vec::new();
-        let mut start = 0;
-        for (name, tensor) in order {
-            let bytes = DeviceSlice::new(tensor.bytes.view());
-            let end = start + bytes.len();
-            let shape = tensor.shape.clone();
-            let info = TensorInfo { dtype: tensor.dtype.0, shape, data_offsets: (start, end) };
-            infos.push((name.clone(), info));
-            data.push(bytes);
-            start = end;
-        }
-        let refuse = |reason: String| error::invalid("checkpoint", reason);
-        let metadata = Some(self.metadata.clone()).filter(|metadata| !metadata.is_empty());
-        let header = Metadata::new(metadata, infos).map_err(|cause| refuse(cause.to_string()))?;
-        let mut json = serde_json::to_vec(&header).map_err(|cause| refuse(cause.to_string()))?;
-        json.resize(
-            (PREFIX as usize + json.len()).next_multiple_of(DATA_ALIGN) - PREFIX as usize,
-            b' ',
-        );
-        if json.len() as u64 > MAX_HEADER {
-            return Err(refuse(format!(
-                "its header has {} bytes, past the format's limit of 100 MB",
-                json.len()
-            )));
-        }
-        let header = [&(json.len() as u64).to_le_bytes()[..], &json].concat();
-        Ok(Layout { header, data })
+        self.contents.metadata.insert(key.into(), value.into());
     }
 
     /// Writes the file, syncs it, and only then puts it in the place of whatever `path` names.
@@ -127,49 +81,63 @@ impl<'a> Checkpoint<'a> {
     /// tensors, and needs room for both files. A symbolic link is itself replaced, by a file that
     /// allows no more than the link's target does.
     ///
+    /// **The tensors must not change until this returns.** Otherwise the file mixes their old and
+    /// new values, and nothing reports it. To go on training, use [`save_async`](Self::save_async).
+    ///
     /// # Errors
     /// The folder cannot be written to, or the disk is full or failed.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let path = path.as_ref();
-        let save = || {
-            let Layout { header, data } = self.layout()?;
-            if path.exists() {
-                // Found now, and not after all has been written: a folder or a device in the way.
-                RegisteredFile::open(path).map(drop).or_else(|error| match error.root_cause() {
-                    cause @ Error::NotAFile { .. } => Err(cause.clone()),
-                    _ => Ok(()),
-                })?;
-            }
-            let mut draft =
-                open_draft(path).map_err(|cause| error::os("creating a temporary file", cause))?;
-            draft.write_all(&header).map_err(|cause| error::os("write", cause))?;
-            let file = RegisteredFile::duplicate(draft.as_file())?;
-            let mut batch = WriteBatch::new(&self.device);
-            let mut offset = header.len() as u64;
-            for bytes in data {
-                batch.write_at(&file, bytes, offset);
-                offset += bytes.len() as u64;
-            }
-            batch.run()?.total().map_err(|error| error.root_cause().clone())?;
-            draft.commit().map_err(|cause| error::os("syncing and renaming", cause))
-        };
-        save().map_err(|cause| error::file("save", path, cause))
+        self.save_to(&Target::file(path))
     }
-}
 
-/// Opens the file that is to take the place of `path`.
-fn open_draft(path: &Path) -> io::Result<AtomicWriteFile> {
-    if path.as_os_str().as_encoded_bytes().ends_with(b"/") {
-        // Only a folder can have such a name.
-        return Err(rustix::io::Errno::NOTDIR.into());
+    /// [Saves](Self::save) to any target, such as a folder of shards.
+    ///
+    /// # Errors
+    /// As for [`save`](Self::save).
+    pub fn save_to(&self, target: &Target) -> Result<()> {
+        save::now(&self.device, &self.contents, target)
     }
-    let mut options = AtomicWriteFile::options();
-    if path.is_symlink() {
-        // A link's own mode lets everyone write.
-        options.preserve_mode(false);
-        if let Ok(target) = path.metadata() {
-            options.mode(target.permissions().mode() & 0o777);
-        }
+
+    /// Saves the tensors as they are at this point of `stream`, whose later work may change them.
+    /// The completion ends once the checkpoint is durable. Wait for it before the process exits.
+    ///
+    /// The stream copies them to the pool's device memory, and then to its pinned memory. What fits
+    /// in neither is written first, and this call blocks until it has been. It also blocks while
+    /// earlier saves hold room that it needs. Tensors in host memory are copied during the call,
+    /// after our own transfers that fill them: to pinned room, or to the heap if they have at most
+    /// 64 KiB. So the tensors are free once this has returned and the stream has passed this point.
+    ///
+    /// This process's saves to one target land in the order that they were asked for. One that is
+    /// behind a failed read on the stream fails, and leaves the old checkpoint. So does one that is
+    /// [cancelled](Completion::cancel) before its last sync, though it still waits for its turn. If
+    /// the completion is dropped, [`Device::synchronize`] reports a failure.
+    ///
+    /// ```
+    /// use hipfile::safetensors::{Checkpoint, Dtype, Model, SnapshotPool, Target};
+    ///
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("model.safetensors");
+    /// let gpu = hipfile::Device::auto()?;
+    /// let (weight, stream) = (gpu.alloc_from(&[1u8, 2])?, gpu.stream()?);
+    /// let pool = SnapshotPool::new(&gpu, 1 << 20, 0)?;
+    /// let mut checkpoint = Checkpoint::new(&gpu);
+    /// checkpoint.add("weight", Dtype::U8, &[2], &weight)?;
+    /// let durable = checkpoint.save_async(&Target::file(&path), &pool, &stream)?;
+    /// weight.fill_async(0, &stream)?;
+    /// durable.wait()?;
+    /// assert_eq!(Model::open(&path)?.load(&gpu)?["weight"].data().to_vec()?, [1, 2]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// The devices differ, the stream is under graph capture, or the driver failed. Failures of the
+    /// disk go to the completion.
+    pub fn save_async(
+        &self,
+        target: &Target,
+        pool: &SnapshotPool,
+        stream: &Stream,
+    ) -> Result<Completion<()>> {
+        save::from_snapshot(&self.device, &self.contents, target, pool, stream)
     }
-    options.open(path)
 }

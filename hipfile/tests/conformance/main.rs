@@ -25,6 +25,7 @@ mod neighbours;
 mod order;
 mod plans;
 mod safetensors;
+mod saving;
 mod serving;
 mod sharing;
 mod soak;
@@ -55,6 +56,7 @@ const SUITE: &[&[Case]] = &[
     lending::CASES,
     safetensors::CASES,
     plans::CASES,
+    saving::CASES,
     injection::CASES,
     system::CASES,
     sharing::CASES,

@@ -1,0 +1,121 @@
+//! One checkpoint that several processes save together.
+
+use std::path::{self, Path, PathBuf};
+
+use hipfile_core::base::{Use, error};
+
+use super::Target;
+use super::folder::{Folder, NewIndex, ShardName};
+use super::output::Output;
+use super::target::Form;
+use crate::Result;
+use crate::safetensors::Model;
+
+/// One of several processes that each save a shard of one checkpoint. They need share only the
+/// folder, and a barrier of yours:
+///
+/// 1. Each [joins](Self::join) once, when it starts and before it loads from the folder.
+/// 2. Each saves its tensors to its [`target`](Self::target) for a step, and waits until that is durable.
+/// 3. After a barrier, one of them [commits](Self::commit) the step.
+///
+/// Until then readers find the old checkpoint. The folder is then as [`Target::shards`] leaves it.
+///
+/// ```
+/// use hipfile::safetensors::{Checkpoint, Dtype, Model, Rank};
+///
+/// # let folder = tempfile::tempdir()?;
+/// let gpu = hipfile::Device::auto()?;
+/// let ranks = [Rank::join(&folder, 0, 2)?, Rank::join(&folder, 1, 2)?];
+/// for (rank, name) in ranks.iter().zip(["first", "second"]) {
+///     let mut checkpoint = Checkpoint::new(&gpu);
+///     checkpoint.add(name, Dtype::F32, &[8], gpu.alloc::<f32>(8)?)?;
+///     checkpoint.save_to(&rank.target(1000))?;
+/// }
+/// ranks[0].commit(1000)?;
+/// assert_eq!(Model::open(&folder)?.tensors().len(), 2);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Rank {
+    folder: PathBuf,
+    index: usize,
+    count: usize,
+    in_place: bool,
+}
+
+impl Rank {
+    /// Becomes rank `index` of `count`, and makes the folder if it is missing. This deletes the
+    /// rank's shards that were never committed, so that none of an earlier run can join this one's.
+    ///
+    /// # Errors
+    /// `index` is not below `count`, the folder cannot be changed, or its index is damaged.
+    pub fn join(folder: impl AsRef<Path>, index: usize, count: usize) -> Result<Self> {
+        let path = folder.as_ref();
+        let join = || {
+            if index >= count {
+                return Err(error::invalid("rank", format!("{index} is not below {count}")));
+            }
+            let folder = Folder::lock(path, Use::Shared)?;
+            let committed = folder.committed_generation()?;
+            folder.remove(|shard| shard.index == index && Some(shard.generation) > committed)?;
+            let folder = path::absolute(path).map_err(|cause| error::os("getcwd", cause))?;
+            Ok(Self { folder, index, count, in_place: false })
+        };
+        join().map_err(|cause| error::file("join", path, cause))
+    }
+
+    /// As [`Target::in_place`], for its shards and for the index.
+    #[must_use]
+    pub fn in_place(self, in_place: bool) -> Self {
+        Self { in_place, ..self }
+    }
+
+    /// This rank's shard of `step`. A save to it fails unless the step is above the last that was
+    /// committed. It may start before an earlier step has been committed.
+    pub fn target(&self, step: u64) -> Target {
+        let shard = ShardName { generation: step, index: self.index, count: self.count };
+        Target { path: self.folder.clone(), form: Form::Rank(shard), in_place: self.in_place }
+    }
+
+    /// Makes the shards of `step` the folder's checkpoint, durably, and deletes the older ones.
+    ///
+    /// # Errors
+    /// A rank has not finished saving that step, two ranks have a tensor of the same name, or a
+    /// later step has been committed. The old checkpoint then stays.
+    pub fn commit(&self, step: u64) -> Result<()> {
+        let commit = || {
+            let folder = Folder::lock(&self.folder, Use::Exclusive)?;
+            if let Some(later) = folder.committed_generation()?.filter(|last| *last > step) {
+                return Err(not_above(step, later));
+            }
+            let mut index = NewIndex::default();
+            for rank in 0..self.count {
+                let shard = ShardName { generation: step, index: rank, count: self.count };
+                let path = folder.path_of(shard);
+                if matches!(path.try_exists(), Ok(false)) {
+                    let reason = format!("rank {rank} of {} has not saved step {step}", self.count);
+                    return Err(error::invalid("checkpoint", reason));
+                }
+                for tensor in Model::open(path)?.tensors() {
+                    index.add(tensor.name(), tensor.bytes(), shard)?;
+                }
+            }
+            folder.publish(&index, step, self.in_place)
+        };
+        commit().map_err(|cause| error::file("commit", &*self.folder, cause))
+    }
+}
+
+/// Gives a rank's shard to write, once it is sure that no index names it and no file has it.
+pub(super) fn make_way(folder: &Path, shard: ShardName, in_place: bool) -> Result<Output> {
+    let folder = Folder::lock(folder, Use::Shared)?;
+    if let Some(last) = folder.committed_generation()?.filter(|last| *last >= shard.generation) {
+        return Err(not_above(shard.generation, last));
+    }
+    folder.remove(|other| other == shard)?;
+    folder.output(shard, in_place)
+}
+
+fn not_above(step: u64, committed: u64) -> crate::Error {
+    error::invalid("step", format!("{step} is not above {committed}, which the folder has now"))
+}

@@ -1,0 +1,118 @@
+//! Where a checkpoint goes, and as how many files.
+
+use std::path::{self, Path, PathBuf};
+
+use hipfile_core::base::{Use, error};
+
+use super::folder::{Folder, NewIndex, ShardName};
+use super::image::Image;
+use super::output::Output;
+use super::queue::Identity;
+use super::rank;
+use super::writer::Writer;
+use crate::Result;
+
+/// Where a [`Checkpoint`](crate::safetensors::Checkpoint) is saved: one file, a folder of shards,
+/// or one [`Rank`](super::Rank)'s shard.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Target {
+    pub(super) path: PathBuf,
+    pub(super) form: Form,
+    pub(super) in_place: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Form {
+    File,
+    Shards { limit: u64 },
+    Rank(ShardName),
+}
+
+impl Target {
+    /// One file, as [`Checkpoint::save`](crate::safetensors::Checkpoint::save) writes it.
+    pub fn file(path: impl AsRef<Path>) -> Self {
+        Self { path: path.as_ref().into(), form: Form::File, in_place: false }
+    }
+
+    /// Shards with up to `shard_bytes` of tensors each, and their `model.safetensors.index.json`.
+    /// A larger tensor has a shard to itself. The folder is made if it is missing.
+    ///
+    /// The shards get names that the folder has not had, and the index is replaced last. So after a
+    /// kill or an error, a reader finds the old checkpoint or the new one. Only then are these
+    /// deleted: the old index's shards, those that a killed save left, and `model.safetensors`.
+    /// Until that last one is gone, the folder has two models and opens only by its index's path.
+    /// [`Model::open`](crate::safetensors::Model::open) starts again if it meets this change.
+    ///
+    /// Saves from several processes take turns by a lock on the folder. Where a network file system
+    /// does not share that lock between machines, only one of them may save to the folder.
+    pub fn shards(folder: impl AsRef<Path>, shard_bytes: u64) -> Self {
+        Self { form: Form::Shards { limit: shard_bytes }, ..Self::file(folder) }
+    }
+
+    /// Whether each file is written under its own name and in order, for a mount that cannot
+    /// rename. A save that fails or is killed may then lose the old file, or the old index.
+    pub fn in_place(self, in_place: bool) -> Self {
+        Self { in_place, ..self }
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub(super) fn absolute(&self) -> Result<Self> {
+        let path = path::absolute(&self.path).map_err(|cause| error::os("getcwd", cause))?;
+        Ok(Self { path, ..*self })
+    }
+
+    pub(super) fn shard_limit(&self) -> u64 {
+        match self.form {
+            Form::Shards { limit } => limit,
+            Form::File | Form::Rank(_) => u64::MAX,
+        }
+    }
+
+    pub(super) fn identity(&self) -> Identity {
+        let whole = path::absolute(&self.path).unwrap_or_else(|_| self.path.clone());
+        // A link that a file replaces is not followed, and what does not exist yet cannot be.
+        let unfollowed = usize::from(matches!(self.form, Form::File));
+        let resolve =
+            |start: &Path| Some(start.canonicalize().ok()?.join(whole.strip_prefix(start).ok()?));
+        let resolved = whole.ancestors().skip(unfollowed).find_map(resolve);
+        let rank = if let Form::Rank(shard) = self.form { Some(shard.index) } else { None };
+        Identity { path: resolved.unwrap_or(whole), rank }
+    }
+
+    pub(super) fn write(&self, images: &[Image], mut writer: Writer<'_>) -> Result<()> {
+        let output = match self.form {
+            Form::Shards { .. } => return self.write_shards(images, &mut writer),
+            Form::Rank(shard) => rank::make_way(&self.path, shard, self.in_place)?,
+            Form::File => Output::new(self.path.clone(), self.in_place),
+        };
+        let written = images.iter().try_for_each(|image| writer.write(image, &output));
+        if written.is_err() && matches!(self.form, Form::Rank(_)) {
+            // A shard that has its name but is not durable must not be committed.
+            let _ = std::fs::remove_file(&output.path);
+        }
+        written
+    }
+
+    fn write_shards(&self, images: &[Image], writer: &mut Writer<'_>) -> Result<()> {
+        let folder = Folder::lock(&self.path, Use::Exclusive)?;
+        let generation = folder.next_generation()?;
+        folder.remove_leftovers()?;
+        let mut index = NewIndex::default();
+        let mut write_all = || {
+            for (number, image) in images.iter().enumerate() {
+                let shard = ShardName { generation, index: number, count: images.len() };
+                writer.write(image, &folder.output(shard, self.in_place)?)?;
+                for (name, info) in &image.tensors {
+                    index.add(name, info.data_offsets.1 - info.data_offsets.0, shard)?;
+                }
+            }
+            writer.check_cancelled()
+        };
+        write_all().inspect_err(|_| _ = folder.remove(|shard| shard.generation == generation))?;
+        folder.publish(&index, generation, self.in_place)
+    }
+}

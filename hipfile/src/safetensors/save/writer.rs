@@ -1,0 +1,115 @@
+//! Writes the files of one save, each whole or not at all.
+
+use std::convert::Infallible;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::Sender;
+use std::time::Duration;
+
+use super::image::{Image, Piece};
+use super::output::Output;
+use super::private_copy;
+use crate::view::OwnedView;
+use crate::{Device, DeviceSlice, Error, Event, RegisteredFile, Result, WriteBatch};
+
+/// How long a cancellation may go unnoticed while a file is written.
+const CANCEL_PERIOD: Duration = Duration::from_millis(20);
+
+pub(super) struct Writer<'a> {
+    device: &'a Device,
+    is_cancelled: &'a AtomicBool,
+    /// Stands for all the work that the writes must wait for.
+    after: Option<&'a Event>,
+    /// The caller of an asynchronous save, who waits until this is dropped.
+    caller: Option<Sender<Infallible>>,
+    /// How many of the files that are still to be written have live pieces.
+    live_files: usize,
+}
+
+/// Bytes, and where they go in a file.
+struct Write<'a> {
+    bytes: &'a OwnedView,
+    offset: usize,
+    is_live: bool,
+}
+
+impl<'a> Writer<'a> {
+    pub(super) fn new(device: &'a Device, is_cancelled: &'a AtomicBool) -> Self {
+        Self { device, is_cancelled, after: None, caller: None, live_files: 0 }
+    }
+
+    /// Makes it write `images` after `event`, and let `caller` go once the live pieces are written.
+    pub(super) fn of_snapshot(
+        self,
+        event: &'a Event,
+        images: &[Image],
+        caller: Sender<Infallible>,
+    ) -> Self {
+        let live_files = images.iter().filter(|image| image.has_live_pieces()).count();
+        Self { after: Some(event), caller: Some(caller), live_files, ..self }
+    }
+
+    pub(super) fn check_cancelled(&self) -> Result<()> {
+        if self.is_cancelled.load(Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
+    }
+
+    /// Makes `image` the durable content of `output`.
+    pub(super) fn write(&mut self, image: &Image, output: &Output) -> Result<()> {
+        self.check_cancelled()?;
+        let header = private_copy(self.device, &image.header()?)?;
+        let data_start = header.view().size();
+        let mut writes = vec![Write { bytes: &header, offset: 0, is_live: false }];
+        writes.extend(image.pieces.iter().map(|Piece { offset, bytes, is_live }| Write {
+            bytes,
+            offset: data_start + offset,
+            is_live: *is_live,
+        }));
+        let draft = output.open().map_err(cause_of)?;
+
+        let mut rest = &mut writes[..];
+        if self.caller.is_some() && image.has_live_pieces() {
+            if !output.in_place {
+                rest.sort_by_key(|write| !write.is_live);
+            }
+            let count = rest.iter().rposition(|write| write.is_live).map_or(0, |last| last + 1);
+            let first;
+            (first, rest) = rest.split_at_mut(count);
+            self.run(draft.file(), first)?;
+            self.live_files -= 1;
+            if self.live_files == 0 {
+                self.caller = None;
+            }
+        }
+        self.run(draft.file(), rest)?;
+        self.check_cancelled()?;
+        draft.commit().map_err(cause_of)
+    }
+
+    fn run(&self, file: &RegisteredFile, writes: &[Write<'_>]) -> Result<()> {
+        let mut batch = WriteBatch::new(self.device);
+        for write in writes {
+            batch.write_at(file, DeviceSlice::<u8>::new(write.bytes.view()), write.offset as u64);
+        }
+        let results = match self.after {
+            None => batch.run(),
+            Some(event) => {
+                batch.start_after(event)?;
+                let completion = batch.run_background()?;
+                loop {
+                    if let Some(results) = completion.wait_timeout(CANCEL_PERIOD) {
+                        break results;
+                    }
+                    if self.check_cancelled().is_err() {
+                        completion.cancel();
+                    }
+                }
+            }
+        };
+        results?.total().map(drop).map_err(cause_of)
+    }
+}
+
+/// The save's own error names the target.
+fn cause_of(error: Error) -> Error {
+    error.root_cause().clone()
+}
