@@ -17,6 +17,7 @@ mod probe;
 mod ranges;
 mod report;
 mod runs;
+mod save;
 mod server;
 mod units;
 mod whole;
@@ -95,6 +96,8 @@ enum Group {
     Cold,
     /// Writes
     Write,
+    /// Asynchronous checkpoints: the stall, and the time until they are durable
+    Save,
     /// A KV cache: many small files by path, and urgent reads beside other work
     Kv,
 }
@@ -191,6 +194,7 @@ impl Bench<'_> {
                 publish(self.cold_ranges()?)
             }
             Group::Write => publish(self.writes()?),
+            Group::Save => publish(self.saves()?),
             Group::Kv => publish(self.kv_cache()?),
         }
     }

@@ -143,7 +143,10 @@ impl Bench<'_> {
     }
 
     /// Runs `write` on a new file's path, and removes the file.
-    fn to_new_file<T>(&self, write: impl FnOnce(&std::path::Path) -> Result<T>) -> Result<T> {
+    pub(super) fn to_new_file<T>(
+        &self,
+        write: impl FnOnce(&std::path::Path) -> Result<T>,
+    ) -> Result<T> {
         let path = self.folder.join("output");
         let result = write(&path)?;
         fs::remove_file(path)?;

@@ -1,0 +1,127 @@
+//! Asynchronous checkpoints: how long training stalls, and how soon they are durable.
+
+use std::ops::Range;
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use hipfile::safetensors::{Checkpoint, Dtype, Model, SnapshotPool, Target};
+
+use super::limits::{self, DISK_SETTINGS};
+use super::report::Row;
+use super::report::Target::{AtLeast, AtMost};
+use super::runs::await_release;
+use super::{Bench, gigabytes, medians, time};
+
+/// The longest that a snapshot in device memory should hold training up, in milliseconds.
+const DEVICE_STALL: f64 = 10.0;
+
+struct Saved {
+    /// From the call until the stream is free.
+    stall_ms: f64,
+    /// In GB/s, from the call until the checkpoint is durable.
+    rate: f64,
+}
+
+impl Bench<'_> {
+    /// The input's tensors, as far as they lie in the buffer.
+    fn buffered_tensors(&self) -> impl Iterator<Item = (&str, Range<usize>)> {
+        let starts = self.data.tensors.iter().map(|(_, offset)| *offset);
+        let starts = [0].into_iter().chain(starts.skip(1)).chain([self.size]);
+        let bounds: Vec<_> = starts.map(|start| start.min(self.size)).collect();
+        let tensors = self.data.tensors.iter().enumerate();
+        tensors.map(move |(index, (name, _))| (name.as_str(), bounds[index]..bounds[index + 1]))
+    }
+
+    /// Saves the buffer, and clears it as soon as the stream is free.
+    fn save_from(&self, pool: &SnapshotPool, path: &Path, is_checked: bool) -> Result<Saved> {
+        let Self { gpu, buffer, .. } = self;
+        let stream = &self.link.stream;
+        self.file.read_exact_at(buffer, 0)?;
+        await_release(gpu)?;
+        let mut checkpoint = Checkpoint::new(gpu);
+        for (name, range) in self.buffered_tensors() {
+            checkpoint.add(name, Dtype::BF16, &[range.len() / 2], buffer.slice(range)?)?;
+        }
+
+        let start = Instant::now();
+        let durable = checkpoint.save_async(&Target::file(path), pool, stream)?;
+        stream.synchronize()?;
+        let stall_ms = start.elapsed().as_secs_f64() * 1e3;
+        buffer.fill_async(0, stream)?;
+        durable.wait()?;
+        let rate = gigabytes(self.size) / start.elapsed().as_secs_f64();
+
+        if is_checked {
+            let model = Model::open(path)?;
+            let file = hipfile::RegisteredFile::open(path)?;
+            for (name, range) in self.buffered_tensors() {
+                let tensor = model.get(name).context("a tensor was not saved")?;
+                file.read_exact_at(buffer.slice(range)?, tensor.offset())?;
+            }
+            self.data.check(buffer.as_bytes(), 0)?;
+        }
+        Ok(Saved { stall_ms, rate })
+    }
+
+    /// The milliseconds that plain copies take to bring the buffer to pinned memory.
+    fn link_to_host_ms(&self) -> Result<f64> {
+        let stream = &self.link.stream;
+        let mut pinned = self.gpu.alloc_pinned::<u8>(self.link.pinned.len())?;
+        let mut copy = || {
+            for start in (0..self.size).step_by(pinned.len()) {
+                let len = pinned.len().min(self.size - start);
+                self.buffer
+                    .slice(start..start + len)?
+                    .copy_to_async(pinned.slice_mut(..len)?, stream)?;
+            }
+            stream.synchronize()
+        };
+        copy()?;
+        Ok(time(copy)? * 1e3)
+    }
+
+    pub(super) fn saves(&self) -> Result<Vec<Row>> {
+        let on_device =
+            SnapshotPool::new(&self.gpu, self.size, 0).context("try a smaller --size")?;
+        let pinned = SnapshotPool::new(&self.gpu, 0, self.size).context("try a smaller --size")?;
+        let save =
+            |pool, is_checked| self.to_new_file(|path| self.save_from(pool, path, is_checked));
+        let disk = |setting| {
+            let seconds = self.to_new_file(|path| limits::disk_write(path, self.size, setting))?;
+            anyhow::Ok(gigabytes(self.size) / seconds)
+        };
+        let first = save(&pinned, false)?;
+        let mut is_first_round = true;
+        let [few, device_stall, device_rate, many, pinned_stall, pinned_rate, link] =
+            medians(self.rounds, || {
+                let is_checked = std::mem::take(&mut is_first_round);
+                let few = disk(DISK_SETTINGS[0])?;
+                let device = save(&on_device, is_checked)?;
+                let many = disk(DISK_SETTINGS[1])?;
+                let later = save(&pinned, is_checked)?;
+                let link = self.link_to_host_ms()?;
+                Ok([few, device.stall_ms, device.rate, many, later.stall_ms, later.rate, link])
+            })?;
+        drop((on_device, pinned));
+        self.gpu.release_dropped_memory()?;
+        let disk = few.max(many);
+        Ok(vec![
+            Row::new("save_stall_device", "Stall for a save, with device room", device_stall, "ms")
+                .against("allowed", DEVICE_STALL, AtMost(1.0)),
+            Row::new("save_durable_device", "That save, until durable", device_rate, "GB/s")
+                .against("disk", disk, AtLeast(0.95)),
+            Row::new("save_stall_pinned", "Stall for a save, with pinned room", pinned_stall, "ms")
+                .against("link", link, AtMost(1.15)),
+            Row::new("save_durable_pinned", "That save, until durable", pinned_rate, "GB/s")
+                .against("disk", disk, AtLeast(0.95)),
+            Row::new(
+                "save_stall_first",
+                "Stall for a pinned pool's first save",
+                first.stall_ms,
+                "ms",
+            )
+            .against("link", link, None),
+        ])
+    }
+}
