@@ -51,6 +51,8 @@ pub struct RegisteredFile {
     store: Arc<SharedStore>,
     policy: CachePolicy,
     priority: Priority,
+    /// Whether it is an in-place draft's, which is written in the order of offsets.
+    pub(crate) is_in_order: bool,
 }
 
 impl RegisteredFile {
@@ -69,7 +71,9 @@ impl RegisteredFile {
 
     fn with_store(store: Arc<dyn Store>, file: Arc<File>) -> Self {
         let policy = if file.opened_direct() { CachePolicy::Bypass } else { CachePolicy::Auto };
-        Self { store: SharedStore::new(store), file, policy, priority: Priority::Normal }
+        let is_in_order = store.is_in_order();
+        let store = SharedStore::new(store);
+        Self { store, file, policy, priority: Priority::Normal, is_in_order }
     }
 
     /// Opens a file for reading.
@@ -123,7 +127,9 @@ impl RegisteredFile {
     /// A clone whose transfers treat the page cache this way.
     #[must_use]
     pub fn with_cache_policy(&self, policy: CachePolicy) -> Self {
-        Self { policy, ..self.clone() }
+        // An in-place draft always uses the cache. With two policies in one batch it would have two
+        // sessions, which keep no order between them.
+        if self.is_in_order { self.clone() } else { Self { policy, ..self.clone() } }
     }
 
     /// The file's length in bytes, once its pending writes have ended.

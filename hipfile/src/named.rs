@@ -61,10 +61,12 @@ impl<'a> WriteBatch<'a> {
     /// draft, `.hipfile-*.tmp`, beside `path`. As soon as that is whole they rename it, which
     /// replaces any file there. So a reader finds the old file, the new one or none, and never a
     /// part. If a path is written twice, by this batch or by two, either file may be the one left.
+    /// The old file's access, and a link, are treated as by [`Draft::new`](crate::Draft::new).
     ///
     /// The entries succeed or fail together. If they fail or are cancelled, the draft is removed
     /// before the batch ends; only a process that ends sooner leaves one. A file needs at least one
-    /// byte: entries that are all empty fail, and no ranges at all add nothing to the batch.
+    /// byte: entries that are all empty fail, and no ranges at all add nothing to the batch. On a
+    /// mount that cannot rename, they fail before a byte is written.
     ///
     /// The file is not synced, so it may be incomplete after a power cut. The bytes never take the
     /// [direct path](crate::Backend::Direct).

@@ -104,8 +104,9 @@ impl<'a> StreamTransfer<'a> {
     /// a panic fails the transfer. If the first one is empty, `place` is not called.
     ///
     /// Device memory is then staged, and placed by the [copy kernel](crate::Device::load_copy_kernel).
-    /// Without that kernel, or in [strict mode](crate::DirectMode::Strict),
-    /// [`enqueue`](Self::enqueue) waits for the stream and calls `place` itself.
+    /// Without that kernel, in [strict mode](crate::DirectMode::Strict), or for a draft that is
+    /// written [in place](crate::DraftBuilder::in_place), [`enqueue`](Self::enqueue) waits for the
+    /// stream and calls `place` itself.
     pub fn place_at_turn(self, place: impl FnOnce() -> Option<Placement> + Send + 'static) -> Self {
         Self { place: Some(Callback::new(|()| place())), ..self }
     }
@@ -139,7 +140,7 @@ impl<'a> StreamTransfer<'a> {
         });
         let handle = match placer {
             None => engine.ordered.enqueue(request, &stream.inner, Some(hook)),
-            Some(placer) if engine.ordered.takes_late(buffer.place()) => {
+            Some(placer) if !self.file.is_in_order && engine.ordered.takes_late(buffer.place()) => {
                 self.enqueue_late(request, stream, hook, placer)
             }
             Some(placer) => {
