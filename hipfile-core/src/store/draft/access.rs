@@ -17,6 +17,9 @@ use rustix::io::Errno;
 /// The attribute that holds a file's POSIX access control list.
 const ACL_ATTRIBUTE: &str = "system.posix_acl_access";
 
+/// This many bytes hold 511 entries, and a longer list counts as unknown.
+const LONGEST_ACL: usize = 4096;
+
 const OWNER_BITS: u32 = 0o700;
 
 #[derive(Debug)]
@@ -30,15 +33,9 @@ enum Acl {
 
 impl Acl {
     fn of(path: &Path) -> Self {
-        let read = || {
-            let len = getxattr(path, ACL_ATTRIBUTE, &mut [0u8; 0])?;
-            let mut entries = vec![0; len];
-            let len = getxattr(path, ACL_ATTRIBUTE, &mut entries[..])?;
-            entries.truncate(len);
-            Ok(entries)
-        };
-        match read() {
-            Ok(entries) => Self::Entries(entries),
+        let mut entries = [0; LONGEST_ACL];
+        match getxattr(path, ACL_ATTRIBUTE, &mut entries[..]) {
+            Ok(len) => Self::Entries(entries[..len].into()),
             Err(errno) if means_no_acl(errno) => Self::Absent,
             Err(_) => Self::Unknown,
         }
