@@ -10,7 +10,6 @@ use twox_hash::XxHash64;
 
 use super::{names, open};
 use crate::base::error::{self, Result};
-use crate::store::file::mounts;
 
 /// The types that `statfs` gives for file systems which only one kernel uses at a time.
 const LOCAL_TYPES: [u32; 8] = [
@@ -37,7 +36,8 @@ pub(super) struct LockScope(pub(super) u64);
 impl LockScope {
     const EVERY_WRITER: Self = Self(0);
 
-    /// Those who use this mount of a file system, until the machine restarts.
+    /// Those who use this mount of a file system, until the machine restarts. Even where a server
+    /// keeps the locks, another machine may judge a name by a stale entry of its cache.
     fn this_mount(device: u64) -> Option<Self> {
         let boot = fs::read("/proc/sys/kernel/random/boot_id").ok()?;
         Some(Self(XxHash64::oneshot(device, &boot)))
@@ -58,7 +58,7 @@ impl Volume {
         let device = device_of(folder)?;
         let kind = statfs(folder).map(|status| status.f_type as u32);
         let is_local = kind.is_ok_and(|kind| LOCAL_TYPES.contains(&kind));
-        let lock_scope = if is_local || locks_on_server(device) {
+        let lock_scope = if is_local {
             Some(LockScope::EVERY_WRITER)
         } else if kind.is_ok_and(|kind| SMB_TYPES.contains(&kind)) {
             None
@@ -92,17 +92,6 @@ impl Volume {
 
 fn device_of(folder: &Path) -> Result<u64> {
     stat(folder).map(|status| status.st_dev).map_err(|errno| error::os("finding the folder", errno))
-}
-
-/// Whether the mount's options say that its server keeps the locks of `flock` for all clients.
-fn locks_on_server(device: u64) -> bool {
-    let Some(mount) = mounts::describe(device) else { return false };
-    let has = |wanted| mount.options.split(',').any(|option| option == wanted);
-    match mount.kind.as_str() {
-        "nfs" | "nfs4" => has("local_lock=none") && !has("nolock"),
-        "lustre" => has("flock"),
-        _ => false,
-    }
 }
 
 /// Mounts of object stores often have no rename, and nothing but a trial tells.
