@@ -28,7 +28,7 @@ struct Cli {
 enum Command {
     /// Show the runtimes and the file system, try round trips, and say which path they took
     Check(check::Args),
-    /// Copy a file through device memory. On failure, an existing DST is left as it was
+    /// Copy a file or a folder through device memory. Each file is replaced whole or not at all
     Cp(cp::Args),
     /// Measure the workloads beside this machine's own link and disk limits
     Bench(bench::Args),

@@ -1,7 +1,7 @@
 //! The tool as a user runs it, on the host device.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 use std::process::{Command, Output};
 
@@ -250,4 +250,96 @@ fn a_full_standard_error_leaves_the_exit_status_as_it_was() {
         let output = shell(folder.path(), &format!("hipfile {arguments} 2>/dev/full"));
         assert_eq!(output.status.code(), Some(status), "{arguments}");
     }
+}
+
+fn mode_of(path: &Path) -> u32 {
+    fs::symlink_metadata(path).unwrap().permissions().mode() & 0o777
+}
+
+#[test]
+fn cp_copies_a_folder_of_links_as_a_folder_of_files() {
+    let (folder, data) = folder_with_data();
+    let at = folder.path();
+    works(
+        at,
+        "umask 022; mkdir -p model/empty model/sub there merged; chmod 700 model/sub
+        ln -s ../in model/weights; echo text > model/sub/config; ln -s sub model/alias
+        ln -s model latest; echo kept > merged/other; echo old > merged/weights
+        hipfile cp model new && hipfile cp --verify --chunk 1M model/ there &&
+        hipfile cp --in-place --verify model/. merged && hipfile cp latest linked",
+    );
+    for copy in ["new", "there/model", "merged", "linked"].map(|name| at.join(name)) {
+        assert!(fs::read(copy.join("weights")).unwrap() == data, "{copy:?}");
+        assert!(!copy.join("weights").is_symlink() && !copy.join("alias").is_symlink());
+        assert_eq!(fs::read(copy.join("sub/config")).unwrap(), b"text\n");
+        assert_eq!(fs::read(copy.join("alias/config")).unwrap(), b"text\n");
+        assert_eq!((mode_of(&copy.join("sub")), mode_of(&copy.join("empty"))), (0o700, 0o755));
+    }
+    assert_eq!(fs::read(at.join("merged/other")).unwrap(), b"kept\n");
+    assert_eq!(fs::read_dir(at.join("new")).unwrap().count(), 4);
+}
+
+#[test]
+fn cp_refuses_a_bad_folder_before_it_writes() {
+    let (folder, data) = folder_with_data();
+    let at = folder.path();
+    shell(at, "mkdir -p model/sub out; cp in model/a; ln -s model/sub inside");
+    for dst in ["model", "model/new", "model/sub", ".", "inside", "inside/new"] {
+        fails(at, &format!("hipfile cp model {dst}"), "into itself");
+    }
+    let with = |odd: &str, words| {
+        fails(at, &format!("rm -f model/z; {odd} model/z; hipfile cp model out"), words);
+    };
+    with("ln -s ../out", "into itself");
+    with("ln -s nowhere", "model/z");
+    with("ln -s .", "loop");
+    with("mkfifo", "not a regular file");
+    assert_eq!(fs::read_dir(at.join("out")).unwrap().count(), 0);
+
+    // Writing `z` through this link would destroy another of the originals.
+    let line = "rm model/z; echo z > model/z; ln -s ../model/a out/z; hipfile cp model/. out";
+    fails(at, line, "the same file");
+    assert!(fs::read(at.join("model/a")).unwrap() == data);
+    assert_eq!(fs::read_dir(at.join("out")).unwrap().count(), 1);
+}
+
+#[test]
+fn cp_writes_an_index_after_its_shards() {
+    let (folder, _) = folder_with_data();
+    let at = folder.path();
+    shell(at, "mkdir model; echo {} > model/a.index.json; echo b > model/b; mv in model/c");
+    fails(at, "trap '' XFSZ; ulimit -f 100; hipfile cp model out", "File too large");
+    let names = fs::read_dir(at.join("out")).unwrap().map(|entry| entry.unwrap().file_name());
+    assert_eq!(names.collect::<Vec<_>>(), ["b"]);
+}
+
+#[test]
+fn cp_in_place_writes_the_file_itself() {
+    let (folder, data) = folder_with_data();
+    let at = folder.path();
+    let line = "head -c 4000000 /dev/zero > old; ln old same; ln -s old link
+        hipfile cp --in-place --chunk 100k in link";
+    works(at, line);
+    assert!(fs::read(at.join("same")).unwrap() == data && at.join("link").is_symlink());
+}
+
+#[test]
+fn cp_verify_keeps_the_old_file_if_the_copy_differs() {
+    let (folder, _) = folder_with_data();
+    let at = folder.path();
+    fs::write(at.join("old"), "kept").unwrap();
+    fs::File::options().write(true).open(at.join("in")).unwrap().set_len(32 << 20).unwrap();
+    // The original's first bytes keep changing, so the copy is out of date when it is compared.
+    let original = fs::File::options().write(true).open(at.join("in")).unwrap();
+    let output = std::thread::scope(|scope| {
+        let copy = scope.spawn(|| shell(at, "hipfile cp --verify --chunk 64k in old"));
+        for count in (0u64..).take_while(|_| !copy.is_finished()) {
+            original.write_all_at(&count.to_le_bytes(), 0).unwrap();
+            std::thread::yield_now();
+        }
+        copy.join().unwrap()
+    });
+    assert!(String::from_utf8_lossy(&output.stderr).contains("they differ at"), "{output:?}");
+    assert!(!output.status.success());
+    assert_eq!(fs::read(at.join("old")).unwrap(), b"kept");
 }
