@@ -8,6 +8,7 @@ mod copies;
 mod copy_kernel;
 mod cudarc_views;
 mod direct;
+mod drafts;
 mod dropping;
 mod events;
 mod files;
@@ -51,6 +52,7 @@ const SUITE: &[&[Case]] = &[
     dropping::CASES,
     batches::CASES,
     named_files::CASES,
+    drafts::CASES,
     copy_kernel::CASES,
     direct::CASES,
     lending::CASES,

@@ -4,6 +4,7 @@ pub(crate) mod double;
 pub(crate) mod flaky;
 pub(crate) mod gate;
 pub(crate) mod harness;
+pub(crate) mod object_mount;
 pub(crate) mod vendor;
 
 use std::fs::{self, OpenOptions};
