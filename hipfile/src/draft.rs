@@ -12,6 +12,7 @@ use crate::{RegisteredFile, Result};
 ///
 /// Until then the old file is untouched. Dropping the draft removes it. If a kill leaves one behind,
 /// as `.hipfile-*.tmp`, the next draft for that path removes it once a lock proves its writer dead.
+/// On a network file system, only the same machine can prove that.
 ///
 /// The new file has the old one's owner, group, mode and POSIX ACL. Where the system refuses one of
 /// those, it allows less than the old file did, and never more.
