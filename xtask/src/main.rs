@@ -4,6 +4,7 @@ mod abi;
 mod api;
 mod bench;
 mod bindings;
+mod candle;
 mod chart;
 mod conda;
 mod dist;
@@ -55,6 +56,8 @@ enum Task {
     Clients,
     /// Compare real models with Python's safetensors (downloads 1.3 GB)
     Models,
+    /// Build the candle example, and run it on a GPT-2 model (needs micromamba)
+    Candle(candle::Args),
     /// Use the committed project from outside: by git URL, packaged, and by cargo install
     Dist,
     /// Link the C library, the tool and an example against glibc 2.28 (needs micromamba)
@@ -85,6 +88,7 @@ fn main() -> Result<()> {
         Task::Install(args) => install::run(&shell, args),
         Task::Clients => outside::clients(&shell),
         Task::Models => outside::models(&shell),
+        Task::Candle(args) => candle::run(&shell, args),
         Task::Dist => dist::run(&shell),
         Task::Glibc => glibc::run(&shell),
         Task::Api(args) => api::run(&shell, args),
