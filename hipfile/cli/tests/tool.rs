@@ -132,7 +132,7 @@ fn bench_runs_every_workload_and_writes_over_nothing() {
             .unwrap();
     let rows = json["rows"].as_array().unwrap();
     let on_all_cpus = rows.iter().filter(|row| row["cpus"].is_null()).count();
-    assert_eq!((&json["runtime"], on_all_cpus), (&"host".into(), 24));
+    assert_eq!((&json["runtime"], on_all_cpus), (&"host".into(), 32));
     assert_eq!(row(&json, "cpus_file")["cpus"], 1);
     assert!(rows.iter().all(|row| row["hipfile"].as_f64().is_some_and(f64::is_finite)));
     fails(folder.path(), "hipfile bench model.safetensors", "never written over");
