@@ -38,6 +38,8 @@ struct Scenario {
     writing: bool,
     len: usize,
     entries: usize,
+    /// Where the first range starts in the file.
+    start: usize,
     /// The bytes between entries in the file. With none, they merge into one call.
     gap: usize,
     /// Whether a write's file starts out empty.
@@ -46,7 +48,7 @@ struct Scenario {
 
 impl Scenario {
     fn read(way: Way, len: usize, entries: usize) -> Self {
-        Self { way, writing: false, len, entries, gap: 0, extends_file: false }
+        Self { way, writing: false, len, entries, start: 1, gap: 0, extends_file: false }
     }
 
     fn and_write(self) -> [Self; 2] {
@@ -95,14 +97,15 @@ fn small(fx: &Fixture) -> Config {
 
 impl Scenario {
     fn file_len(self) -> usize {
-        self.len + self.entries * self.gap + 1
+        self.len + self.entries * self.gap + self.start
     }
 
     /// Each entry's place in the buffer and in the file. They go in opposite orders.
     fn places(self) -> impl Iterator<Item = (usize, usize)> {
         let each = self.len / self.entries;
-        (0..self.entries)
-            .map(move |entry| (entry * each, (self.entries - 1 - entry) * (each + self.gap) + 1))
+        (0..self.entries).map(move |entry| {
+            (entry * each, (self.entries - 1 - entry) * (each + self.gap) + self.start)
+        })
     }
 
     /// Each entry's result.
@@ -299,10 +302,11 @@ fn sweep_short_cut(
 fn io_uring_serves_cold_scattered_reads_and_may_fail(fx: &Fixture) -> Outcome {
     skip_unless(io_uring::IoUring::new(1).is_ok(), "io_uring is forbidden here")?;
     let stream = internals::device(Engine::open(&small(fx))?).stream()?;
-    // Whatever goes around the cache counts as cold.
+    // Whatever goes around the cache counts as cold. Unaligned ranges would be gathered instead.
+    let aligned = |scenario| Scenario { len: 48 * KIB, start: 0, gap: 4 * KIB, ..scenario };
     let sweep =
         |scenario| sweep_short_cut(fx, &stream, scenario, Method::Uring, CachePolicy::Bypass);
-    scattered().into_iter().try_for_each(sweep)
+    scattered().map(aligned).into_iter().try_for_each(sweep)
 }
 
 fn a_mapping_serves_a_large_write_and_may_fail(fx: &Fixture) -> Outcome {
