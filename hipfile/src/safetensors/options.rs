@@ -6,7 +6,7 @@ use std::fmt;
 use hipfile_core::base::error;
 
 use super::{LoadPlan, Model, TensorInfo, TensorSlice};
-use crate::{CachePolicy, Device, Priority, Result};
+use crate::{CachePolicy, Device, Error, Priority, Result};
 
 type Axis<'a> = Box<dyn Fn(&TensorInfo) -> Option<usize> + Send + Sync + 'a>;
 
@@ -69,11 +69,7 @@ impl<'a> LoadOptions<'a> {
         let Some(names) = &self.names else {
             return model.tensors().iter().map(|info| self.share_of(info)).collect();
         };
-        let find = |name: &String| {
-            let missing =
-                || error::invalid("tensor name", format!("the model has none called {name:?}"));
-            model.get(name).ok_or_else(missing)
-        };
+        let find = |name: &String| model.get(name).ok_or_else(|| absence(model, name));
         let mut chosen = names.iter().map(find).collect::<Result<Vec<_>>>()?;
         chosen.sort_by_key(|info| (info.shard, info.offset()));
         chosen.into_iter().map(|info| self.share_of(info)).collect()
@@ -95,6 +91,18 @@ impl<'a> LoadOptions<'a> {
         plan.set_priority(self.priority);
         plan
     }
+}
+
+/// Why `model` has no tensor with this name.
+fn absence(model: &Model, name: &String) -> Error {
+    let reason = if model.missing().contains(name) {
+        format!("{name:?} is in a shard that is missing")
+    } else if let Some(info) = model.unindexed().iter().find(|info| info.name() == name) {
+        format!("the model's index omits {name:?}, which is in {:?}", info.path())
+    } else {
+        format!("the model has none called {name:?}")
+    };
+    error::invalid("tensor name", reason)
 }
 
 impl fmt::Debug for LoadOptions<'_> {
