@@ -1,0 +1,40 @@
+//! The native half of `hipfile_rs`. It turns descriptions of memory into requests of the `hipfile`
+//! crate. What a tensor is, and how to wait for a request, is the Python half's affair.
+
+mod devices;
+mod errors;
+mod file;
+mod memory;
+mod model;
+mod request;
+mod save;
+
+use pyo3::prelude::*;
+
+/// Whether this process is a fork of one that had opened a device.
+#[pyfunction]
+fn is_forked() -> bool {
+    matches!(hipfile::check_process(), Err(hipfile::Error::Forked))
+}
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::devices::{Gpu, bytes_moved};
+    #[pymodule_export]
+    use super::file::File;
+    #[pymodule_export]
+    use super::is_forked;
+    #[pymodule_export]
+    use super::memory::Memory;
+    #[pymodule_export]
+    use super::model::Model;
+    #[pymodule_export]
+    use super::request::Request;
+    #[pymodule_export]
+    use super::save::{SnapshotPool, save};
+
+    #[pymodule_export]
+    #[allow(non_upper_case_globals)]
+    const __version__: &str = env!("CARGO_PKG_VERSION");
+}

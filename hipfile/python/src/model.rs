@@ -1,0 +1,94 @@
+//! A model's headers, and loads of its slices.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use hipfile::safetensors::{self, LoadPlan, OpenOptions, TensorSlice};
+use pyo3::exceptions::PyKeyError;
+use pyo3::prelude::*;
+
+use crate::devices;
+use crate::errors::OrRaise;
+use crate::memory::{Memory, gpu_of, with_bytes};
+use crate::request::Request;
+
+/// A tensor's name, type, shape, file, offset and size.
+type Description<'a> = (&'a str, String, &'a [usize], &'a Path, u64, usize);
+
+/// One slice to load.
+#[derive(FromPyObject)]
+pub(crate) struct Read {
+    name: String,
+    /// The start and the end on each of the first axes.
+    bounds: Vec<(usize, usize)>,
+    memory: Py<Memory>,
+    /// The bytes from one row along the last axis to the next, unless they are packed.
+    pitch: Option<usize>,
+}
+
+#[pyclass(frozen, module = "hipfile_rs._native")]
+pub(crate) struct Model(safetensors::Model);
+
+impl Model {
+    fn slice(&self, read: &Read) -> PyResult<TensorSlice<'_>> {
+        let missing = || PyKeyError::new_err(format!("the model has no tensor {:?}", read.name));
+        let whole = TensorSlice::from(self.0.get(&read.name).ok_or_else(missing)?);
+        let mut axes = read.bounds.iter().enumerate();
+        axes.try_fold(whole, |slice, (axis, (start, end))| slice.narrow(axis, *start..*end))
+            .or_raise()
+    }
+}
+
+#[pymethods]
+impl Model {
+    #[new]
+    fn new(py: Python<'_>, path: PathBuf, skip_missing_shards: bool) -> PyResult<Self> {
+        let options = OpenOptions::new().skip_missing_shards(skip_missing_shards);
+        hipfile::check_process().or_raise()?;
+        py.detach(|| safetensors::Model::open_with(path, &options)).map(Self).or_raise()
+    }
+
+    fn tensors(&self) -> Vec<Description<'_>> {
+        let all = self.0.tensors().iter();
+        all.map(|info| {
+            let dtype = info.dtype().to_string();
+            (info.name(), dtype, info.shape(), info.path(), info.offset(), info.bytes())
+        })
+        .collect()
+    }
+
+    fn metadata(&self) -> &BTreeMap<String, String> {
+        self.0.metadata()
+    }
+
+    /// Starts reading slices into memory of the host and of one GPU, after the work on `stream`.
+    fn load(&self, py: Python<'_>, reads: Vec<Read>, stream: usize) -> PyResult<Request> {
+        let start = || -> PyResult<_> {
+            let gpu = gpu_of(reads.iter().map(|read| read.memory.get()))?;
+            let device = devices::open(gpu).or_raise()?;
+            let borrow = |read: &Read| {
+                read.memory.get().check_writable()?;
+                // SAFETY: it is writable, and the request keeps it.
+                unsafe { read.memory.get().borrow(&device) }.or_raise()
+            };
+            let mut destinations = reads.iter().map(borrow).collect::<PyResult<Vec<_>>>()?;
+            let mut plan = LoadPlan::new(&self.0, &device);
+            for (read, destination) in reads.iter().zip(&mut destinations) {
+                let slice = self.slice(read)?;
+                with_bytes!(destination, |bytes| match read.pitch {
+                    Some(pitch) => plan.read_pitched(slice, bytes, pitch),
+                    None => plan.read(slice, bytes),
+                })
+                .or_raise()?;
+            }
+            let event = devices::event_behind(&device, stream).or_raise()?;
+            event.iter().try_for_each(|event| plan.start_after(event)).or_raise()?;
+            let progress = plan.progress();
+            Ok((plan.run_background().or_raise()?, event, progress))
+        };
+        let (completion, event, progress) = py.detach(start)?;
+        let memories = reads.into_iter().map(|read| read.memory).collect();
+        Ok(Request::new(completion, event, memories).with_progress(progress))
+    }
+}

@@ -1,0 +1,77 @@
+//! Saving tensors as safetensors.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use hipfile::safetensors::{self, Checkpoint, Dtype, Target};
+use pyo3::prelude::*;
+
+use crate::devices::{self, Gpu};
+use crate::errors::OrRaise;
+use crate::memory::{Memory, gpu_of, with_bytes};
+use crate::request::Request;
+
+/// Memory that saves take their snapshots in.
+#[pyclass(frozen, module = "hipfile_rs._native")]
+pub(crate) struct SnapshotPool(safetensors::SnapshotPool);
+
+#[pymethods]
+impl SnapshotPool {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        gpu: Option<Gpu>,
+        device_bytes: usize,
+        pinned_bytes: usize,
+    ) -> PyResult<Self> {
+        let new =
+            || safetensors::SnapshotPool::new(&devices::open(gpu)?, device_bytes, pinned_bytes);
+        py.detach(new).map(Self).or_raise()
+    }
+}
+
+/// One tensor to save.
+#[derive(FromPyObject)]
+pub(crate) struct Tensor {
+    name: String,
+    dtype: String,
+    shape: Vec<usize>,
+    memory: Py<Memory>,
+}
+
+/// Starts saving tensors of the host and of one GPU, as they are after the work on `stream`. With
+/// `shard_bytes`, the path is a folder.
+#[pyfunction]
+pub(crate) fn save(
+    py: Python<'_>,
+    tensors: Vec<Tensor>,
+    metadata: BTreeMap<String, String>,
+    path: PathBuf,
+    shard_bytes: Option<u64>,
+    pool: &SnapshotPool,
+    stream: usize,
+) -> PyResult<Request> {
+    let gpu = gpu_of(tensors.iter().map(|tensor| tensor.memory.get()))?;
+    let start = || {
+        let device = devices::open(gpu)?;
+        // SAFETY: they are only read, and the request keeps them.
+        let borrow = |tensor: &Tensor| unsafe { tensor.memory.get().borrow(&device) };
+        let mut sources = tensors.iter().map(borrow).collect::<hipfile::Result<Vec<_>>>()?;
+        let mut checkpoint = Checkpoint::new(&device);
+        for (Tensor { name, dtype, shape, .. }, source) in tensors.iter().zip(&mut sources) {
+            with_bytes!(source, |bytes| checkpoint.add(
+                name,
+                dtype.parse::<Dtype>()?,
+                shape,
+                bytes
+            ))?;
+        }
+        metadata.into_iter().for_each(|(key, value)| checkpoint.set_metadata(key, value));
+        let target =
+            shard_bytes.map_or_else(|| Target::file(&path), |bytes| Target::shards(&path, bytes));
+        checkpoint.save_async(&target, &pool.0, &devices::stream(&device, stream)?)
+    };
+    let completion = py.detach(start).or_raise()?;
+    Ok(Request::new(completion, None, tensors.into_iter().map(|tensor| tensor.memory).collect()))
+}
