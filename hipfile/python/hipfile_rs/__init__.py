@@ -1,0 +1,16 @@
+"""GPU-direct storage I/O: move bytes between files and tensors, at the hardware's speed.
+
+A tensor is any contiguous DLPack or buffer object: PyTorch on ROCm or CUDA, CuPy, NumPy or
+`bytearray`. Each transfer starts after the work on its framework's current stream.
+"""
+
+from ._file import File
+from ._future import Future
+from ._native import __version__, bytes_moved
+
+__all__ = [
+    "File",
+    "Future",
+    "__version__",
+    "bytes_moved",
+]

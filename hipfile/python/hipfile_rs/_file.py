@@ -1,0 +1,201 @@
+"""An open file, and transfers between it and tensors."""
+
+import ctypes
+import operator
+import os
+from array import array
+from types import TracebackType
+from typing import Any, Literal, NamedTuple, Self
+
+from . import _native
+from ._future import Future
+from ._memory import locate
+
+_FLAGS = {
+    "r": os.O_RDONLY,
+    "r+": os.O_RDWR,
+    "w": os.O_RDWR | os.O_CREAT | os.O_TRUNC,
+    "x": os.O_RDWR | os.O_CREAT | os.O_EXCL,
+}
+
+
+class Ranges(NamedTuple):
+    """Arrays of 64-bit integers. One size alone is that of every range."""
+
+    buffer_offsets: Any
+    file_offsets: Any
+    sizes: Any
+
+
+def _integers(values: Any) -> Any:
+    """An array of 64-bit integers. One that is so already is not copied."""
+    if isinstance(values, list | tuple | range):
+        try:
+            return array("q", values)
+        except OverflowError:
+            raise ValueError("an offset or a size is out of bounds: it passes 2^63") from None
+    if not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
+        return _integers([operator.index(values)])
+    if hasattr(values, "is_cuda"):
+        values = values.cpu().numpy()
+    view = memoryview(values)
+    if view.ndim != 1 or view.format.lstrip("@=<") not in tuple("bBhHiIlLqQ"):
+        raise TypeError("offsets and sizes must be integers, in one dimension")
+    if view.format in ("l", "q") and view.itemsize == 8 and view.c_contiguous:
+        return values
+    # NumPy converts without making an object of each entry.
+    return values.astype("q") if hasattr(values, "astype") else _integers(list(values))
+
+
+def _ranges(buffer_offsets: Any, file_offsets: Any, sizes: Any) -> Ranges:
+    return Ranges(_integers(buffer_offsets), _integers(file_offsets), _integers(sizes))
+
+
+class File:
+    """A file whose bytes go to and from tensors. Offsets and sizes are in bytes.
+
+    The modes are those of `open`, except that "w" and "x" can read too. Each transfer has a form
+    that blocks, and one that ends in `_async` and gives a `Future`. Until that has ended, leave
+    the tensor's bytes alone.
+
+    In a process that was forked after a transfer, `read` and `read_batch` work on CPU memory.
+    Everything else raises `RuntimeError`.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], mode: Literal["r", "r+", "w", "x"] = "r"
+    ) -> None:
+        self._descriptor: int | None = None
+        if mode not in _FLAGS:
+            raise ValueError(f"the mode {mode!r} is not one of {', '.join(_FLAGS)}")
+        if mode != "r" and _native.is_forked():
+            raise _forked()
+        # Opening a pipe would wait for its other end.
+        self._descriptor = os.open(path, _FLAGS[mode] | os.O_NONBLOCK, 0o666)
+        os.set_blocking(self._descriptor, True)
+        self._native = None if _native.is_forked() else _native.File(self._descriptor)
+
+    def read(self, tensor: Any, offset: int = 0) -> int:
+        """Fills `tensor` from `offset` on. Only the file's end makes the count of bytes short."""
+        if _native.is_forked():
+            return self._pread(locate(tensor).memory, 0, offset, None)
+        return self.read_async(tensor, offset).result()
+
+    def read_async(self, tensor: Any, offset: int = 0) -> Future[int]:
+        """Starts a `read`."""
+        memory, stream = locate(tensor)
+        request = self._engine().read(memory, _ranges(0, offset, memory.nbytes), stream, False)
+        return Future([request], int, is_write=False)
+
+    def write(self, tensor: Any, offset: int = 0) -> int:
+        """Writes all of `tensor` at `offset`, and returns the count of bytes."""
+        return self.write_async(tensor, offset).result()
+
+    def write_async(self, tensor: Any, offset: int = 0) -> Future[int]:
+        """Starts a `write`."""
+        memory, stream = locate(tensor)
+        request = self._engine().write(memory, _ranges(0, offset, memory.nbytes), stream)
+        return Future([request], int, is_write=True)
+
+    def read_batch(self, tensor: Any, buffer_offsets: Any, file_offsets: Any, sizes: Any) -> int:
+        """Reads many ranges into `tensor`, and returns the count of bytes.
+
+        The last three are arrays or lists of integers, and `sizes` may be one for all. A range
+        that passes the file's end is an `EOFError`.
+        """
+        if _native.is_forked():
+            ranges = _ranges(buffer_offsets, file_offsets, sizes)
+            return self._pread_each(locate(tensor).memory, ranges)
+        return self.read_batch_async(tensor, buffer_offsets, file_offsets, sizes).result()
+
+    def read_batch_async(
+        self, tensor: Any, buffer_offsets: Any, file_offsets: Any, sizes: Any
+    ) -> Future[int]:
+        """Starts a `read_batch`. The arrays may be changed once this has returned."""
+        memory, stream = locate(tensor)
+        ranges = _ranges(buffer_offsets, file_offsets, sizes)
+        return Future([self._engine().read(memory, ranges, stream, True)], int, is_write=False)
+
+    def write_batch(self, tensor: Any, buffer_offsets: Any, file_offsets: Any, sizes: Any) -> int:
+        """Writes many ranges of `tensor`, which are given as for `read_batch`."""
+        return self.write_batch_async(tensor, buffer_offsets, file_offsets, sizes).result()
+
+    def write_batch_async(
+        self, tensor: Any, buffer_offsets: Any, file_offsets: Any, sizes: Any
+    ) -> Future[int]:
+        """Starts a `write_batch`. The arrays may be changed once this has returned."""
+        memory, stream = locate(tensor)
+        ranges = _ranges(buffer_offsets, file_offsets, sizes)
+        return Future([self._engine().write(memory, ranges, stream)], int, is_write=True)
+
+    def sync(self) -> None:
+        """Waits for the writes so far, and makes them durable."""
+        Future([self._engine().sync()], int, is_write=True).result()
+
+    def fileno(self) -> int:
+        """Its descriptor."""
+        if self._descriptor is None:
+            raise ValueError("the file is closed")
+        return self._descriptor
+
+    def close(self) -> None:
+        """Closes it. Transfers that are under way still end."""
+        descriptor, self._descriptor = self._descriptor, None
+        self._native = None
+        if descriptor is not None:
+            os.close(descriptor)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+    def _engine(self) -> _native.File:
+        if _native.is_forked():
+            raise _forked()
+        if self._native is None:
+            raise ValueError("the file is closed")
+        return self._native
+
+    def _pread(self, memory: _native.Memory, start: int, offset: int, size: int | None) -> int:
+        """Reads as a forked process must: with no engine, lock or driver of its parent's."""
+        if memory.gpu is not None:
+            raise _forked()
+        if not memory.is_writable:
+            raise ValueError("the tensor is read-only")
+        size = memory.nbytes if size is None else size
+        if min(start, offset, size) < 0 or start + size > memory.nbytes:
+            place = f"at offset {offset} of the file, and at {start} of a buffer of {memory.nbytes}"
+            raise ValueError(f"a range is out of bounds: {size} bytes {place}")
+        view = memoryview((ctypes.c_char * size).from_address(memory.address + start))
+        done = 0
+        while done < size and (count := os.preadv(self.fileno(), [view[done:]], offset + done)):
+            done += count
+        return done
+
+    def _pread_each(self, memory: _native.Memory, ranges: Ranges) -> int:
+        starts, offsets, sizes = (values.tolist() for values in ranges)
+        if len(sizes) == 1:
+            sizes *= len(starts)
+        if not len(starts) == len(offsets) == len(sizes):
+            raise ValueError(f"the arrays' lengths differ: {[len(values) for values in ranges]}")
+        for start, offset, size in zip(starts, offsets, sizes, strict=True):
+            if self._pread(memory, start, offset, size) < size:
+                raise EOFError(f"the file ends before the {size} bytes at offset {offset} do")
+        return int(sum(sizes))
+
+
+def _forked() -> RuntimeError:
+    return RuntimeError(
+        "this process was forked after a transfer, so it can only make blocking reads into CPU"
+        " memory; start it with 'spawn' for more"
+    )
