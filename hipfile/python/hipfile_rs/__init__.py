@@ -6,11 +6,18 @@ A tensor is any contiguous DLPack or buffer object: PyTorch on ROCm or CUDA, CuP
 
 from ._file import File
 from ._future import Future
+from ._load import load_into
+from ._model import Model, TensorInfo
 from ._native import __version__, bytes_moved
+from ._weights import iter_weights
 
 __all__ = [
     "File",
     "Future",
+    "Model",
+    "TensorInfo",
     "__version__",
     "bytes_moved",
+    "iter_weights",
+    "load_into",
 ]

@@ -1,0 +1,67 @@
+"""Filling existing tensors from a model's slices."""
+
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ._frameworks import Framework, Torch
+from ._model import Model, Read, as_model
+from ._progress import Requests
+from ._scratch import fill_by_copy
+from ._targets import Target, bounds_of, direct_read, framework_of
+
+
+def load_into(
+    model_or_path: Model | str | os.PathLike[str],
+    targets: Mapping[str, Any] | Iterable[tuple[str, tuple[slice, ...], Any]],
+    *,
+    progress: bool = False,
+) -> None:
+    """Fills tensors of PyTorch, NumPy or CuPy, which may be on the CPU and on any GPUs.
+
+    `targets` maps names to tensors, or lists `(name, index, tensor)`, where the index is a tuple
+    of slices with a step of 1. Only those slices are read. Each tensor has its slice's shape, and
+    must share no memory with another. One of another type or layout is filled by its framework's
+    copy, from at most 160 MiB of scratch memory on its device.
+
+    An unknown name is a `KeyError`, and a tensor that cannot be filled is a `ValueError`. Both are
+    raised before any byte moves.
+    """
+    model = as_model(model_or_path)
+    if isinstance(targets, Mapping):
+        targets = [(name, (), tensor) for name, tensor in targets.items()]
+
+    frameworks: dict[Any, Framework] = {}
+    reads: defaultdict[Framework, list[Read]] = defaultdict(list)
+    copies: defaultdict[Framework, list[Target]] = defaultdict(list)
+    torch_tensors = []
+    total_bytes = 0
+    for name, index, tensor in targets:
+        info = model._info(name)
+        try:
+            framework = framework_of(tensor, frameworks)
+            if isinstance(framework, Torch):
+                tensor = tensor.detach()
+                torch_tensors.append(tensor)
+            target = Target(info, bounds_of(info, index), tensor)
+            read = direct_read(target, framework)
+        except (TypeError, ValueError) as cause:
+            kind = TypeError if isinstance(cause, TypeError) else ValueError
+            raise kind(f"cannot load {name!r}: {cause}") from None
+        if read is None:
+            copies[framework].append(target)
+        else:
+            reads[framework].append(read)
+        total_bytes += target.nbytes
+
+    if torch_tensors:
+        # Autograd then refuses a backward pass that needs the old values.
+        sys.modules["torch"].autograd.graph.increment_version(torch_tensors)
+    with Requests(total_bytes, progress=progress) as requests:
+        for framework, its_reads in reads.items():
+            requests.add(model._start(its_reads, framework.stream()))
+        for framework, its_targets in copies.items():
+            fill_by_copy(model, its_targets, framework, requests)
+        requests.wait_for_all()

@@ -1,0 +1,73 @@
+"""A safetensors model on disk, and requests for its tensors."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import NamedTuple
+
+from . import _native
+from ._future import Future
+
+# The start and the end on each of a tensor's first axes. The other axes are whole.
+Bounds = Sequence[tuple[int, int]]
+
+
+class TensorInfo(NamedTuple):
+    """A tensor on disk. Its bytes lie at `offset` of `path`, in row-major order."""
+
+    name: str
+    dtype: str
+    """The format's own name for it, such as "BF16"."""
+    shape: tuple[int, ...]
+    path: Path
+    offset: int
+    nbytes: int
+
+
+class Read(NamedTuple):
+    """One slice of a tensor, and the memory that it fills."""
+
+    name: str
+    bounds: Bounds
+    memory: _native.Memory
+    # The bytes from one row along the last axis to the next, unless they are packed.
+    pitch: int | None = None
+
+
+class Model:
+    """A model whose headers have been read and checked. It keeps its files open.
+
+    `path` is a `.safetensors` file, a sharded model's `.index.json`, or a folder with either.
+    With `skip_missing_shards`, the tensors of shards that are not there are left out.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, skip_missing_shards: bool = False) -> None:
+        self._native = _native.Model(path, skip_missing_shards)
+        self._tensors = {
+            name: TensorInfo(name, dtype, tuple(shape), file, offset, nbytes)
+            for name, dtype, shape, file, offset, nbytes in self._native.tensors()
+        }
+
+    @property
+    def tensors(self) -> Mapping[str, TensorInfo]:
+        """Its tensors by name, in the order in which they lie on disk."""
+        return MappingProxyType(self._tensors)
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The `__metadata__` of its files."""
+        return self._native.metadata()
+
+    def _info(self, name: str) -> TensorInfo:
+        if name not in self._tensors:
+            raise KeyError(f"the model has no tensor {name!r}")
+        return self._tensors[name]
+
+    def _start(self, reads: Sequence[Read], stream: int) -> Future[int]:
+        """Starts filling memory of the host and of one GPU, after the work on `stream`."""
+        return Future([self._native.load(reads, stream)], int, is_write=False)
+
+
+def as_model(model_or_path: Model | str | os.PathLike[str]) -> Model:
+    return model_or_path if isinstance(model_or_path, Model) else Model(model_or_path)
