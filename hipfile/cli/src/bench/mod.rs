@@ -23,12 +23,12 @@ mod units;
 mod whole;
 
 use std::io::Write;
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use atomic_write_file::AtomicWriteFile;
 use clap::ValueEnum;
 use hipfile::{Device, DeviceBuffer, RegisteredFile};
 
@@ -239,9 +239,10 @@ fn make_folder(path: &Path, size: usize) -> Result<tempfile::TempDir> {
 fn save(report: &Report, path: &Path) -> Result<()> {
     let write = || {
         ensure!(path.is_file() || !path.exists(), "it is not a regular file");
-        let mut file = AtomicWriteFile::open(path)?;
+        let draft = hipfile::Draft::new(path)?;
+        let mut file = std::fs::File::from(draft.file().as_fd().try_clone_to_owned()?);
         file.write_all(report.json()?.as_bytes())?;
-        anyhow::Ok(file.commit()?)
+        anyhow::Ok(draft.commit()?)
     };
     write().with_context(|| format!("cannot save the results in {path:?}"))
 }
