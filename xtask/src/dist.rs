@@ -28,7 +28,8 @@ pub(crate) fn run(shell: &Shell) -> Result<()> {
     shell.set_var("CARGO_TARGET_DIR", &target);
     shell.remove_path(target.join("package"))?;
 
-    cmd!(shell, "cargo package --quiet --workspace --allow-dirty").run()?;
+    cmd!(shell, "cargo package --quiet --workspace --exclude hipfile-python --allow-dirty")
+        .run()?;
     let mut patches = String::new();
     for name in ["hipfile", "hipfile-core", "hipfile-hip-sys"] {
         cmd!(shell, "tar -xzf {target}/package/{name}-{VERSION}.crate -C {outside}")

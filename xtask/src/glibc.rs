@@ -26,20 +26,22 @@ const PRODUCTS: [Product; 3] = [
     },
 ];
 
-/// The compiler's flags that make it link against the glibc in `sysroot` and no other.
-fn link_flags(sysroot: &Path) -> Vec<String> {
+/// Installs the oldest glibc, and gives the compiler's flags that link against it and no other.
+pub(crate) fn link_flags(shell: &Shell) -> Result<Vec<String>> {
+    ensure!(cfg!(target_arch = "x86_64"), "this task's sysroot is for x86-64");
+    let package = format!("sysroot_linux-64={OLDEST}");
+    let sysroot =
+        conda::install(shell, "sysroot", &[&package])?.join("x86_64-conda-linux-gnu/sysroot");
     let sysroot = sysroot.display();
     let arguments = [
         format!("--sysroot={sysroot}"),
         // A native `cc` looks in the machine's own folders before those of the sysroot.
         format!("-B{sysroot}/usr/lib64"),
         format!("-L{sysroot}/usr/lib64"),
-        // A shared library could otherwise leave a missing symbol for the loader to trip over.
-        "-Wl,--no-undefined".into(),
         // This machine's libgcc_s needs this machine's glibc. An old system has its own.
         "-Wl,--allow-shlib-undefined".into(),
     ];
-    arguments.iter().map(|argument| format!("-Clink-arg={argument}")).collect()
+    Ok(arguments.iter().map(|argument| format!("-Clink-arg={argument}")).collect())
 }
 
 /// Turns "2.2.5" into numbers, which compare as versions do.
@@ -62,10 +64,10 @@ fn check_symbol_versions(shell: &Shell, file: &Path) -> Result<()> {
 }
 
 pub(crate) fn run(shell: &Shell) -> Result<()> {
-    ensure!(cfg!(target_arch = "x86_64"), "this task's sysroot is for x86-64");
-    let package = format!("sysroot_linux-64={OLDEST}");
-    let prefix = conda::install(shell, "sysroot", &[&package])?;
-    let flags = &link_flags(&prefix.join("x86_64-conda-linux-gnu/sysroot"));
+    let mut flags = link_flags(shell)?;
+    // A shared library could otherwise leave a missing symbol for the loader to trip over.
+    flags.push("-Clink-arg=-Wl,--no-undefined".into());
+    let flags = &flags;
     shell.remove_path("target/glibc")?;
     let folder = shell.create_dir("target/glibc")?;
     for Product { file, selection } in PRODUCTS {

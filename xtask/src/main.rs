@@ -15,6 +15,7 @@ mod headers;
 mod install;
 mod kernels;
 mod outside;
+mod python;
 mod rocm;
 mod sim;
 mod stress;
@@ -60,6 +61,8 @@ enum Task {
     Candle(candle::Args),
     /// Use the committed project from outside: by git URL, packaged, and by cargo install
     Dist,
+    /// Build the Python wheel, and test it from outside with PyTorch (needs micromamba)
+    Python(python::Args),
     /// Link the C library, the tool and an example against glibc 2.28 (needs micromamba)
     Glibc,
     /// Check the Rust API and the C library's symbols against the release
@@ -90,6 +93,7 @@ fn main() -> Result<()> {
         Task::Models => outside::models(&shell),
         Task::Candle(args) => candle::run(&shell, args),
         Task::Dist => dist::run(&shell),
+        Task::Python(args) => python::run(&shell, args),
         Task::Glibc => glibc::run(&shell),
         Task::Api(args) => api::run(&shell, args),
         Task::Guarantees => guarantees::run(&shell),
