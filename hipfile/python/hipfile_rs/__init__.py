@@ -9,6 +9,7 @@ from ._future import Future
 from ._load import load_into
 from ._model import Model, TensorInfo
 from ._native import __version__, bytes_moved
+from ._raw import transfer_raw
 from ._weights import iter_weights
 
 __all__ = [
@@ -20,4 +21,5 @@ __all__ = [
     "bytes_moved",
     "iter_weights",
     "load_into",
+    "transfer_raw",
 ]

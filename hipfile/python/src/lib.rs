@@ -6,6 +6,7 @@ mod errors;
 mod file;
 mod memory;
 mod model;
+mod raw;
 mod request;
 mod save;
 
@@ -29,6 +30,8 @@ mod _native {
     use super::memory::Memory;
     #[pymodule_export]
     use super::model::Model;
+    #[pymodule_export]
+    use super::raw::transfer_raw;
     #[pymodule_export]
     use super::request::Request;
     #[pymodule_export]
