@@ -10,16 +10,19 @@ from ._load import load_into
 from ._model import Model, TensorInfo
 from ._native import __version__, bytes_moved
 from ._raw import transfer_raw
+from ._save import SnapshotPool, save_async
 from ._weights import iter_weights
 
 __all__ = [
     "File",
     "Future",
     "Model",
+    "SnapshotPool",
     "TensorInfo",
     "__version__",
     "bytes_moved",
     "iter_weights",
     "load_into",
+    "save_async",
     "transfer_raw",
 ]

@@ -1,0 +1,126 @@
+"""Saving a state dict while training goes on."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from . import _native
+from ._frameworks import DTYPE_NAMES, PAIRED
+from ._future import Future
+from ._memory import current_stream, gpu_of_torch, locate_torch
+from ._pack import check_tensor, pack
+from ._room import check_sizes, default_device_bytes, default_pinned_bytes
+
+# Room beyond a snapshot's own size, so that it can lie in its pages as direct I/O needs.
+_PADDING_BYTES = 1 << 20
+
+_FORMAT_NAMES = {f"torch.{name}": format_name for format_name, name in DTYPE_NAMES.items()}
+
+
+class SnapshotPool:
+    """Memory for the snapshots of `save_async`. Make it once, and give it to every save.
+
+    A snapshot goes to `device_bytes` of its tensors' GPU, and then to `pinned_bytes` of the host.
+    The first save allocates them, and they stay until the pool is dropped and its saves have ended.
+    A save waits while earlier ones hold room that it needs.
+    """
+
+    def __init__(self, *, device_bytes: int = 0, pinned_bytes: int = 0) -> None:
+        check_sizes(device_bytes=device_bytes, pinned_bytes=pinned_bytes)
+        self._device_bytes = device_bytes
+        self._pinned_bytes = pinned_bytes
+        self._allocated: dict[_native.Gpu | None, _native.SnapshotPool] = {}
+
+    def _on(self, gpu: _native.Gpu | None) -> _native.SnapshotPool:
+        if gpu not in self._allocated:
+            device_bytes = 0 if gpu is None else self._device_bytes
+            self._allocated[gpu] = _native.SnapshotPool(gpu, device_bytes, self._pinned_bytes)
+        return self._allocated[gpu]
+
+
+class _Entry(NamedTuple):
+    name: str
+    dtype: str
+    shape: Sequence[int]
+    memory: _native.Memory
+
+
+def save_async(
+    state_dict: Mapping[str, Any],
+    path: str | os.PathLike[str],
+    *,
+    metadata: Mapping[str, str] | None = None,
+    shard_bytes: int | None = None,
+    pool: SnapshotPool | None = None,
+) -> Future[None]:
+    """Saves PyTorch tensors as safetensors, as they are at this point of the current stream.
+
+    Once this has returned, the stream's later work may change them, and they may be freed. The
+    future ends when the checkpoint is durable, and until then `path` keeps its old content. With
+    `shard_bytes`, `path` is a folder of shards and their index. Exit waits for the save.
+
+    The tensors may be on the CPU and on one GPU, and have any strides. Tied tensors are saved
+    under each of their names.
+
+    With no `pool`, the snapshot takes at most half of the GPU's free memory and then a quarter of
+    the host's, and gives them back when the save ends. What fits in neither is written before
+    this returns.
+    """
+    check_sizes(shard_bytes=shard_bytes)
+    for name, tensor in state_dict.items():
+        check_tensor(name, tensor)
+        if str(tensor.dtype) not in _FORMAT_NAMES:
+            raise ValueError(f"{name!r} has the type {tensor.dtype}, which safetensors cannot hold")
+    device = _one_gpu(state_dict)
+    gpu = None if device is None else gpu_of_torch(device)
+
+    tensors = pack(state_dict, Path(path))
+    entries = [_entry(name, tensor) for name, tensor in tensors.items()]
+    # Packing may have moved all that a GPU had to the host.
+    if not any(tensor.is_cuda for tensor in tensors.values()):
+        gpu = None
+    room = (pool or _default_pool(tensors, device))._on(gpu)
+    request = _native.save(
+        entries, dict(metadata or {}), path, shard_bytes, room, current_stream(gpu)
+    )
+    return Future([request], lambda _: None, is_write=True)
+
+
+def _entry(name: str, tensor: Any) -> _Entry:
+    dtype = _FORMAT_NAMES[str(tensor.dtype)]
+    shape = list(tensor.shape)
+    if dtype == PAIRED and shape:
+        shape[-1] *= 2
+    return _Entry(name, dtype, shape, _memory_for_snapshot(tensor))
+
+
+def _one_gpu(tensors: Mapping[str, Any]) -> Any:
+    """The PyTorch device of the tensors that are on a GPU, or `None`."""
+    devices = {tensor.device for tensor in tensors.values() if tensor.is_cuda}
+    if len(devices) > 1:
+        raise ValueError(f"the tensors are on several GPUs: {', '.join(sorted(map(str, devices)))}")
+    return next(iter(devices), None)
+
+
+def _memory_for_snapshot(tensor: Any) -> _native.Memory:
+    """A tensor's bytes. The caller keeps it until the save has started, and the result does not."""
+    import torch
+
+    memory = locate_torch(tensor).memory
+    if tensor.is_cuda and memory.nbytes > 0:
+        if not tensor.untyped_storage().resizable():
+            # Another library owns it, and may reuse it before the stream has made its copy.
+            return memory
+        # The allocator now holds it back until the stream has made its copy.
+        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+    return _native.Memory(memory.address, memory.nbytes, memory.gpu, None)
+
+
+def _default_pool(tensors: Mapping[str, Any], device: Any) -> SnapshotPool:
+    on_gpu = sum(tensor.nbytes for tensor in tensors.values() if tensor.is_cuda)
+    on_host = sum(tensor.nbytes for tensor in tensors.values() if not tensor.is_cuda)
+    device_bytes = min(on_gpu + _PADDING_BYTES, default_device_bytes(device)) if on_gpu else 0
+    rest = on_host + max(0, on_gpu - device_bytes)
+    pinned_bytes = min(rest + _PADDING_BYTES, default_pinned_bytes()) if rest else 0
+    return SnapshotPool(device_bytes=device_bytes, pinned_bytes=pinned_bytes)
