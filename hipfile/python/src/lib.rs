@@ -35,7 +35,7 @@ mod _native {
     #[pymodule_export]
     use super::request::Request;
     #[pymodule_export]
-    use super::save::{SnapshotPool, save};
+    use super::save::{PinnedMemory, SnapshotPool, save};
 
     #[pymodule_export]
     #[allow(non_upper_case_globals)]

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use hipfile::PinnedBuffer;
 use hipfile::safetensors::{self, Checkpoint, Dtype, Target};
 use pyo3::prelude::*;
 
@@ -31,6 +32,29 @@ impl SnapshotPool {
     }
 }
 
+/// Pinned memory that the framework takes a snapshot in.
+#[pyclass(frozen, module = "hipfile_rs._native")]
+pub(crate) struct PinnedMemory {
+    #[pyo3(get)]
+    address: usize,
+    #[pyo3(get)]
+    nbytes: usize,
+    _buffer: PinnedBuffer<u8>,
+}
+
+#[pymethods]
+impl PinnedMemory {
+    #[new]
+    fn new(py: Python<'_>, gpu: Option<Gpu>, nbytes: usize) -> PyResult<Self> {
+        let new = || -> hipfile::Result<_> {
+            let mut buffer = devices::open(gpu)?.alloc_pinned(nbytes)?;
+            let address = buffer.as_mut_slice()?.as_mut_ptr() as usize;
+            Ok(Self { address, nbytes, _buffer: buffer })
+        };
+        py.detach(new).or_raise()
+    }
+}
+
 /// One tensor to save.
 #[derive(FromPyObject)]
 pub(crate) struct Tensor {
@@ -55,7 +79,8 @@ pub(crate) fn save(
     let gpu = gpu_of(tensors.iter().map(|tensor| tensor.memory.get()))?;
     let start = || {
         let device = devices::open(gpu)?;
-        // SAFETY: they are only read, and the request keeps them.
+        // SAFETY: they are only read, and only until this call has returned and the stream has passed
+        // this point. The request keeps their owners, and the caller answers for those with none.
         let borrow = |tensor: &Tensor| unsafe { tensor.memory.get().borrow(&device) };
         let mut sources = tensors.iter().map(borrow).collect::<hipfile::Result<Vec<_>>>()?;
         let mut checkpoint = Checkpoint::new(&device);

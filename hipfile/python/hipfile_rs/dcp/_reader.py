@@ -1,0 +1,134 @@
+"""Each rank reads the parts of the chunks that its own tensors need."""
+
+import io
+import os
+import pickle
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
+from torch.distributed.checkpoint.storage import StorageReader
+
+from .._frameworks import PAIRED
+from .._load import load_into
+from ._catalog import Catalog, Chunk
+
+
+class Reader(StorageReader):
+    """The `storage_reader` for `dcp.load`.
+
+    It opens what `Writer` or PyTorch's `HuggingFaceStorageWriter` saved, and any safetensors
+    model. That is at `path`, or at the call's `checkpoint_id`, and is checked as soon as it is named.
+
+    Values that are not tensors are pickles. Only those that `torch.load` finds safe are loaded,
+    unless `weights_only` is false, which lets the checkpoint run any code.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str] | None = None, *, weights_only: bool = True
+    ) -> None:
+        self._weights_only = weights_only
+        self._path: Path | None = None
+        self._catalog: Catalog | None = None
+        self.reset(path)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return "://" not in os.fspath(checkpoint_id)
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        if checkpoint_id is not None:
+            self._path = Path(checkpoint_id).absolute()
+            self._catalog = None
+            # `dcp.load` would hide the cause of a failure in `read_metadata`.
+            self._open()
+
+    def read_metadata(self) -> Metadata:
+        # If this took keywords, a failure would make this rank leave the others waiting.
+        return self._open().metadata
+
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        return plans
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> torch.futures.Future[None]:
+        chunks = self._open().chunks
+        # The files are closed after this load, and the next one finds what the path has then.
+        self._catalog = None
+        objects = [item for item in plan.items if item.type == LoadItemType.BYTE_IO]
+        tensors = [item for item in plan.items if item.type != LoadItemType.BYTE_IO]
+        values = [self._read_object(chunks[item.storage_index]) for item in objects]
+
+        if type(planner).commit_tensor is DefaultLoadPlanner.commit_tensor:
+            groups = [tensors]
+        else:
+            # Such a planner may hand out one temporary tensor again and again.
+            groups = [[item] for item in tensors]
+        for group in groups:
+            _read_tensors([(item, chunks[item.storage_index]) for item in group], planner)
+        for item, value in zip(objects, values, strict=True):
+            planner.load_bytes(item, value)
+        done: torch.futures.Future[None] = torch.futures.Future()
+        done.set_result(None)
+        return done
+
+    def _open(self) -> Catalog:
+        if self._path is None:
+            raise ValueError("the reader has no folder: give it a path, or give a checkpoint_id")
+        if self._catalog is None:
+            self._catalog = Catalog(self._path)
+        return self._catalog
+
+    def _read_object(self, chunk: Chunk) -> io.BytesIO:
+        raw = bytearray(chunk.info.nbytes)
+        if raw:
+            load_into(chunk.model, {chunk.info.name: torch.frombuffer(raw, dtype=torch.uint8)})
+        if not self._weights_only:
+            return io.BytesIO(raw)
+        try:
+            value = torch.load(io.BytesIO(raw), weights_only=True)
+        except pickle.UnpicklingError as cause:
+            raise ValueError(
+                f"{chunk.info.name!r} is a pickle that could run code; if you trust the "
+                "checkpoint, give the reader weights_only=False"
+            ) from cause
+        # The planner unpickles without care, so it gets only bytes that we have made.
+        checked = io.BytesIO()
+        torch.save(value, checked)
+        checked.seek(0)
+        return checked
+
+
+def _read_tensors(items: list[tuple[ReadItem, Chunk]], planner: LoadPlanner) -> None:
+    resolved = [(item, chunk, planner.resolve_tensor(item).detach()) for item, chunk in items]
+    # Tied tensors are one target. As in PyTorch, the last of their names fills it.
+    distinct = {
+        (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()): (item, chunk, tensor)
+        for item, chunk, tensor in resolved
+    }
+    by_model = defaultdict(list)
+    for item, chunk, tensor in distinct.values():
+        by_model[chunk.model].append((chunk.info.name, _index(item, chunk), tensor))
+    for model, targets in by_model.items():
+        load_into(model, targets)
+    for item, _, tensor in resolved:
+        planner.commit_tensor(item, tensor)
+
+
+def _index(item: ReadItem, chunk: Chunk) -> tuple[slice, ...]:
+    sides = zip(item.storage_offsets, item.lengths, strict=True)
+    index = [slice(start, start + length) for start, length in sides]
+    if chunk.info.dtype == PAIRED:
+        index[-1] = slice(2 * index[-1].start, 2 * index[-1].stop)
+    return tuple(index)

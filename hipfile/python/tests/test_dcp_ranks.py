@@ -1,0 +1,142 @@
+"""`hipfile_rs.dcp` on real ranks, over gloo on loopback. This file is also each rank's program."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import hipfile_rs
+import pytest
+
+torch = pytest.importorskip("torch")
+dcp = pytest.importorskip("torch.distributed.checkpoint")
+
+from hipfile_rs.dcp import Reader, Writer
+from torch import distributed
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+PLACEMENTS = {"rows": Shard(0), "columns": Shard(1), "one_row": Shard(0), "copied": Replicate()}
+
+
+def whole_tensors():
+    torch.manual_seed(0)
+    return {
+        "rows": torch.randn(1001, 512),
+        "columns": torch.randn(64, 3001).bfloat16(),
+        "one_row": torch.randn(1, 5),
+        "copied": torch.randn(17),
+    }
+
+
+def sharded(tensors):
+    mesh = init_device_mesh("cpu", (distributed.get_world_size(),))
+    return {
+        name: distribute_tensor(tensor, mesh, [PLACEMENTS[name]], src_data_rank=None)
+        for name, tensor in tensors.items()
+    }
+
+
+def zeros():
+    return {name: torch.zeros_like(tensor) for name, tensor in whole_tensors().items()}
+
+
+def share_moved(before, direction):
+    """The part of the model's bytes that this rank has read (0) or written (1)."""
+    counts = hipfile_rs.bytes_moved()
+    moved = sum(counts[backend][direction] - before[backend][direction] for backend in counts)
+    return moved / sum(tensor.nbytes for tensor in whole_tensors().values())
+
+
+class DyingWriter(Writer):
+    def write_data(self, plan, planner):
+        written = super().write_data(plan, planner)
+        distributed.barrier()
+        if distributed.get_rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return written
+
+
+def die_midway(folder):
+    dcp.save({"model": sharded(zeros())}, storage_writer=DyingWriter(folder / "ours"))
+
+
+def save(folder):
+    state = {"model": sharded(whole_tensors()), "step": 12}
+    dcp.save(
+        {"model": state["model"]},
+        storage_writer=dcp.HuggingFaceStorageWriter(str(folder / "torch"), save_distributed=True),
+    )
+    before = hipfile_rs.bytes_moved()
+    future = dcp.async_save(state, storage_writer=Writer(folder / "ours"))
+    for tensor in state["model"].values():
+        tensor.to_local().zero_()
+    future.result()
+    assert 0.45 < share_moved(before, 1) < 0.55
+
+
+def load(folder):
+    expected = {name: tensor.to_local() for name, tensor in sharded(whole_tensors()).items()}
+    for name, values in [("ours", {"step": 0}), ("torch", {})]:
+        state = {"model": sharded(zeros()), **values}
+        before = hipfile_rs.bytes_moved()
+        dcp.load(state, storage_reader=Reader(folder / name))
+        # Columns that lie close together may be read with the gaps between them.
+        assert 0.3 < share_moved(before, 0) < 0.5
+        found = {name: tensor.to_local() for name, tensor in state["model"].items()}
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+        assert state.get("step", 12) == 12
+
+
+def run_ranks(work, count, folder):
+    """The exit code of each rank."""
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    command = [sys.executable, __file__, work.__name__, folder, str(count)]
+    ranks = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(count)]
+    try:
+        return [rank.wait(timeout=180) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def test_killed_save_leaves_nothing_and_two_ranks_save_what_three_load(tmp_path):
+    survivor, victim = run_ranks(die_midway, 2, tmp_path)
+    assert survivor != 0
+    assert victim == -signal.SIGKILL
+    assert not (tmp_path / "ours").exists()
+    assert len(list((tmp_path / ".ours.draft").iterdir())) == 2
+
+    assert run_ranks(save, 2, tmp_path) == [0, 0]
+    assert not (tmp_path / ".ours.draft").exists()
+    files = sorted((tmp_path / "ours").iterdir())
+    assert len(files) == 2
+    assert run_ranks(load, 3, tmp_path) == [0, 0, 0]
+
+    state = {"model": zeros()}
+    with pytest.warns(UserWarning, match="single process"):
+        dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(tmp_path / "ours")))
+    torch.testing.assert_close(state["model"], whole_tensors(), rtol=0, atol=0)
+
+    for lost in files:
+        damaged = shutil.copytree(tmp_path / "ours", tmp_path / f"without-{lost.stem}")
+        (damaged / lost.name).unlink()
+        with pytest.raises(ValueError, match="a file is missing"):
+            Reader(damaged)
+
+
+if __name__ == "__main__":
+    work, folder, count, rank = sys.argv[1:]
+    distributed.init_process_group(
+        "gloo",
+        init_method=f"file://{folder}/{work}.store",
+        rank=int(rank),
+        world_size=int(count),
+        timeout=timedelta(seconds=120),
+    )
+    globals()[work](Path(folder))
+    distributed.destroy_process_group()
