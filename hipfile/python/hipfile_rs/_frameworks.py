@@ -55,7 +55,7 @@ class Torch:
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         self.device = device
-        self._gpu = gpu_of_torch(device)
+        self.gpu = gpu_of_torch(device)
 
     def dtype(self, name: str) -> Any:
         dtype = getattr(self._torch, DTYPE_NAMES.get(name, name), None)
@@ -67,11 +67,11 @@ class Torch:
         """A new tensor, and its bytes."""
         shape = framework_shape(dtype, shape)
         tensor = self._torch.empty(shape, dtype=self.dtype(dtype), device=self.device)
-        return tensor, Memory(tensor.data_ptr(), tensor.nbytes, self._gpu, tensor)
+        return tensor, Memory(tensor.data_ptr(), tensor.nbytes, self.gpu, tensor)
 
     def stream(self) -> int:
         """The stream whose work must end before a new tensor's memory is ours."""
-        return current_stream(self._gpu)
+        return current_stream(self.gpu)
 
     def copy(self, target: Any, source: Any) -> None:
         # This mode lets parameters and inference tensors alike be changed in place.
@@ -79,7 +79,7 @@ class Torch:
             target.copy_(source)
 
     def wait_for_copies(self) -> None:
-        if self._gpu is not None:
+        if self.gpu is not None:
             self._torch.cuda.current_stream(self.device).synchronize()
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
@@ -44,7 +45,10 @@ class Model:
 
     def __init__(self, path: str | os.PathLike[str], *, skip_missing_shards: bool = False) -> None:
         self._native = _native.Model(path, skip_missing_shards)
-        self._tensors = {
+
+    @cached_property
+    def _tensors(self) -> dict[str, TensorInfo]:
+        return {
             name: TensorInfo(name, dtype, tuple(shape), file, offset, nbytes)
             for name, dtype, shape, file, offset, nbytes in self._native.tensors()
         }

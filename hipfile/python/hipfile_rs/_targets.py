@@ -3,7 +3,8 @@
 import math
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from ._frameworks import PAIRED, CuPy, Framework, NumPy, Torch, framework_shape
@@ -51,18 +52,17 @@ def bounds_of(info: TensorInfo, index: Sequence[slice]) -> Bounds:
 
 def framework_of(tensor: Any, known: dict[Any, Framework]) -> Framework:
     """The tensor's framework and device. `known` keeps one for each."""
-    key: tuple[Any, ...]
+    make: Callable[[], Framework]
     if _is_instance(tensor, "torch", "Tensor"):
-        key = (Torch, tensor.device)
+        key, make = tensor.device, partial(Torch, tensor.device)
     elif _is_instance(tensor, "numpy", "ndarray"):
-        key = (NumPy,)
+        key, make = "numpy", NumPy
     elif _is_instance(tensor, "cupy", "ndarray"):
-        key = (CuPy, tensor.device.id)
+        key, make = f"cupy:{tensor.device.id}", partial(CuPy, tensor.device)
     else:
         raise TypeError(f"a {type(tensor).__name__} is not a tensor of PyTorch, NumPy or CuPy")
     if key not in known:
-        kind = key[0]
-        known[key] = NumPy() if kind is NumPy else kind(tensor.device)
+        known[key] = make()
     return known[key]
 
 
