@@ -4,6 +4,7 @@ A tensor is any contiguous DLPack or buffer object: PyTorch on ROCm or CUDA, CuP
 `bytearray`. Each transfer starts after the work on its framework's current stream.
 """
 
+from . import transformers
 from ._file import File
 from ._future import Future
 from ._load import load_into
@@ -25,4 +26,5 @@ __all__ = [
     "load_into",
     "save_async",
     "transfer_raw",
+    "transformers",
 ]

@@ -1,0 +1,214 @@
+"""The hooks in `transformers`.
+
+It opens each file with `safe_open`, and then walks the tensors twice. The first walk hands each
+slice to `spawn_materialize`, with the device, type and shard that it has chosen, and gets back a
+promise. The second calls the promises, converts the tensors and puts them in the model. We replace
+only how a promise is kept.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any
+
+import safetensors
+import torch
+from transformers import core_model_loading, modeling_utils
+
+from . import _native, _scratch
+from ._frameworks import DTYPE_NAMES, Torch
+from ._future import Future
+from ._load import load_into
+from ._model import Model, Read
+from ._progress import Requests
+from ._weights import FIRST_GROUP_BYTES
+from .safetensors import safe_open
+from .safetensors._slice import Slice
+
+Promise = Callable[[], Any]
+
+# The types among which a GPU converts to the same bits as a CPU.
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+_current_load: ContextVar["_Load | None"] = ContextVar("hipfile_rs.load", default=None)
+
+
+def install() -> ExitStack:
+    """Puts the hooks in place, unless they are. The result takes them out."""
+    undo = ExitStack()
+    if vars(modeling_utils)["safe_open"] is safe_open:
+        return undo
+
+    def swap(module: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+        stock = getattr(module, name)
+        undo.callback(setattr, module, name, stock)
+        setattr(module, name, wrap(stock))
+
+    swap(modeling_utils, "safe_open", lambda _: safe_open)
+    swap(modeling_utils, "convert_and_load_state_dict_in_model", lambda stock: partial(_run, stock))
+    swap(core_model_loading, "spawn_materialize", lambda stock: partial(_spawn, stock))
+    return undo
+
+
+def _run(stock: Any, model: Any, state_dict: Any, load_config: Any, **options: Any) -> Any:
+    is_offloading = "disk" in (load_config.device_map or {}).values()
+    with Requests(0, progress=False) as requests:
+        token = _current_load.set(_Load(requests, is_offloading=is_offloading))
+        try:
+            return stock(model, state_dict, load_config, **options)
+        finally:
+            _current_load.reset(token)
+
+
+def _spawn(
+    stock: Any, thread_pool: Any, tensor: Any, device: Any = None, dtype: Any = None, **shard: Any
+) -> Any:
+    load = _current_load.get()
+    if load is None:
+        return stock(thread_pool, tensor, device, dtype, **shard)
+
+    def by_stock(source: Any) -> Promise:
+        # The promises for one parameter must all be of one kind, so each is made a function.
+        job = stock(thread_pool, source, device, dtype, **shard)
+        promise: Promise = job if thread_pool is None else job.result
+        return promise
+
+    if not isinstance(tensor, Slice):
+        return by_stock(tensor)
+    framework = load.framework(device)
+    if framework is None or tensor.info.dtype not in DTYPE_NAMES:
+        return by_stock(load.mapped(tensor.reader.path).get_slice(tensor.info.name))
+    model = None if _native.is_forked() else tensor.reader.engine(framework)
+    if model is None:
+        return by_stock(tensor)
+
+    stored = framework.dtype(tensor.info.dtype)
+    is_converted = dtype not in (None, stored)
+    sharding = shard.get("sharding_op")
+    # Without a pool, tensors must be read one at a time, since they do not all fit in memory.
+    if thread_pool is not None and sharding is None:
+        if not is_converted:
+            return load.read(model, tensor, framework)
+        if stored in _FLOATS and dtype in _FLOATS:
+            return load.convert(_Conversion(model, tensor, dtype, by_stock), framework)
+    # A shard in several pieces is joined where it was read, which would take more of a GPU.
+    is_joined = sharding is not None and any(
+        hasattr(placement, "split_factor") for placement in sharding.placements
+    )
+    return by_stock(tensor if is_converted or is_joined else replace(tensor, framework=framework))
+
+
+@dataclass
+class _Group:
+    """Tensors of one file for one device, which one request reads."""
+
+    enough_bytes: int = FIRST_GROUP_BYTES
+    reads: list[Read] = field(default_factory=list)
+    nbytes: int = 0
+    future: Future[int] | None = None
+
+
+@dataclass
+class _Conversion:
+    """A tensor that is wanted in another type."""
+
+    model: Model
+    source: Slice
+    dtype: torch.dtype
+    by_stock: Callable[[Slice], Promise]
+    promise: Promise | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return torch.Size(self.source.info.shape).numel() * self.dtype.itemsize
+
+
+class _Load:
+    """One call of `from_pretrained`. Reads start during the first walk, in groups that grow."""
+
+    def __init__(self, requests: Requests, *, is_offloading: bool) -> None:
+        self._requests = requests
+        self._groups: dict[tuple[Model, Torch], _Group] = {}
+        self._conversions: defaultdict[Torch, list[_Conversion]] = defaultdict(list)
+        self.framework = cache(partial(_framework, is_offloading=is_offloading))
+        self.mapped: Any = cache(partial(safetensors.safe_open, framework="pt"))
+
+    def read(self, model: Model, source: Slice, framework: Torch) -> Promise:
+        tensor, memory = framework.empty(source.info.dtype, source.info.shape)
+        group = self._groups.setdefault((model, framework), _Group())
+        group.reads.append(Read(source.info.name, (), memory))
+        group.nbytes += memory.nbytes
+        if group.nbytes >= group.enough_bytes:
+            self._start(group, model, framework)
+            self._groups[model, framework] = _Group(enough_bytes=2 * group.enough_bytes)
+
+        def promise() -> Any:
+            self._start_the_rest()
+            if group.future is not None:
+                self._requests.wait(group.future)
+                # The request would keep the group's tensors after `transformers` has merged them.
+                group.future = None
+            return tensor
+
+        return promise
+
+    def convert(self, conversion: _Conversion, framework: Torch) -> Promise:
+        self._conversions[framework].append(conversion)
+
+        def promise() -> Any:
+            self._start_the_rest()
+            if conversion.promise is None:
+                raise RuntimeError(f"the load failed before {conversion.source.info.name!r}")
+            return conversion.promise()
+
+        return promise
+
+    def _start(self, group: _Group, model: Model, framework: Torch) -> None:
+        group.future = self._requests.add(model._start(group.reads, framework.stream()))
+        group.reads = []
+
+    def _start_the_rest(self) -> None:
+        for (model, framework), group in self._groups.items():
+            if group.reads:
+                self._start(group, model, framework)
+        self._groups.clear()
+        while self._conversions:
+            _convert(*self._conversions.popitem())
+
+
+def _framework(device: Any, *, is_offloading: bool) -> Torch | None:
+    """It is `None` where a mapping of the file serves better than a read."""
+    kind = "cuda" if isinstance(device, int) else torch.device(device or "cpu").type
+    # A tensor that stays on disk is asked for on the CPU, and a mapping then reads none of it.
+    if kind == "cuda" or (kind == "cpu" and not is_offloading):
+        return Torch("cpu" if device is None else device)
+    return None
+
+
+def _convert(framework: Torch, conversions: list[_Conversion]) -> None:
+    """Converts on the device, within the memory that the model will take there anyway.
+
+    The smallest tensors are allocated last and converted on the CPU. Until then, their room serves
+    as the others' scratch.
+    """
+    conversions.sort(key=lambda conversion: conversion.nbytes, reverse=True)
+    last = []
+    room = 0
+    while conversions and room < 2 * _scratch.BUFFER_BYTES:
+        last.append(conversions.pop())
+        room += last[-1].nbytes
+
+    targets: defaultdict[Model, dict[str, Any]] = defaultdict(dict)
+    for conversion in conversions:
+        info = conversion.source.info
+        tensor = torch.empty(info.shape, dtype=conversion.dtype, device=framework.device)
+        targets[conversion.model][info.name] = tensor
+    for model, tensors in targets.items():
+        load_into(model, tensors)
+    for conversion in conversions:
+        conversion.promise = targets[conversion.model].pop(conversion.source.info.name).detach
+    for conversion in last:
+        conversion.promise = conversion.by_stock(conversion.source)

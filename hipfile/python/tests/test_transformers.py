@@ -1,0 +1,175 @@
+"""`from_pretrained` through this package, against the same call without it."""
+
+import gc
+import subprocess
+import sys
+
+import hipfile_rs
+import pytest
+import torch
+from hipfile_rs import _scratch
+
+transformers = pytest.importorskip("transformers")
+AutoModel = transformers.AutoModelForCausalLM
+
+SIZES = {
+    "vocab_size": 512,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+
+
+def bytes_read():
+    return sum(read for read, _ in hipfile_rs.bytes_moved().values())
+
+
+def stored_bytes(folder):
+    return sum(info.nbytes for info in hipfile_rs.Model(folder).tensors.values())
+
+
+def saved(config, folder):
+    AutoModel.from_config(config).save_pretrained(folder, max_shard_size="300KB")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return saved(transformers.LlamaConfig(**SIZES), tmp_path_factory.mktemp("llama"))
+
+
+def load_both_ways(kind, name, **options):
+    """Checks that the weights are equal. Returns both models, and the bytes that we read."""
+    start = bytes_read()
+    stock = kind.from_pretrained(name, **options)
+    assert bytes_read() == start
+    with hipfile_rs.transformers.enable():
+        patched = kind.from_pretrained(name, **options)
+    torch.testing.assert_close(patched.state_dict(), stock.state_dict(), rtol=0, atol=0)
+    return stock, patched, bytes_read() - start
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("dtype", ["auto", torch.bfloat16])
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("CausalLM", "distilbert/distilgpt2"), ("Seq2SeqLM", "google-t5/t5-small")],
+)
+def test_a_published_model_has_equal_weights(kind, name, dtype, device):
+    kind = getattr(transformers, f"AutoModelFor{kind}")
+    _, model, count = load_both_ways(kind, name, dtype=dtype, device_map=device)
+    assert count >= 4 * model.num_parameters()
+    assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
+
+
+@pytest.mark.parametrize("dtype", ["auto", torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("one_at_a_time", ["0", "1"])
+def test_shards_have_equal_weights(llama, device, dtype, one_at_a_time, monkeypatch):
+    monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", one_at_a_time)
+    # Some tensors are then converted on the device, and the rest on the CPU.
+    monkeypatch.setattr(_scratch, "BUFFER_BYTES", 32 << 10)
+    monkeypatch.setattr(_scratch, "PART_BYTES", 8 << 10)
+    *_, count = load_both_ways(AutoModel, llama, dtype=dtype, device_map=device)
+    assert count == stored_bytes(llama)
+
+
+def test_experts_are_merged_alike(tmp_path, device):
+    saved(transformers.MixtralConfig(**SIZES, num_local_experts=4), tmp_path)
+    *_, count = load_both_ways(AutoModel, tmp_path, device_map=device)
+    assert count == stored_bytes(tmp_path)
+
+
+def test_weights_that_stay_on_disk_are_not_read(llama, tmp_path, device):
+    places = {"model.embed_tokens": device, "model.layers": "disk", "model.norm": "cpu"}
+    places |= {"model.rotary_emb": device, "lm_head": device}
+    stock, patched, count = load_both_ways(
+        AutoModel, llama, device_map=places, offload_folder=tmp_path
+    )
+    assert count == (0 if device == "cpu" else 2 * patched.lm_head.weight.nbytes)
+    tokens = torch.tensor([[1, 2, 3]], device=device)
+    assert torch.equal(patched(tokens).logits, stock(tokens).logits)
+
+
+@pytest.mark.parametrize("dtype", ["auto", torch.bfloat16])
+def test_the_peak_on_a_gpu_is_no_higher(llama, dtype, monkeypatch):
+    if not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    monkeypatch.setattr(_scratch, "BUFFER_BYTES", 32 << 10)
+    monkeypatch.setattr(_scratch, "PART_BYTES", 8 << 10)
+
+    def peak():
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        AutoModel.from_pretrained(llama, dtype=dtype, device_map="cuda")
+        return torch.cuda.max_memory_allocated() - before
+
+    stock = peak()
+    with hipfile_rs.transformers.enable():
+        assert peak() <= stock
+
+
+RANK = """
+import os, sys, torch, hipfile_rs
+from transformers import AutoModelForCausalLM
+from transformers.distributed import DistributedConfig
+
+folder, store = sys.argv[1:]
+rank = int(os.environ["RANK"])
+torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+
+def load():
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, distributed_config=DistributedConfig(tp_size=2)
+    )
+    return {name: getattr(t, "_local_tensor", t) for name, t in model.state_dict().items()}
+
+stock = load()
+hipfile_rs.transformers.enable()
+patched = load()
+torch.testing.assert_close(patched, stock, rtol=0, atol=0)
+count = sum(read for read, _ in hipfile_rs.bytes_moved().values())
+assert count == sum(tensor.nbytes for tensor in patched.values())
+print(count)
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_each_tensor_parallel_rank_reads_only_its_share(llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    ranks = []
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        monkeypatch.setenv("LOCAL_RANK", rank)
+        command = [sys.executable, "-c", RANK, llama, tmp_path / "store"]
+        ranks.append(subprocess.Popen(command, stdout=subprocess.PIPE))
+    try:
+        outputs = [rank.communicate(timeout=120)[0] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert [rank.returncode for rank in ranks] == [0, 0]
+    assert all(0 < int(output.split()[-1]) < stored_bytes(llama) for output in outputs)
+
+
+def test_an_unknown_release_warns_and_loads_in_its_own_way(llama, monkeypatch):
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "6.0.0")
+    before = bytes_read()
+    with pytest.warns(RuntimeWarning, match="6.0.0"), hipfile_rs.transformers.enable():
+        AutoModel.from_pretrained(llama)
+    assert bytes_read() == before
+
+
+def test_a_second_patch_leaves_the_first_in_place(llama):
+    before = bytes_read()
+    with hipfile_rs.transformers.enable():
+        with hipfile_rs.transformers.enable():
+            pass
+        AutoModel.from_pretrained(llama)
+    AutoModel.from_pretrained(llama)
+    assert bytes_read() - before == stored_bytes(llama)
