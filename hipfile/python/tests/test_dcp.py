@@ -1,7 +1,10 @@
 """`hipfile_rs.dcp` in one process."""
 
 import fractions
+import gc
 import threading
+import time
+import weakref
 
 import hipfile_rs
 import pytest
@@ -108,6 +111,29 @@ def test_stager_fills_each_room_in_turn_and_reuses_pinned_memory():
     assert stager._pinned is pinned
     assert stager.stage(state)["b"].data_ptr() != second["b"].data_ptr()
     torch.testing.assert_close(second, state, rtol=0, atol=0, check_device=False)
+
+
+def test_snapshot_is_freed_when_its_save_ends(device, tmp_path):
+    storages = []
+
+    class Watched(Writer):
+        def stage(self, state_dict):
+            staged = super().stage(state_dict)
+            storages.append(weakref.ref(staged["weight"].untyped_storage()))
+            return staged
+
+    writer = Watched(tmp_path)
+    gc.disable()
+    try:
+        future = dcp.async_save({"weight": torch.ones(9, device=device)}, storage_writer=writer)
+        future.result()
+        # The save's thread lets go of its arguments just after it has set the result.
+        deadline = time.monotonic() + 10
+        while storages[0]() is not None and time.monotonic() < deadline:
+            time.sleep(0.001)
+        assert storages[0]() is None
+    finally:
+        gc.enable()
 
 
 def test_stager_serves_another_writer(device, tmp_path):

@@ -16,6 +16,7 @@ dcp = pytest.importorskip("torch.distributed.checkpoint")
 
 from hipfile_rs.dcp import Reader, Writer
 from torch import distributed
+from torch.distributed._shard import sharded_tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
@@ -76,6 +77,23 @@ def save(folder):
         tensor.to_local().zero_()
     future.result()
     assert 0.45 < share_moved(before, 1) < 0.55
+    save_two_chunks_on_each_rank(folder)
+
+
+def save_two_chunks_on_each_rank(folder):
+    rank = distributed.get_rank()
+    whole = torch.arange(12.0).view(4, 3)
+    shards = [
+        sharded_tensor.Shard.from_tensor_and_offsets(whole[row : row + 1], [row, 0], rank)
+        for row in (rank, rank + 2)
+    ]
+    state = {"rows": sharded_tensor.init_from_local_shards(shards, 4, 3)}
+    with pytest.raises(TypeError, match="ShardedTensor"):
+        dcp.async_save(state, storage_writer=Writer(folder / "chunks"))
+    dcp.save(state, storage_writer=Writer(folder / "chunks"))
+    found = {"rows": torch.zeros(4, 3)}
+    dcp.load(found, storage_reader=Reader(folder / "chunks"))
+    assert found["rows"].equal(whole)
 
 
 def load(folder):

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from torch.distributed.checkpoint.staging import AsyncStager, DefaultStager, StagingOptions
 from torch.distributed.tensor import DTensor
 
@@ -127,6 +128,8 @@ def _visit(value: Any, name: str, found: dict[int, torch.Tensor]) -> None:
     """Checks each dense tensor in `value`, and adds it to `found` under its identity."""
     if isinstance(value, DTensor):
         _visit(value._local_tensor, name, found)
+    elif isinstance(value, ShardedTensor):
+        raise TypeError(f"{name!r} is a ShardedTensor, which has no snapshot; use dcp.save")
     elif _is_dense(value):
         check_tensor(name, value)
         found[id(value)] = value
