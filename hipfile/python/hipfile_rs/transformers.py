@@ -6,7 +6,7 @@ from contextlib import ExitStack
 __all__ = ["enable"]
 
 # The releases whose private loading code has been tested with ours.
-_KNOWN_RELEASES = ("5.17", "5.27")
+_KNOWN_RELEASES = [f"5.{minor}" for minor in range(17, 28)]
 
 
 def enable() -> ExitStack:
@@ -20,7 +20,7 @@ def enable() -> ExitStack:
     if ".".join(transformers.__version__.split(".")[:2]) not in _KNOWN_RELEASES:
         warnings.warn(
             f"hipfile_rs does not know transformers {transformers.__version__}, so from_pretrained"
-            f" will load in its own way; it knows {', '.join(_KNOWN_RELEASES)}",
+            f" will load in its own way; it knows {_KNOWN_RELEASES[0]} to {_KNOWN_RELEASES[-1]}",
             RuntimeWarning,
             stacklevel=2,
         )
