@@ -1,9 +1,16 @@
 #!/bin/sh
 # Runs the benchmark beside its peers: run.sh FOLDER [options of `hipfile bench`].
-# The machine needs Python with PyTorch and CuPy. The peers are in wheels/.
+# For the Python package's benchmark: run.sh --pytorch FOLDER [parts].
+# The machine needs Python with PyTorch, transformers and CuPy. The rest is in wheels/.
 set -eu
 here=$(dirname "$(readlink -f "$0")")
 site=$(mktemp -d)
 trap 'rm -rf "$site"' EXIT
 python3 -m pip install --quiet --no-index --no-deps --no-compile --target "$site" "$here"/wheels/*.whl >&2
-PYTHONPATH="$site" "$here/hipfile" bench --peers "$here/peers.py" "$@"
+export PYTHONPATH="$site"
+if [ "${1-}" = --pytorch ]; then
+    shift
+    python3 "$here/pytorch.py" "$@"
+else
+    "$here/hipfile" bench --peers "$here/peers.py" "$@"
+fi

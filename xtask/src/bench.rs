@@ -67,6 +67,8 @@ pub(crate) fn run(shell: &Shell, Args { out, python, chart }: Args) -> Result<()
         .arg(&wheels)
         .run()?;
 
+    shell.copy_file(crate::python::build_wheel(shell)?, &wheels)?;
+
     eprintln!("Copy {} to the GPU machine, and there: ./run.sh FOLDER", out.display());
     Ok(())
 }

@@ -138,7 +138,8 @@ def test_work_keeps_its_tensor_and_then_lets_it_go(tmp_path):
 
 def test_a_failure_that_nobody_waits_for_is_a_warning(path):
     file = File(path)
-    with pytest.warns(RuntimeWarning, match="read-only"):
+
+    def write_and_go_on():
         write = file.write_async(b"x")
         while not write.done():
             pass
@@ -146,6 +147,9 @@ def test_a_failure_that_nobody_waits_for_is_a_warning(path):
         for _ in range(100):
             file.read(bytearray(1))
         gc.collect()
+
+    with pytest.warns(RuntimeWarning, match="read-only"):
+        write_and_go_on()
 
 
 def test_errors_are_the_usual_exceptions(path, tmp_path):
