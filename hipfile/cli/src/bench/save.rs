@@ -24,10 +24,11 @@ struct Saved {
 }
 
 impl Bench<'_> {
-    /// The input's tensors, as far as they lie in the buffer.
+    /// The input's tensors, as far as they lie in the buffer. They are as aligned there as a
+    /// framework's would be, whatever the length of the input's header.
     fn buffered_tensors(&self) -> impl Iterator<Item = (&str, Range<usize>)> {
-        let starts = self.data.tensors.iter().map(|(_, offset)| *offset);
-        let starts = [0].into_iter().chain(starts.skip(1)).chain([self.size]);
+        let first = self.data.tensors[0].1;
+        let starts = self.data.tensors.iter().map(|(_, offset)| offset - first).chain([self.size]);
         let bounds: Vec<_> = starts.map(|start| start.min(self.size)).collect();
         let tensors = self.data.tensors.iter().enumerate();
         tensors.map(move |(index, (name, _))| (name.as_str(), bounds[index]..bounds[index + 1]))
