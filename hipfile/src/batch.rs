@@ -178,6 +178,16 @@ macro_rules! batch_methods {
                 self.engine.unordered.run(self.request, self.after.as_ref()).map(BatchResults)
             }
 
+            /// The same, but asks `is_interrupted` every 20 ms, on this thread, whether to
+            /// [cancel](Completion::cancel) it. It still returns only once no byte can move.
+            ///
+            /// # Errors
+            /// As for [`run`](Self::run).
+            pub fn run_unless(self, is_interrupted: impl FnMut() -> bool) -> Result<BatchResults> {
+                let unordered = &self.engine.unordered;
+                unordered.run_unless(self.request, self.after, is_interrupted).map(BatchResults)
+            }
+
             /// Runs it without blocking the caller or any stream.
             ///
             /// # Errors

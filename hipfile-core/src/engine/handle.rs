@@ -1,21 +1,26 @@
 //! The caller's side of a request that runs without it.
 
 use std::fmt;
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use super::transfer::Transfer;
 use super::unordered::Background;
 use crate::base::error::Error;
 use crate::base::{Priority, process};
-use crate::order::Completion;
+use crate::order::{Completion, Outcome};
+
+/// How often a wait that can be interrupted asks whether it is.
+const INTERRUPTION_PERIOD: Duration = Duration::from_millis(20);
 
 /// Lets a caller wait for a request, cancel it, or leave it.
 pub struct Handle {
     completion: Arc<Completion>,
     transfer: Weak<Transfer>,
-    /// It is `None` for a request on a stream.
+    /// It is `None` for a blocking request, and for one on a stream.
     background: Option<Background>,
     /// Tells an errand that has a thread of its own to give up.
     is_cancelled: Option<Arc<AtomicBool>>,
@@ -59,9 +64,24 @@ impl Handle {
                 background.fail_if_waiting();
                 standing.withdraw();
             }
-            // Its stream waits for each piece. They do nothing now, so they can go first.
+            // A stream, or the caller, waits for each piece. They do nothing now, so they can go first.
             None => _ = standing.raise_alone(Priority::High),
         }
+    }
+
+    /// Waits for the outcome, and cancels the request if `is_interrupted` says so or panics.
+    pub(super) fn wait_unless(self, mut is_interrupted: impl FnMut() -> bool) -> Outcome {
+        let mut answer = Ok(false);
+        while matches!(answer, Ok(false)) {
+            if let Some(outcome) = self.completion.wait_timeout(INTERRUPTION_PERIOD) {
+                return outcome.clone();
+            }
+            answer = panic::catch_unwind(AssertUnwindSafe(&mut is_interrupted));
+        }
+        self.cancel();
+        // A blocking request has no claims, so nothing else would keep its caller from its buffers.
+        let outcome = self.completion.wait().clone();
+        answer.map_or_else(|panic| panic::resume_unwind(panic), |_| outcome)
     }
 
     /// Leaves a failure for the device's `synchronize` to report. A stream hears of its own.

@@ -18,6 +18,7 @@ cases![
     an_urgent_read_passes_a_stalled_bulk_write,
     higher_priority_goes_first_under_a_cap_of_one_worker,
     cancelling_stops_at_the_next_piece,
+    a_blocking_batch_can_be_interrupted_whether_it_runs_or_waits,
     cancelling_a_request_that_waits_its_turn_ends_it_at_once,
     requests_on_the_same_bytes_run_in_the_order_given,
     a_dropped_completions_failure_reaches_the_device,
@@ -101,6 +102,39 @@ fn higher_priority_goes_first_under_a_cap_of_one_worker(fx: &Fixture) -> Outcome
         disk.allow(1);
         assert_eq!(next.wait()?, 100);
     }
+    Ok(())
+}
+
+fn a_blocking_batch_can_be_interrupted_whether_it_runs_or_waits(fx: &Fixture) -> Outcome {
+    let gpu = fx.other_device(|config| config.workers = Some(2))?;
+    let data = pattern(4, 20 * MIB);
+    let disk = SlowDisk::stalled();
+    let (file, _) = fx.file_on(disk.clone(), &data)?;
+    let buffer = gpu.alloc::<u8>(data.len())?;
+    let run = |is_interrupted: &mut dyn FnMut() -> bool| {
+        let mut batch = hipfile::ReadBatch::new(&gpu);
+        batch.read_exact_at(&file, &buffer, 0);
+        batch.run_unless(is_interrupted)?.total()
+    };
+
+    let earlier = file.read_at_background(&buffer, 0)?;
+    assert_fails!(run(&mut || true), Error::Cancelled);
+    disk.resume();
+    earlier.wait()?;
+    gpu.synchronize()?;
+
+    disk.allow(0);
+    let slow_disk = disk.clone();
+    let resume_soon = move || {
+        std::thread::sleep(std::time::Duration::from_millis(300));
+        slow_disk.resume();
+    };
+    let mut resumer = Some(resume_soon);
+    let interrupted = run(&mut || resumer.take().map(std::thread::spawn).is_some());
+    assert_fails!(interrupted, Error::Cancelled);
+
+    assert_eq!(run(&mut || false)?, data.len());
+    assert_same(&buffer.to_vec()?, &data);
     Ok(())
 }
 

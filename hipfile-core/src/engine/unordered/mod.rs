@@ -15,8 +15,8 @@ use std::sync::atomic::AtomicUsize;
 pub(super) use self::background::Background;
 pub use self::background::MAX_BACKGROUND;
 use self::series::OpenSeries;
-use super::Common;
 use super::transfer::{Part, Ties, Transfer};
+use super::{Common, Handle};
 use crate::backend::Work;
 use crate::base::error::{Error, Result};
 use crate::base::thread::contain;
@@ -58,9 +58,35 @@ impl Unordered {
     /// to start `after`, it waits for that in place of the copies and kernels on its bytes.
     #[inline]
     pub fn run(self: &Arc<Self>, request: Request, after: Option<&Record>) -> Result<Outcome> {
+        self.run_counted(request, after, |handle| handle.completion().wait().clone())
+    }
+
+    /// The same, but cancels the request once `is_interrupted` says so.
+    pub fn run_unless(
+        self: &Arc<Self>,
+        request: Request,
+        after: Option<Record>,
+        is_interrupted: impl FnMut() -> bool,
+    ) -> Result<Outcome> {
+        process::check()?;
+        let wait = |handle: Handle| handle.wait_unless(is_interrupted);
+        // Only a background request can be cancelled while other work is in its way.
+        if after.is_some() || request.is_contended() {
+            return self.spawn(request, after).map(wait);
+        }
+        self.run_counted(request, None, wait)
+    }
+
+    #[inline]
+    fn run_counted(
+        self: &Arc<Self>,
+        request: Request,
+        after: Option<&Record>,
+        wait: impl FnOnce(Handle) -> Outcome,
+    ) -> Result<Outcome> {
         let counter = self.common.backends.queue_counter(&request);
         let begun = counter.map(|counter| counter.begin());
-        let result = self.run_uncounted(request, after);
+        let result = self.run_uncounted(request, after, wait);
         if let Some((counter, begun)) = counter.zip(begun) {
             counter.end(begun, result.as_ref().map_or_else(Some, Outcome::first_error));
         }
@@ -71,6 +97,7 @@ impl Unordered {
         self: &Arc<Self>,
         request: Request,
         after: Option<&Record>,
+        wait: impl FnOnce(Handle) -> Outcome,
     ) -> Result<Outcome> {
         wait_for_conflicts(&request, after).map_err(|cause| request.refusal(cause))?;
         let work = Work::new(request, Occasion::Unordered, self.common.workers.cap());
@@ -79,9 +106,9 @@ impl Unordered {
         }
         self.start_threads().map_err(|cause| work.request.refusal(cause))?;
         let part = Transfer::begin(work, Ties::default());
-        let completion = Arc::clone(&part.completion);
+        let handle = Handle::new(&part, None);
         self.launch(part);
-        Ok(completion.wait().clone())
+        Ok(wait(handle))
     }
 
     /// Starts the threads and pins the slots that a transfer of `len` bytes would use.
