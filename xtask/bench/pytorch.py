@@ -203,7 +203,7 @@ class Bench:
         options = ["--only", "ranges", "--rounds", "1", "--json"]
         output = subprocess.check_output([tool, "bench", self.folder, *options])
         rust = next(row for row in json.loads(output)["rows"] if row["id"] == "pages")
-        report(f"A batch of {RANGES} ranges", ours, {"from Rust": RANGES / 1e6 / rust["hipfile"]})
+        report(f"A batch of {RANGES} ranges", ours, {"from Rust": RANGES / 1e3 / rust["hipfile"]})
 
 
 def main() -> None:

@@ -27,6 +27,13 @@ class Ranges(NamedTuple):
     sizes: Any
 
 
+class Order(NamedTuple):
+    """The stream whose work comes first, and whether the caller waits."""
+
+    stream: int
+    is_blocking: bool
+
+
 def _integers(values: Any) -> Any:
     """An array of 64-bit integers. One that is so already is not copied."""
     if isinstance(values, list | tuple | range):
@@ -79,23 +86,19 @@ class File:
         """Fills `tensor` from `offset` on. Only the file's end makes the count of bytes short."""
         if _native.is_forked():
             return self._pread(locate(tensor).memory, 0, offset, None)
-        return self.read_async(tensor, offset).result()
+        return int(self._read(tensor, offset, is_blocking=True))
 
     def read_async(self, tensor: Any, offset: int = 0) -> Future[int]:
         """Starts a `read`."""
-        memory, stream = locate(tensor)
-        request = self._engine().read(memory, _ranges(0, offset, memory.nbytes), stream, False)
-        return Future([request], int, is_write=False)
+        return Future([self._read(tensor, offset, is_blocking=False)], int, is_write=False)
 
     def write(self, tensor: Any, offset: int = 0) -> int:
         """Writes all of `tensor` at `offset`, and returns the count of bytes."""
-        return self.write_async(tensor, offset).result()
+        return int(self._write(tensor, offset, is_blocking=True))
 
     def write_async(self, tensor: Any, offset: int = 0) -> Future[int]:
         """Starts a `write`."""
-        memory, stream = locate(tensor)
-        request = self._engine().write(memory, _ranges(0, offset, memory.nbytes), stream)
-        return Future([request], int, is_write=True)
+        return Future([self._write(tensor, offset, is_blocking=False)], int, is_write=True)
 
     def read_batch(self, tensor: Any, buffer_offsets: Any, file_offsets: Any, sizes: Any) -> int:
         """Reads many ranges into `tensor`, and returns the count of bytes.
@@ -103,10 +106,11 @@ class File:
         The last three are arrays or lists of integers, and `sizes` may be one for all. A range
         that passes the file's end is an `EOFError`.
         """
+        memory, stream = locate(tensor)
+        ranges = _ranges(buffer_offsets, file_offsets, sizes)
         if _native.is_forked():
-            ranges = _ranges(buffer_offsets, file_offsets, sizes)
-            return self._pread_each(locate(tensor).memory, ranges)
-        return self.read_batch_async(tensor, buffer_offsets, file_offsets, sizes).result()
+            return self._pread_each(memory, ranges)
+        return int(self._engine().read(memory, ranges, Order(stream, is_blocking=True), exact=True))
 
     def read_batch_async(
         self, tensor: Any, buffer_offsets: Any, file_offsets: Any, sizes: Any
@@ -114,11 +118,14 @@ class File:
         """Starts a `read_batch`. The arrays may be changed once this has returned."""
         memory, stream = locate(tensor)
         ranges = _ranges(buffer_offsets, file_offsets, sizes)
-        return Future([self._engine().read(memory, ranges, stream, True)], int, is_write=False)
+        request = self._engine().read(memory, ranges, Order(stream, is_blocking=False), exact=True)
+        return Future([request], int, is_write=False)
 
     def write_batch(self, tensor: Any, buffer_offsets: Any, file_offsets: Any, sizes: Any) -> int:
         """Writes many ranges of `tensor`, which are given as for `read_batch`."""
-        return self.write_batch_async(tensor, buffer_offsets, file_offsets, sizes).result()
+        memory, stream = locate(tensor)
+        ranges = _ranges(buffer_offsets, file_offsets, sizes)
+        return int(self._engine().write(memory, ranges, Order(stream, is_blocking=True)))
 
     def write_batch_async(
         self, tensor: Any, buffer_offsets: Any, file_offsets: Any, sizes: Any
@@ -126,7 +133,8 @@ class File:
         """Starts a `write_batch`. The arrays may be changed once this has returned."""
         memory, stream = locate(tensor)
         ranges = _ranges(buffer_offsets, file_offsets, sizes)
-        return Future([self._engine().write(memory, ranges, stream)], int, is_write=True)
+        request = self._engine().write(memory, ranges, Order(stream, is_blocking=False))
+        return Future([request], int, is_write=True)
 
     def sync(self) -> None:
         """Waits for the writes so far, and makes them durable."""
@@ -158,6 +166,16 @@ class File:
 
     def __del__(self) -> None:
         self.close()
+
+    def _read(self, tensor: Any, offset: int, *, is_blocking: bool) -> Any:
+        memory, stream = locate(tensor)
+        whole = _ranges(0, offset, memory.nbytes)
+        return self._engine().read(memory, whole, Order(stream, is_blocking), exact=False)
+
+    def _write(self, tensor: Any, offset: int, *, is_blocking: bool) -> Any:
+        memory, stream = locate(tensor)
+        whole = _ranges(0, offset, memory.nbytes)
+        return self._engine().write(memory, whole, Order(stream, is_blocking))
 
     def _engine(self) -> _native.File:
         if _native.is_forked():

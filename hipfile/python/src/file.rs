@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use hipfile::{ReadBatch, RegisteredFile, WriteBatch};
+use hipfile::{BatchResults, Completion, Device, Event, ReadBatch, RegisteredFile, WriteBatch};
 use pyo3::buffer::PyBuffer;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -21,23 +21,29 @@ pub(crate) struct Ranges {
     sizes: PyBuffer<i64>,
 }
 
+/// An array's items. Each is read once, so what is checked is what is used.
+fn integers(array: &PyBuffer<i64>) -> PyResult<impl ExactSizeIterator<Item = i64> + Clone> {
+    let refusal = || PyValueError::new_err("the arrays of a batch must be contiguous");
+    let items = array.as_slice_ptr().ok_or_else(refusal)?;
+    // SAFETY: the buffer keeps this many aligned items for as long as it is borrowed.
+    Ok((0..items.len()).map(move |index| unsafe { items.cast::<i64>().add(index).read_volatile() }))
+}
+
 impl Ranges {
     /// Shows `visit` each range of a buffer of `len` bytes, with its offset in the file.
     fn each(
         &self,
-        py: Python<'_>,
         len: usize,
         mut visit: impl FnMut(Range<usize>, u64) -> hipfile::Result<()>,
     ) -> PyResult<()> {
-        let starts = self.buffer_offsets.to_vec(py)?;
-        let offsets = self.file_offsets.to_vec(py)?;
-        let sizes = self.sizes.to_vec(py)?;
+        let starts = integers(&self.buffer_offsets)?;
+        let offsets = integers(&self.file_offsets)?;
+        let sizes = integers(&self.sizes)?;
         if starts.len() != offsets.len() || ![1, starts.len()].contains(&sizes.len()) {
             let lengths = [starts.len(), offsets.len(), sizes.len()];
             return Err(PyValueError::new_err(format!("the arrays' lengths differ: {lengths:?}")));
         }
-        let all = starts.into_iter().zip(offsets).zip(sizes.into_iter().cycle());
-        for (index, ((start, offset), size)) in all.enumerate() {
+        for (index, ((start, offset), size)) in starts.zip(offsets).zip(sizes.cycle()).enumerate() {
             if start < 0 || offset < 0 || size < 0 || start as u64 + size as u64 > len as u64 {
                 return Err(PyValueError::new_err(format!(
                     "range {index} is out of bounds: {size} bytes at offset {offset} of the file, \
@@ -50,6 +56,76 @@ impl Ranges {
     }
 }
 
+/// What reads and writes have in common.
+trait Batch: Send {
+    fn start_after(&mut self, event: &Event) -> hipfile::Result<()>;
+    fn run_unless(self, is_interrupted: impl FnMut() -> bool) -> hipfile::Result<BatchResults>;
+    fn run_background(self) -> hipfile::Result<Completion<BatchResults>>;
+}
+
+macro_rules! batch {
+    ($type:ty) => {
+        impl Batch for $type {
+            fn start_after(&mut self, event: &Event) -> hipfile::Result<()> {
+                self.start_after(event)
+            }
+
+            fn run_unless(
+                self,
+                is_interrupted: impl FnMut() -> bool,
+            ) -> hipfile::Result<BatchResults> {
+                self.run_unless(is_interrupted)
+            }
+
+            fn run_background(self) -> hipfile::Result<Completion<BatchResults>> {
+                self.run_background()
+            }
+        }
+    };
+}
+
+batch!(ReadBatch<'_>);
+batch!(WriteBatch<'_>);
+
+/// When a batch starts, and who waits for it.
+#[derive(Clone, Copy, FromPyObject)]
+pub(crate) struct Order {
+    /// It starts after this stream's work.
+    stream: usize,
+    is_blocking: bool,
+}
+
+/// The count of bytes that a blocking batch has moved, or a request for another.
+#[derive(IntoPyObject)]
+pub(crate) enum Submitted {
+    Count(usize),
+    Request(Request),
+}
+
+/// Runs or starts a batch, all of whose bytes are in `memory`.
+fn submit(
+    py: Python<'_>,
+    mut batch: impl Batch,
+    device: &Device,
+    memory: Py<Memory>,
+    order: Order,
+) -> PyResult<Submitted> {
+    let event = py.detach(|| devices::event_behind(device, order.stream)).or_raise()?;
+    event.iter().try_for_each(|event| batch.start_after(event)).or_raise()?;
+    if !order.is_blocking {
+        let completion = py.detach(|| batch.run_background()).or_raise()?;
+        return Ok(Submitted::Request(Request::new(completion, event, vec![memory])));
+    }
+    let mut signals = Ok(());
+    let is_interrupted = || {
+        signals = Python::attach(|py| py.check_signals());
+        signals.is_err()
+    };
+    let count = py.detach(|| batch.run_unless(is_interrupted)?.total());
+    signals?;
+    count.map(Submitted::Count).or_raise()
+}
+
 #[pyclass(frozen, module = "hipfile_rs._native")]
 pub(crate) struct File(RegisteredFile);
 
@@ -60,22 +136,22 @@ impl File {
         RegisteredFile::from_fd(duplicate(descriptor)?).map(Self).or_raise()
     }
 
-    /// Starts reads, after the work on `stream`. Unless they are `exact`, the file's end ends them.
+    /// Unless the reads are `exact`, the file's end ends them.
     fn read(
         &self,
         py: Python<'_>,
         memory: Py<Memory>,
         ranges: Ranges,
-        stream: usize,
+        order: Order,
         exact: bool,
-    ) -> PyResult<Request> {
+    ) -> PyResult<Submitted> {
         let target = memory.get();
         target.check_writable()?;
         let device = py.detach(|| devices::open(target.gpu)).or_raise()?;
-        // SAFETY: it is writable, and the request keeps it.
+        // SAFETY: it is writable, and `submit` keeps it until the batch has ended.
         let mut borrowed = unsafe { target.borrow(&device) }.or_raise()?;
         let mut batch = ReadBatch::new(&device);
-        with_bytes!(&mut borrowed, |bytes| ranges.each(py, target.nbytes, |range, offset| {
+        with_bytes!(&mut borrowed, |bytes| ranges.each(target.nbytes, |range, offset| {
             if exact {
                 batch.read_exact_at(&self.0, bytes.slice(range)?, offset);
             } else {
@@ -83,39 +159,26 @@ impl File {
             }
             Ok(())
         }))?;
-        let start = || {
-            let event = devices::event_behind(&device, stream)?;
-            event.iter().try_for_each(|event| batch.start_after(event))?;
-            Ok((batch.run_background()?, event))
-        };
-        let (completion, event) = py.detach(start).or_raise()?;
-        Ok(Request::new(completion, event, vec![memory]))
+        submit(py, batch, &device, memory, order)
     }
 
-    /// Starts writes, after the work on `stream`.
     fn write(
         &self,
         py: Python<'_>,
         memory: Py<Memory>,
         ranges: Ranges,
-        stream: usize,
-    ) -> PyResult<Request> {
+        order: Order,
+    ) -> PyResult<Submitted> {
         let source = memory.get();
         let device = py.detach(|| devices::open(source.gpu)).or_raise()?;
-        // SAFETY: it is only read, and the request keeps it.
+        // SAFETY: it is only read, and `submit` keeps it until the batch has ended.
         let mut borrowed = unsafe { source.borrow(&device) }.or_raise()?;
         let mut batch = WriteBatch::new(&device);
-        with_bytes!(&mut borrowed, |bytes| ranges.each(py, source.nbytes, |range, offset| {
+        with_bytes!(&mut borrowed, |bytes| ranges.each(source.nbytes, |range, offset| {
             batch.write_at(&self.0, bytes.slice(range)?, offset);
             Ok(())
         }))?;
-        let start = || {
-            let event = devices::event_behind(&device, stream)?;
-            event.iter().try_for_each(|event| batch.start_after(event))?;
-            Ok((batch.run_background()?, event))
-        };
-        let (completion, event) = py.detach(start).or_raise()?;
-        Ok(Request::new(completion, event, vec![memory]))
+        submit(py, batch, &device, memory, order)
     }
 
     /// Starts making the writes so far durable.

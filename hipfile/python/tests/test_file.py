@@ -145,7 +145,7 @@ def test_a_failure_that_nobody_waits_for_is_a_warning(path):
             pass
         del write
         for _ in range(100):
-            file.read(bytearray(1))
+            file.read_async(bytearray(1)).result()
         gc.collect()
 
     with pytest.warns(RuntimeWarning, match="read-only"):
