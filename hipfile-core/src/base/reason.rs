@@ -78,6 +78,7 @@ reasons! {
     GpuBusy: "the GPU is busy, or lately was, and letting go of lent pages would hold up its work",
         "read while it is idle, or set HIPFILE_LENDING=always";
     LendingRefused: "the driver has lately refused to pin a file's pages", "nothing";
+    SizeLimit: "the write passes the process's limit on the size of a file", "raise `ulimit -f`";
 }
 
 /// A set of [`Reason`]s, as one bit for each.

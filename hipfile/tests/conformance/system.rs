@@ -11,7 +11,7 @@ use hipfile::internals::core::base::HostBytes;
 use hipfile::internals::core::store::Run;
 use hipfile::internals::core::store::file::interceptor::{Admission, Interceptor, Method};
 use hipfile::safetensors::{Checkpoint, Dtype, Model};
-use hipfile::{CachePolicy, Error, RegisteredFile};
+use hipfile::{Backend, CachePolicy, Direction, Error, RegisteredFile};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use seccompiler::{
     SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
@@ -76,6 +76,7 @@ fn a_size_limit_gives_an_error_with_the_bytes_done(fx: &Fixture) -> Outcome {
     for way in WAYS {
         let (file, path) = fx.file_with(&[])?;
         check(way.write(fx, &file, &buffer, 0), path);
+        assert_eq!(fx.gpu.stats().totals(Backend::Direct, Direction::Write).bytes, 0);
     }
     let (file, path) = fx.file_with(&[])?;
     check(file.with_cache_policy(CachePolicy::Use).write_at(&wide, 0), path);

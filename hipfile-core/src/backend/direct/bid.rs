@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use rustix::process::{Resource, getrlimit};
+
 use super::rules::{Middle, Rules};
 use super::vendor::Vendor;
 use super::verdicts::Verdict;
@@ -41,6 +43,7 @@ impl Direct {
         if !obstacles.is_empty() && lot.occasion != Occasion::Explained {
             return Terms::Refuses(obstacles);
         }
+        let obstacles = obstacles.with(Reason::SizeLimit, passes_size_limit(lot, session));
         let rules = Rules {
             obstacles,
             align: alignment(&session.file),
@@ -92,6 +95,13 @@ impl Direct {
             .entry(file.id.device)
             .or_insert_with(|| vendor.takes_file_system(file))
     }
+}
+
+/// The kernel cuts such a write to a length that may not be whole blocks, and then refuses it as it
+/// would refuse the buffer. Staging writes up to the limit, and names the real cause.
+fn passes_size_limit(lot: Lot<'_>, session: &FileSession) -> bool {
+    lot.request.direction == Direction::Write
+        && getrlimit(Resource::Fsize).current.is_some_and(|limit| session.demand.hull.end > limit)
 }
 
 /// Picks the aligned middles of one file's ranges, except where the page cache is faster.
