@@ -1,7 +1,11 @@
 """Transfers between files by path and memory by address."""
 
 import gc
+import os
+import subprocess
+import sys
 from array import array
+from pathlib import Path
 
 import hipfile_rs
 import numpy as np
@@ -198,3 +202,17 @@ def test_it_starts_after_an_event_that_the_caller_has_dropped(device, tmp_path, 
     gc.collect()
     future.result()
     assert (tmp_path / "file").read_bytes() == b"\7" * 4096
+
+
+def test_addresses_and_order_on_the_hip_double(tmp_path):
+    library = os.environ.get("HIP_DOUBLE_LIBRARY")
+    if library is None:
+        pytest.skip("HIP_DOUBLE_LIBRARY does not name the test double")
+    (tmp_path / "libamdhip64.so.7").symlink_to(library)
+    (tmp_path / "data").write_bytes(os.urandom(1 << 20))
+    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "HIP_DOUBLE": "no-hip-ais"}
+    command = [sys.executable, Path(__file__).with_name("raw_on_hip_double.py"), tmp_path / "data"]
+    ended = subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=60, check=False
+    )
+    assert (ended.returncode, ended.stderr) == (0, ""), ended.stderr
