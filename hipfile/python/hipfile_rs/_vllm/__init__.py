@@ -1,0 +1,71 @@
+"""The plug-in for vLLM: the load format and the KV file backend, both named "hipfile".
+
+vLLM calls `register` in each of its processes, whether or not they use us. So that imports nothing
+of vLLM's, and we join each registry when vLLM itself imports it.
+"""
+
+import logging
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+
+NAME = "hipfile"
+
+# Under this name, vLLM's own settings apply to our messages.
+logger = logging.getLogger("vllm.hipfile")
+
+
+def _add_loader(registry: ModuleType) -> None:
+    from .loader import HipfileLoader
+
+    registry.register_model_loader(NAME)(HipfileLoader)
+
+
+def _add_kv_backend(registry: ModuleType) -> None:
+    registry.FSWorkerFactory.register_backend(NAME, f"{__name__}.kv", "HipfileWorker")
+
+
+_REGISTRIES: dict[str, Callable[[ModuleType], None]] = {
+    "vllm.model_executor.model_loader": _add_loader,
+    "vllm.v1.kv_offload.fs.factory": _add_kv_backend,
+}
+
+
+def _join(registry: ModuleType) -> None:
+    try:
+        _REGISTRIES[registry.__name__](registry)
+    except Exception as cause:  # noqa: BLE001 - a vLLM that we do not fit must still run.
+        logger.warning("hipfile does not fit this version's %s: %r", registry.__name__, cause)
+
+
+class _Joiner:
+    """An import hook that joins a registry as soon as its module has run."""
+
+    @staticmethod
+    def find_spec(
+        name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in _REGISTRIES:
+            return None
+        spec = PathFinder.find_spec(name, path, target)
+        if spec is None or spec.loader is None:
+            return None
+        run = spec.loader.exec_module
+
+        def run_and_join(module: ModuleType) -> None:
+            run(module)
+            _join(module)
+
+        spec.loader.exec_module = run_and_join  # type: ignore[method-assign]
+        return spec
+
+
+def register() -> None:
+    """The entry point. A second call does nothing."""
+    if _Joiner in sys.meta_path:
+        return
+    imported = [sys.modules[name] for name in _REGISTRIES if name in sys.modules]
+    sys.meta_path.insert(0, _Joiner)
+    for registry in imported:
+        _join(registry)

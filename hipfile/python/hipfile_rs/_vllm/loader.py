@@ -1,0 +1,188 @@
+"""`--load-format hipfile`. It picks the same files as vLLM's default format does."""
+
+import copy
+import time
+from collections.abc import Container, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import vllm
+from vllm.model_executor.model_loader import default_loader, weight_utils
+from vllm.platforms import current_platform
+
+from .._load import load_into
+from .._model import Model, TensorInfo
+from .._weights import iter_weights
+from . import logger
+
+# The releases whose private planning code `plan` has been tested with.
+PLANNED_VERSIONS = ("0.35.",)
+
+# A whole tensor that would take more than this share of the GPU's free memory goes to the host.
+LARGEST_SHARE_OF_GPU = 0.25
+
+Weights = Iterator[tuple[str, torch.Tensor]]
+
+
+class _Shard(NamedTuple):
+    """One file, and the tensors in it that this rank may need."""
+
+    file: Model
+    # The keys are the model's names for them, which may have a prefix.
+    tensors: dict[str, TensorInfo]
+
+
+class HipfileLoader(default_loader.DefaultModelLoader):  # type: ignore[misc]
+    """Reads each rank's slices straight into its parameters, and the rest as whole tensors.
+
+    `--model-loader-extra-config '{"plan": false}'` has it read all tensors whole.
+    """
+
+    def __init__(self, load_config: Any) -> None:
+        extra_config = dict(load_config.model_loader_extra_config)
+        self._may_plan = extra_config.pop("plan", True)
+        if not isinstance(self._may_plan, bool):
+            raise ValueError(f"plan must be true or false, and is {self._may_plan!r}")  # noqa: TRY004
+        # vLLM's loader refuses a format or an option that it does not know.
+        load_config = copy.copy(load_config)
+        load_config.load_format = "auto"
+        load_config.model_loader_extra_config = extra_config
+        super().__init__(load_config)
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        if not (self._may_plan and self._load_by_plan(model, model_config)):
+            super().load_weights(model, model_config)
+
+    def _load_by_plan(self, model: Any, model_config: Any) -> bool:
+        """Returns whether it could. If not, the model is fit to be loaded by iterator."""
+        if not vllm.__version__.startswith(PLANNED_VERSIONS):
+            logger.info("hipfile reads whole tensors: it cannot plan on vLLM %s", vllm.__version__)
+            return False
+        self._init_ep_weight_filter(model, model_config)
+        self._init_mm_encoder_only_weight_filter(model, model_config)
+        shards = self._shards_of_model(model, model_config)
+        if shards is None:
+            return False
+        began = time.perf_counter()
+        try:
+            loaded = self._plan_and_load(model, shards)
+        except Exception as cause:  # noqa: BLE001 - the iterator meets a real fault again.
+            logger.info("hipfile reads whole tensors, since the model has no plan: %s", cause)
+            return False
+        logger.info("Loading weights took %.2f seconds", time.perf_counter() - began)
+
+        is_quantized = model_config.quantization is not None
+        if self.enable_weights_track or (self.enable_weights_track is None and not is_quantized):
+            self.track_weights_loading(model, loaded, quantized=is_quantized)
+        return True
+
+    def _plan_and_load(self, model: Any, shards: list[_Shard]) -> set[str] | None:
+        """Returns the names of the parameters that were loaded, if the model reports them."""
+        from .plan import NoPlanError, make
+
+        tensors = {name: info for shard in shards for name, info in shard.tensors.items()}
+        if len(tensors) < sum(len(shard.tensors) for shard in shards):
+            raise NoPlanError("a name is in two files")
+        plan = make(model, tensors)
+        for shard in shards:
+            targets = [
+                (info.name, index, destination)
+                for name, info in shard.tensors.items()
+                for index, destination in plan.pieces.get(name, ())
+            ]
+            if targets:
+                load_into(shard.file, targets, progress=self._shows_progress())
+        if plan.whole:
+            plan.note_loaded(model.load_weights(self._read_whole(shards, plan.whole)))
+        direct_count = sum(1 for pieces in plan.pieces.values() if pieces)
+        logger.info(
+            "hipfile read %d tensors straight into parameters, and %d whole",
+            direct_count,
+            len(plan.whole),
+        )
+        return plan.loaded
+
+    def _get_weights_iterator(self, source: Any) -> Weights:
+        shards = self._shards_of(source)
+        if shards is None:
+            logger.warning("hipfile leaves these weights to vLLM: they are not plain safetensors")
+            stock: Weights = super()._get_weights_iterator(source)
+            return stock
+        # vLLM's log counts the load's time from here.
+        if not getattr(self, "counter_before_loading_weights", None):
+            self.counter_before_loading_weights = time.perf_counter()
+        return self._read_whole(shards, {name for shard in shards for name in shard.tensors})
+
+    def _read_whole(self, shards: list[_Shard], names: Container[str]) -> Weights:
+        device = torch.device("cpu")
+        most_bytes = float("inf")
+        if current_platform.is_cuda_alike() and self.load_config.device != "cpu":
+            device = torch.device("cuda", torch.cuda.current_device())
+            most_bytes = LARGEST_SHARE_OF_GPU * torch.cuda.mem_get_info(device)[0]
+        for shard in shards:
+            wanted = {info.name: name for name, info in shard.tensors.items() if name in names}
+            large = {name for name in wanted if shard.file.tensors[name].nbytes > most_bytes}
+            for place, picked in ((device, wanted.keys() - large), ("cpu", large)):
+                progress = bool(picked) and self._shows_progress()
+                for name, tensor in iter_weights(
+                    shard.file, place, names=picked, progress=progress
+                ):
+                    yield wanted[name], tensor
+
+    def _shows_progress(self) -> bool:
+        return bool(weight_utils.enable_tqdm(self.load_config.use_tqdm_on_load))
+
+    def _shards_of_model(self, model: Any, model_config: Any) -> list[_Shard] | None:
+        """The files of all the model's sources, unless one is not for us."""
+        primary = self.Source(
+            model_config.model,
+            model_config.revision,
+            fall_back_to_pt=getattr(model, "fall_back_to_pt_during_load", True),
+            allow_patterns_overrides=getattr(model, "allow_patterns_overrides", None),
+            is_unused_weight=getattr(model, "is_unused_checkpoint_weight", None),
+        )
+        shards = []
+        for source in (primary, *getattr(model, "secondary_weights", ())):
+            if (found := self._shards_of(source)) is None:
+                return None
+            shards += found
+        return shards
+
+    def _shards_of(self, source: Any) -> list[_Shard] | None:
+        """Finds or downloads a source's files, unless they are not plain safetensors."""
+        if self.load_config.safetensors_load_strategy == "torchao":
+            return None
+        folder, paths, is_safetensors, *rest = self._prepare_weights(
+            source.model_or_path,
+            source.subfolder,
+            source.revision,
+            source.fall_back_to_pt,
+            source.allow_patterns_overrides,
+        )
+        if not is_safetensors:
+            return None
+        # Older versions of vLLM have neither filter.
+        if prefixes := getattr(self, "_encoder_only_lm_prefixes", None):
+            index_file = rest[0]
+            paths = weight_utils.filter_mm_encoder_only_safetensors_files(
+                paths,
+                folder,
+                index_file,
+                prefixes,
+                weights_mapper=self._encoder_only_weights_mapper,
+            )
+            if not paths:
+                raise RuntimeError(f"{source.model_or_path!r} has no weights for the encoder")
+        if is_unused := getattr(source, "is_unused_weight", None):
+            paths = weight_utils.filter_safetensors_files_by_weight_name(paths, is_unused)
+        paths = sorted(paths, key=weight_utils._natural_sort_key)
+        return [self._open(path, source.prefix) for path in paths]
+
+    def _open(self, path: str, prefix: str) -> _Shard:
+        file = Model(path)
+        tensors = {
+            prefix + name: info
+            for name, info in file.tensors.items()
+            if not weight_utils.should_skip_weight(name, self.local_expert_ids)
+        }
+        return _Shard(file, tensors)
