@@ -19,6 +19,7 @@ mod python;
 mod rocm;
 mod sim;
 mod stress;
+mod vllm;
 
 use std::path::Path;
 
@@ -59,6 +60,8 @@ enum Task {
     Models,
     /// Build the candle example, and run it on a GPT-2 model (needs micromamba)
     Candle(candle::Args),
+    /// Test the plug-ins for vLLM against its own wheel, on the CPU (needs micromamba; 4 GB)
+    Vllm,
     /// Use the committed project from outside: by git URL, packaged, and by cargo install
     Dist,
     /// Build the Python wheel, and test it from outside with PyTorch (needs micromamba)
@@ -92,6 +95,7 @@ fn main() -> Result<()> {
         Task::Clients => outside::clients(&shell),
         Task::Models => outside::models(&shell),
         Task::Candle(args) => candle::run(&shell, args),
+        Task::Vllm => vllm::run(&shell),
         Task::Dist => dist::run(&shell),
         Task::Python(args) => python::run(&shell, args),
         Task::Glibc => glibc::run(&shell),

@@ -1,0 +1,58 @@
+"""Tests of the plug-in, which need vLLM and the installed wheel. Run `cargo xtask vllm`."""
+
+import os
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+import pytest
+
+# The ranks talk over loopback alone, and vLLM reports to nobody.
+os.environ.update(
+    CUDA_VISIBLE_DEVICES="",
+    DO_NOT_TRACK="1",
+    GLOO_SOCKET_IFNAME="lo",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    OMP_NUM_THREADS="1",
+    VLLM_HOST_IP="127.0.0.1",
+    VLLM_LOOPBACK_IP="127.0.0.1",
+    VLLM_NO_USAGE_STATS="1",
+    VLLM_TARGET_DEVICE="cpu",
+)
+
+import rank
+
+PATIENCE_SECONDS = 600
+
+
+@pytest.fixture(scope="session")
+def on_ranks(tmp_path_factory):
+    """Calls a function in each rank's process at once, and gives their results in order."""
+    store = tmp_path_factory.mktemp("ranks") / "store"
+    pools = [
+        ProcessPoolExecutor(1, get_context("spawn"), rank.start, (number, store))
+        for number in range(rank.COUNT)
+    ]
+
+    def call(function, *args, **kwargs):
+        calls = [pool.submit(function, *args, **kwargs) for pool in pools]
+        return [call.result(PATIENCE_SECONDS) for call in calls]
+
+    yield call
+    for pool in pools:
+        pool.shutdown()
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return download("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return download("distilbert/distilgpt2")
+
+
+def download(name):
+    from huggingface_hub import snapshot_download
+
+    return snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])

@@ -1,0 +1,248 @@
+"""`--load-format hipfile` gives each rank the weights that vLLM's own loader gives it."""
+
+import hashlib
+import logging
+import re
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+from unittest import TestCase, mock
+
+import pytest
+import rank
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+TENSOR_PARALLEL = ("--tensor-parallel-size", str(rank.COUNT))
+PIPELINE_PARALLEL = ("--pipeline-parallel-size", str(rank.COUNT))
+EXPERT_PARALLEL = (*TENSOR_PARALLEL, "--enable-expert-parallel", "--enable-ep-weight-filter")
+NO_PLAN = ("--model-loader-extra-config", '{"plan": false}')
+
+FP8_MODULE = "vllm.model_executor.layers.quantization.fp8"
+
+SMALL = {
+    "hidden_size": 192,
+    "intermediate_size": 384,
+    "num_attention_heads": 3,
+    "num_hidden_layers": 2,
+    "num_key_value_heads": 3,
+    "vocab_size": 384,
+}
+
+
+class Load(NamedTuple):
+    digests: dict[str, str]
+    bytes_read: int
+    log: str
+
+    def counts(self):
+        """How many tensors went straight into parameters, and how many were read whole."""
+        found = re.search(r"read (\d+) tensors straight into parameters, and (\d+) whole", self.log)
+        assert found, self.log
+        return int(found[1]), int(found[2])
+
+
+def load(path, flags, change=None):
+    """Loads a model on this rank, up to where vLLM would repack it for kernels that it lacks."""
+    with rank.engine(path, *flags) as config, ExitStack() as stack:
+        from vllm.model_executor.model_loader import get_model_loader
+        from vllm.utils.torch_utils import set_default_torch_dtype
+
+        stack.enter_context(set_default_torch_dtype(config.model_config.dtype))
+        # An FP8 layer picks its kernel when it is built, and most CPUs have none.
+        stack.enter_context(mock.patch(f"{FP8_MODULE}.init_fp8_linear_kernel"))
+        loader = get_model_loader(config.load_config)
+        model = loader.create_model(config, config.model_config)
+        for parameter in model.parameters():
+            parameter.data.fill_(3)
+        if change is not None:
+            change(model, stack)
+        log = stack.enter_context(TestCase().assertLogs("vllm.hipfile"))
+        logging.getLogger("vllm.hipfile").info("loading")
+        before, _ = rank.bytes_moved()
+        loader.load_weights(model, config.model_config)
+        after, _ = rank.bytes_moved()
+        assert not any(hasattr(parameter, "_ckpt") for parameter in model.parameters())
+    tensors = [*model.named_parameters(), *model.named_buffers()]
+    return Load({name: digest(t) for name, t in tensors}, after - before, "\n".join(log.output))
+
+
+def digest(tensor):
+    return hashlib.sha256(tensor.detach().reshape(-1).view(torch.uint8).numpy()).hexdigest()
+
+
+@pytest.fixture
+def compare(on_ranks):
+    """Loads with both formats, checks that the weights are equal, and gives our loads."""
+
+    def compare(path, *flags, extra=(), change=None):
+        stock = on_ranks(load, path, flags, change)
+        ours = on_ranks(load, path, (*flags, "--load-format", "hipfile", *extra), change)
+        for wanted, found in zip(stock, ours, strict=True):
+            assert wanted.bytes_read == 0
+            assert found.digests == wanted.digests
+        # Each rank has its own part of the model.
+        assert stock[0].digests != stock[1].digests
+        return ours
+
+    return compare
+
+
+def size_of(folder):
+    files = Path(folder).glob("*.safetensors")
+    return sum(tensor.nbytes for file in files for tensor in load_file(file).values())
+
+
+def make(folder, config):
+    """Saves a model with random weights, in several shards."""
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for parameter in model.parameters():
+        parameter.data.normal_()
+    model.save_pretrained(folder, max_shard_size="500KB")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return make(tmp_path_factory.mktemp("llama"), transformers.LlamaConfig(**SMALL))
+
+
+@pytest.fixture(scope="module")
+def experts(tmp_path_factory):
+    config = transformers.Qwen3MoeConfig(
+        **SMALL, num_experts=6, num_experts_per_tok=2, moe_intermediate_size=192
+    )
+    return make(tmp_path_factory.mktemp("experts"), config)
+
+
+def test_each_rank_reads_only_its_slices_straight_into_its_parameters(compare, smollm):
+    for loaded in compare(smollm, *TENSOR_PARALLEL):
+        assert loaded.counts() == (272, 0)
+        assert loaded.bytes_read / size_of(smollm) == pytest.approx(1 / 3, abs=0.01)
+
+
+def test_a_pipeline_stage_reads_only_its_layers(compare, smollm):
+    _, middle, _ = compare(smollm, *PIPELINE_PARALLEL)
+    assert middle.counts() == (10 * 9, 0)
+    assert middle.bytes_read < size_of(smollm) / 3
+
+
+def test_weights_that_are_transposed_and_converted_go_by_the_plan(compare, gpt2):
+    # Its own activation cannot be built without vLLM's kernels.
+    activation = ("--hf-overrides", '{"activation_function": "relu"}')
+    for loaded in compare(gpt2, *TENSOR_PARALLEL, *activation, "--dtype", "bfloat16"):
+        assert loaded.counts() == (76, 0)
+        assert loaded.bytes_read < 0.4 * size_of(gpt2)
+
+
+@pytest.mark.parametrize("flags", [TENSOR_PARALLEL, EXPERT_PARALLEL], ids=["sliced", "dealt out"])
+def test_experts_go_by_the_plan(compare, experts, flags):
+    for loaded in compare(experts, *flags):
+        assert loaded.counts()[1] == 0
+        assert loaded.bytes_read / size_of(experts) == pytest.approx(1 / 3, abs=0.01)
+
+
+def test_without_a_plan_every_tensor_is_read_whole(compare, smollm):
+    for loaded in compare(smollm, *TENSOR_PARALLEL, extra=NO_PLAN):
+        assert loaded.bytes_read == size_of(smollm)
+
+
+def test_without_a_plan_other_ranks_experts_are_not_read(compare, experts):
+    foreign_bytes = 2 * 4 * 3 * 192 * 192 * torch.bfloat16.itemsize
+    for loaded in compare(experts, *EXPERT_PARALLEL, extra=NO_PLAN):
+        assert loaded.bytes_read == size_of(experts) - foreign_bytes
+
+
+def double_the_norm(model, _stack):
+    model.model.norm.weight.weight_loader = lambda own, given: own.data.copy_(2 * given)
+
+
+def test_a_tensor_that_the_model_computes_on_is_the_only_one_read_whole(compare, llama):
+    for loaded in compare(llama, *TENSOR_PARALLEL, change=double_the_norm):
+        assert loaded.counts() == (20, 1)
+
+
+def derive_a_buffer_once(model, _stack):
+    load_weights = model.load_weights
+
+    def load_and_derive(weights):
+        loaded = load_weights(weights)
+        if not hasattr(model, "derived"):
+            model.register_buffer("derived", 2 * model.lm_head.weight)
+        return loaded
+
+    model.load_weights = load_and_derive
+
+
+def keep_the_norm(model, _stack):
+    model.model.norm.weight.weight_loader = lambda _, given: model.register_buffer("kept", given)
+
+
+def be_another_version(_model, stack):
+    stack.enter_context(mock.patch("vllm.__version__", "0.99.0"))
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (derive_a_buffer_once, "reads the destination"),
+        (keep_the_norm, "keeps a tensor of the checkpoint"),
+        (be_another_version, "cannot plan on vLLM 0.99.0"),
+    ],
+)
+def test_the_iterator_takes_over_where_a_plan_could_be_wrong(compare, llama, change, reason):
+    for loaded in compare(llama, *TENSOR_PARALLEL, change=change):
+        assert reason in loaded.log
+        assert loaded.bytes_read == size_of(llama)
+
+
+def as_one_file(llama, folder):
+    shutil.copy(llama / "config.json", folder)
+    return {k: v for file in llama.glob("*.safetensors") for k, v in load_file(file).items()}
+
+
+def test_a_quantized_models_weights_and_scales_go_by_the_plan(compare, llama, tmp_path):
+    tensors = as_one_file(llama, tmp_path)
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        tensors[name] = tensors[name].to(torch.float8_e4m3fn)
+        blocks = [side // 64 for side in tensors[name].shape]
+        tensors[f"{name}_scale_inv"] = torch.rand(blocks)
+    save_file(tensors, tmp_path / "model.safetensors")
+    scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [64, 64]}
+    transformers.LlamaConfig(**SMALL, quantization_config=scheme).save_pretrained(tmp_path)
+    architecture = ("--hf-overrides", '{"architectures": ["LlamaForCausalLM"]}')
+    for loaded in compare(tmp_path, *TENSOR_PARALLEL, *architecture, "--dtype", "bfloat16"):
+        assert loaded.counts() == (len(tensors), 0)
+
+
+def test_a_pickled_model_is_left_to_vllm(compare, llama, tmp_path):
+    torch.save(as_one_file(llama, tmp_path), tmp_path / "pytorch_model.bin")
+    for loaded in compare(tmp_path, *TENSOR_PARALLEL):
+        assert "not plain safetensors" in loaded.log
+
+
+def test_a_weight_that_the_files_lack_is_an_error(on_ranks, llama, tmp_path):
+    tensors = as_one_file(llama, tmp_path)
+    del tensors["model.norm.weight"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="not initialized.*model.norm.weight"):
+        on_ranks(load, tmp_path, (*TENSOR_PARALLEL, "--load-format", "hipfile"))
+
+
+def start_and_reload(path):
+    """Takes the whole of vLLM's way to a model, and then its way to fresh weights."""
+    with rank.engine(path, *TENSOR_PARALLEL, "--load-format", "hipfile") as config:
+        from vllm.model_executor.model_loader import get_model, get_model_loader
+
+        model = get_model(vllm_config=config)
+        weights = get_model_loader(config.load_config).get_all_weights(config.model_config, model)
+        return digest(model.model.norm.weight), {name: digest(tensor) for name, tensor in weights}
+
+
+def test_vllm_builds_a_model_and_gets_its_weights_again(on_ranks, llama, tmp_path):
+    wanted = {name: digest(tensor) for name, tensor in as_one_file(llama, tmp_path).items()}
+    for norm, weights in on_ranks(start_and_reload, llama):
+        assert norm == wanted["model.norm.weight"]
+        assert weights == wanted
