@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ._memory import DEFAULT_STREAM, current_stream, gpu_of_torch, locate
 from ._native import Memory
@@ -31,6 +31,8 @@ DTYPE_NAMES = {
     "F4": "float4_e2m1fn_x2",
 }
 
+FORMAT_NAMES = {name: format_name for format_name, name in DTYPE_NAMES.items()}
+
 # The format counts each of this type's elements, and PyTorch counts pairs along the last axis.
 PAIRED = "F4"
 
@@ -42,6 +44,22 @@ def framework_shape(dtype: str, shape: Sequence[int]) -> tuple[int, ...]:
     if not shape or shape[-1] % 2:
         raise ValueError(f"an F4 tensor's last axis must be even, and its shape is {list(shape)}")
     return (*shape[:-1], shape[-1] // 2)
+
+
+class SavedTensor(NamedTuple):
+    """A tensor to save, in the format's terms."""
+
+    name: str
+    dtype: str
+    shape: Sequence[int]
+    memory: Memory
+
+
+def saved_tensor(name: str, dtype: str, shape: Sequence[int], memory: Memory) -> SavedTensor:
+    """Takes the framework's name for a type that the format has, and the framework's shape."""
+    if FORMAT_NAMES[dtype] == PAIRED and shape:
+        shape = (*shape[:-1], 2 * shape[-1])
+    return SavedTensor(name, FORMAT_NAMES[dtype], shape, memory)
 
 
 class Torch:

@@ -1,12 +1,12 @@
 """Saving a state dict while training goes on."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from . import _native
-from ._frameworks import DTYPE_NAMES, PAIRED
+from ._frameworks import FORMAT_NAMES, saved_tensor
 from ._future import Future
 from ._memory import current_stream, gpu_of_torch, locate_torch
 from ._pack import check_tensor, pack
@@ -14,8 +14,6 @@ from ._room import check_sizes, default_device_bytes, default_pinned_bytes
 
 # Room beyond a snapshot's own size, so that it can lie in its pages as direct I/O needs.
 _PADDING_BYTES = 1 << 20
-
-_FORMAT_NAMES = {f"torch.{name}": format_name for format_name, name in DTYPE_NAMES.items()}
 
 
 class SnapshotPool:
@@ -37,13 +35,6 @@ class SnapshotPool:
             device_bytes = 0 if gpu is None else self._device_bytes
             self._allocated[gpu] = _native.SnapshotPool(gpu, device_bytes, self._pinned_bytes)
         return self._allocated[gpu]
-
-
-class _Entry(NamedTuple):
-    name: str
-    dtype: str
-    shape: Sequence[int]
-    memory: _native.Memory
 
 
 def save_async(
@@ -70,13 +61,16 @@ def save_async(
     check_sizes(shard_bytes=shard_bytes)
     for name, tensor in state_dict.items():
         check_tensor(name, tensor)
-        if str(tensor.dtype) not in _FORMAT_NAMES:
+        if _dtype_name(tensor) not in FORMAT_NAMES:
             raise ValueError(f"{name!r} has the type {tensor.dtype}, which safetensors cannot hold")
     device = _one_gpu(state_dict)
     gpu = None if device is None else gpu_of_torch(device)
 
     tensors = pack(state_dict, Path(path))
-    entries = [_entry(name, tensor) for name, tensor in tensors.items()]
+    entries = [
+        saved_tensor(name, _dtype_name(tensor), tensor.shape, _memory_for_snapshot(tensor))
+        for name, tensor in tensors.items()
+    ]
     # Packing may have moved all that a GPU had to the host.
     if not any(tensor.is_cuda for tensor in tensors.values()):
         gpu = None
@@ -87,12 +81,8 @@ def save_async(
     return Future([request], lambda _: None, is_write=True)
 
 
-def _entry(name: str, tensor: Any) -> _Entry:
-    dtype = _FORMAT_NAMES[str(tensor.dtype)]
-    shape = list(tensor.shape)
-    if dtype == PAIRED and shape:
-        shape[-1] *= 2
-    return _Entry(name, dtype, shape, _memory_for_snapshot(tensor))
+def _dtype_name(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
 
 
 def _one_gpu(tensors: Mapping[str, Any]) -> Any:

@@ -2,37 +2,25 @@
 
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from .. import _native
-from .._frameworks import DTYPE_NAMES, PAIRED
+from .._frameworks import FORMAT_NAMES, SavedTensor, saved_tensor
 from .._future import Future
 from .._memory import current_stream
 from ._errors import SafetensorError
 
-_DTYPES = {framework_name: name for name, framework_name in DTYPE_NAMES.items()}
 
-
-class Tensor(NamedTuple):
-    """A tensor to save, in the format's terms."""
-
-    name: str
-    dtype: str
-    shape: Sequence[int]
-    memory: _native.Memory
-
-
-def describe(name: str, dtype: str, shape: Sequence[int], memory: _native.Memory) -> Tensor:
+def describe(name: str, dtype: str, shape: Sequence[int], memory: _native.Memory) -> SavedTensor:
     """Takes the framework's name for the type, and its shape."""
-    if dtype not in _DTYPES:
+    if dtype not in FORMAT_NAMES:
         raise SafetensorError(f"{name!r} has the type {dtype}, which safetensors does not have")
-    if _DTYPES[dtype] == PAIRED and shape:
-        shape = (*shape[:-1], 2 * shape[-1])
-    return Tensor(name, _DTYPES[dtype], shape, memory)
+    return saved_tensor(name, dtype, shape, memory)
 
 
 def save(
-    tensors: Sequence[Tensor], filename: str | os.PathLike[str], metadata: dict[str, str] | None
+    tensors: Sequence[SavedTensor],
+    filename: str | os.PathLike[str],
+    metadata: dict[str, str] | None,
 ) -> None:
     """Saves tensors of the CPU and of one GPU. The caller waits, so no snapshot is needed."""
     gpu = next((tensor.memory.gpu for tensor in tensors if tensor.memory.gpu is not None), None)
