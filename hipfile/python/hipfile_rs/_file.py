@@ -36,6 +36,9 @@ class Order(NamedTuple):
 
 def _integers(values: Any) -> Any:
     """An array of 64-bit integers. One that is so already is not copied."""
+    if getattr(values, "ndim", 1) == 1 and hasattr(values, "__len__") and len(values) == 0:
+        # An array that is empty from the start may have an address that is not aligned.
+        return memoryview(array("q", [0]))[:0]
     if isinstance(values, list | tuple | range):
         try:
             return array("q", values)

@@ -98,6 +98,7 @@ def test_work_follows_torchs_current_stream(tmp_path):
 def test_a_batch_takes_any_array_of_integers(path, tmp_path, device, make):
     tensor = torch.zeros(10, dtype=torch.uint8, device=device)
     assert File(path).read_batch(tensor, make([6, 0]), make([100, 2000]), make([4, 5])) == 9
+    assert File(path).read_batch(tensor, make([]), make([]), make([])) == 0
     assert bytes_of(tensor) == DATA[2000:2005].tobytes() + b"\0" + DATA[100:104].tobytes()
     assert File(tmp_path / "out", "w").write_batch(tensor, make([6, 0]), make([0, 2]), 2) == 4
     assert (tmp_path / "out").read_bytes() == DATA[[100, 101, 2000, 2001]].tobytes()
