@@ -26,9 +26,12 @@
 
 enum { NOT_A_DEVICE = -1 };
 
-/* Returns what follows the prefix, or NULL. Rust probes for statx with a null path. */
+/* Returns what follows the prefix, or NULL. */
 static const char *after(const char *prefix, const char *path) {
-    if (!path || strncmp(path, prefix, strlen(prefix)))
+    /* Rust probes for statx with a null path. libc declares that there is none, so the compiler
+     * would drop a test of anything but a volatile copy. */
+    const char *volatile given = path;
+    if (!given || strncmp(path, prefix, strlen(prefix)))
         return NULL;
     return path + strlen(prefix);
 }

@@ -160,8 +160,6 @@ impl Simulator {
             let sources = files.iter().filter(|file| file.extension() == Some("c".as_ref()));
             let draft = library.with_extension(std::process::id().to_string());
             cmd!(shell, "cc -shared -fPIC -fvisibility=hidden -o {draft}")
-                // libc's headers say that no path is null, and Rust passes one to `statx`.
-                .arg("-fno-delete-null-pointer-checks")
                 .args(&flags)
                 .args(sources)
                 .arg("-ldl")
