@@ -101,6 +101,7 @@ macro_rules! host_methods {
             ///
             /// # Errors
             /// [`Error::OutOfRange`](crate::Error::OutOfRange).
+            #[inline]
             pub fn slice(&self, range: impl std::ops::RangeBounds<usize>) -> Result<$slice<$life, T>> {
                 let view = operand::slice::<T>(self.view(), range)?;
                 Ok($slice { view, element: PhantomData })

@@ -31,6 +31,7 @@ fn integers(array: &PyBuffer<i64>) -> PyResult<impl ExactSizeIterator<Item = i64
 
 impl Ranges {
     /// Shows `visit` each range of a buffer of `len` bytes, with its offset in the file.
+    #[inline]
     fn each(
         &self,
         len: usize,
@@ -45,15 +46,20 @@ impl Ranges {
         }
         for (index, ((start, offset), size)) in starts.zip(offsets).zip(sizes.cycle()).enumerate() {
             if start < 0 || offset < 0 || size < 0 || start as u64 + size as u64 > len as u64 {
-                return Err(PyValueError::new_err(format!(
-                    "range {index} is out of bounds: {size} bytes at offset {offset} of the file, \
-                     and at {start} of a buffer of {len}"
-                )));
+                return Err(out_of_bounds(index, [start, offset, size], len));
             }
             visit(start as usize..start as usize + size as usize, offset as u64).or_raise()?;
         }
         Ok(())
     }
+}
+
+#[cold]
+fn out_of_bounds(index: usize, [start, offset, size]: [i64; 3], len: usize) -> PyErr {
+    PyValueError::new_err(format!(
+        "range {index} is out of bounds: {size} bytes at offset {offset} of the file, and at \
+         {start} of a buffer of {len}"
+    ))
 }
 
 /// What reads and writes have in common.
@@ -151,14 +157,18 @@ impl File {
         // SAFETY: it is writable, and `submit` keeps it until the batch has ended.
         let mut borrowed = unsafe { target.borrow(&device) }.or_raise()?;
         let mut batch = ReadBatch::new(&device);
-        with_bytes!(&mut borrowed, |bytes| ranges.each(target.nbytes, |range, offset| {
-            if exact {
+        // No byte moves during this loop, which is faster with only one kind of read in it.
+        with_bytes!(&mut borrowed, |bytes| if exact {
+            ranges.each(target.nbytes, |range, offset| {
                 batch.read_exact_at(&self.0, bytes.slice(range)?, offset);
-            } else {
+                Ok(())
+            })
+        } else {
+            ranges.each(target.nbytes, |range, offset| {
                 batch.read_at(&self.0, bytes.slice(range)?, offset);
-            }
-            Ok(())
-        }))?;
+                Ok(())
+            })
+        })?;
         submit(py, batch, &device, memory, order)
     }
 
