@@ -105,7 +105,7 @@ pub(crate) struct Order {
 #[derive(IntoPyObject)]
 pub(crate) enum Submitted {
     Count(usize),
-    Request(Request),
+    Request(Py<Request>),
 }
 
 /// Runs or starts a batch, all of whose bytes are in `memory`.
@@ -120,7 +120,8 @@ fn submit(
     event.iter().try_for_each(|event| batch.start_after(event)).or_raise()?;
     if !order.is_blocking {
         let completion = py.detach(|| batch.run_background()).or_raise()?;
-        return Ok(Submitted::Request(Request::new(completion, event, vec![memory])));
+        let request = Request::new(completion, event, vec![memory]);
+        return Py::new(py, request).map(Submitted::Request);
     }
     let mut signals = Ok(());
     let is_interrupted = || {
