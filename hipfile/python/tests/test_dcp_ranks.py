@@ -109,17 +109,30 @@ def load(folder):
         assert state.get("step", 12) == 12
 
 
+def environment(**variables):
+    inherited = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    return inherited | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", **variables}
+
+
 def run_ranks(work, count, folder):
-    """The exit code of each rank."""
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-    command = [sys.executable, __file__, work.__name__, folder, str(count)]
-    ranks = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(count)]
+    """The exit code of each rank. `torchrun` would stop them all when one dies."""
+    command = [sys.executable, __file__, work.__name__, folder]
+    ranks = [
+        subprocess.Popen(command, env=environment(RANK=str(rank), WORLD_SIZE=str(count)))
+        for rank in range(count)
+    ]
     try:
         return [rank.wait(timeout=180) for rank in ranks]
     finally:
         for rank in ranks:
             rank.kill()
+
+
+def torchrun(work, count, folder):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    options = ["--local-addr=127.0.0.1", f"--nproc-per-node={count}"]
+    command = [*launcher, *options, __file__, work.__name__, folder]
+    subprocess.run(command, env=environment(), timeout=180, check=True)
 
 
 def test_killed_save_leaves_nothing_and_two_ranks_save_what_three_load(tmp_path):
@@ -129,11 +142,11 @@ def test_killed_save_leaves_nothing_and_two_ranks_save_what_three_load(tmp_path)
     assert not (tmp_path / "ours").exists()
     assert len(list((tmp_path / ".ours.draft").iterdir())) == 2
 
-    assert run_ranks(save, 2, tmp_path) == [0, 0]
+    torchrun(save, 2, tmp_path)
     assert not (tmp_path / ".ours.draft").exists()
     files = sorted((tmp_path / "ours").iterdir())
     assert len(files) == 2
-    assert run_ranks(load, 3, tmp_path) == [0, 0, 0]
+    torchrun(load, 3, tmp_path)
 
     state = {"model": zeros()}
     with pytest.warns(UserWarning, match="single process"):
@@ -148,12 +161,12 @@ def test_killed_save_leaves_nothing_and_two_ranks_save_what_three_load(tmp_path)
 
 
 if __name__ == "__main__":
-    work, folder, count, rank = sys.argv[1:]
+    work, folder = sys.argv[1:]
     distributed.init_process_group(
         "gloo",
         init_method=f"file://{folder}/{work}.store",
-        rank=int(rank),
-        world_size=int(count),
+        rank=int(os.environ["RANK"]),
+        world_size=int(os.environ["WORLD_SIZE"]),
         timeout=timedelta(seconds=120),
     )
     globals()[work](Path(folder))
