@@ -111,6 +111,12 @@ impl Lender {
     }
 }
 
+/// For a case that cuts a file short under a window, which would end the process on AMD's driver.
+fn needs_windows_that_keep_their_pages(fx: &Fixture) -> Outcome {
+    let is_amds_driver = fx.gpu.runtime() == Runtime::Hip && !double::is_loaded();
+    skip_unless(!is_amds_driver, "a cut under a window faults an AMD GPU")
+}
+
 fn blocking_and_background_reads_are_lent_and_then_let_go(fx: &Fixture) -> Outcome {
     let lender = Lender::forced(fx)?;
     let Lender { file, buffer, data, .. } = &lender;
@@ -284,6 +290,7 @@ fn a_window_serves_one_request(fx: &Fixture) -> Outcome {
 }
 
 fn a_file_cut_short_is_an_error(fx: &Fixture) -> Outcome {
+    needs_windows_that_keep_their_pages(fx)?;
     for moment in [Moment::BeforePin, Moment::AfterPin] {
         let lender = Lender::forced(fx)?;
         lender.change_file(moment, |file| file.set_len(MIB as u64 + 100).unwrap());
@@ -296,6 +303,7 @@ fn a_file_cut_short_is_an_error(fx: &Fixture) -> Outcome {
 }
 
 fn a_file_that_changes_under_a_window_is_read_again(fx: &Fixture) -> Outcome {
+    needs_windows_that_keep_their_pages(fx)?;
     let lender = Lender::new(fx, 3 * MIB, |config| config.workers = Some(1))?;
     let data = lender.data.clone();
     // The cut zeroes the end of a page that is lent, and the file then gets its bytes back.

@@ -33,7 +33,8 @@ pub enum Lending {
     Auto,
     /// Never.
     Off,
-    /// On any runtime, with any number of CPUs, and while the GPU is busy too.
+    /// On any runtime, with any number of CPUs, and while the GPU is busy too. On AMD, a file that
+    /// is cut short during such a read may fault the GPU and end the process.
     Always,
 }
 
