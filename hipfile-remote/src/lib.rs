@@ -1,0 +1,1 @@
+//! Object storage and HTTP as a store for `hipfile`.
