@@ -14,6 +14,7 @@ use crate::base::{Backend, Direction, HostBytes, Reason, Writable};
 use crate::plan::{self, Bidder, Cut, Explanation, Extent, Plan, Request, Router, Routes, Span};
 use crate::pool::Workers;
 use crate::store::file::read_cold_runs;
+use crate::store::supply::Delivery;
 use crate::store::{Run, Session, Stopped};
 
 /// A backend. By default it moves a piece between its stores and host memory.
@@ -44,7 +45,11 @@ pub(crate) trait Carrier: Bidder + fmt::Debug + Send + Sync {
 
     /// Moves the bytes of a piece that still count, and tells the work of each failure.
     fn carry(&self, piece: &Piece<'_>) -> Carried {
-        Carried { bytes: piece.move_through_host(), leftovers: Vec::new() }
+        let bytes = match piece.delivery {
+            Some(delivery) => piece.unpack(delivery),
+            None => piece.move_through_host(),
+        };
+        Carried { bytes, leftovers: Vec::new() }
     }
 }
 
@@ -54,6 +59,8 @@ pub(crate) struct Piece<'a> {
     pub(crate) extents: &'a [Extent],
     /// Where it is staged, if its backend needs that. Nothing else uses these bytes meanwhile.
     pub(crate) staging: Option<Writable<'a>>,
+    /// Its remote bytes, if they have been supplied.
+    pub(crate) delivery: Option<&'a Delivery>,
 }
 
 /// What became of a piece.
@@ -194,7 +201,7 @@ type Neighbours<'a> = &'a [Extent];
 impl<'a> Piece<'a> {
     /// Moves the piece between its stores and host memory. Returns the bytes moved.
     #[inline]
-    fn move_through_host(&self) -> usize {
+    pub(super) fn move_through_host(&self) -> usize {
         if self.extents.len() == 1 { self.move_alone(self.extents) } else { self.move_in_groups() }
     }
 
@@ -255,7 +262,7 @@ impl<'a> Piece<'a> {
 
     /// The bytes of `group` that still count, if any do.
     #[inline]
-    fn run_of(&self, group: Neighbours<'_>) -> Option<Run<'a>> {
+    pub(super) fn run_of(&self, group: Neighbours<'_>) -> Option<Run<'a>> {
         let first = group.first()?;
         let last = group.last()?;
         let Span { offset, address, .. } = self.work.locate(first);

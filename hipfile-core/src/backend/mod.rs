@@ -10,6 +10,7 @@ mod lent;
 mod queues;
 mod staged;
 mod stats;
+mod supplied;
 mod tally;
 mod work;
 
@@ -24,5 +25,6 @@ pub(crate) use self::queues::{QueueCounter, Queued};
 pub(crate) use self::staged::Staged;
 pub(crate) use self::stats::Counters;
 pub use self::stats::{Stats, Totals};
+pub(crate) use self::supplied::Tie;
 pub use self::work::Placement;
 pub(crate) use self::work::Work;

@@ -26,7 +26,7 @@ impl Bidder for Staged {
         let is_strict = self.direct_mode == DirectMode::Strict;
         let terms = if lot.place == Place::Host {
             Terms::Refuses(Reason::HostMemory.into())
-        } else if is_strict && lot.is_by_path() {
+        } else if is_strict && (lot.is_by_path() || lot.is_remote()) {
             Terms::Refuses(Reason::Strict.into())
         } else if is_strict && lot.file().is_some() {
             Terms::TakesSome(Box::new(OnlyTheEnd))

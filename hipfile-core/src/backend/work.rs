@@ -1,10 +1,13 @@
 //! A request while backends carry it: which of its bytes still count, and why the others do not.
 
 use std::collections::BTreeMap;
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, OnceLock};
 
+use parking_lot::Mutex;
+
+use super::Tie;
 use super::stats::Counted;
 use super::tally::Tally;
 use crate::base::error::{self, Error, Result};
@@ -43,6 +46,8 @@ pub(crate) struct Work {
     is_measured: AtomicBool,
     stopped: OnceLock<Box<Error>>,
     shift: OnceLock<Shift>,
+    /// One for each job that is supplied.
+    pub(super) ties: Mutex<Vec<Arc<Tie>>>,
 }
 
 impl Work {
@@ -66,6 +71,7 @@ impl Work {
             is_measured: AtomicBool::new(false),
             stopped: OnceLock::new(),
             shift: OnceLock::new(),
+            ties: Mutex::default(),
             request,
             occasion,
             trace,
@@ -241,6 +247,7 @@ impl Work {
     /// Fails each piece that has not started.
     pub(crate) fn stop(&self, cause: Error) {
         let _ = self.stopped.set(Box::new(cause));
+        self.ties.lock().iter().for_each(|tie| tie.stop());
     }
 
     #[inline]

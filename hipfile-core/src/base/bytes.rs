@@ -60,6 +60,14 @@ impl Readable<'_> {
         Self { address: self.address + range.start, len: range.len(), ..self }
     }
 
+    /// Copies the bytes in `range`, which must lie inside these, to `target`, which is as long.
+    pub fn copy_to_slice(self, range: Range<usize>, target: &mut [u8]) {
+        // SAFETY: the borrow is exclusive, and is not used again while the result is.
+        let target =
+            unsafe { Writable::new(HostAddress(target.as_mut_ptr() as usize), target.len()) };
+        target.copy_from(self.slice(range));
+    }
+
     fn addresses(&self) -> Range<usize> {
         self.address.0..self.address.0 + self.len
     }
@@ -92,6 +100,14 @@ impl Writable<'_> {
         let _lock = RangeLock::new(Ranges { read: source.addresses(), written: self.addresses() });
         // SAFETY: the two types vouch for their ranges, and the lock excludes our other threads.
         unsafe { ptr::copy(source.address.0 as *const u8, self.address.0 as *mut u8, self.len) };
+    }
+
+    /// Copies `source`, which is as long as this.
+    pub fn copy_from_slice(self, source: &[u8]) {
+        // SAFETY: the borrow keeps the bytes, and rules out a mutable reference to them.
+        self.copy_from(unsafe {
+            Readable::new(HostAddress(source.as_ptr() as usize), source.len())
+        });
     }
 
     /// Repeats `pattern` over the bytes.

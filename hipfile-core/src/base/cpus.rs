@@ -9,7 +9,7 @@ const SCARCE: usize = 4;
 
 /// The CPUs that affinity and cgroup quotas left the process when it first asked.
 #[inline]
-pub(crate) fn available() -> usize {
+pub fn available() -> usize {
     static COUNT: LazyLock<usize> =
         LazyLock::new(|| thread::available_parallelism().map_or(1, NonZero::get));
     *COUNT

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::{fmt, io};
 
-use super::{Direction, Reason, Runtime};
+use super::{Direction, Reason, Runtime, url};
 
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -207,6 +207,21 @@ pub enum Error {
         /// How many.
         count: u64,
     },
+    /// A server refused a request or answered it wrongly, or could not be reached in time.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    Remote {
+        /// The HTTP status, if the last attempt got one.
+        status: Option<u16>,
+        /// What happened. It has no key or signature in it.
+        reason: String,
+        /// [`Error::kind`] tells it.
+        #[doc(hidden)]
+        kind: io::ErrorKind,
+    },
+    /// An object on a server is no longer the version that was opened. Open it again.
+    #[error("the object has been replaced since it was opened")]
+    Replaced,
 }
 
 struct After(usize);
@@ -245,6 +260,7 @@ impl Error {
             Self::NoGpu { .. } | Self::NoSuchDevice { .. } | Self::NoSuchKernel(_) => {
                 Kind::NotFound
             }
+            Self::Remote { kind, .. } => *kind,
             Self::NotReady => Kind::WouldBlock,
             Self::OutOfMemory { .. } => Kind::OutOfMemory,
             Self::ReadOnly | Self::WriteOnly => Kind::PermissionDenied,
@@ -278,9 +294,9 @@ pub fn os(call: &'static str, error: impl Into<io::Error>) -> Error {
     Error::Os { call, errno: error.into().raw_os_error().unwrap_or(libc::EINVAL) }
 }
 
-/// An [`Error::File`].
+/// An [`Error::File`]. A URL is redacted.
 pub fn file(action: &'static str, path: impl Into<Arc<Path>>, cause: Error) -> Error {
-    Error::File { action, path: path.into(), cause: Arc::new(cause) }
+    Error::File { action, path: url::redact(path.into()), cause: Arc::new(cause) }
 }
 
 /// An [`Error::Invalid`].
@@ -291,6 +307,11 @@ pub fn invalid(name: &'static str, reason: impl Into<String>) -> Error {
 /// An [`Error::Invalid`] about what a file holds.
 pub fn corrupt(name: &'static str, reason: impl Into<String>) -> Error {
     Error::Invalid { name, reason: reason.into(), is_file_content: true }
+}
+
+/// An [`Error::Remote`].
+pub fn remote(kind: io::ErrorKind, status: Option<u16>, reason: impl Into<String>) -> Error {
+    Error::Remote { status, reason: reason.into(), kind }
 }
 
 /// An [`Error::OutOfMemory`].

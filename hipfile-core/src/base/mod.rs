@@ -4,7 +4,7 @@ mod address;
 mod backend;
 pub(crate) mod backoff;
 mod bytes;
-pub(crate) mod cpus;
+pub mod cpus;
 pub mod descriptors;
 mod direction;
 pub mod error;
@@ -17,9 +17,10 @@ pub mod process;
 mod reason;
 pub mod region;
 mod runtime;
-mod signals;
+pub mod signals;
 pub(crate) mod thread;
 pub(crate) mod trace;
+pub mod url;
 pub(crate) mod usage;
 
 use std::ops::Range;
@@ -37,7 +38,7 @@ pub use self::runtime::Runtime;
 
 /// A number above every one given out before. Work only ever waits for work with a lower one, so
 /// waits cannot form a cycle.
-pub(crate) fn next_serial() -> u64 {
+pub fn next_serial() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(1);
     NEXT.fetch_add(1, Ordering::Relaxed)
 }

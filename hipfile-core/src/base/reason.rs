@@ -79,6 +79,7 @@ reasons! {
         "read while it is idle, or set HIPFILE_LENDING=always";
     LendingRefused: "the driver has lately refused to pin a file's pages", "nothing";
     SizeLimit: "the write passes the process's limit on the size of a file", "raise `ulimit -f`";
+    Remote: "the file is an object on a server", "nothing: its bytes come through host memory";
 }
 
 /// A set of [`Reason`]s, as one bit for each.

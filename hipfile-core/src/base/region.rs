@@ -119,3 +119,28 @@ impl Drop for Region {
         let _ = unsafe { mm::munmap(self.mapping as *mut c_void, self.mapped) };
     }
 }
+
+/// A region that nobody knows the address of. Unlike a large `Vec`, it leaves the process when it is
+/// dropped, whichever thread made it.
+#[derive(Debug)]
+pub struct Pages(Region);
+
+impl Pages {
+    /// At least `len` zeros.
+    pub fn new(len: usize) -> Result<Self> {
+        Region::new(len).map(Self)
+    }
+}
+
+impl AsRef<[u8]> for Pages {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: the range is mapped and initialised, and only `as_mut` can change it.
+        unsafe { std::slice::from_raw_parts(self.0.address as *const u8, self.0.len) }
+    }
+}
+
+impl AsMut<[u8]> for Pages {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self.0.bytes_mut()
+    }
+}

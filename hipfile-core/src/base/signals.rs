@@ -32,7 +32,7 @@ impl Drop for SavedMask {
 }
 
 /// Runs `spawn` with signals blocked. A new thread inherits the mask, and so has no moment without.
-pub(super) fn blocked_during<T>(spawn: impl FnOnce() -> T) -> T {
+pub fn blocked_during<T>(spawn: impl FnOnce() -> T) -> T {
     // SAFETY: a signal set is plain integers, and each call is given live sets and valid signals.
     let _saved = unsafe {
         let mut blocked: libc::sigset_t = mem::zeroed();

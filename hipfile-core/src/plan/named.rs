@@ -5,8 +5,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::{Item, Request};
-use crate::base::Direction;
 use crate::base::error::{self, Error};
+use crate::base::{Direction, url};
 use crate::order::{Operand, SharedStore};
 use crate::store::{CachePolicy, NamedFile};
 
@@ -24,9 +24,11 @@ impl Request {
             self.push(Item { store: &store, policy, offset, operand, rows: None, exact: true });
         }
         let entries = first..self.entry_count();
-        if self.direction == Direction::Write
-            && let Some(cause) = self.obstacle_to_writing(entries.clone())
-        {
+        let mut obstacle = url::refuse(path, "open it as a RegisteredFile or a Draft").err();
+        if obstacle.is_none() && self.direction == Direction::Write {
+            obstacle = self.obstacle_to_writing(entries.clone());
+        }
+        if let Some(cause) = obstacle {
             entries.clone().for_each(|index| self.reject(index, cause.clone()));
         }
         entries

@@ -417,6 +417,12 @@ impl Request {
         self.stores.iter().all(|used| used.store().name().is_none())
     }
 
+    /// Whether any of the stores is on a server.
+    #[inline]
+    pub(crate) fn has_remote_store(&self) -> bool {
+        self.stores.iter().any(|used| used.store().is_remote())
+    }
+
     /// The coarsest alignment that any of the stores wants.
     #[inline]
     pub(crate) fn alignment(&self) -> usize {

@@ -50,6 +50,12 @@ impl<'a> Lot<'a> {
     pub(crate) fn is_by_path(&self) -> bool {
         self.request.stores[self.store as usize].store().is_by_path()
     }
+
+    /// Whether the store is on a server.
+    #[inline]
+    pub(crate) fn is_remote(&self) -> bool {
+        self.request.stores[self.store as usize].store().is_remote()
+    }
 }
 
 /// A backend, as the router sees it.

@@ -38,10 +38,12 @@ impl Keys {
 impl Request {
     /// Whether planning is a large part of the request's time, and can be done by stretches. The
     /// rows of strided entries may interleave, so they find their neighbours only in one sort.
+    /// Beside a network's time, planning takes none.
     #[inline]
     pub(crate) fn suits_stretches(&self) -> bool {
         let ranges = self.range_count();
-        ranges >= 2 * STRETCH_ENTRIES && !self.has_strides && self.bytes() / ranges < LARGE_SPAN
+        let has_many_small = ranges >= 2 * STRETCH_ENTRIES && self.bytes() / ranges < LARGE_SPAN;
+        has_many_small && !self.has_strides && !self.has_remote_store()
     }
 
     /// The indexes of the live entries, by stretch, and rising within each. A stretch may be empty.

@@ -1,15 +1,15 @@
 //! A file that takes each request's bytes in the order of their offsets, one plain write at a time,
-//! as mounts of object stores demand.
+//! as object stores and their mounts demand.
 //!
-//! A worker whose run is not the next waits only while another is writing, which cannot deadlock.
-//! If none is, the next run may be queued behind this very worker. So the early run is set aside in
-//! a scratch file, and whoever writes the bytes before it writes it too.
+//! A worker whose run is not the next waits only while another has brought the next, which cannot
+//! deadlock. If none has, that run may be queued behind this very worker. So the early run is set
+//! aside in a scratch file, and whoever writes the bytes before it writes it too.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 use rustix::fs::{FallocateFlags, MemfdFlags, Mode, OFlags, fallocate, memfd_create};
 
 use super::file::File;
@@ -51,7 +51,7 @@ impl Store for InOrder {
     }
 
     fn open_session(self: Arc<Self>, demand: Demand) -> Box<dyn Session> {
-        Box::new(InOrderSession::new(&self.0, &demand))
+        session(plain_session(&self.0), &demand)
     }
 }
 
@@ -116,22 +116,31 @@ struct State {
 #[derive(Debug)]
 struct InOrderSession {
     target: Box<dyn Session>,
-    /// It is held while bytes move, which is what makes an early worker wait.
+    /// It is held while bytes move.
     state: Mutex<State>,
+    /// The offsets of the runs that workers have brought, and wait to write.
+    brought: Mutex<BTreeSet<u64>>,
+    advanced: Condvar,
+}
+
+/// A session that gives `target` the runs of one request in order, one at a time.
+pub fn session(target: Box<dyn Session>, demand: &Demand) -> Box<dyn Session> {
+    let state = State {
+        next: demand.hull.start,
+        bytes_to_come: demand.bytes,
+        early: BTreeMap::new(),
+        scratch: None,
+        failure: None,
+    };
+    Box::new(InOrderSession {
+        target,
+        state: Mutex::new(state),
+        brought: Mutex::default(),
+        advanced: Condvar::new(),
+    })
 }
 
 impl InOrderSession {
-    fn new(file: &Arc<File>, demand: &Demand) -> Self {
-        let state = State {
-            next: demand.hull.start,
-            bytes_to_come: demand.bytes,
-            early: BTreeMap::new(),
-            scratch: None,
-            failure: None,
-        };
-        Self { target: plain_session(file), state: Mutex::new(state) }
-    }
-
     fn take(&self, state: &mut State, run: Run<'_>) -> Result<()> {
         state.bytes_to_come = state.bytes_to_come.saturating_sub(run.bytes.size() as u64);
         if run.offset == state.next {
@@ -157,7 +166,14 @@ impl InOrderSession {
 
 impl Session for InOrderSession {
     fn transfer(&self, run: Run<'_>) -> Result<usize, Stopped> {
+        self.brought.lock().insert(run.offset);
         let mut state = self.state.lock();
+        self.advanced.wait_while(&mut state, |state| {
+            state.next != run.offset && self.brought.lock().contains(&state.next)
+        });
+        self.brought.lock().remove(&run.offset);
+        // Those that this wakes look again once the state is unlocked, even by a panic.
+        self.advanced.notify_all();
         if state.failure.is_none() {
             state.failure = self.take(&mut state, run).err();
         }

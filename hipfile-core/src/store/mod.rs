@@ -5,10 +5,12 @@
 
 pub mod draft;
 pub mod file;
-mod in_order;
+pub mod in_order;
 mod named;
 mod pageable;
+pub mod supply;
 
+use std::any::Any;
 use std::fmt;
 use std::ops::Range;
 use std::path::Path;
@@ -18,6 +20,7 @@ use self::file::FileSession;
 pub use self::in_order::InOrder;
 pub(crate) use self::named::NamedFile;
 pub(crate) use self::pageable::Pageable;
+use self::supply::Supplier;
 use crate::base::error::{Error, Result};
 use crate::base::{Direction, HostBytes};
 
@@ -47,7 +50,7 @@ pub struct StoreId {
 }
 
 /// A place that keeps bytes at offsets.
-pub trait Store: fmt::Debug + Send + Sync {
+pub trait Store: Any + fmt::Debug + Send + Sync {
     /// Its name in errors. Ordinary memory has none. Copies to and from that are not counted, and
     /// are made even behind a failed read.
     fn name(&self) -> Option<&Arc<Path>>;
@@ -65,6 +68,16 @@ pub trait Store: fmt::Debug + Send + Sync {
     /// the entries of each succeed or fail together.
     fn is_in_order(&self) -> bool {
         false
+    }
+
+    /// Whether it is on a server.
+    fn is_remote(&self) -> bool {
+        false
+    }
+
+    /// Who fetches its bytes ahead of the workers, if they take too long for a worker to wait.
+    fn supplier(&self) -> Option<&'static dyn Supplier> {
+        None
     }
 
     /// Refuses a transfer of `reach` bytes at `offset` that cannot be made whatever the store holds.

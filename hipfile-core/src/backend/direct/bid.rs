@@ -31,6 +31,9 @@ impl Direct {
         if lot.is_by_path() {
             return Terms::Refuses(Reason::ByPath.into());
         }
+        if lot.is_remote() {
+            return Terms::Refuses(Reason::Remote.into());
+        }
         let Some(session) = lot.file() else {
             return Terms::Refuses(Reason::NoDirectDescriptor.into());
         };

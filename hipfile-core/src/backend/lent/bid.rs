@@ -44,6 +44,7 @@ impl Lent {
         let holds_no_stream = matches!(lot.occasion, Occasion::Unordered | Occasion::Explained);
         require(holds_no_stream, Reason::NotLendable)?;
         require(!lot.is_by_path(), Reason::ByPath)?;
+        require(!lot.is_remote(), Reason::Remote)?;
         let session = lot.file().ok_or(Reason::NotLendable)?;
         let smallest = if self.is_automatic() { SMALLEST_DEMAND } else { SMALLEST as u64 };
         require(session.demand.bytes >= smallest, Reason::Short)?;

@@ -9,13 +9,14 @@ use crate::backend::{Backends, Carrier, Piece, Work};
 use crate::base::{Backend, Direction};
 use crate::device::Segments;
 use crate::plan::{Cut, Extent, MAX_EXTENTS, Plan, Request, Span, total_len};
+use crate::store::supply::Delivery;
 
 pub(super) struct Cargo {
     pub(super) backend: Backend,
     /// It is `None` if the backend needs no staging.
     pub(super) ring: Option<Lease>,
     pub(super) shape: Shape,
-    plan: Plan,
+    pub(super) plan: Plan,
     /// The room that each piece has in the ring.
     piece_bytes: usize,
 }
@@ -83,12 +84,19 @@ impl Cargo {
     }
 
     /// Runs a piece whose chunk the stream has opened. The stream leaves its room alone meanwhile.
-    pub(super) fn run(&self, piece: usize, backends: &Backends, work: &Work, turn: &Turn) {
+    pub(super) fn run(
+        &self,
+        piece: usize,
+        delivery: Option<&Delivery>,
+        backends: &Backends,
+        work: &Work,
+        turn: &Turn,
+    ) {
         let extents = self.plan.piece(piece);
         let staging =
             self.ring.as_ref().map(|lease| lease.ring.block.bytes().slice(self.room_of(piece)));
         // No copies are queued that another backend could use.
-        for leftover in backends.run(self.backend, &Piece { work, extents, staging }) {
+        for leftover in backends.run(self.backend, &Piece { work, extents, staging, delivery }) {
             leftover.give_up(work);
         }
         let Some(staging) = staging.filter(|_| self.shape.flow == Flow::Read) else { return };

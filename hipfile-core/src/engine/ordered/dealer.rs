@@ -33,12 +33,17 @@ impl Dealer {
         &self.places[piece % self.places.len()]
     }
 
-    /// A piece for `worker`, if any can start. Pieces open in order.
-    pub(super) fn deal(&mut self, worker: usize, is_open: impl Fn(usize) -> bool) -> Option<usize> {
+    /// A piece for `worker`, if any can start. Pieces open in order, and become ready in any.
+    pub(super) fn deal(
+        &mut self,
+        worker: usize,
+        is_open: impl Fn(usize) -> bool,
+        is_ready: impl Fn(usize) -> bool,
+    ) -> Option<usize> {
         let count = self.places.len();
         let mut open = (self.oldest..self.total.min(self.oldest + count))
             .take_while(|piece| is_open(*piece))
-            .filter(|piece| self.place(*piece).piece == *piece);
+            .filter(|piece| self.place(*piece).piece == *piece && is_ready(*piece));
         let own = open.clone().find(|piece| self.place(*piece).worker == Some(worker));
         let piece = own.or_else(|| open.next())?;
         self.places[piece % count] = Place { piece: piece + count, worker: Some(worker) };
@@ -58,7 +63,7 @@ mod tests {
     #[test]
     fn a_worker_returns_to_its_place_or_else_takes_the_oldest_piece() {
         let mut dealer = Dealer::new(9, 3);
-        let dealt = [0, 1, 2, 2, 0, 7, 1].map(|worker| dealer.deal(worker, |_| true));
+        let dealt = [0, 1, 2, 2, 0, 7, 1].map(|worker| dealer.deal(worker, |_| true, |_| true));
         assert_eq!(dealt, [0, 1, 2, 5, 3, 4, 6].map(Some));
     }
 
@@ -72,7 +77,7 @@ mod tests {
             let (mut dealer, mut left, mut open) = (Dealer::new(total, places), vec![true; total], 0);
             for (worker, opened) in turns.into_iter().chain(vec![(0, total); total]) {
                 open = total.min(open + opened);
-                match dealer.deal(worker, |piece| piece < open) {
+                match dealer.deal(worker, |piece| piece < open, |_| true) {
                     Some(piece) => assert!(piece < open && std::mem::take(&mut left[piece])),
                     None => assert!(!left[..open].contains(&true)),
                 }

@@ -111,6 +111,16 @@ impl<L: Lock> Handover<L> {
 
     /// A piece for `worker`, if the stream has opened one.
     pub fn deal(&self, words: &Words<'_, impl Atomic>, worker: usize) -> Option<Dealt> {
+        self.deal_ready(words, worker, |_| true)
+    }
+
+    /// The same, among the pieces that are ready to run.
+    pub fn deal_ready(
+        &self,
+        words: &Words<'_, impl Atomic>,
+        worker: usize,
+        is_ready: impl Fn(usize) -> bool,
+    ) -> Option<Dealt> {
         let shape = self.protocol.shape;
         let reached = words.progress();
         self.books.with(|books| {
@@ -120,7 +130,7 @@ impl<L: Lock> Handover<L> {
                 let chunk = piece / shape.per_chunk;
                 reached >= self.protocol.opens(chunk) && chunk < chunks_with_a_slot
             };
-            let piece = books.dealer.deal(worker, is_open)?;
+            let piece = books.dealer.deal(worker, is_open, is_ready)?;
             Some(Dealt { piece, is_last: books.dealer.is_done() })
         })
     }

@@ -6,14 +6,23 @@ use parking_lot::Mutex;
 
 use super::cargo::Cargo;
 use super::handover::{Books, Handover};
+use super::inbox::Inbox;
 use super::protocol::Shape;
 use super::turn::Turn;
 use super::{Lane, Ordered, Poker};
-use crate::backend::Backends;
+use crate::backend::{Backends, Tie};
 use crate::base::thread::contain;
 use crate::engine::transfer::{Part, Transfer};
 use crate::order::Standing;
 use crate::pool::{Job, Offer, Workers};
+use crate::store::supply::{Supplier, Uptake};
+
+/// The fetching of a job's remote bytes. It begins before the job's turn, since an open object's
+/// bytes never change.
+struct Supplied {
+    inbox: Arc<Inbox>,
+    tie: Arc<Tie>,
+}
 
 /// The watcher keeps it until the stream has run its last entry. The fields are dropped in this
 /// order, so that the ring and the lane are free by the time that the outcome is published.
@@ -24,6 +33,7 @@ pub(super) struct OrderedJob {
     pub(super) turn: Arc<Turn>,
     pub(super) handover: Handover<Mutex<Books>>,
     pub(super) workers: Arc<Workers>,
+    supplied: Option<Supplied>,
     backends: Arc<Backends>,
     watcher: Poker,
     /// It ends with the last piece, before the stream is released.
@@ -39,13 +49,22 @@ impl OrderedJob {
         turn: &Arc<Turn>,
         lane: &Arc<Lane>,
         cargo: Option<Cargo>,
+        supplier: Option<&dyn Supplier>,
     ) -> Arc<Self> {
         let common = &ordered.common;
         let shape = cargo.as_ref().map_or(Shape::unstaged(1), |cargo| cargo.shape);
         let workers = cargo
             .as_ref()
             .map_or(&common.workers, |cargo| common.backends.get(cargo.backend).workers());
+        let supplied = cargo.as_ref().zip(supplier).map(|(Cargo { plan, .. }, supplier)| {
+            let inbox = Inbox::new(&part.completion, workers);
+            let standing = &part.completion.standing;
+            let tie =
+                part.work.start_supply(supplier, plan, Uptake::InOrder, standing, inbox.clone());
+            Supplied { inbox, tie }
+        });
         Arc::new(Self {
+            supplied,
             lane: Arc::clone(lane),
             turn: Arc::clone(turn),
             handover: Handover::new(lane.next_protocol(shape)),
@@ -58,12 +77,20 @@ impl OrderedJob {
         })
     }
 
+    /// Gives the job to the workers. Its turn has come.
+    pub(super) fn start(self: Arc<Self>) {
+        self.supplied.iter().for_each(|supplied| supplied.tie.make_due());
+        self.workers.submit(Arc::clone(&self) as _);
+    }
+
     fn run(&self, piece: usize) {
         let work = &self.transfer.work;
         let carry = || {
             self.turn.begin(work, &self.lane);
             if let Some(cargo) = &self.cargo {
-                cargo.run(piece, &self.backends, work, &self.turn);
+                let delivery =
+                    self.supplied.as_ref().and_then(|supplied| supplied.inbox.take(piece));
+                cargo.run(piece, delivery.as_ref(), &self.backends, work, &self.turn);
             }
         };
         // Whatever happens to the piece, it must end, or the stream would wait for ever.
@@ -85,7 +112,9 @@ impl OrderedJob {
 
 impl Job for OrderedJob {
     fn offer(self: Arc<Self>, worker: usize) -> Offer {
-        let Some(dealt) = self.handover.deal(&self.lane.words(), worker) else {
+        let is_ready =
+            |piece| self.supplied.as_ref().is_none_or(|supplied| supplied.inbox.has(piece));
+        let Some(dealt) = self.handover.deal_ready(&self.lane.words(), worker, is_ready) else {
             return Offer::Later;
         };
         let task = Box::new(move || self.run(dealt.piece));

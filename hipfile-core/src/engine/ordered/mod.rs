@@ -6,6 +6,7 @@ mod cargo;
 mod dealer;
 mod entries;
 pub mod handover;
+mod inbox;
 mod job;
 mod lane;
 pub mod protocol;
@@ -35,6 +36,7 @@ use crate::device::{EventHandle, Place};
 use crate::order::Footprint;
 use crate::plan::{Detail, Occasion, Request, total_len};
 use crate::pool::{Blocks, Budget};
+use crate::store::supply::SUPPLIED_PIECE;
 
 /// Runs one device's stream-ordered requests.
 #[derive(Debug)]
@@ -163,8 +165,9 @@ impl Ordered {
         }
         // All of the jobs share one lane, even if the first has ended before the next is queued.
         let lane = self.lane(lane)?;
-        let enqueue =
-            |cargo| self.enqueue_job(&OrderedJob::new(self, part, turn, &lane, cargo), stream);
+        let enqueue = |cargo, supplier| {
+            self.enqueue_job(&OrderedJob::new(self, part, turn, &lane, cargo, supplier), stream)
+        };
         for (backend, spans) in routes.parts() {
             let carrier = backends.get(backend);
             carrier.workers().start()?;
@@ -174,10 +177,12 @@ impl Ordered {
                 && work.occasion == Occasion::Late
                 && work.request.direction == Direction::Write
             {
-                enqueue(None)?;
+                enqueue(None, None)?;
             }
             let ring = is_staged.then(|| self.rings.lease(&lane, total_len(spans))).transpose()?;
-            enqueue(Some(Cargo::new(carrier, &work.request, spans, ring, self.largest_piece)))?;
+            let supplier = work.supplier_for(spans);
+            let largest = self.largest_piece.min(supplier.map_or(usize::MAX, |_| SUPPLIED_PIECE));
+            enqueue(Some(Cargo::new(carrier, &work.request, spans, ring, largest)), supplier)?;
         }
         Ok(())
     }

@@ -107,7 +107,7 @@ enum Duty {
 impl Duty {
     fn perform(self) {
         match self {
-            Self::Start(job) => job.workers.submit(job.clone()),
+            Self::Start(job) => job.start(),
             Self::Prod(job) => job.workers.prod(),
             Self::Retire(job) => drop(job),
         }

@@ -23,6 +23,7 @@ use crate::engine::transfer::Part;
 use crate::order::Standing;
 use crate::plan::Plan;
 use crate::pool::{Block, Job, Offer};
+use crate::store::supply::Delivery;
 
 /// How many of a write's pieces are fetched ahead of the workers. Fetching is several times as
 /// fast as any file takes bytes, so a few hide it and leave the other slots free.
@@ -52,8 +53,8 @@ pub(super) struct UnorderedJob {
     /// It is only `None` during the drop.
     part: Option<Part>,
     pub(super) backend: Backend,
-    needs_staging: bool,
-    plan: Plan,
+    pub(super) needs_staging: bool,
+    pub(super) plan: Plan,
     backlog: Mutex<Backlog>,
     ended_pieces: AtomicUsize,
     slot_cursor: AtomicUsize,
@@ -87,6 +88,12 @@ impl UnorderedJob {
         }
     }
 
+    /// For a job whose pieces come to it from elsewhere.
+    pub(super) fn without_backlog(mut self) -> Self {
+        self.backlog.get_mut().untouched = 0..0;
+        self
+    }
+
     fn part(&self) -> &Part {
         self.part.as_ref().expect("the job has not been dropped")
     }
@@ -111,12 +118,33 @@ impl UnorderedJob {
         self.end_pieces(pieces.len());
     }
 
-    /// Runs a piece, and finds other backends for whatever this one hands back.
     fn run(&self, index: usize, slot: Option<&Block>) {
+        self.run_with(index, slot, None);
+    }
+
+    /// Runs and ends a piece of a read whose remote bytes have been supplied.
+    pub(super) fn run_delivered(
+        self: Arc<Self>,
+        index: usize,
+        slot: Option<Block>,
+        delivery: Delivery,
+    ) {
+        self.run_with(index, slot.as_ref(), Some(&delivery));
+        drop(delivery);
+        match slot {
+            Some(slot) => {
+                self.copy(Way::ToDevice, Slotted { index, slot }, |job, _| job.end_pieces(1));
+            }
+            None => self.end_pieces(1),
+        }
+    }
+
+    /// Runs a piece, and finds other backends for whatever this one hands back.
+    fn run_with(&self, index: usize, slot: Option<&Block>, delivery: Option<&Delivery>) {
         let backends = &self.unordered.common.backends;
         let work = self.work();
-        let piece =
-            Piece { work, extents: self.plan.piece(index), staging: slot.map(Block::bytes) };
+        let extents = self.plan.piece(index);
+        let piece = Piece { work, extents, staging: slot.map(Block::bytes), delivery };
         let backend = if slot.is_some() { Backend::Staged } else { self.backend };
         for leftover in backends.run(backend, &piece) {
             if self.unordered.start_jobs(self.part(), &backends.reroute(work, &leftover)).is_err() {
@@ -142,15 +170,22 @@ impl UnorderedJob {
         pump.copy(Load { way, priority, slot, segments, is_followed, done });
     }
 
-    /// The next piece with a slot for it. With no slot ever to be had, the request is stopped.
-    fn slot_next(&self, backlog: &mut Backlog, filler: Option<usize>) -> Option<Slotted> {
+    /// A free slot, unless the request has been stopped. With none ever to be had, it is stopped.
+    pub(super) fn lease_slot(&self, filler: Option<usize>) -> Option<Block> {
         let work = self.work();
-        if backlog.untouched.is_empty() || work.stopped().is_some() {
+        if work.stopped().is_some() {
             return None;
         }
-        let leased =
-            self.unordered.slots.lease(self.request().priority(), filler, &self.slot_cursor);
-        let slot = leased.map_err(|cause| work.stop(cause)).ok().flatten()?;
+        let leased = self.unordered.slots.lease(self.work_priority(), filler, &self.slot_cursor);
+        leased.map_err(|cause| work.stop(cause)).ok().flatten()
+    }
+
+    /// The next piece with a slot for it.
+    fn slot_next(&self, backlog: &mut Backlog, filler: Option<usize>) -> Option<Slotted> {
+        if backlog.untouched.is_empty() {
+            return None;
+        }
+        let slot = self.lease_slot(filler)?;
         Some(Slotted { index: backlog.untouched.next()?, slot })
     }
 
@@ -226,7 +261,7 @@ impl UnorderedJob {
     }
 
     /// Ends pieces of a request that has been stopped.
-    fn fail_unstarted(&self, pieces: Range<usize>) {
+    pub(super) fn fail_unstarted(&self, pieces: Range<usize>) {
         let cause = self.work().stopped().unwrap_or(&Error::Cancelled);
         self.work().fail_all(self.plan.pieces(pieces.clone()), cause);
         self.end_pieces(pieces.len());

@@ -7,6 +7,7 @@ mod job;
 mod lending;
 mod series;
 mod small;
+mod supplied;
 mod waiting;
 
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use std::sync::atomic::AtomicUsize;
 pub(super) use self::background::Background;
 pub use self::background::MAX_BACKGROUND;
 use self::series::OpenSeries;
+use self::supplied::SuppliedJob;
 use super::transfer::{Part, Ties, Transfer};
 use super::{Common, Handle};
 use crate::backend::Work;
@@ -25,6 +27,7 @@ use crate::device::{Fence, SideStreams};
 use crate::order::{Earlier, Footprint, Outcome, Record};
 use crate::plan::{Cut, Detail, Lengths, Occasion, Request, Routes};
 use crate::pool::{Blocks, Budget, Pool, Slots, Workers};
+use crate::store::supply::SUPPLIED_PIECE;
 
 /// At least one planner is kept for urgent requests, and two let a small plan pass a huge one.
 const PLANNERS: usize = 4;
@@ -147,9 +150,14 @@ impl Unordered {
             let carrier = self.common.backends.get(backend);
             let workers = carrier.workers();
             workers.start()?;
-            let cut = Cut::shared_by(workers.cap(), spans, self.slots.size(), request.alignment());
+            let supplier = part.work.supplier_for(spans);
+            let largest = self.slots.size().min(supplier.map_or(usize::MAX, |_| SUPPLIED_PIECE));
+            let cut = Cut::shared_by(workers.cap(), spans, largest, request.alignment());
             let job = job::UnorderedJob::new(self, part.split(), backend, carrier.plan(spans, cut));
-            workers.submit(Arc::new(job));
+            match supplier {
+                Some(supplier) => SuppliedJob::start(job, workers, supplier),
+                None => workers.submit(Arc::new(job)),
+            }
         }
         withdraw_if_stopped(part);
         Ok(())

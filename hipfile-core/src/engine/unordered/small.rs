@@ -17,6 +17,10 @@ impl Unordered {
     #[inline]
     pub(super) fn run_if_small(&self, work: &Work) -> bool {
         let [entry] = &work.request.entries[..] else { return false };
+        // A caller who waited for a network here could not be interrupted.
+        if work.request.has_remote_store() {
+            return false;
+        }
         // It is staged in step with the store's alignment, so that it can go around the cache.
         let staged_at = entry.offset as usize & (work.request.alignment() - 1);
         if entry.is_strided() || staged_at + entry.len > self.scratch.size() {
@@ -43,12 +47,12 @@ impl Unordered {
             backends.commit(work, &routes);
             self.run_staged(
                 backend,
-                &Piece { work, extents, staging: Some(scratch.bytes()) },
+                &Piece { work, extents, staging: Some(scratch.bytes()), delivery: None },
                 &scratch,
             );
         } else {
             backends.commit(work, &routes);
-            self.run_piece(backend, &Piece { work, extents, staging: None });
+            self.run_piece(backend, &Piece { work, extents, staging: None, delivery: None });
         }
         true
     }

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use self::session::NamedSession;
 use super::{Demand, Session, Store, StoreId};
 use crate::base::error::{Error, Result};
-use crate::base::{Direction, next_serial};
+use crate::base::{Direction, next_serial, url};
 
 /// No file system has this device number, so no open file shares an id with a named one.
 const NO_DEVICE: u64 = u64::MAX;
@@ -31,8 +31,10 @@ impl NamedFile {
     pub(crate) fn new(path: &Path, direction: Direction) -> Self {
         // The working directory may have changed by the time that a worker opens the file. A path
         // that cannot be made absolute cannot be opened either, and the worker will say why.
-        let absolute = path.is_relative().then(|| path::absolute(path).ok()).flatten();
-        let path = absolute.as_deref().unwrap_or(path).into();
+        let is_relative = path.is_relative() && !url::is_url(path);
+        let absolute = is_relative.then(|| path::absolute(path).ok()).flatten();
+        // A URL is refused, and serves only to name the file in that error.
+        let path = url::redact(absolute.as_deref().unwrap_or(path).into());
         Self { path, direction, serial: next_serial() }
     }
 }

@@ -1,0 +1,106 @@
+//! Bytes that are fetched before a worker is given their piece.
+//!
+//! A network needs hundreds of requests under way, and some of them stall. Workers that waited for
+//! those would hold threads and pinned slots. So a remote store has a [`Supplier`], which is told
+//! of a whole job at once and delivers each piece when it has all of its bytes.
+
+use std::sync::{Arc, Weak};
+
+use super::Store;
+use crate::base::Priority;
+use crate::base::error::Error;
+
+/// The most bytes in a piece that is supplied. Each connection has one in part, so they are small.
+pub const SUPPLIED_PIECE: usize = 1 << 20;
+
+/// Fetches the bytes of remote stores. A process has one.
+pub trait Supplier: Sync {
+    /// Starts on a job. Each of its pieces is delivered exactly once, from another thread, whatever
+    /// happens. That goes for pieces that want nothing too.
+    fn start(&self, manifest: Manifest) -> Weak<dyn Supply>;
+}
+
+/// What one job wants.
+#[allow(missing_debug_implementations)]
+pub struct Manifest {
+    /// The request's stores, remote or not.
+    pub stores: Vec<Arc<dyn Store>>,
+    /// In the order of their pieces, and of their stores. They may pass a store's end.
+    pub wanted: Vec<Wanted>,
+    /// How many pieces the job has.
+    pub pieces: usize,
+    /// How the job takes them.
+    pub uptake: Uptake,
+    /// Who gets them. It is let go of with the last.
+    pub customer: Arc<dyn Customer>,
+}
+
+/// Bytes that are contiguous in a store and in one piece's delivery.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Wanted {
+    /// The piece's index.
+    pub piece: u32,
+    /// An index of the manifest's stores.
+    pub store: u32,
+    /// Where they start in the store.
+    pub offset: u64,
+    /// Where they start in the delivery.
+    pub position: u32,
+    /// How many there are.
+    pub len: u32,
+}
+
+impl Wanted {
+    /// The offset past the last byte.
+    pub fn end(&self) -> u64 {
+        self.offset + u64::from(self.len)
+    }
+}
+
+/// How a job takes the pieces that have been delivered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Uptake {
+    /// At once, in any order.
+    AnyOrder,
+    /// In order, and not before it is [due](Supply::make_due).
+    InOrder,
+}
+
+/// A job, as its supplier sees it.
+pub trait Customer: Send + Sync {
+    /// Its priority now. This must take no lock.
+    fn priority(&self) -> Priority;
+
+    /// Takes a piece. The supplier holds no lock meanwhile.
+    fn deliver(self: Arc<Self>, piece: usize, delivery: Delivery);
+}
+
+/// A job's fetching. None of these calls blocks or delivers.
+pub trait Supply: Send + Sync {
+    /// Says that a stream now waits for the job.
+    fn make_due(self: Arc<Self>);
+
+    /// Says that the job's priority has changed.
+    fn reconsider(self: Arc<Self>);
+
+    /// Gives up the fetching. The remaining pieces are delivered as failures.
+    fn stop(self: Arc<Self>);
+}
+
+/// One piece's bytes. Dropping it makes room for others.
+#[allow(missing_debug_implementations)]
+pub struct Delivery {
+    /// Each wanted range at its position, unless its store has failed or has ended before it.
+    pub bytes: Box<dyn AsRef<[u8]> + Send + Sync>,
+    /// The stores that did not give all that the piece wants of them.
+    pub failures: Vec<StoreFailure>,
+}
+
+/// Why a store did not give a piece its bytes.
+#[derive(Clone, Debug)]
+pub struct StoreFailure {
+    /// An index of the manifest's stores.
+    pub store: u32,
+    /// What went wrong.
+    pub cause: Error,
+}
