@@ -82,7 +82,7 @@ impl Work {
     /// Has `supplier` start on a job. It follows the request's priority, and stops with it.
     pub(crate) fn start_supply(
         &self,
-        supplier: &dyn Supplier,
+        supplier: &'static dyn Supplier,
         plan: &Plan,
         uptake: Uptake,
         standing: &Standing,

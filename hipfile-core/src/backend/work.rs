@@ -246,7 +246,10 @@ impl Work {
 
     /// Fails each piece that has not started.
     pub(crate) fn stop(&self, cause: Error) {
-        let _ = self.stopped.set(Box::new(cause));
+        let cause = self.stopped.get_or_init(|| Box::new(cause));
+        if self.request.direction == Direction::Write {
+            self.request.stores.iter().for_each(|used| used.store().note_failed_write(cause));
+        }
         self.ties.lock().iter().for_each(|tie| tie.stop());
     }
 
@@ -270,6 +273,7 @@ impl Work {
         self.tally.each_failure(|entry, cause| {
             let store = entries[entry].store;
             let file = stores[store as usize].store();
+            file.note_failed_write(cause);
             if file.is_by_path() || file.is_in_order() {
                 causes.entry(store).or_insert_with(|| cause.clone());
             }

@@ -62,14 +62,25 @@ impl Readable<'_> {
 
     /// Copies the bytes in `range`, which must lie inside these, to `target`, which is as long.
     pub fn copy_to_slice(self, range: Range<usize>, target: &mut [u8]) {
-        // SAFETY: the borrow is exclusive, and is not used again while the result is.
-        let target =
-            unsafe { Writable::new(HostAddress(target.as_mut_ptr() as usize), target.len()) };
-        target.copy_from(self.slice(range));
+        Writable::from(target).copy_from(self.slice(range));
     }
 
     fn addresses(&self) -> Range<usize> {
         self.address.0..self.address.0 + self.len
+    }
+}
+
+impl<'a> From<&'a [u8]> for Readable<'a> {
+    fn from(bytes: &'a [u8]) -> Self {
+        // SAFETY: the borrow keeps the bytes for `'a`, and rules out a mutable reference to them.
+        unsafe { Self::new(HostAddress(bytes.as_ptr() as usize), bytes.len()) }
+    }
+}
+
+impl<'a> From<&'a mut [u8]> for Writable<'a> {
+    fn from(bytes: &'a mut [u8]) -> Self {
+        // SAFETY: the borrow keeps the bytes for `'a`, and rules out any other reference to them.
+        unsafe { Self::new(HostAddress(bytes.as_mut_ptr() as usize), bytes.len()) }
     }
 }
 
@@ -104,10 +115,7 @@ impl Writable<'_> {
 
     /// Copies `source`, which is as long as this.
     pub fn copy_from_slice(self, source: &[u8]) {
-        // SAFETY: the borrow keeps the bytes, and rules out a mutable reference to them.
-        self.copy_from(unsafe {
-            Readable::new(HostAddress(source.as_ptr() as usize), source.len())
-        });
+        self.copy_from(source.into());
     }
 
     /// Repeats `pattern` over the bytes.

@@ -13,7 +13,7 @@ use parking_lot::{Condvar, Mutex};
 use rustix::fs::{FallocateFlags, MemfdFlags, Mode, OFlags, fallocate, memfd_create};
 
 use super::file::File;
-use super::{CachePolicy, Demand, Run, Session, Stopped, Store, StoreId};
+use super::{CachePolicy, Demand, Run, Session, Stopped, Store, StoreId, move_all};
 use crate::base::error::{self, Error, Result};
 use crate::base::region::Region;
 use crate::base::{Direction, HostBytes};
@@ -58,11 +58,6 @@ impl Store for InOrder {
 /// A session that neither allocates ahead, nor maps the file, nor goes around the cache.
 fn plain_session(file: &Arc<File>) -> Box<dyn Session> {
     Arc::clone(file).open_session(Demand::new(CachePolicy::Use))
-}
-
-fn move_all(session: &dyn Session, run: Run<'_>) -> Result<()> {
-    let done = session.transfer(run).map_err(|stopped| stopped.cause)?;
-    if done == run.bytes.size() { Ok(()) } else { Err(Error::UnexpectedEof) }
 }
 
 /// A nameless file that keeps early runs at their own offsets.

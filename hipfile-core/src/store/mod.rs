@@ -80,6 +80,9 @@ pub trait Store: Any + fmt::Debug + Send + Sync {
         None
     }
 
+    /// Hears that a write to it has failed or been stopped. This must not block.
+    fn note_failed_write(&self, _cause: &Error) {}
+
     /// Refuses a transfer of `reach` bytes at `offset` that cannot be made whatever the store holds.
     fn check(&self, direction: Direction, offset: u64, reach: u128) -> Result<()>;
 
@@ -91,6 +94,20 @@ pub trait Store: Any + fmt::Debug + Send + Sync {
 
     /// Begins one request's use of the store.
     fn open_session(self: Arc<Self>, demand: Demand) -> Box<dyn Session>;
+}
+
+/// Moves all of `run` on this thread, outside any request.
+pub fn transfer_now(store: &Arc<dyn Store>, run: Run<'_>) -> Result<()> {
+    let len = run.bytes.size();
+    store.check(run.bytes.direction(), run.offset, len as u128)?;
+    let mut demand = Demand::new(CachePolicy::Use);
+    demand.include(run.range(), len);
+    move_all(&*Arc::clone(store).open_session(demand), run)
+}
+
+fn move_all(session: &dyn Session, run: Run<'_>) -> Result<()> {
+    let done = session.transfer(run).map_err(|stopped| stopped.cause)?;
+    if done == run.bytes.size() { Ok(()) } else { Err(Error::UnexpectedEof) }
 }
 
 /// What one request asks of one store as a whole.

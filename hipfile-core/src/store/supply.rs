@@ -17,7 +17,7 @@ pub const SUPPLIED_PIECE: usize = 1 << 20;
 pub trait Supplier: Sync {
     /// Starts on a job. Each of its pieces is delivered exactly once, from another thread, whatever
     /// happens. That goes for pieces that want nothing too.
-    fn start(&self, manifest: Manifest) -> Weak<dyn Supply>;
+    fn start(&'static self, manifest: Manifest) -> Weak<dyn Supply>;
 }
 
 /// What one job wants.

@@ -49,7 +49,7 @@ impl OrderedJob {
         turn: &Arc<Turn>,
         lane: &Arc<Lane>,
         cargo: Option<Cargo>,
-        supplier: Option<&dyn Supplier>,
+        supplier: Option<&'static dyn Supplier>,
     ) -> Arc<Self> {
         let common = &ordered.common;
         let shape = cargo.as_ref().map_or(Shape::unstaged(1), |cargo| cargo.shape);

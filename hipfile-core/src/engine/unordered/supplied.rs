@@ -28,7 +28,11 @@ pub(super) struct SuppliedJob {
 }
 
 impl SuppliedJob {
-    pub(super) fn start(job: UnorderedJob, workers: &Arc<Workers>, supplier: &dyn Supplier) {
+    pub(super) fn start(
+        job: UnorderedJob,
+        workers: &Arc<Workers>,
+        supplier: &'static dyn Supplier,
+    ) {
         // No piece waits in its backlog, so the pump expects none to follow another at once.
         let job = Arc::new(job.without_backlog());
         let customer = Arc::new(Self {
