@@ -1,0 +1,141 @@
+//! Plain HTTP and HTTPS.
+//!
+//! `object_store`'s own client spells each address anew, which can break its signature, and hides
+//! where a redirect has led. So this uses the HTTP client under it.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use hipfile_core::base::error::{self, Result};
+use parking_lot::Mutex;
+use reqwest::header::{self, HeaderName};
+use reqwest::{Response, StatusCode, Url};
+
+use super::{Answer, Ask, Version, refuse_encoding};
+use crate::failure::{Failure, Remedy, scrub};
+use crate::location::Location;
+
+const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
+
+/// Where an object's address has redirected to. A hub would otherwise be asked once for each range.
+#[derive(Default)]
+pub(crate) struct Shortcut(Mutex<Option<Url>>);
+
+pub(super) fn client(location: &Location) -> Result<reqwest::Client> {
+    let builder = || {
+        reqwest::Client::builder()
+            .user_agent(concat!("hipfile/", env!("CARGO_PKG_VERSION")))
+            // HTTP/2 would put all requests on one connection, and it is those that servers limit.
+            .http1_only()
+            .https_only(location.origin.starts_with("https"))
+            // The referrer would hand our signature to the next host.
+            .referer(false)
+            .connect_timeout(CONNECT_PATIENCE)
+            // Another crate of the program may have turned these on.
+            .no_gzip()
+            .no_brotli()
+            .no_zstd()
+            .no_deflate()
+    };
+    // A bare container has no certificates, and plain HTTP needs none.
+    let built = builder().build().or_else(|_| builder().tls_certs_only([]).build());
+    built.map_err(|cause| error::invalid("settings", scrub(&cause.to_string())))
+}
+
+pub(super) async fn get(client: &reqwest::Client, ask: &Ask<'_>) -> Result<Answer, Failure> {
+    let shortcut = ask.shortcut.0.lock().clone();
+    if let Some(shortcut) = shortcut {
+        let result = send(client, shortcut, ask).await.and_then(answer);
+        if result.is_err() {
+            // It may have expired, or its host may be down.
+            *ask.shortcut.0.lock() = None;
+        }
+        if !matches!(result, Err(Failure { remedy: Remedy::None, .. })) {
+            return result;
+        }
+    }
+    let address = ask.location.address.as_ref().expect("the web's client gets web addresses");
+    let response = send(client, address.clone(), ask).await?;
+    // A password would not go along.
+    if response.url() != address && address.username().is_empty() && address.password().is_none() {
+        *ask.shortcut.0.lock() = Some(response.url().clone());
+    }
+    answer(response)
+}
+
+/// Gives a response that has the object, or says that it has no such range.
+async fn send(client: &reqwest::Client, address: Url, ask: &Ask<'_>) -> Result<Response, Failure> {
+    let mut request = client
+        .get(address)
+        .header(header::RANGE, format!("bytes={}-{}", ask.range.start, ask.range.end - 1))
+        .header(header::ACCEPT_ENCODING, "identity");
+    if let Some(tag) = ask.version.and_then(Version::strong_tag) {
+        request = request.header(header::IF_MATCH, tag);
+    }
+    let mut response = request.send().await.map_err(|cause| Failure::of_transport(&cause))?;
+    match response.status() {
+        StatusCode::OK | StatusCode::PARTIAL_CONTENT => Ok(response),
+        // Only an empty object lacks a first byte.
+        StatusCode::RANGE_NOT_SATISFIABLE if ask.version.is_none() => Ok(response),
+        status => {
+            let page = response.chunk().await.ok().flatten().unwrap_or_default();
+            Err(Failure::of_status(status.as_u16(), &String::from_utf8_lossy(&page)))
+        }
+    }
+}
+
+fn answer(response: Response) -> Result<Answer, Failure> {
+    let text = |name: HeaderName| {
+        let value = response.headers().get(name)?;
+        Some(String::from_utf8_lossy(value.as_bytes()).into_owned())
+    };
+    let version =
+        |len| Version { len, tag: text(header::ETAG), modified: text(header::LAST_MODIFIED) };
+    if response.status() == StatusCode::RANGE_NOT_SATISFIABLE {
+        return Ok(Answer { version: version(0), range: 0..0, body: stream::empty().boxed() });
+    }
+    refuse_encoding(text(header::CONTENT_ENCODING).as_deref())?;
+    let body_len = response.content_length();
+    let Part { range, whole_len } = match (text(header::CONTENT_RANGE), response.status()) {
+        (None, StatusCode::OK) => {
+            let len = body_len.ok_or_else(Failure::ignores_range)?;
+            Part { range: 0..len, whole_len: len }
+        }
+        (claim, _) => claim
+            .and_then(|claim| Part::parse(&claim))
+            .filter(|part| body_len.is_none_or(|len| len == part.range.end - part.range.start))
+            .ok_or_else(|| {
+                Failure::wrong_answer("the answer's Content-Range does not fit its body")
+            })?,
+    };
+    let version = version(whole_len);
+    let body = response.bytes_stream().map_err(|cause| Failure::of_transport(&cause)).boxed();
+    Ok(Answer { version, range, body })
+}
+
+/// What a body is of its object.
+#[derive(Debug, PartialEq)]
+struct Part {
+    range: Range<u64>,
+    whole_len: u64,
+}
+
+impl Part {
+    /// Reads `bytes 0-99/1000`.
+    fn parse(text: &str) -> Option<Self> {
+        let (range, whole_len) = text.trim().strip_prefix("bytes ")?.split_once('/')?;
+        let (first, last) = range.split_once('-')?;
+        let range = first.parse().ok()?..last.parse::<u64>().ok()?.checked_add(1)?;
+        let whole_len = whole_len.parse().ok()?;
+        (!range.is_empty() && range.end <= whole_len).then_some(Self { range, whole_len })
+    }
+}
+
+#[test]
+fn only_a_range_inside_a_known_length_is_believed() {
+    assert_eq!(Part::parse("bytes 5-9/10"), Some(Part { range: 5..10, whole_len: 10 }));
+    for text in ["bytes 5-10/10", "bytes 9-5/10", "bytes 0-9/*", "bytes */10", "items 0-1/2", ""] {
+        assert_eq!(Part::parse(text), None, "{text}");
+    }
+}

@@ -1,0 +1,184 @@
+//! Learns how many requests an origin can serve at once, and how long one should take.
+//!
+//! A store limits each connection, so more of them give more bytes until the link or the CPUs are
+//! full. From then on each only gets slower. So the level rises while requests are about as fast as
+//! they have ever been, and falls once they are not.
+
+use std::time::{Duration, Instant};
+
+/// At 90 MB/s each, these fill 25 Gbit/s from the first request on.
+const FIRST_LEVEL: f64 = 32.0;
+
+/// Slowness alone never takes the level lower. A server's own plea can take it to one.
+const LOW_LEVEL: f64 = 8.0;
+
+/// At 90 MB/s each, these nearly fill 200 Gbit/s.
+pub(crate) const MOST_LEVEL: usize = 256;
+
+/// Up to this many times their best time, requests are not in each other's way.
+const FREE: f64 = 1.4;
+
+/// From this many times their best time on, they are.
+const CROWDED: f64 = 1.75;
+
+/// A wait may be this many seconds longer than its best for no reason at all.
+const NOISE: f64 = 0.01;
+
+/// The requests that were under way together plead together, and count as one.
+const ONE_PLEA: Duration = Duration::from_millis(250);
+
+/// For this long after a plea, the level only creeps up.
+const CAUTION: Duration = Duration::from_secs(10);
+
+/// The patience with an origin that has not answered yet.
+const FIRST_PATIENCE: Duration = Duration::from_secs(3);
+
+const LEAST_PATIENCE: Duration = Duration::from_millis(100);
+
+/// A request this many times slower than the others is given up.
+const STRAGGLER: f64 = 8.0;
+
+/// A time, averaged over its latest samples.
+#[derive(Debug, Default)]
+pub(crate) struct Trend {
+    mean: f64,
+    deviation: f64,
+    /// The lowest mean so far.
+    best: Option<f64>,
+    samples: u32,
+}
+
+impl Trend {
+    /// The newest sample makes up one part in this many.
+    const MEMORY: u32 = 16;
+
+    pub(crate) fn note(&mut self, seconds: f64) {
+        self.samples = (self.samples + 1).min(Self::MEMORY);
+        let share = f64::from(self.samples).recip();
+        self.mean += (seconds - self.mean) * share;
+        self.deviation += ((seconds - self.mean).abs() - self.deviation) * share;
+        if self.samples == Self::MEMORY {
+            self.best = Some(self.best.map_or(self.mean, |best| best.min(self.mean)));
+        }
+    }
+
+    /// How many times its best the mean is, once `allowance` is added to both.
+    fn slowdown(&self, allowance: f64) -> f64 {
+        self.best.map_or(1.0, |best| (self.mean + allowance) / (best + allowance))
+    }
+
+    /// A time that a sound sample hardly ever passes, if there has been any.
+    pub(crate) fn bound(&self) -> Option<Duration> {
+        let seconds = 2.0 * self.mean + 4.0 * self.deviation;
+        (self.samples > 0).then(|| Duration::from_secs_f64(seconds))
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Level {
+    level: f64,
+    /// How many fetches are under way.
+    pub(crate) running: usize,
+    /// From a request to the head of its answer.
+    wait: Trend,
+    /// For each byte of a body.
+    pace: Trend,
+    last_plea: Option<Instant>,
+}
+
+impl Level {
+    pub(crate) fn new() -> Self {
+        let (wait, pace) = Default::default();
+        Self { level: FIRST_LEVEL, running: 0, wait, pace, last_plea: None }
+    }
+
+    /// How many fetches may run at once.
+    pub(crate) fn get(&self) -> usize {
+        self.level as usize
+    }
+
+    pub(crate) fn note_wait(&mut self, time: Duration) {
+        self.wait.note(time.as_secs_f64());
+        self.adjust();
+    }
+
+    pub(crate) fn note_body(&mut self, bytes: usize, time: Duration) {
+        self.pace.note(time.as_secs_f64() / bytes as f64);
+        self.adjust();
+    }
+
+    /// Notes that the server has asked for fewer requests.
+    pub(crate) fn note_plea(&mut self) {
+        if self.last_plea.is_none_or(|last| last.elapsed() > ONE_PLEA) {
+            self.last_plea = Some(Instant::now());
+            self.level = (self.level / 2.0).max(1.0);
+        }
+    }
+
+    fn adjust(&mut self) {
+        let slowdown = self.pace.slowdown(0.0).max(self.wait.slowdown(NOISE));
+        let is_in_use = 4 * self.running >= 3 * self.get();
+        let is_cautious = self.last_plea.is_some_and(|last| last.elapsed() < CAUTION);
+        if slowdown < CROWDED {
+            let step = if slowdown < FREE && !is_cautious { 1.0 } else { 1.0 / 8.0 };
+            if is_in_use {
+                self.level = (self.level + step).min(MOST_LEVEL as f64);
+            }
+        } else if self.level > LOW_LEVEL {
+            self.level = (self.level - 1.0 / 16.0).max(LOW_LEVEL);
+        } else {
+            // So few requests crowd nothing. The network itself has become slower.
+            self.wait.best = None;
+            self.pace.best = None;
+        }
+    }
+
+    /// How long a request may be silent before another connection is the better bet.
+    pub(crate) fn patience(&self) -> Duration {
+        self.wait.bound().map_or(FIRST_PATIENCE, |bound| bound.max(LEAST_PATIENCE))
+    }
+
+    /// The fewest bytes that a body must bring in `time`, to be no straggler.
+    pub(crate) fn fewest_bytes_in(&self, time: Duration) -> usize {
+        let is_known = self.pace.samples == Trend::MEMORY && self.pace.mean > 0.0;
+        if is_known { (time.as_secs_f64() / self.pace.mean / STRAGGLER) as usize } else { 0 }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The level after a while, where a link is full at this many connections of `speed` bytes a
+    /// second.
+    fn settle(level: &mut Level, full_at: f64, speed: f64) -> usize {
+        for _ in 0..20_000 {
+            level.running = level.get();
+            let share = speed * (full_at / level.running as f64).min(1.0);
+            level.note_body(1 << 19, Duration::from_secs_f64(f64::from(1 << 19) / share));
+        }
+        level.get()
+    }
+
+    #[test]
+    fn the_level_fills_the_link_and_goes_little_further() {
+        assert_eq!(settle(&mut Level::new(), 1000.0, 90e6), MOST_LEVEL);
+        assert!((70..=140).contains(&settle(&mut Level::new(), 70.0, 90e6)));
+    }
+
+    #[test]
+    fn the_level_comes_back_after_a_plea_and_on_a_slower_network() {
+        let level = &mut Level::new();
+        (0..50).for_each(|_| level.note_plea());
+        assert_eq!(level.get(), 16);
+        assert_eq!(settle(level, 1000.0, 90e6), MOST_LEVEL);
+        assert_eq!(settle(level, 1000.0, 10e6), MOST_LEVEL);
+    }
+
+    #[test]
+    fn a_level_that_is_not_used_does_not_rise() {
+        let level = &mut Level::new();
+        (0..1000).for_each(|_| level.note_wait(Duration::from_millis(30)));
+        assert_eq!(level.get(), 32);
+    }
+}

@@ -1,0 +1,87 @@
+//! Listing and deleting objects.
+
+use std::io::ErrorKind;
+use std::path::Path;
+use std::time::Duration;
+
+use futures_util::TryStreamExt;
+use hipfile_core::base::error::Result;
+use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
+
+use crate::failure::Failure;
+use crate::location::{Key, Location};
+use crate::origin::Origin;
+use crate::retry::{Attempts, within};
+
+/// An object under a prefix.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Listed {
+    /// Its key, less the prefix and the slash after that.
+    pub name: String,
+    /// Its length in bytes.
+    pub len: u64,
+}
+
+/// How far a listing goes.
+#[derive(Clone, Copy, Debug)]
+pub enum Depth {
+    /// Objects whose names have no slash.
+    Top,
+    /// All of them.
+    All,
+}
+
+/// The objects under `prefix`, in the order of their names.
+pub fn list(prefix: &Path, depth: Depth) -> Result<Vec<Listed>> {
+    let location = Location::parse(prefix)?;
+    let origin = Origin::of(&location)?;
+    origin.network.run(async move {
+        let store = origin.client.store()?;
+        let prefix = location.key()?;
+        let attempt = |patience| list_once(&**store, prefix, depth, patience);
+        let found = Attempts::new(&origin).run(origin.errand_patience(), attempt).await?;
+        let listed = |meta: ObjectMeta| {
+            let parts: Vec<_> = meta.location.prefix_match(prefix)?.collect();
+            let name = parts.iter().map(AsRef::as_ref).collect::<Vec<&str>>().join("/");
+            // A console's marker for the prefix itself has no name.
+            (!name.is_empty()).then_some(Listed { name, len: meta.size })
+        };
+        let mut all: Vec<_> = found.into_iter().filter_map(listed).collect();
+        all.sort_unstable_by(|first, second| first.name.cmp(&second.name));
+        Ok(all)
+    })
+}
+
+async fn list_once(
+    store: &dyn ObjectStore,
+    prefix: &Key,
+    depth: Depth,
+    patience: Duration,
+) -> Result<Vec<ObjectMeta>, Failure> {
+    let prefix = Some(prefix).filter(|prefix| !prefix.is_root());
+    if let Depth::Top = depth {
+        return Ok(within(patience, store.list_with_delimiter(prefix)).await?.objects);
+    }
+    let mut pages = store.list(prefix);
+    let mut found = Vec::new();
+    while let Some(meta) = within(patience, pages.try_next()).await? {
+        found.push(meta);
+    }
+    Ok(found)
+}
+
+/// Deletes an object, if it is there.
+pub fn remove(url: &Path) -> Result<()> {
+    let location = Location::of_object(url)?;
+    let origin = Origin::of(&location)?;
+    origin.network.run(async move {
+        let store = origin.client.store()?;
+        let key = location.key()?;
+        let attempt = |patience| within(patience, store.delete(key));
+        match Attempts::new(&origin).run(origin.errand_patience(), attempt).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            result => result,
+        }
+    })
+}

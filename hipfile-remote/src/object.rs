@@ -1,0 +1,179 @@
+//! One version of an object, as a store that can be read.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::TryStreamExt;
+use hipfile_core::base::error::{Error, Result};
+use hipfile_core::base::{Direction, HostBytes, next_serial, url};
+use hipfile_core::store::supply::Supplier;
+use hipfile_core::store::{Demand, Run, Session, Stopped, Store, StoreId};
+
+use crate::client::{Answer, Ask, Shortcut, Version};
+use crate::failure::Failure;
+use crate::location::Location;
+use crate::origin::Origin;
+use crate::read::{self, MOST_SKIPPED};
+use crate::retry::{Attempts, within};
+
+/// What every kind of remote store has in common.
+pub(crate) mod as_store {
+    use super::{Error, Result, StoreId, next_serial};
+
+    /// Nothing is gained by aligning more than a copy does.
+    pub(crate) const ALIGNMENT: usize = 64;
+
+    /// An id that no file has, and no other object.
+    pub(crate) fn new_id() -> StoreId {
+        StoreId { device: u64::MAX, inode: next_serial() }
+    }
+
+    pub(crate) fn check_reach(offset: u64, reach: u128) -> Result<()> {
+        let overflows = u128::from(offset) + reach > i64::MAX as u128;
+        if overflows { Err(Error::OffsetOverflow) } else { Ok(()) }
+    }
+}
+
+/// An open object. Each read gives bytes of the version that was opened, or fails.
+pub struct Object {
+    /// Redacted.
+    name: Arc<Path>,
+    id: StoreId,
+    pub(crate) location: Location,
+    pub(crate) origin: Arc<Origin>,
+    pub(crate) version: Version,
+    pub(crate) shortcut: Shortcut,
+}
+
+/// What the first request for an object brings.
+struct Opening {
+    version: Version,
+    start: Vec<u8>,
+}
+
+impl Object {
+    /// Opens `url`, and gives up to `start_len` of its first bytes, which cost no further request.
+    pub fn open(url: &Path, start_len: usize) -> Result<(Arc<Self>, Vec<u8>)> {
+        let location = Location::of_object(url)?;
+        let origin = Origin::of(&location)?;
+        let name = url::redact(url.into());
+        origin.network.run(async move {
+            let shortcut = Shortcut::default();
+            // A HEAD would not do: its errors name no cause, and a signature holds for one method.
+            let range = 0..start_len.max(1) as u64;
+            let ask = Ask { location: &location, range, version: None, shortcut: &shortcut };
+            let attempt = |patience| open_once(&origin, &ask, patience);
+            let Opening { version, start } =
+                Attempts::new(&origin).run(origin.errand_patience(), attempt).await?;
+            let id = as_store::new_id();
+            Ok((Arc::new(Self { name, id, location, origin, version, shortcut }), start))
+        })
+    }
+
+    /// Its length in bytes.
+    pub(crate) fn size(&self) -> u64 {
+        self.version.len
+    }
+
+    /// Fills `bytes` from `offset` on, and blocks meanwhile. The object must have them all.
+    fn read_exact(self: &Arc<Self>, bytes: &mut [u8], offset: u64) -> Result<()> {
+        self.origin.network.check_process()?;
+        if offset.saturating_add(bytes.len() as u64) > self.size() {
+            return Err(Error::UnexpectedEof);
+        }
+        read::read_exact(self, bytes, offset)
+    }
+}
+
+async fn open_once(origin: &Origin, ask: &Ask<'_>, patience: Duration) -> Result<Opening, Failure> {
+    let asked_at = Instant::now();
+    let Answer { version, range, mut body } = within(patience, origin.client.get(ask)).await?;
+    origin.level.lock().note_wait(asked_at.elapsed());
+    if range.start > 0 {
+        return Err(read::another_range(&ask.range, &range));
+    }
+    if range.end > ask.range.end && version.len > MOST_SKIPPED {
+        return Err(Failure::ignores_range());
+    }
+    if !version.can_be_told() && version.len > 0 {
+        return Err(Failure::unsupported(
+            "the server gives neither an ETag nor a Last-Modified, so a read could mix two versions",
+        ));
+    }
+    let mut start = Vec::new();
+    // Reading to the end leaves the connection fit for the next request.
+    while start.len() as u64 <= range.end
+        && let Some(chunk) = within(patience, body.try_next()).await?
+    {
+        start.extend_from_slice(&chunk);
+    }
+    if (start.len() as u64) < range.end {
+        return Err(Failure::cut_short());
+    }
+    start.truncate(range.end.min(ask.range.end) as usize);
+    Ok(Opening { version, start })
+}
+
+impl Store for Object {
+    fn name(&self) -> Option<&Arc<Path>> {
+        Some(&self.name)
+    }
+
+    fn id(&self) -> StoreId {
+        self.id
+    }
+
+    fn is_remote(&self) -> bool {
+        true
+    }
+
+    fn supplier(&self) -> Option<&'static dyn Supplier> {
+        Some(&self.origin.network.dispatcher)
+    }
+
+    fn check(&self, direction: Direction, offset: u64, reach: u128) -> Result<()> {
+        if direction == Direction::Write {
+            return Err(Error::ReadOnly);
+        }
+        self.origin.network.check_process()?;
+        as_store::check_reach(offset, reach)
+    }
+
+    fn current_len(&self) -> Result<u64> {
+        Ok(self.size())
+    }
+
+    fn alignment(&self) -> usize {
+        as_store::ALIGNMENT
+    }
+
+    fn open_session(self: Arc<Self>, _: Demand) -> Box<dyn Session> {
+        Box::new(Waiting(self))
+    }
+}
+
+/// Reads for those who wait for the network themselves: the reader of a header, and a late request.
+#[derive(Debug)]
+struct Waiting(Arc<Object>);
+
+impl Session for Waiting {
+    fn transfer(&self, run: Run<'_>) -> Result<usize, Stopped> {
+        let stopped = |cause| Stopped { done: 0, cause };
+        let HostBytes::Destination(destination) = run.bytes else {
+            return Err(stopped(Error::ReadOnly));
+        };
+        let mut bytes = vec![0; destination.size()];
+        self.0.read_exact(&mut bytes, run.offset).map_err(stopped)?;
+        destination.copy_from_slice(&bytes);
+        Ok(bytes.len())
+    }
+}
+
+impl fmt::Debug for Object {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { name, version, .. } = self;
+        f.debug_struct("Object").field("url", name).field("version", version).finish()
+    }
+}

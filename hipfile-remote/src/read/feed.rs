@@ -1,0 +1,205 @@
+//! One job's wanted ranges, and its pieces while they fill.
+//!
+//! Each range ends exactly once, with its bytes or with a failure. A piece is delivered with its last.
+
+use std::any::Any;
+use std::mem;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::time::Instant;
+
+use hipfile_core::base::error::{Error, Result};
+use hipfile_core::base::{Priority, next_serial};
+use hipfile_core::store::supply::{
+    Customer, Delivery, Manifest, StoreFailure, Supply, Uptake, Wanted,
+};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use super::Dispatcher;
+use super::room::Room;
+use crate::object::Object;
+
+/// Ranges this close are fetched together. A request's wait would bring ten times as many bytes, but
+/// a rank that skips seven eighths of each tensor should not pay for those.
+const MOST_GAP: u64 = 256 << 10;
+
+#[derive(Default)]
+struct Piece {
+    /// How many of its ranges have not ended.
+    unended: u32,
+    room: Option<Room>,
+    failures: Vec<StoreFailure>,
+}
+
+pub(super) struct Feed {
+    pub(super) serial: u64,
+    pub(super) dispatcher: &'static Dispatcher,
+    pub(super) uptake: Uptake,
+    pub(super) started_at: Instant,
+    /// By their indexes among the request's stores.
+    objects: Vec<Option<Arc<Object>>>,
+    /// None is empty, or passes the end of its object.
+    pub(super) wanted: Vec<Wanted>,
+    /// The bytes of each piece's delivery.
+    pub(super) piece_lens: Vec<u32>,
+    pieces: Vec<Mutex<Piece>>,
+    /// How many pieces have been delivered.
+    delivered: AtomicUsize,
+    customer: Mutex<Option<Arc<dyn Customer>>>,
+    pub(super) is_stopped: watch::Sender<bool>,
+}
+
+impl Feed {
+    pub(super) fn new(dispatcher: &'static Dispatcher, manifest: Manifest) -> Self {
+        let Manifest { stores, mut wanted, pieces, uptake, customer } = manifest;
+        let as_object = |store| Arc::<dyn Any + Send + Sync>::downcast::<Object>(store).ok();
+        let objects: Vec<_> = stores.into_iter().map(|store| as_object(store as _)).collect();
+        wanted.retain_mut(|range| {
+            let len = objects[range.store as usize].as_ref().map_or(0, |object| object.size());
+            range.len = len.saturating_sub(range.offset).min(range.len.into()) as u32;
+            range.len > 0
+        });
+        let mut piece_lens = vec![0; pieces];
+        let mut pieces: Vec<Mutex<Piece>> = (0..pieces).map(|_| Mutex::default()).collect();
+        for range in &wanted {
+            piece_lens[range.piece as usize] = range.position + range.len;
+            pieces[range.piece as usize].get_mut().unended += 1;
+        }
+        Self {
+            serial: next_serial(),
+            dispatcher,
+            uptake,
+            started_at: Instant::now(),
+            objects,
+            wanted,
+            piece_lens,
+            pieces,
+            delivered: AtomicUsize::new(0),
+            customer: Mutex::new(Some(customer)),
+            is_stopped: watch::Sender::new(false),
+        }
+    }
+
+    pub(super) fn priority(&self) -> Priority {
+        self.customer.lock().as_ref().map_or(Priority::Low, |customer| customer.priority())
+    }
+
+    pub(super) fn delivered(&self) -> usize {
+        self.delivered.load(Acquire)
+    }
+
+    /// The object of the range with this index.
+    pub(super) fn object_of(&self, range: usize) -> &Arc<Object> {
+        let object = &self.objects[self.wanted[range].store as usize];
+        object.as_ref().expect("only an object has ranges that are not empty")
+    }
+
+    /// The bytes between a range and the one before it, if one request should fetch both.
+    pub(super) fn gap_before(&self, range: usize) -> Option<u64> {
+        let before = self.wanted[range.checked_sub(1)?];
+        let this = self.wanted.get(range).filter(|this| this.store == before.store)?;
+        this.offset.checked_sub(before.end()).filter(|gap| *gap <= MOST_GAP)
+    }
+
+    /// The bytes that cross the network for a range, if it is fetched with the one before it.
+    pub(super) fn traffic_of(&self, range: usize) -> u64 {
+        u64::from(self.wanted[range].len) + self.gap_before(range).unwrap_or(0)
+    }
+
+    /// Stores bytes of a range, from `offset` of its object on. Its piece must have been granted room.
+    pub(super) fn fill(&self, range: usize, offset: u64, bytes: &[u8]) -> Result<()> {
+        let range = self.wanted[range];
+        let mut piece = self.pieces[range.piece as usize].lock();
+        let room = match &mut piece.room {
+            Some(room) => room,
+            none => {
+                let len = self.piece_lens[range.piece as usize] as usize;
+                none.insert(Room::new(len, || self.dispatcher.take_spare())?)
+            }
+        };
+        let start = range.position as usize + (offset - range.offset) as usize;
+        room.bytes_mut()[start..start + bytes.len()].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    /// Ends a range, which has all of its bytes unless it has a `failure`.
+    pub(super) fn end(&self, range: usize, failure: Option<&Error>) {
+        let Wanted { piece: index, store, .. } = self.wanted[range];
+        let mut piece = self.pieces[index as usize].lock();
+        if let Some(cause) = failure
+            && !piece.failures.iter().any(|known| known.store == store)
+        {
+            piece.failures.push(StoreFailure { store, cause: cause.clone() });
+        }
+        piece.unended -= 1;
+        if piece.unended == 0 {
+            let whole = mem::take(&mut *piece);
+            drop(piece);
+            self.deliver(index as usize, whole);
+        }
+    }
+
+    pub(super) fn fail(&self, ranges: Range<usize>, cause: &Error) {
+        ranges.for_each(|range| self.end(range, Some(cause)));
+    }
+
+    /// Delivers the pieces that want nothing of any object.
+    pub(super) fn deliver_empty_pieces(&self) {
+        let empty = self.piece_lens.iter().enumerate().filter(|(_, len)| **len == 0);
+        empty.for_each(|(index, _)| self.deliver(index, Piece::default()));
+    }
+
+    fn deliver(&self, index: usize, piece: Piece) {
+        let mut slot = self.customer.lock();
+        let is_last = self.delivered.fetch_add(1, AcqRel) + 1 == self.pieces.len();
+        // The customer's request ends only once we have let go of it.
+        let customer = if is_last { slot.take() } else { slot.clone() };
+        drop(slot);
+        let Piece { room, failures, .. } = piece;
+        let lease = Lease { dispatcher: self.dispatcher, feed: self.serial, piece: index, room };
+        if let Some(customer) = customer {
+            customer.deliver(index, Delivery { bytes: Box::new(lease), failures });
+        }
+    }
+}
+
+impl Supply for Feed {
+    fn make_due(self: Arc<Self>) {
+        self.dispatcher.make_due(self.serial);
+    }
+
+    fn reconsider(self: Arc<Self>) {
+        self.dispatcher.reconsider(self.serial);
+    }
+
+    fn stop(self: Arc<Self>) {
+        if self.is_stopped.send_replace(true) {
+            return;
+        }
+        let unstarted = self.dispatcher.withdraw(self.serial, |_| true);
+        self.dispatcher.spawn(async move { self.fail(unstarted, &Error::Cancelled) });
+    }
+}
+
+/// A delivered piece's room, which goes back to the dispatcher when this is dropped.
+struct Lease {
+    dispatcher: &'static Dispatcher,
+    feed: u64,
+    piece: usize,
+    room: Option<Room>,
+}
+
+impl AsRef<[u8]> for Lease {
+    fn as_ref(&self) -> &[u8] {
+        self.room.as_ref().map_or(&[], Room::bytes)
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.dispatcher.release(self.feed, self.piece, self.room.take());
+    }
+}

@@ -1,0 +1,222 @@
+//! One ranged request, with its further attempts. Each goes on from the byte where the last stopped.
+
+use std::ops::Range;
+use std::panic::AssertUnwindSafe;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::future::{self, Either};
+use futures_util::{FutureExt, TryStreamExt};
+use hipfile_core::base::error::{self, Error, Result};
+
+use super::feed::Feed;
+use crate::client::{Answer, Ask};
+use crate::failure::Failure;
+use crate::network::panicked;
+use crate::object::Object;
+use crate::retry::{Attempts, within};
+
+/// How far before the wanted bytes an answer may start. So a small file can be read even from a
+/// server that ignores ranges.
+pub(crate) const MOST_SKIPPED: u64 = 1 << 20;
+
+/// A body's speed is noted each time it has brought this much.
+const SAMPLE_BYTES: usize = 512 << 10;
+
+/// After this many slow attempts the fault is not a connection's, and any speed will do.
+const MOST_RESTARTS_FOR_SPEED: u32 = 3;
+
+pub(crate) fn another_range(asked: &Range<u64>, sent: &Range<u64>) -> Failure {
+    Failure::wrong_answer(format!(
+        "the server sent another range: we asked for {asked:?}, got {sent:?}"
+    ))
+}
+
+pub(super) struct Fetch {
+    feed: Arc<Feed>,
+    object: Arc<Object>,
+    /// The index of its first range, which names it among the feed's fetches.
+    first: usize,
+    /// The ranges that have not ended. They rise, and do not overlap.
+    rest: Range<usize>,
+    /// The offset of the next byte that is wanted.
+    next: u64,
+    /// The last piece that is known to have room.
+    granted: u32,
+}
+
+/// The bytes of a body since some moment.
+struct Tally {
+    since: Instant,
+    bytes: usize,
+}
+
+impl Tally {
+    fn new() -> Self {
+        Self { since: Instant::now(), bytes: 0 }
+    }
+}
+
+impl Fetch {
+    /// The first range's piece must have been granted room.
+    pub(super) fn new(feed: &Arc<Feed>, ranges: Range<usize>) -> Self {
+        let first = ranges.start;
+        Self {
+            object: Arc::clone(feed.object_of(first)),
+            next: feed.wanted[first].offset,
+            granted: feed.wanted[first].piece,
+            feed: Arc::clone(feed),
+            first,
+            rest: ranges,
+        }
+    }
+
+    /// Ends each of its ranges, whatever happens.
+    pub(super) async fn run(mut self) {
+        let mut is_stopped = self.feed.is_stopped.subscribe();
+        let result = {
+            let stopped = pin!(is_stopped.wait_for(|is_stopped| *is_stopped).map(drop));
+            let fetched = pin!(AssertUnwindSafe(self.attempt_until_done()).catch_unwind());
+            match future::select(stopped, fetched).await {
+                Either::Left(_) => Err(Error::Cancelled),
+                Either::Right((result, _)) => result.unwrap_or_else(|_| Err(panicked())),
+            }
+        };
+        let Self { feed, object, first, rest, .. } = self;
+        if let Err(cause) = result
+            && !rest.is_empty()
+        {
+            // Each of the object's other ranges would wait out a deadline of its own.
+            let store = feed.wanted[first].store;
+            let unstarted = feed.dispatcher.withdraw(feed.serial, |range| range.store == store);
+            feed.fail(rest, &cause);
+            feed.fail(unstarted, &cause);
+        }
+        feed.dispatcher.end_fetch(feed.serial, first, &object.origin);
+    }
+
+    /// The bytes that are still to be fetched, gaps included.
+    fn span(&self) -> Range<u64> {
+        self.next..self.feed.wanted[self.rest.end - 1].end()
+    }
+
+    async fn attempt_until_done(&mut self) -> Result<()> {
+        let origin = Arc::clone(&self.object.origin);
+        // Time in line behind an origin that is down counts against the deadline.
+        let since = origin.failing_since().map(|since| since.max(self.feed.started_at));
+        let mut attempts = Attempts::since(&origin, since.unwrap_or_else(Instant::now));
+        while !self.rest.is_empty() {
+            let before = self.next;
+            let result = self.attempt(&attempts).await;
+            if self.next > before {
+                attempts.note_progress();
+                origin.note_answer();
+            }
+            if let Err(failure) = result
+                && !self.rest.is_empty()
+            {
+                attempts.after(failure).await.map_err(|error| naming_range(error, self.span()))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Succeeds if the answer has brought all that it promised, which is at least one wanted byte.
+    async fn attempt(&mut self, attempts: &Attempts<'_>) -> Result<(), Failure> {
+        let object = Arc::clone(&self.object);
+        let Object { location, origin, version, shortcut, .. } = &*object;
+        let usual_patience = origin.level.lock().patience();
+        let patience = attempts.patience(usual_patience);
+        let ask = Ask { location, range: self.span(), version: Some(version), shortcut };
+        let asked_at = Instant::now();
+        let Answer { range, mut body, .. } = within(patience, origin.client.get(&ask)).await?;
+        origin.level.lock().note_wait(asked_at.elapsed());
+        self.feed.dispatcher.dispatch();
+        if !range.contains(&self.next) || self.next - range.start > MOST_SKIPPED {
+            let is_whole = range == (0..version.len);
+            return Err(if is_whole {
+                Failure::ignores_range()
+            } else {
+                another_range(&ask.range, &range)
+            });
+        }
+
+        let mut offset = range.start;
+        let mut sample: Option<Tally> = None;
+        let mut period = Tally::new();
+        while offset < range.end.min(ask.range.end) {
+            let chunk = within(patience, body.try_next()).await?.ok_or_else(Failure::cut_short)?;
+            if offset + chunk.len() as u64 > range.end {
+                return Err(Failure::wrong_answer("the answer is longer than its Content-Range"));
+            }
+            self.note_speed(&mut sample, chunk.len());
+            if self.store(offset, &chunk).await? {
+                // The time that we have made the body wait says nothing about it.
+                sample = None;
+                period = Tally::new();
+            }
+            offset += chunk.len() as u64;
+            period.bytes += chunk.len();
+            if period.since.elapsed() > patience {
+                let fewest = origin.level.lock().fewest_bytes_in(usual_patience);
+                if period.bytes < fewest && attempts.stalls < MOST_RESTARTS_FOR_SPEED {
+                    return Err(Failure::stalled(patience));
+                }
+                period = Tally::new();
+            }
+        }
+        if offset == range.end {
+            // Seeing the body's end leaves the connection fit for the next request.
+            let _ = within(Duration::from_millis(10), body.try_next()).await;
+        }
+        Ok(())
+    }
+
+    /// A sample starts after a chunk, since nobody knows how long the first one took.
+    fn note_speed(&self, sample: &mut Option<Tally>, bytes: usize) {
+        let Some(tally) = sample else { return *sample = Some(Tally::new()) };
+        tally.bytes += bytes;
+        if tally.bytes >= SAMPLE_BYTES {
+            self.object.origin.level.lock().note_body(tally.bytes, tally.since.elapsed());
+            *tally = Tally::new();
+        }
+    }
+
+    /// Keeps the wanted bytes of a chunk that starts at `offset`. Says whether it had to wait for room.
+    async fn store(&mut self, offset: u64, chunk: &[u8]) -> Result<bool> {
+        let chunk_end = offset + chunk.len() as u64;
+        let mut has_waited = false;
+        while !self.rest.is_empty() && self.next < chunk_end {
+            let index = self.rest.start;
+            let range = self.feed.wanted[index];
+            if range.piece != self.granted {
+                let Feed { dispatcher, serial, .. } = *self.feed;
+                has_waited |= dispatcher.wait_for_room(serial, self.first, range.piece).await;
+                self.granted = range.piece;
+            }
+            let end = range.end().min(chunk_end);
+            let bytes = &chunk[(self.next - offset) as usize..(end - offset) as usize];
+            self.feed.fill(index, self.next, bytes)?;
+            self.next = end;
+            if end == range.end() {
+                self.rest.start += 1;
+                if !self.rest.is_empty() {
+                    self.next = self.feed.wanted[self.rest.start].offset;
+                }
+                self.feed.end(index, None);
+            }
+        }
+        Ok(has_waited)
+    }
+}
+
+/// An entry's error names the entry's range, which may be a part of the request's or far more.
+fn naming_range(error: Error, range: Range<u64>) -> Error {
+    let Error::Remote { status, reason, .. } = &error else { return error };
+    error::remote(
+        error.kind(),
+        *status,
+        format!("the request for bytes {range:?} failed: {reason}"),
+    )
+}

@@ -1,0 +1,133 @@
+//! Tries a request again, with back-off, until it has made no progress for the origin's deadline.
+
+use std::time::{Duration, Instant};
+
+use hipfile_core::base::error::{self, Error, Result};
+
+use crate::failure::{Failure, Remedy};
+use crate::origin::Origin;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+
+/// How often to try a server that has never answered.
+const TRIES_WITH_NO_CONTACT: u32 = 3;
+
+/// The attempts at one request.
+pub(crate) struct Attempts<'a> {
+    origin: &'a Origin,
+    pub(crate) deadline: Duration,
+    /// When there last was progress.
+    since: Instant,
+    /// How many have failed since then.
+    failures: u32,
+    /// How many have stalled, progress or not.
+    pub(crate) stalls: u32,
+    /// The last failure that had a status.
+    last_answer: Option<Error>,
+}
+
+impl<'a> Attempts<'a> {
+    pub(crate) fn new(origin: &'a Origin) -> Self {
+        Self::since(origin, Instant::now())
+    }
+
+    /// For a request that has been waiting for the origin since then.
+    pub(crate) fn since(origin: &'a Origin, since: Instant) -> Self {
+        let deadline = origin.settings.deadline;
+        Self { origin, deadline, since, failures: 0, stalls: 0, last_answer: None }
+    }
+
+    pub(crate) fn note_progress(&mut self) {
+        self.since = Instant::now();
+        self.failures = 0;
+        self.last_answer = None;
+    }
+
+    fn time_left(&self) -> Duration {
+        self.deadline.saturating_sub(self.since.elapsed())
+    }
+
+    /// How long the next attempt may be silent. It doubles with each stall, so that a server which
+    /// is merely slow is waited for in the end.
+    pub(crate) fn patience(&self, usual: Duration) -> Duration {
+        let patience = usual.saturating_mul(1 << self.stalls.min(16));
+        // A last attempt needs a fair chance too.
+        patience.min(self.time_left().max(usual.min(self.deadline / 4)))
+    }
+
+    /// Waits until the next attempt is due, or gives the request's error.
+    pub(crate) async fn after(&mut self, failure: Failure) -> Result<()> {
+        let has_status = failure.status().is_some();
+        let Failure { error, remedy } = failure;
+        self.failures += 1;
+        match remedy {
+            Remedy::None => return Err(error),
+            Remedy::Reconnect
+                if self.failures >= TRIES_WITH_NO_CONTACT && !self.origin.has_answered() =>
+            {
+                return Err(error);
+            }
+            Remedy::SlowDown => self.origin.level.lock().note_plea(),
+            Remedy::Restart => self.stalls += 1,
+            Remedy::Retry | Remedy::Reconnect => {}
+        }
+        self.origin.note_failure();
+        let pause = if remedy == Remedy::Restart { Duration::ZERO } else { self.pause() };
+        if self.time_left().is_zero() {
+            return Err(self.final_error(error));
+        }
+        tracing::debug!(origin = self.origin.name, %error, ?pause, "a request is tried again");
+        if has_status {
+            self.last_answer = Some(error);
+        }
+        tokio::time::sleep(pause.min(self.time_left())).await;
+        Ok(())
+    }
+
+    /// It is spread at random, so that requests which failed together do not come back together.
+    fn pause(&self) -> Duration {
+        let longest = FIRST_PAUSE.saturating_mul(1 << (self.failures - 1).min(16));
+        longest.min(LONGEST_PAUSE).mul_f64(0.5 + fastrand::f64() / 2.0)
+    }
+
+    /// A status says more than a last attempt that the deadline has cut off.
+    fn final_error(&mut self, last: Error) -> Error {
+        let has_status = matches!(last, Error::Remote { status: Some(_), .. });
+        let error = self.last_answer.take().filter(|_| !has_status).unwrap_or(last);
+        let Error::Remote { status, reason, .. } = &error else { return error };
+        let Self { failures, deadline, .. } = self;
+        let reason =
+            format!("{reason}; gave up at attempt {failures}, with no progress in {deadline:?}");
+        error::remote(error.kind(), *status, reason)
+    }
+
+    /// Repeats `attempt`, which is told how long it may be silent, until it succeeds.
+    pub(crate) async fn run<T, F>(
+        mut self,
+        usual_patience: Duration,
+        mut attempt: impl FnMut(Duration) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<T, Failure>>,
+    {
+        loop {
+            match attempt(self.patience(usual_patience)).await {
+                Ok(value) => {
+                    self.origin.note_answer();
+                    return Ok(value);
+                }
+                Err(failure) => self.after(failure).await?,
+            }
+        }
+    }
+}
+
+/// Gives up on `step` if it takes longer than `patience`.
+pub(crate) async fn within<T, E: Into<Failure>>(
+    patience: Duration,
+    step: impl Future<Output = Result<T, E>>,
+) -> Result<T, Failure> {
+    let timed = tokio::time::timeout(patience, step).await;
+    timed.map_err(|_| Failure::stalled(patience))?.map_err(Into::into)
+}
