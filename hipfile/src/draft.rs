@@ -3,9 +3,10 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use hipfile_core::base::error;
+use hipfile_core::base::{error, url};
 use hipfile_core::store::draft::{self, DraftOptions};
 
+use crate::objects::Upload;
 use crate::{RegisteredFile, Result};
 
 /// A file that is being written, and takes the place of a path when it is committed.
@@ -16,6 +17,13 @@ use crate::{RegisteredFile, Result};
 ///
 /// The new file has the old one's owner, group, mode and POSIX ACL. Where the system refuses one of
 /// those, it allows less than the old file did, and never more.
+///
+/// With the `remote` feature, the path may be an object's URL. The draft is then an upload, which
+/// dropping aborts, and on which the [builder](DraftBuilder)'s choices have no effect. Its file is
+/// write-only, and takes each byte once, with no gaps. Submit the requests in the order of their
+/// offsets; within a batch, any order will do. A write ends before the server has its bytes, so a
+/// failure may show only in a later one, or in the commit. After any failed or cancelled write, the
+/// commit fails too.
 ///
 /// ```
 /// # let folder = tempfile::tempdir()?;
@@ -33,10 +41,16 @@ use crate::{RegisteredFile, Result};
 #[derive(Debug)]
 #[must_use = "a draft is removed unless it is committed"]
 pub struct Draft {
-    inner: draft::Draft,
+    inner: Inner,
     file: RegisteredFile,
-    /// As the caller gave it, for errors.
+    /// For errors.
     path: Arc<Path>,
+}
+
+#[derive(Debug)]
+enum Inner {
+    File(draft::Draft),
+    Upload(Upload),
 }
 
 impl Draft {
@@ -66,10 +80,14 @@ impl Draft {
     ///
     /// # Errors
     /// The disk is full or failed, or the rename was refused. The draft is then removed. If only
-    /// the folder's sync failed, the new file has its name, but may lose it in a power cut.
+    /// the folder's sync failed, the new file has its name, but may lose it in a power cut. If only a
+    /// server's last answer was lost, the new object is there, and whole.
     pub fn commit(self) -> Result<()> {
         let Self { inner, file, path } = self;
-        let committed = file.wait_for_transfers().and_then(|()| inner.commit());
+        let committed = file.wait_for_transfers().and_then(|()| match inner {
+            Inner::File(draft) => draft.commit(),
+            Inner::Upload(upload) => upload.commit(),
+        });
         committed.map_err(|cause| error::file("commit", path, cause))
     }
 }
@@ -113,14 +131,25 @@ impl DraftBuilder {
     /// # Errors
     /// As for [`Draft::new`].
     pub fn open(&self, path: impl AsRef<Path>) -> Result<Draft> {
-        let path: Arc<Path> = path.as_ref().into();
-        let (inner, file) = draft::Draft::create(&path, self.0)
-            .map_err(|cause| error::file("create", Arc::clone(&path), cause))?;
+        let path = path.as_ref();
+        let opened = if url::is_url(path) { start_upload(path) } else { self.create_file(path) };
+        let (inner, file) = opened.map_err(|cause| error::file("create", path, cause))?;
+        Ok(Draft { inner, file, path: url::redact(path.into()) })
+    }
+
+    fn create_file(&self, path: &Path) -> Result<(Inner, RegisteredFile)> {
+        let (draft, file) = draft::Draft::create(path, self.0)?;
         let file = if self.0.is_in_place {
             RegisteredFile::in_order(file)
         } else {
             RegisteredFile::shared(file)
         };
-        Ok(Draft { inner, file, path })
+        Ok((Inner::File(draft), file))
     }
+}
+
+fn start_upload(url: &Path) -> Result<(Inner, RegisteredFile)> {
+    let upload = Upload::new(url)?;
+    let file = RegisteredFile::remote(upload.store())?;
+    Ok((Inner::Upload(upload), file))
 }

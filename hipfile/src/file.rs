@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 
-use hipfile_core::base::{Use, error};
+use hipfile_core::base::{Use, error, url};
 use hipfile_core::engine::Engine;
 use hipfile_core::order::{Operand, Outcome, SharedStore};
 use hipfile_core::plan::{Item, Request, Rows};
@@ -13,13 +13,14 @@ use hipfile_core::store::file::File;
 use hipfile_core::store::{InOrder, Store};
 use rustix::fs::OFlags;
 
+use crate::backing::Backing;
 use crate::operand::{self, End, destination, source};
 use crate::{
     CachePolicy, Completion, Destination, Device, Direction, Explanation, Priority, Result, Source,
-    Stream,
+    Stream, objects,
 };
 
-/// A regular file or block device, ready for transfers to and from any [`Device`](crate::Device).
+/// A regular file, a block device or an object on a server, ready for transfers to and from any [`Device`](crate::Device).
 ///
 /// A transfer's length is its buffer's, in bytes. Any offset, length and address will do, whether
 /// or not the file was opened with `O_DIRECT`. Clones share the open file, which closes when the
@@ -46,12 +47,12 @@ use crate::{
 /// ```
 #[derive(Clone)]
 pub struct RegisteredFile {
-    file: Arc<File>,
-    /// The same file, with the requests that are pending on it.
+    backing: Backing,
+    /// The same file or object, with the requests that are pending on it.
     store: Arc<SharedStore>,
     policy: CachePolicy,
     priority: Priority,
-    /// Whether it is an in-place draft's, which is written in the order of offsets.
+    /// Whether it is an upload or an in-place draft's, which are written in the order of offsets.
     pub(crate) is_in_order: bool,
 }
 
@@ -71,33 +72,64 @@ impl RegisteredFile {
 
     fn with_store(store: Arc<dyn Store>, file: Arc<File>) -> Self {
         let policy = if file.opened_direct() { CachePolicy::Bypass } else { CachePolicy::Auto };
-        let is_in_order = store.is_in_order();
-        let store = SharedStore::new(store);
-        Self { store, file, policy, priority: Priority::Normal, is_in_order }
+        Self::with_backing(Backing::Local(file), store, policy)
     }
 
-    /// Opens a file for reading.
+    /// An object, or an upload.
+    pub(crate) fn remote(store: Arc<dyn Store>) -> Result<Self> {
+        let backing = Backing::remote(Arc::clone(&store))?;
+        Ok(Self::with_backing(backing, store, CachePolicy::Auto))
+    }
+
+    fn with_backing(backing: Backing, store: Arc<dyn Store>, policy: CachePolicy) -> Self {
+        let is_in_order = store.is_in_order();
+        let store = SharedStore::new(store);
+        Self { store, backing, policy, priority: Priority::Normal, is_in_order }
+    }
+
+    /// The object or the upload, unless it is a local file.
+    pub(crate) fn remote_store(&self) -> Option<&Arc<dyn Store>> {
+        match &self.backing {
+            Backing::Local(_) => None,
+            Backing::Remote { store, .. } => Some(store),
+        }
+    }
+
+    /// Opens a file for reading. With the `remote` feature, `path` may be a URL such as
+    /// `s3://bucket/key`. Each read then gives the version that was opened, or fails with
+    /// [`Error::Replaced`](crate::Error::Replaced).
     ///
     /// # Errors
     /// It cannot be opened, or is a directory, a pipe or the like.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        File::open(path.as_ref(), OFlags::RDONLY).map(Self::new)
+        let path = path.as_ref();
+        if !url::is_url(path) {
+            return File::open(path, OFlags::RDONLY).map(Self::new);
+        }
+        let opened = objects::open(path, 0).and_then(|opened| Self::remote(opened.store));
+        opened.map_err(|cause| error::file("open", path, cause))
+    }
+
+    fn open_to_write(path: &Path, flags: OFlags) -> Result<Self> {
+        let refused = url::refuse(path, "an object is written whole, through a Draft");
+        refused.map_err(|cause| error::file("open", path, cause))?;
+        File::open(path, OFlags::RDWR | OFlags::CREATE | flags).map(Self::new)
     }
 
     /// Opens a file for reading and writing. It is created if need be, and emptied otherwise.
     ///
     /// # Errors
-    /// As for [`open`](Self::open).
+    /// As for [`open`](Self::open), or it is a URL, which takes a [`Draft`](crate::Draft).
     pub fn create(path: impl AsRef<Path>) -> Result<Self> {
-        File::open(path.as_ref(), OFlags::RDWR | OFlags::CREATE | OFlags::TRUNC).map(Self::new)
+        Self::open_to_write(path.as_ref(), OFlags::TRUNC)
     }
 
     /// Opens a file for reading and writing. It is created if need be, and keeps its bytes otherwise.
     ///
     /// # Errors
-    /// As for [`open`](Self::open).
+    /// As for [`create`](Self::create).
     pub fn open_or_create(path: impl AsRef<Path>) -> Result<Self> {
-        File::open(path.as_ref(), OFlags::RDWR | OFlags::CREATE).map(Self::new)
+        Self::open_to_write(path.as_ref(), OFlags::empty())
     }
 
     /// Takes over a file that was opened some other way, as with [`std::fs::OpenOptions`]. If that
@@ -128,8 +160,12 @@ impl RegisteredFile {
     #[must_use]
     pub fn with_cache_policy(&self, policy: CachePolicy) -> Self {
         // An in-place draft always uses the cache. With two policies in one batch it would have two
-        // sessions, which keep no order between them.
-        if self.is_in_order { self.clone() } else { Self { policy, ..self.clone() } }
+        // sessions, which keep no order between them. An object has no cache.
+        if self.is_in_order || self.remote_store().is_some() {
+            self.clone()
+        } else {
+            Self { policy, ..self.clone() }
+        }
     }
 
     /// The file's length in bytes, once its pending writes have ended.
@@ -138,7 +174,7 @@ impl RegisteredFile {
     /// The system call failed.
     #[allow(clippy::len_without_is_empty)]
     pub fn len(&self) -> Result<u64> {
-        self.after_pending("get the length of", Use::Shared, File::current_len)
+        self.after_pending("get the length of", Use::Shared, |file| file.store().current_len())
     }
 
     /// Cuts or extends the file, once its pending transfers have ended.
@@ -155,7 +191,7 @@ impl RegisteredFile {
     /// # Errors
     /// The disk failed, now or while writing back.
     pub fn sync_data(&self) -> Result<()> {
-        self.after_pending("sync", Use::Shared, File::sync_data)
+        self.after_pending("sync", Use::Shared, Backing::sync_data)
     }
 
     /// The same without blocking: one of `device`'s disk workers syncs the file once the writes so
@@ -164,10 +200,9 @@ impl RegisteredFile {
     /// # Errors
     /// No worker can be started. The sync's own error is the completion's.
     pub fn sync_data_background(&self, device: &Device) -> Result<Completion<()>> {
-        let file = Arc::clone(&self.file);
-        let sync = move || {
-            file.sync_data().map_err(|cause| error::file("sync", Arc::clone(file.path()), cause))
-        };
+        let file = self.backing.clone();
+        let sync =
+            move || file.sync_data().map_err(|cause| error::file("sync", file.name(), cause));
         let handle = device.engine.unordered.call_after_writes(&self.store, self.priority, sync)?;
         Ok(Completion::of_nothing(handle))
     }
@@ -182,15 +217,17 @@ impl RegisteredFile {
         &self,
         action: &'static str,
         kind: Use,
-        call: impl FnOnce(&File) -> Result<T>,
+        call: impl FnOnce(&Backing) -> Result<T>,
     ) -> Result<T> {
-        let result = self.store.wait(kind).and_then(|()| call(&self.file));
-        result.map_err(|cause| error::file(action, Arc::clone(self.file.path()), cause))
+        let result = self.store.wait(kind).and_then(|()| call(&self.backing));
+        result.map_err(|cause| error::file(action, self.backing.name(), cause))
     }
 
-    /// The mount that the file is on, or `None` if `/proc/self/mountinfo` does not list it.
+    /// The mount that the file is on, or `None` if `/proc/self/mountinfo` does not list it, or it is
+    /// an object.
     pub fn mount(&self) -> Option<Mount> {
-        self.file.mount().map(|mount| Mount { file_system: mount.kind, options: mount.options })
+        let Backing::Local(file) = &self.backing else { return None };
+        file.mount().map(|mount| Mount { file_system: mount.kind, options: mount.options })
     }
 
     /// A range of this file, which a read may find to be past its end.
@@ -413,18 +450,22 @@ pub struct Mount {
     pub options: String,
 }
 
-/// The descriptor that it was opened or made with.
+/// The descriptor that it was opened or made with. An object has none, and gives one on which reads
+/// and writes fail.
 impl AsFd for RegisteredFile {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.file.original()
+        match &self.backing {
+            Backing::Local(file) => file.original(),
+            Backing::Remote { stand_in, .. } => *stand_in,
+        }
     }
 }
 
 impl fmt::Debug for RegisteredFile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { file, policy, priority, .. } = self;
+        let Self { backing, policy, priority, .. } = self;
         f.debug_struct("RegisteredFile")
-            .field("path", file.path())
+            .field("path", &backing.name())
             .field("policy", policy)
             .field("priority", priority)
             .finish()

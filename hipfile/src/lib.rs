@@ -42,6 +42,7 @@
 //!   and through pinned memory otherwise. [`RegisteredFile::explain`] says which, and why,
 //!   [`Device::stats`] counts it, and each request is a `tracing` span.
 
+mod backing;
 mod batch;
 mod buffer;
 mod callback;
@@ -61,8 +62,11 @@ mod host_methods;
 pub mod internals;
 mod module;
 mod named;
+mod objects;
 mod operand;
 mod pinned;
+#[cfg(feature = "remote")]
+pub mod remote;
 #[cfg(feature = "safetensors")]
 pub mod safetensors;
 mod settings;

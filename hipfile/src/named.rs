@@ -21,7 +21,7 @@ impl<'a> ReadBatch<'a> {
     /// All the entries read one file, even if another is renamed to the path meanwhile. Those that
     /// can no longer reach it fail. A path orders nothing: the read does not wait for another
     /// request's write to it, unless both are on one stream. The bytes never take the
-    /// [direct path](crate::Backend::Direct).
+    /// [direct path](crate::Backend::Direct). A URL is refused, here and in `write_file`.
     ///
     /// ```
     /// # let folder = tempfile::tempdir()?;

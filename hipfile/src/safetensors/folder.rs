@@ -3,13 +3,15 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::io::ErrorKind::{NotFound, PermissionDenied, Unsupported};
 use std::path::{Component, Path, PathBuf};
 
-use hipfile_core::base::error;
+use hipfile_core::base::{error, url};
 
-use super::header::{self, Content};
+use super::header::Content;
 use super::names::{self, Role};
-use crate::{Error, RegisteredFile, Result};
+use super::source::{self, Source, child};
+use crate::{Error, RegisteredFile, Result, objects};
 
 /// These two names come before all others.
 const USUAL_INDEX: &str = "model.safetensors.index.json";
@@ -27,6 +29,9 @@ pub(super) enum Found {
 }
 
 pub(super) fn find(path: &Path) -> Result<Found> {
+    if url::is_url(path) {
+        return find_on_server(path);
+    }
     if !path.is_dir() {
         return Ok(Found::File(path.to_owned()));
     }
@@ -40,12 +45,61 @@ pub(super) fn find(path: &Path) -> Result<Found> {
     find_among_files(&snapshot)?.ok_or_else(|| no_model(&snapshot))
 }
 
+/// A URL is a prefix if it is not named like a model's file, and has a model or other objects under it.
+fn find_on_server(url: &Path) -> Result<Found> {
+    let shown = url::redact(url.into());
+    let shown = shown.to_string_lossy();
+    if shown.ends_with(".safetensors") || shown.ends_with(".json") {
+        return Ok(Found::File(url.to_owned()));
+    }
+    let names = match objects::names(url) {
+        Ok(names) => names,
+        Err(cause) if matches!(cause.kind(), Unsupported | PermissionDenied) => {
+            usual_names_under(url)?
+        }
+        Err(cause) => return Err(error::file("load", url, cause)),
+    };
+    let is_prefix = shown.ends_with('/') || shown.matches('/').count() == 2;
+    if names.is_empty() && !is_prefix {
+        return Ok(Found::File(url.to_owned()));
+    }
+    if names.is_empty() {
+        let cause =
+            error::remote(NotFound, None, format!("it has no {USUAL_INDEX} or {USUAL_FILE}"));
+        return Err(error::file("load", url, cause));
+    }
+    find_among(url, |name| names.iter().any(|it| it == name))?.ok_or_else(|| no_model(url))
+}
+
+/// The usual names that are under a prefix which cannot be listed.
+fn usual_names_under(prefix: &Path) -> Result<Vec<String>> {
+    let mut found = Vec::new();
+    let mut refusal = None;
+    for name in [USUAL_INDEX, USUAL_FILE] {
+        match RegisteredFile::open(child(prefix, name)?) {
+            Ok(_) => found.push(name.to_owned()),
+            Err(cause) if cause.kind() == NotFound => {}
+            // To those who may not list a bucket, S3 says this of a missing object too.
+            Err(cause) if cause.kind() == PermissionDenied => refusal = Some(cause),
+            Err(cause) => return Err(cause),
+        }
+    }
+    // A signed URL opens only its own object.
+    match refusal.filter(|_| found.is_empty()) {
+        Some(cause) if RegisteredFile::open(prefix).is_err() => Err(cause),
+        _ => Ok(found),
+    }
+}
+
 fn find_among_files(folder: &Path) -> Result<Option<Found>> {
-    let index = folder.join(USUAL_INDEX);
-    let file = folder.join(USUAL_FILE);
     // A link that leads nowhere counts, so that a missing download is reported as one.
-    let is_there = |path: &Path| path.symlink_metadata().is_ok();
-    match (is_there(&index), is_there(&file)) {
+    find_among(folder, |name| folder.join(name).symlink_metadata().is_ok())
+}
+
+fn find_among(folder: &Path, is_there: impl Fn(&str) -> bool) -> Result<Option<Found>> {
+    let index = child(folder, USUAL_INDEX)?;
+    let file = child(folder, USUAL_FILE)?;
+    match (is_there(USUAL_INDEX), is_there(USUAL_FILE)) {
         (true, true) if !shards_of(&index)?.contains(&file) => Err(refuse(
             folder,
             format!(
@@ -110,9 +164,11 @@ impl Set {
 
 /// The paths of the files that an index names.
 fn shards_of(index: &Path) -> Result<Vec<PathBuf>> {
-    let file = RegisteredFile::open(index)?;
-    Ok(match header::read(&file).map_err(|cause| error::file("load", index, cause))? {
-        Content::Index(shards) => shards.keys().map(|name| index.with_file_name(name)).collect(),
+    Ok(match Source::open(index)?.content {
+        // A name that leaves the prefix is refused when the index is opened as a model.
+        Content::Index(shards) => {
+            shards.keys().flat_map(|name| source::sibling(index, name)).collect()
+        }
         Content::Tensors { .. } => Vec::new(),
     })
 }
@@ -143,6 +199,9 @@ fn current_snapshot(folder: &Path) -> Result<PathBuf> {
 
 /// The names in a folder, in order, less the hidden ones. Those of folders end in a slash.
 fn entries(folder: &Path) -> Result<Vec<String>> {
+    if url::is_url(folder) {
+        return objects::names(folder).map_err(|cause| error::file("load", folder, cause));
+    }
     let fail = |cause| error::file("load", folder, error::os("readdir", cause));
     let mut names = Vec::new();
     for entry in fs::read_dir(folder).map_err(fail)? {

@@ -2,11 +2,10 @@
 
 use std::fmt::{self, Display, Write};
 
-use hipfile_core::base::{error, heap};
-use rustix::io::{pread, retry_on_intr};
+use hipfile_core::base::error;
 
 use super::json::{self, Header, Index};
-use crate::{Error, RegisteredFile, Result};
+use crate::{Error, Result};
 
 /// The format's limit on a header. An index is held to it too.
 pub(super) const MAX_HEADER: u64 = 100_000_000;
@@ -85,24 +84,12 @@ fn is_text(start: &[u8]) -> bool {
     })
 }
 
-/// Reads through the file's own descriptor. Closing a duplicate would end the process's POSIX locks.
-fn read_exact(file: &RegisteredFile, offset: u64, len: usize) -> Result<Vec<u8>> {
-    let mut bytes = heap::vec_for(len, "read the file's JSON")?;
-    bytes.resize(len, 0);
-    let mut done = 0;
-    while done < len {
-        match retry_on_intr(|| pread(file, &mut bytes[done..], offset + done as u64)) {
-            Ok(0) => return Err(Error::FileShrank),
-            Ok(count) => done += count,
-            Err(errno) => return Err(error::os("pread", errno)),
-        }
-    }
-    Ok(bytes)
-}
-
-pub(super) fn read(file: &RegisteredFile) -> Result<Content> {
-    let bytes = |offset: u64, len: u64| read_exact(file, offset, len as usize);
-    let len = file.len()?;
+/// Reads a file of `len` bytes through `read_exact`, which is given an offset and a length.
+pub(super) fn read(
+    len: u64,
+    read_exact: impl Fn(u64, usize) -> Result<Vec<u8>>,
+) -> Result<Content> {
+    let bytes = |offset: u64, len: u64| read_exact(offset, len as usize);
     let start = bytes(0, len.min(256))?;
     let claimed = start.first_chunk().map(|prefix| u64::from_le_bytes(*prefix));
     let cut_short = |needed: u128| {

@@ -33,6 +33,7 @@ mod reads;
 mod save;
 mod shard;
 mod slice;
+mod source;
 mod stream;
 
 pub use self::checkpoint::Checkpoint;

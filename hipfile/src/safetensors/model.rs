@@ -3,16 +3,17 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::ErrorKind::NotFound;
 use std::path::{Component, Path, PathBuf};
-use std::sync::Arc;
 
 use hipfile_core::base::error;
+use hipfile_core::base::url::{self, Discreet};
 
 use super::Dtype;
 use super::folder::{self, Found};
-use super::header::{self, Content, malformed};
+use super::header::{Content, malformed};
 use super::json::{Header, Index};
 use super::shard::{self, Shard};
-use crate::{RegisteredFile, Result};
+use super::source::{self, Source};
+use crate::{Error, RegisteredFile, Result};
 
 /// Each further attempt to open a model means that a whole save ended during the one before.
 const MOST_ATTEMPTS: usize = 100;
@@ -24,7 +25,7 @@ pub struct TensorInfo {
     dtype: Dtype,
     shape: Vec<usize>,
     bytes: usize,
-    path: Arc<Path>,
+    path: Discreet,
     pub(super) shard: usize,
     pub(super) offset: u64,
 }
@@ -50,7 +51,7 @@ impl TensorInfo {
         self.bytes
     }
 
-    /// The file that holds it.
+    /// The file that holds it, or its URL.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -113,6 +114,9 @@ impl Model {
     /// A hub cache's `models--owner--name` folder means the snapshot that `refs/main` names, or
     /// else its only one.
     ///
+    /// With the `remote` feature, `path` may be the URL of any of these, and a prefix is a folder.
+    /// Where that cannot be listed, as on the web, only the first two names are looked for.
+    ///
     /// # Errors
     /// A file is missing, cut short, or not safetensors: the error says what it is instead. An
     /// index names a shard outside its folder, or a tensor that the shard lacks. A folder has no
@@ -143,9 +147,8 @@ impl Model {
 
     /// Gives `None` if the file is an index that has been replaced, and its shards are not all there.
     fn from_file(path: &Path, options: &OpenOptions) -> Result<Option<Self>> {
-        let file = RegisteredFile::open(path)?;
-        let fail = |cause| error::file("load", path, cause);
-        match header::read(&file).map_err(fail)? {
+        let Source { file, content } = Source::open(path)?;
+        match content {
             Content::Tensors { header, data_start } => {
                 let mut model = Self::default();
                 let tensors = model.add_file(file, path, header, data_start)?;
@@ -156,7 +159,7 @@ impl Model {
                 let result = Self::from_index(path, &index, options);
                 let is_whole = result.as_ref().is_ok_and(|model| model.missing.is_empty());
                 // A save deletes the old shards only after it has replaced the index.
-                if !is_whole && shard::is_replaced(&file, path) {
+                if !is_whole && is_replaced(&file, path, &index, &result) {
                     return Ok(None);
                 }
                 result.map(Some)
@@ -165,13 +168,14 @@ impl Model {
     }
 
     fn from_index(path: &Path, index: &Index, options: &OpenOptions) -> Result<Self> {
-        let checked = index.keys().try_for_each(|shard| check_shard_name(shard));
-        checked.map_err(|cause| error::file("load", path, cause))?;
+        let shards: Result<Vec<_>> = index.keys().map(|name| shard_path(path, name)).collect();
+        let shards = shards.map_err(|cause| error::file("load", path, cause))?;
         let mut model = Self::default();
-        for (shard, names) in index {
-            let shard = path.with_file_name(shard);
-            match model.add_shard(&shard) {
-                Ok(tensors) => model.add_assigned(tensors, names, &shard)?,
+        for ((shard, names), source) in
+            shards.iter().zip(index.values()).zip(Source::open_each(&shards))
+        {
+            match source.and_then(|source| model.add_shard(shard, source)) {
+                Ok(tensors) => model.add_assigned(tensors, names, shard)?,
                 Err(error) if options.skip_missing_shards && error.kind() == NotFound => {
                     model.missing.extend_from_slice(names);
                 }
@@ -193,18 +197,18 @@ impl Model {
 
     fn from_set(shards: &[PathBuf]) -> Result<Self> {
         let mut model = Self::default();
-        for shard in shards {
-            let tensors = model.add_shard(shard)?;
+        for (shard, source) in shards.iter().zip(Source::open_each(shards)) {
+            let tensors = model.add_shard(shard, source?)?;
             model.add_tensors(tensors)?;
         }
         Ok(model)
     }
 
-    /// Opens and keeps a shard, and returns its tensors.
-    fn add_shard(&mut self, path: &Path) -> Result<Vec<TensorInfo>> {
-        let file = RegisteredFile::open(path)?;
+    /// Keeps a shard, and returns its tensors.
+    fn add_shard(&mut self, path: &Path, source: Source) -> Result<Vec<TensorInfo>> {
+        let Source { file, content } = source;
         let fail = |cause| error::file("load", path, cause);
-        match header::read(&file).map_err(fail)? {
+        match content {
             Content::Tensors { header, data_start } => {
                 self.add_file(file, path, header, data_start)
             }
@@ -220,13 +224,13 @@ impl Model {
         header: Header,
         data_start: u64,
     ) -> Result<Vec<TensorInfo>> {
-        let shared_path = Arc::<Path>::from(path);
+        let shared_path = Discreet::new(path);
         let described = header.tensors.tensors().into_iter().map(|(name, info)| TensorInfo {
             name,
             dtype: Dtype(info.dtype),
             shape: info.shape.clone(),
             bytes: info.data_offsets.1 - info.data_offsets.0,
-            path: Arc::clone(&shared_path),
+            path: shared_path.clone(),
             shard: self.shards.len(),
             offset: data_start + info.data_offsets.0 as u64,
         });
@@ -267,7 +271,7 @@ impl Model {
         for info in tensors {
             if let Some(earlier) = self.by_name.insert(info.name.clone(), self.tensors.len()) {
                 let name = info.name();
-                let other = self.tensors[earlier].path();
+                let other = &self.tensors[earlier].path;
                 let reason =
                     format!("{name:?} is in {other:?} too, and no index says which counts");
                 return Err(error::file("load", info.path(), malformed(reason)));
@@ -305,11 +309,23 @@ impl Model {
     }
 }
 
-/// Only the name is held to the folder: in a hub's cache, each shard is a link out of it.
-fn check_shard_name(name: &str) -> Result<()> {
-    let stays_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
-    if Path::new(name).components().all(stays_inside) {
-        return Ok(());
+/// Whether `path` no longer leads to `file`, whose `index` has not given a whole model.
+fn is_replaced(file: &RegisteredFile, path: &Path, index: &Index, model: &Result<Model>) -> bool {
+    if !url::is_url(path) {
+        return shard::is_replaced(file, path);
     }
-    Err(malformed(format!("the shard name {name:?} leaves the model's folder")))
+    // A server that is down would be waited for a second time.
+    let lacks_a_shard = model.as_ref().err().is_none_or(|error| {
+        error.kind() == NotFound || matches!(error.root_cause(), Error::Invalid { .. })
+    });
+    let is_other = |source: Source| !matches!(source.content, Content::Index(now) if now == *index);
+    lacks_a_shard && Source::open(path).is_ok_and(is_other)
+}
+
+/// Only the name is held to the folder: in a hub's cache, each shard is a link out of it.
+fn shard_path(index: &Path, name: &str) -> Result<PathBuf> {
+    let stays_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+    let path = source::sibling(index, name).ok();
+    path.filter(|_| Path::new(name).components().all(stays_inside))
+        .ok_or_else(|| malformed(format!("the shard name {name:?} leaves the model's folder")))
 }

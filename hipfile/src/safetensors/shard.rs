@@ -64,8 +64,11 @@ impl Shard {
         Self::Open { file, _permit: None }
     }
 
-    /// A later file, which was opened as `path`.
+    /// A later file, which was opened as `path`. An object takes no descriptor.
     pub(super) fn later(file: RegisteredFile, path: &Path) -> Result<Self> {
+        if file.remote_store().is_some() {
+            return Ok(Self::Open { file, _permit: None });
+        }
         if let Some(permit) = KEPT_OPEN.take() {
             return Ok(Self::Open { file, _permit: Some(permit) });
         }

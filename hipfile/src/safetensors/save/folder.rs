@@ -11,14 +11,16 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
-use hipfile_core::base::{Use, error};
+use hipfile_core::base::{HostBytes, Use, error, url};
+use hipfile_core::store::{self, Run};
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::{Errno, retry_on_intr};
 use serde_json::json;
 
 use super::output::{self, Output};
-use crate::safetensors::header::{self, Content, malformed};
-use crate::{RegisteredFile, Result};
+use crate::safetensors::header::{Content, malformed};
+use crate::safetensors::source::Source;
+use crate::{RegisteredFile, Result, objects};
 
 const INDEX: &str = "model.safetensors.index.json";
 
@@ -79,10 +81,12 @@ impl NewIndex {
     }
 }
 
-/// A folder whose index nobody else changes, as far as its file system has locks.
+/// A folder whose index nobody else changes, as far as its file system has locks. A prefix on a server
+/// has none.
 pub(super) struct Folder<'a> {
     path: &'a Path,
-    handle: File,
+    /// A prefix has none.
+    handle: Option<File>,
     /// The files that the index named when the lock was taken, if there was one.
     indexed: Result<Option<BTreeSet<String>>>,
 }
@@ -91,6 +95,9 @@ impl<'a> Folder<'a> {
     /// Makes the folder if it is missing, and waits for its lock. Those who share the lock may each
     /// change only their own rank's shards.
     pub(super) fn lock(path: &'a Path, kind: Use) -> Result<Self> {
+        if url::is_url(path) {
+            return Ok(Self { path, handle: None, indexed: read_index(&path.join(INDEX)) });
+        }
         let handle = make_durably(path)
             .and_then(|()| File::open(path))
             .map_err(|cause| error::os("making the folder", cause))?;
@@ -100,7 +107,7 @@ impl<'a> Folder<'a> {
         };
         // Some network file systems lock no folders. There, only one may replace the index at a time.
         let _ = retry_on_intr(|| flock(&handle, operation));
-        Ok(Self { path, handle, indexed: read_index(&path.join(INDEX)) })
+        Ok(Self { path, handle: Some(handle), indexed: read_index(&path.join(INDEX)) })
     }
 
     pub(super) fn path_of(&self, shard: ShardName) -> PathBuf {
@@ -132,6 +139,9 @@ impl<'a> Folder<'a> {
     }
 
     fn file_names(&self) -> Result<BTreeSet<String>> {
+        if url::is_url(self.path) {
+            return objects::names(self.path).map(BTreeSet::from_iter);
+        }
         let list = || -> io::Result<_> {
             let name = |entry: fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
             fs::read_dir(self.path)?.map(|entry| entry.map(name)).collect()
@@ -161,12 +171,14 @@ impl<'a> Folder<'a> {
 
     fn remove_file(&self, name: &str) -> Result<()> {
         let path = self.path.join(name);
-        match fs::remove_file(&path) {
-            Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
-                Err(error::file("delete", path, error::os("unlink", cause)))
-            }
-            _ => Ok(()),
-        }
+        output::remove(&path).map_err(|cause| error::file("delete", path, cause))
+    }
+
+    fn sync(&self) -> Result<()> {
+        self.handle
+            .iter()
+            .try_for_each(sync)
+            .map_err(|cause| error::os("syncing the folder", cause))
     }
 
     /// Frees the room that killed saves took. With no index to say which those are, they stay
@@ -174,7 +186,7 @@ impl<'a> Folder<'a> {
     pub(super) fn remove_leftovers(&self) -> Result<()> {
         if let Some(indexed) = self.old_shards() {
             // A crash must not bring back an older index, whose shards these may be.
-            sync(&self.handle).map_err(|cause| error::os("syncing the folder", cause))?;
+            self.sync()?;
             let _ = self.remove(|shard| !indexed.contains(&shard.to_string()));
         }
         Ok(())
@@ -184,11 +196,7 @@ impl<'a> Folder<'a> {
     pub(super) fn publish(&self, index: &NewIndex, generation: u64, in_place: bool) -> Result<()> {
         let draft =
             Output::new(self.path.join(INDEX), in_place).with_mode(self.old_mode()).open()?;
-        let write = || {
-            let mut file = File::from(draft.file().as_fd().try_clone_to_owned()?);
-            file.write_all(index.text().as_bytes())
-        };
-        write().map_err(|cause| error::os("writing the index", cause))?;
+        write_index(draft.file(), &index.text())?;
         draft.commit()?;
 
         // Only this file would mislead a reader. The others cost room, so the save still counts.
@@ -201,27 +209,36 @@ impl<'a> Folder<'a> {
             let _ = self.remove_file(name);
         }
         let _ = self.remove(|shard| shard.generation < generation);
-        sync(&self.handle).map_err(|cause| error::os("syncing the folder", cause))
+        self.sync()
     }
 }
 
 impl Drop for Folder<'_> {
     fn drop(&mut self) {
         // Closing is not enough: a child that was forked meanwhile would keep the lock.
-        let _ = flock(&self.handle, FlockOperation::Unlock);
+        self.handle.iter().for_each(|handle| _ = flock(handle, FlockOperation::Unlock));
     }
+}
+
+fn write_index(draft: &RegisteredFile, text: &str) -> Result<()> {
+    if let Some(upload) = draft.remote_store() {
+        let bytes = HostBytes::Source(text.as_bytes().into());
+        return store::transfer_now(upload, Run { offset: 0, bytes });
+    }
+    let write = || File::from(draft.as_fd().try_clone_to_owned()?).write_all(text.as_bytes());
+    write().map_err(|cause| error::os("writing the index", cause))
 }
 
 /// The files that an index names, if it exists.
 fn read_index(path: &Path) -> Result<Option<BTreeSet<String>>> {
-    if matches!(path.try_exists(), Ok(false)) {
-        return Ok(None);
+    match Source::open(path).map(|source| source.content) {
+        Ok(Content::Index(index)) => Ok(Some(index.into_keys().collect())),
+        Ok(Content::Tensors { .. }) => {
+            Err(error::file("load", path, malformed("it has tensors, where an index should be")))
+        }
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(cause) => Err(cause),
     }
-    let read = |file| match header::read(&file)? {
-        Content::Index(index) => Ok(Some(index.into_keys().collect())),
-        Content::Tensors { .. } => Err(malformed("it has tensors, where an index should be")),
-    };
-    read(RegisteredFile::open(path)?).map_err(|cause| error::file("load", path, cause))
 }
 
 fn newest(names: &BTreeSet<String>) -> Option<u64> {

@@ -4,16 +4,18 @@
 //! that path. So an empty marker names each shard while it is written.
 
 use std::fs::{self, File};
+use std::io::ErrorKind::NotFound;
 use std::path::{Path, PathBuf};
 
-use hipfile_core::base::error;
+use hipfile_core::base::{error, url};
 
-use crate::{Draft, DraftBuilder, Result};
+use crate::{Draft, DraftBuilder, Result, objects};
 
 const MARKER_SUFFIX: &str = ".writing";
 
 pub(super) struct Output {
     pub(super) path: PathBuf,
+    /// Whether it has no draft on a disk, and is written in the order of offsets.
     pub(super) in_place: bool,
     builder: DraftBuilder,
     marker: Option<PathBuf>,
@@ -22,6 +24,7 @@ pub(super) struct Output {
 impl Output {
     /// A link at `path` is itself replaced.
     pub(super) fn new(path: PathBuf, in_place: bool) -> Self {
+        let in_place = in_place || url::is_url(&path);
         Self { path, in_place, builder: Draft::builder().in_place(in_place), marker: None }
     }
 
@@ -50,6 +53,25 @@ impl Drop for Output {
     fn drop(&mut self) {
         self.marker.iter().for_each(|marker| _ = fs::remove_file(marker));
     }
+}
+
+/// Deletes a file or an object, if it is there.
+pub(super) fn remove(path: &Path) -> Result<()> {
+    if url::is_url(path) {
+        return objects::remove(path);
+    }
+    match fs::remove_file(path) {
+        Err(cause) if cause.kind() != NotFound => Err(error::os("unlink", cause)),
+        _ => Ok(()),
+    }
+}
+
+/// A path that names the same place after the working directory has changed.
+pub(super) fn absolute(path: &Path) -> Result<PathBuf> {
+    if url::is_url(path) {
+        return Ok(path.to_owned());
+    }
+    std::path::absolute(path).map_err(|cause| error::os("getcwd", cause))
 }
 
 /// The name of the shard that a file stands for, if it is a marker.

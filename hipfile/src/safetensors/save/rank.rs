@@ -1,15 +1,18 @@
 //! One checkpoint that several processes save together.
 
-use std::path::{self, Path, PathBuf};
+use std::io::ErrorKind::NotFound;
+use std::path::Path;
 
+use hipfile_core::base::url::Discreet;
 use hipfile_core::base::{Use, error};
 
 use super::Target;
 use super::folder::{Folder, NewIndex, ShardName};
-use super::output::Output;
+use super::output::{self, Output};
 use super::target::Form;
 use crate::Result;
-use crate::safetensors::Model;
+use crate::safetensors::header::{Content, malformed};
+use crate::safetensors::source::Source;
 
 /// One of several processes that each save a shard of one checkpoint. They need share only the
 /// folder, and a barrier of yours:
@@ -37,7 +40,7 @@ use crate::safetensors::Model;
 /// ```
 #[derive(Clone, Debug)]
 pub struct Rank {
-    folder: PathBuf,
+    folder: Discreet,
     index: usize,
     count: usize,
     in_place: bool,
@@ -58,7 +61,7 @@ impl Rank {
             let folder = Folder::lock(path, Use::Shared)?;
             let committed = folder.committed_generation()?;
             folder.remove(|shard| shard.index == index && Some(shard.generation) > committed)?;
-            let folder = path::absolute(path).map_err(|cause| error::os("getcwd", cause))?;
+            let folder = Discreet::new(output::absolute(path)?);
             Ok(Self { folder, index, count, in_place: false })
         };
         join().map_err(|cause| error::file("join", path, cause))
@@ -89,15 +92,19 @@ impl Rank {
                 return Err(not_above(step, later));
             }
             let mut index = NewIndex::default();
-            for rank in 0..self.count {
-                let shard = ShardName { generation: step, index: rank, count: self.count };
-                let path = folder.path_of(shard);
-                if matches!(path.try_exists(), Ok(false)) {
+            let shard_of = |rank| ShardName { generation: step, index: rank, count: self.count };
+            let paths: Vec<_> =
+                (0..self.count).map(|rank| folder.path_of(shard_of(rank))).collect();
+            for (rank, source) in Source::open_each(&paths).enumerate() {
+                if source.as_ref().is_err_and(|cause| cause.kind() == NotFound) {
                     let reason = format!("rank {rank} of {} has not saved step {step}", self.count);
                     return Err(error::invalid("checkpoint", reason));
                 }
-                for tensor in Model::open(path)?.tensors() {
-                    index.add(tensor.name(), tensor.bytes(), shard)?;
+                let Content::Tensors { header, .. } = source?.content else {
+                    return Err(malformed(format!("{} is JSON, and no shard", shard_of(rank))));
+                };
+                for (name, info) in header.tensors.tensors() {
+                    index.add(&name, info.data_offsets.1 - info.data_offsets.0, shard_of(rank))?;
                 }
             }
             folder.publish(&index, step, self.in_place)

@@ -1,12 +1,13 @@
 //! Where a checkpoint goes, and as how many files.
 
-use std::path::{self, Path, PathBuf};
+use std::path::Path;
 
-use hipfile_core::base::{Use, error};
+use hipfile_core::base::Use;
+use hipfile_core::base::url::{self, Discreet};
 
 use super::folder::{Folder, NewIndex, ShardName};
 use super::image::Image;
-use super::output::Output;
+use super::output::{self, Output};
 use super::queue::Identity;
 use super::rank;
 use super::writer::Writer;
@@ -14,10 +15,14 @@ use crate::Result;
 
 /// Where a [`Checkpoint`](crate::safetensors::Checkpoint) is saved: one file, a folder of shards,
 /// or one [`Rank`](super::Rank)'s shard.
+///
+/// With the `remote` feature, the file may be an object and the folder a prefix, by their URLs. Each
+/// file is then an upload, which is whole or absent. A prefix has no lock, so **only one process may
+/// save to it at a time**, or one group of ranks.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Target {
-    pub(super) path: PathBuf,
+    pub(super) path: Discreet,
     pub(super) form: Form,
     pub(super) in_place: bool,
 }
@@ -32,7 +37,7 @@ pub(super) enum Form {
 impl Target {
     /// One file, as [`Checkpoint::save`](crate::safetensors::Checkpoint::save) writes it.
     pub fn file(path: impl AsRef<Path>) -> Self {
-        Self { path: path.as_ref().into(), form: Form::File, in_place: false }
+        Self { path: Discreet::new(path), form: Form::File, in_place: false }
     }
 
     /// Shards with up to `shard_bytes` of tensors each, and their `model.safetensors.index.json`.
@@ -61,8 +66,7 @@ impl Target {
     }
 
     pub(super) fn absolute(&self) -> Result<Self> {
-        let path = path::absolute(&self.path).map_err(|cause| error::os("getcwd", cause))?;
-        Ok(Self { path, ..*self })
+        Ok(Self { path: Discreet::new(output::absolute(&self.path)?), ..*self })
     }
 
     pub(super) fn shard_limit(&self) -> u64 {
@@ -73,12 +77,13 @@ impl Target {
     }
 
     pub(super) fn identity(&self) -> Identity {
-        let whole = path::absolute(&self.path).unwrap_or_else(|_| self.path.clone());
+        let whole = output::absolute(&self.path).unwrap_or_else(|_| self.path.to_path_buf());
         // A link that a file replaces is not followed, and what does not exist yet cannot be.
         let unfollowed = usize::from(matches!(self.form, Form::File));
         let resolve =
             |start: &Path| Some(start.canonicalize().ok()?.join(whole.strip_prefix(start).ok()?));
-        let resolved = whole.ancestors().skip(unfollowed).find_map(resolve);
+        let mut starts = whole.ancestors().skip(unfollowed).filter(|_| !url::is_url(&whole));
+        let resolved = starts.find_map(resolve);
         let rank = if let Form::Rank(shard) = self.form { Some(shard.index) } else { None };
         Identity { path: resolved.unwrap_or(whole), rank }
     }
@@ -87,12 +92,12 @@ impl Target {
         let output = match self.form {
             Form::Shards { .. } => return self.write_shards(images, &mut writer),
             Form::Rank(shard) => rank::make_way(&self.path, shard, self.in_place)?,
-            Form::File => Output::new(self.path.clone(), self.in_place),
+            Form::File => Output::new(self.path.to_path_buf(), self.in_place),
         };
         let written = images.iter().try_for_each(|image| writer.write(image, &output));
         if written.is_err() && matches!(self.form, Form::Rank(_)) {
             // A shard that has its name but is not durable must not be committed.
-            let _ = std::fs::remove_file(&output.path);
+            let _ = output::remove(&output.path);
         }
         written
     }

@@ -85,7 +85,19 @@ impl<'a> Writer<'a> {
         draft.commit().map_err(cause_of)
     }
 
+    /// Host and device bytes of one batch travel side by side. A file that is written in order would
+    /// have to set aside those that come early, which may be most of it.
     fn run(&self, file: &RegisteredFile, writes: &[Write<'_>]) -> Result<()> {
+        if !file.is_in_order {
+            return self.run_batch(file, writes);
+        }
+        let place = |write: &Write<'_>| write.bytes.view().place();
+        let mut batches = writes.chunk_by(|first, second| place(first) == place(second));
+        batches
+            .try_for_each(|batch| self.check_cancelled().and_then(|()| self.run_batch(file, batch)))
+    }
+
+    fn run_batch(&self, file: &RegisteredFile, writes: &[Write<'_>]) -> Result<()> {
         let mut batch = WriteBatch::new(self.device);
         for write in writes {
             batch.write_at(file, DeviceSlice::<u8>::new(write.bytes.view()), write.offset as u64);

@@ -1,0 +1,98 @@
+//! Opens a model's files, on a disk or on a server, and reads their headers.
+
+use std::path::{Path, PathBuf};
+use std::thread;
+
+use hipfile_core::base::{HostBytes, error, heap, signals, url};
+use hipfile_core::store::{self, Run};
+use rustix::io::{pread, retry_on_intr};
+
+use super::header::{self, Content};
+use crate::{Error, RegisteredFile, Result, objects};
+
+/// The request that opens an object brings this much of it, which is all of most headers and indexes.
+const START_BYTES: usize = 128 << 10;
+
+/// How many objects are opened at once.
+const OPENED_TOGETHER: usize = 32;
+
+/// An open file, and what its start says.
+pub(super) struct Source {
+    pub(super) file: RegisteredFile,
+    pub(super) content: Content,
+}
+
+impl Source {
+    pub(super) fn open(path: &Path) -> Result<Self> {
+        let (file, start) = if url::is_url(path) {
+            let open = || {
+                let objects::Opened { store, start } = objects::open(path, START_BYTES)?;
+                Ok((RegisteredFile::remote(store)?, start))
+            };
+            open().map_err(|cause| error::file("open", path, cause))?
+        } else {
+            (RegisteredFile::open(path)?, Vec::new())
+        };
+        let read = |offset, len| read_exact(&file, &start, offset, len);
+        let content = file.len().and_then(|len| header::read(len, read));
+        Ok(Self { content: content.map_err(|cause| error::file("load", path, cause))?, file })
+    }
+
+    /// Opens one path after another, as they are asked for. Objects are opened many at a time, since
+    /// each takes a round trip and none takes a descriptor.
+    pub(super) fn open_each(paths: &[PathBuf]) -> impl Iterator<Item = Result<Self>> {
+        let are_urls = paths.first().is_some_and(|path| url::is_url(path));
+        paths.chunks(if are_urls { OPENED_TOGETHER } else { 1 }).flat_map(Self::open_together)
+    }
+
+    fn open_together(paths: &[PathBuf]) -> Vec<Result<Self>> {
+        thread::scope(|scope| {
+            let start = |path| thread::Builder::new().spawn_scoped(scope, move || Self::open(path));
+            let others: Vec<_> = paths[1..]
+                .iter()
+                .map(|path| (path, signals::blocked_during(|| start(path))))
+                .collect();
+            let mut opened = vec![Self::open(&paths[0])];
+            // What no thread has opened is opened here.
+            opened.extend(others.into_iter().map(|(path, thread)| {
+                thread
+                    .ok()
+                    .and_then(|thread| thread.join().ok())
+                    .unwrap_or_else(|| Self::open(path))
+            }));
+            opened
+        })
+    }
+}
+
+/// The path of `name` in `folder`.
+pub(super) fn child(folder: &Path, name: &str) -> Result<PathBuf> {
+    if url::is_url(folder) { objects::join(folder, name) } else { Ok(folder.join(name)) }
+}
+
+/// The path of `name` in the folder that holds `file`.
+pub(super) fn sibling(file: &Path, name: &str) -> Result<PathBuf> {
+    if url::is_url(file) { objects::sibling(file, name) } else { Ok(file.with_file_name(name)) }
+}
+
+/// The file's first bytes are known already, as far as `start` has them.
+fn read_exact(file: &RegisteredFile, start: &[u8], offset: u64, len: usize) -> Result<Vec<u8>> {
+    let mut bytes = heap::vec_for(len, "read the file's JSON")?;
+    bytes.extend(start.iter().skip(offset as usize).take(len));
+    let mut done = bytes.len();
+    bytes.resize(len, 0);
+    if let Some(object) = file.remote_store() {
+        let rest = HostBytes::Destination((&mut bytes[done..]).into());
+        store::transfer_now(object, Run { offset: offset + done as u64, bytes: rest })?;
+        return Ok(bytes);
+    }
+    // This is the file's own descriptor. Closing a duplicate would end the process's POSIX locks.
+    while done < len {
+        match retry_on_intr(|| pread(file, &mut bytes[done..], offset + done as u64)) {
+            Ok(0) => return Err(Error::FileShrank),
+            Ok(count) => done += count,
+            Err(errno) => return Err(error::os("pread", errno)),
+        }
+    }
+    Ok(bytes)
+}
