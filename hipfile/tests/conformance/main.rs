@@ -23,6 +23,8 @@ mod model;
 mod modules;
 mod named_files;
 mod neighbours;
+mod object_faults;
+mod objects;
 mod order;
 mod plans;
 mod safetensors;
@@ -32,6 +34,7 @@ mod sharing;
 mod soak;
 mod support;
 mod system;
+mod uploads;
 
 use support::Case;
 
@@ -59,6 +62,9 @@ const SUITE: &[&[Case]] = &[
     safetensors::CASES,
     plans::CASES,
     saving::CASES,
+    objects::CASES,
+    object_faults::CASES,
+    uploads::CASES,
     injection::CASES,
     system::CASES,
     sharing::CASES,

@@ -5,6 +5,7 @@ pub(crate) mod flaky;
 pub(crate) mod gate;
 pub(crate) mod harness;
 pub(crate) mod object_mount;
+pub(crate) mod served;
 pub(crate) mod vendor;
 
 use std::fs::{self, OpenOptions};

@@ -1,0 +1,310 @@
+//! Drafts of objects, and models and checkpoints on a server.
+
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+
+use hipfile::safetensors::{Checkpoint, Dtype, LoadOptions, Model, Rank, SnapshotPool, Target};
+use hipfile::{Draft, Error, WriteBatch};
+use hipfile_test_server::{Fault, Request, Server};
+
+use crate::support::served::{FOR_EVER, PROTOCOLS, Protocol, SHORT_DEADLINE, Served};
+use crate::support::*;
+
+cases![
+    an_upload_appears_whole_at_its_commit,
+    each_request_of_an_upload_is_retried,
+    a_failed_upload_is_aborted_and_leaves_the_old_object,
+    an_upload_with_a_gap_or_a_cancelled_write_never_appears,
+    a_model_opens_from_a_file_an_index_or_a_prefix,
+    an_index_cannot_name_a_shard_outside_its_prefix,
+    a_rank_fetches_little_more_than_its_share,
+    a_failed_save_to_a_prefix_leaves_the_old_checkpoint,
+    ranks_save_to_a_prefix_from_snapshots,
+];
+
+const INDEX: &str = "model/model.safetensors.index.json";
+
+fn is_part(request: &Request) -> bool {
+    request.query.contains("partNumber")
+}
+
+fn an_upload_appears_whole_at_its_commit(fx: &Fixture) -> Outcome {
+    let served = Served::new()?;
+    for (way, len) in
+        WAYS.into_iter().zip([16 * MIB, 8 * MIB + 1, 9 * MIB]).chain([(Way::Blocking, 3)])
+    {
+        served.put("data", b"old");
+        served.server.clear_requests();
+        let data = pattern(len, len);
+        let buffer = fx.gpu.alloc_from(&data)?;
+        let mut pinned = fx.gpu.alloc_pinned::<u8>(1)?;
+        pinned.as_mut_slice()?[0] = data[len - 2];
+        let draft = Draft::new(served.url(Protocol::S3, "data"))?;
+        way.write(fx, draft.file(), buffer.slice(..len / 3)?, 0)?;
+        let mut batch = WriteBatch::new(&fx.gpu);
+        batch.write_at(draft.file(), buffer.slice(len - 1..)?, len as u64 - 1);
+        batch.write_at(draft.file(), &pinned, len as u64 - 2);
+        batch.write_at(draft.file(), buffer.slice(len / 3..len - 2)?, len as u64 / 3);
+        batch.run()?.total()?;
+        assert_eq!(draft.file().len()?, len as u64);
+        assert_fails!(draft.file().read_at(&buffer, 0), Error::WriteOnly);
+        assert_eq!(served.get("data").as_deref(), Some(&b"old"[..]));
+        draft.commit()?;
+        assert_same(&served.get("data").expect("it was committed"), &data);
+        assert_eq!(served.server.requests().iter().any(is_part), len > 8 * MIB);
+    }
+    assert_eq!(served.server.unfinished_uploads(), 0);
+    let on_the_web = Draft::new(served.url(Protocol::Web, "data"));
+    assert_fails!(on_the_web, Error::Remote { .. }, "can only be read");
+    Ok(())
+}
+
+fn each_request_of_an_upload_is_retried(fx: &Fixture) -> Outcome {
+    fx.only_once_per_runtime()?;
+    let served = Served::new()?;
+    let upload = |data: &[u8]| -> Outcome {
+        let draft = Draft::new(served.url(Protocol::S3, "data"))?;
+        draft.file().write_all_at(fx.gpu.alloc_from(data)?, 0)?;
+        draft.commit()?;
+        assert_same(&served.get("data").expect("it was committed"), data);
+        Ok(())
+    };
+    let faults = [Fault::CutAfter(0), Fault::Status { status: 503, code: "SlowDown" }];
+    for (seed, fault) in faults.into_iter().enumerate() {
+        for len in [9, 9 * MIB] {
+            served.at_first(fault.clone());
+            upload(&pattern(seed, len))?;
+        }
+    }
+    Ok(())
+}
+
+fn a_failed_upload_is_aborted_and_leaves_the_old_object(fx: &Fixture) -> Outcome {
+    fx.only_once_per_runtime()?;
+    let buffer = fx.buffer(17 * MIB)?;
+    let is_second_part: fn(&Request) -> bool = |request| request.query.contains("partNumber=2");
+    let is_completion: fn(&Request) -> bool =
+        |request| request.method == "POST" && request.query.contains("uploadId");
+    let denied = Fault::Status { status: 403, code: "AccessDenied" };
+    for (picks, fault, deadline, words) in [
+        (is_second_part, denied.clone(), FOR_EVER, "part 2"),
+        (is_completion, denied, FOR_EVER, "status 403"),
+        (is_second_part, Fault::StallAfter { bytes: 0, time: FOR_EVER }, SHORT_DEADLINE, "stalled"),
+    ] {
+        let served = Served::on(Server::start(), deadline)?;
+        served.put("data", b"old");
+        served.server.set_faults(move |request| picks(request).then(|| fault.clone()));
+        let draft = Draft::new(served.url(Protocol::S3, "data"))?;
+        let written = draft.file().write_all_at(&buffer, 0);
+        assert_fails!(written.and(draft.commit()), Error::Remote { .. }, words);
+        assert_eq!(served.get("data").as_deref(), Some(&b"old"[..]));
+        assert_eq!(served.server.unfinished_uploads(), 0);
+    }
+    Ok(())
+}
+
+fn an_upload_with_a_gap_or_a_cancelled_write_never_appears(fx: &Fixture) -> Outcome {
+    let served = Served::new()?;
+    let buffer = fx.buffer(9 * MIB)?;
+    let begun = || -> Result<Draft> {
+        let draft = Draft::new(served.url(Protocol::S3, "data"))?;
+        draft.file().write_all_at(&buffer, 0)?;
+        assert_eq!(served.server.unfinished_uploads(), 1);
+        Ok(draft)
+    };
+    for offset in [0, 9 * MIB + 1] {
+        let draft = begun()?;
+        let misplaced = draft.file().write_at(buffer.slice(..8)?, offset as u64);
+        assert_fails!(misplaced, Error::Invalid { .. }, "in order");
+        assert_fails!(draft.commit(), Error::Invalid { .. });
+    }
+
+    let draft = begun()?;
+    let gate = Gate::hold(&fx.stream)?;
+    let write = draft.file().write_at_async(buffer.slice(..8)?, 9 * MIB as u64, &fx.stream)?;
+    write.cancel();
+    gate.open()?;
+    assert_fails!(draft.commit(), Error::Cancelled);
+    assert_fails!(fx.stream.synchronize(), Error::Cancelled);
+
+    let draft = begun()?;
+    let outliving = draft.file().clone();
+    drop(draft);
+    assert_fails!(outliving.write_at(&buffer, 9 * MIB as u64), Error::Invalid { .. }, "dropped");
+    assert_eq!((served.get("data"), served.server.unfinished_uploads()), (None, 0));
+    Ok(())
+}
+
+type Tensors = BTreeMap<String, Vec<u8>>;
+
+/// Matrices of 64 rows.
+fn tensors(seed: usize, count: usize, len: usize) -> Tensors {
+    (0..count).map(|index| (format!("{seed}.{index}"), pattern(seed + index, len))).collect()
+}
+
+fn checkpoint_of(fx: &Fixture, tensors: &Tensors) -> Result<Checkpoint<'static>> {
+    let mut checkpoint = Checkpoint::new(&fx.gpu);
+    for (index, (name, bytes)) in tensors.iter().enumerate() {
+        let shape = [64, bytes.len() / 64];
+        match index % 3 {
+            0 => checkpoint.add_bytes(name, Dtype::U8, &shape, bytes)?,
+            _ => checkpoint.add(name, Dtype::U8, &shape, fx.gpu.alloc_from(bytes)?)?,
+        }
+    }
+    Ok(checkpoint)
+}
+
+fn load(fx: &Fixture, url: &str) -> Result<Tensors> {
+    let loaded = Model::open(url)?.load(&fx.gpu)?;
+    loaded.into_iter().map(|(name, tensor)| Ok((name, tensor.data().to_vec()?))).collect()
+}
+
+fn a_model_opens_from_a_file_an_index_or_a_prefix(fx: &Fixture) -> Outcome {
+    let served = Served::new()?;
+    let expected = tensors(1, 7, 64 * KIB);
+    let mut checkpoint = checkpoint_of(fx, &expected)?;
+    // The header is longer than what the opening of an object brings.
+    checkpoint.set_metadata("notes", "x".repeat(300 * KIB));
+    checkpoint.save(served.url(Protocol::S3, "one/model.safetensors"))?;
+    checkpoint.save(served.url(Protocol::S3, "no-ending"))?;
+    checkpoint.save_to(&Target::shards(served.url(Protocol::S3, "model"), 128 << 10))?;
+    let local = fx.path();
+    checkpoint.save(&local)?;
+    assert_eq!(served.get("no-ending"), Some(std::fs::read(local)?));
+    for protocol in PROTOCOLS {
+        for key in ["one/model.safetensors", "one", "no-ending", INDEX, "model", "model/"] {
+            assert!(load(fx, &served.url(protocol, key))? == expected, "{key}");
+        }
+        for key in ["none", "none/", "none.safetensors", ""] {
+            let error = Model::open(served.url(protocol, key)).unwrap_err();
+            assert!(error.kind() == ErrorKind::NotFound || key.is_empty(), "{error}");
+        }
+    }
+
+    // The query goes to each shard, and a bucket need not allow a listing.
+    let is_denied = |request: &Request| {
+        request.query != "token=1" && request.header("authorization").is_none()
+            || request.query.contains("list-type")
+    };
+    served.server.set_faults(move |request| {
+        is_denied(request).then_some(Fault::Status { status: 403, code: "AccessDenied" })
+    });
+    assert!(load(fx, &served.url(Protocol::Web, "model?token=1"))? == expected);
+    assert!(load(fx, &served.url(Protocol::S3, "model"))? == expected);
+    assert_eq!(
+        Model::open(served.url(Protocol::Web, "model")).unwrap_err().kind(),
+        ErrorKind::PermissionDenied
+    );
+
+    served.behave();
+    served.put("model/model.safetensors", b"stale");
+    assert_fails!(
+        Model::open(served.url(Protocol::S3, "model")),
+        Error::Invalid { .. },
+        "has both"
+    );
+    Ok(())
+}
+
+fn an_index_cannot_name_a_shard_outside_its_prefix(fx: &Fixture) -> Outcome {
+    fx.only_once_per_runtime()?;
+    let served = Served::new()?;
+    checkpoint_of(fx, &tensors(2, 1, 64))?.save(served.url(Protocol::S3, "outside"))?;
+    let by_url = PROTOCOLS.map(|protocol| served.url(protocol, "outside"));
+    let by_path = format!("/{}", served.path("outside"));
+    let names = [
+        "../outside",
+        "a/../../outside",
+        "%2e%2e/outside",
+        "..\\outside",
+        &by_path,
+        &by_url[0],
+        &by_url[1],
+    ];
+    for (protocol, name) in PROTOCOLS.into_iter().flat_map(|it| names.map(|name| (it, name))) {
+        served.put(INDEX, serde_json::json!({"weight_map": {"2.0": name}}).to_string().as_bytes());
+        served.server.clear_requests();
+        let error = Model::open(served.url(protocol, INDEX)).unwrap_err();
+        // An escape or a backslash is just a part of a name, which no object has.
+        let is_literal = name.contains(['%', '\\']);
+        assert_eq!(
+            error.kind(),
+            if is_literal { ErrorKind::NotFound } else { ErrorKind::InvalidData }
+        );
+        assert!(
+            served.server.requests().iter().all(|it| it.path.starts_with(&served.path("model/")))
+        );
+    }
+    Ok(())
+}
+
+fn a_rank_fetches_little_more_than_its_share(fx: &Fixture) -> Outcome {
+    fx.only_once_per_runtime()?;
+    let served = Served::new()?;
+    let whole = tensors(3, 8, 4 * MIB);
+    let path = fx.path();
+    checkpoint_of(fx, &whole)?.save(&path)?;
+    served.put("model.safetensors", &std::fs::read(path)?);
+    let model = Model::open(served.url(Protocol::S3, "model.safetensors"))?;
+    let share = model.load_with(&fx.gpu, &LoadOptions::new().split(3, 8, |_| Some(0)))?;
+    assert!(served.bytes_asked_for() <= 4 * MIB * 11 / 10);
+    for (name, tensor) in share {
+        assert_same(&tensor.data().to_vec()?, &whole[&name][3 * MIB / 2..2 * MIB]);
+    }
+    Ok(())
+}
+
+fn a_failed_save_to_a_prefix_leaves_the_old_checkpoint(fx: &Fixture) -> Outcome {
+    fx.only_once_per_runtime()?;
+    let served = Served::new()?;
+    let url = served.url(Protocol::S3, "model");
+    let target = Target::shards(&url, 64);
+    let [old, new] = [tensors(4, 3, 64), tensors(5, 3, 64)];
+    checkpoint_of(fx, &old)?.save_to(&target)?;
+    let checkpoint = checkpoint_of(fx, &new)?;
+    // Three shards and the index are put, and each of those fails in turn.
+    for failing in 0..4 {
+        let puts = AtomicUsize::new(0);
+        served.server.set_faults(move |request| {
+            let fails = request.method == "PUT" && puts.fetch_add(1, SeqCst) == failing;
+            fails.then_some(Fault::Status { status: 403, code: "AccessDenied" })
+        });
+        assert_fails!(checkpoint.save_to(&target), Error::Remote { .. }, "403");
+        assert!(load(fx, &url)? == old);
+    }
+    served.behave();
+
+    // A reader that has the old index when the new one comes starts again.
+    let hold = served.hold(|request| request.method == "GET" && request.path.contains("-g1-"));
+    served.server.clear_requests();
+    let read = std::thread::scope(|scope| {
+        let reader = scope.spawn(|| load(fx, &url));
+        eventually("it opens a shard", || {
+            served.server.requests().iter().any(|it| it.path.contains("-g1-"))
+        })?;
+        checkpoint.save_to(&target)?;
+        drop(hold);
+        reader.join().expect("the reader does not panic")
+    });
+    assert!(read? == new);
+    assert_eq!(served.server.keys().len(), 4);
+    Ok(())
+}
+
+fn ranks_save_to_a_prefix_from_snapshots(fx: &Fixture) -> Outcome {
+    let served = Served::new()?;
+    let url = served.url(Protocol::S3, "model");
+    let shares = [tensors(6, 5, 256 * KIB), tensors(7, 5, 256 * KIB)];
+    // The snapshot lies in both kinds of room, and the rest is written from the tensors.
+    let pool = SnapshotPool::new(&fx.gpu, 200 * KIB, 300 * KIB)?;
+    let ranks = [Rank::join(&url, 0, 2)?, Rank::join(&url, 1, 2)?];
+    for (rank, share) in ranks.iter().zip(&shares) {
+        assert_fails!(rank.commit(9), Error::Invalid { .. }, "has not saved step 9");
+        checkpoint_of(fx, share)?.save_async(&rank.target(9), &pool, &fx.stream)?.wait()?;
+    }
+    ranks[0].commit(9)?;
+    assert!(load(fx, &url)? == shares.into_iter().flatten().collect());
+    Ok(())
+}
