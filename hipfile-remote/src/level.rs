@@ -35,6 +35,12 @@ const FIRST_PATIENCE: Duration = Duration::from_secs(3);
 
 const LEAST_PATIENCE: Duration = Duration::from_millis(100);
 
+/// Each stall multiplies the patience by the first, and each sound request by the second. They balance
+/// when one request in twenty stalls. More than that is the network's nature, which a restart cannot help.
+const AFTER_STALL: f64 = 1.3;
+const AFTER_SUCCESS: f64 = 0.985;
+const MOST_LENIENCY: f64 = 32.0;
+
 /// A request this many times slower than the others is given up.
 const STRAGGLER: f64 = 8.0;
 
@@ -77,6 +83,9 @@ impl Trend {
 #[derive(Debug)]
 pub(crate) struct Level {
     level: f64,
+    most: f64,
+    /// What the patience is multiplied by.
+    leniency: f64,
     /// How many fetches are under way.
     pub(crate) running: usize,
     /// From a request to the head of its answer.
@@ -87,9 +96,18 @@ pub(crate) struct Level {
 }
 
 impl Level {
-    pub(crate) fn new() -> Self {
-        let (wait, pace) = Default::default();
-        Self { level: FIRST_LEVEL, running: 0, wait, pace, last_plea: None }
+    /// For an origin that may have this many `connections`.
+    pub(crate) fn new(connections: usize) -> Self {
+        let most = connections.clamp(1, MOST_LEVEL) as f64;
+        Self {
+            level: FIRST_LEVEL.min(most),
+            most,
+            leniency: 1.0,
+            running: 0,
+            wait: Trend::default(),
+            pace: Trend::default(),
+            last_plea: None,
+        }
     }
 
     /// How many fetches may run at once.
@@ -107,6 +125,14 @@ impl Level {
         self.adjust();
     }
 
+    pub(crate) fn note_stall(&mut self) {
+        self.leniency = (self.leniency * AFTER_STALL).min(MOST_LENIENCY);
+    }
+
+    pub(crate) fn note_success(&mut self) {
+        self.leniency = (self.leniency * AFTER_SUCCESS).max(1.0);
+    }
+
     /// Notes that the server has asked for fewer requests.
     pub(crate) fn note_plea(&mut self) {
         if self.last_plea.is_none_or(|last| last.elapsed() > ONE_PLEA) {
@@ -122,7 +148,7 @@ impl Level {
         if slowdown < CROWDED {
             let step = if slowdown < FREE && !is_cautious { 1.0 } else { 1.0 / 8.0 };
             if is_in_use {
-                self.level = (self.level + step).min(MOST_LEVEL as f64);
+                self.level = (self.level + step).min(self.most);
             }
         } else if self.level > LOW_LEVEL {
             self.level = (self.level - 1.0 / 16.0).max(LOW_LEVEL);
@@ -135,7 +161,8 @@ impl Level {
 
     /// How long a request may be silent before another connection is the better bet.
     pub(crate) fn patience(&self) -> Duration {
-        self.wait.bound().map_or(FIRST_PATIENCE, |bound| bound.max(LEAST_PATIENCE))
+        let usual = self.wait.bound().map_or(FIRST_PATIENCE, |bound| bound.max(LEAST_PATIENCE));
+        usual.mul_f64(self.leniency)
     }
 
     /// The fewest bytes that a body must bring in `time`, to be no straggler.
@@ -162,13 +189,14 @@ mod tests {
 
     #[test]
     fn the_level_fills_the_link_and_goes_little_further() {
-        assert_eq!(settle(&mut Level::new(), 1000.0, 90e6), MOST_LEVEL);
-        assert!((70..=140).contains(&settle(&mut Level::new(), 70.0, 90e6)));
+        assert_eq!(settle(&mut Level::new(MOST_LEVEL), 1000.0, 90e6), MOST_LEVEL);
+        assert_eq!(settle(&mut Level::new(20), 1000.0, 90e6), 20);
+        assert!((70..=140).contains(&settle(&mut Level::new(MOST_LEVEL), 70.0, 90e6)));
     }
 
     #[test]
     fn the_level_comes_back_after_a_plea_and_on_a_slower_network() {
-        let level = &mut Level::new();
+        let level = &mut Level::new(MOST_LEVEL);
         (0..50).for_each(|_| level.note_plea());
         assert_eq!(level.get(), 16);
         assert_eq!(settle(level, 1000.0, 90e6), MOST_LEVEL);
@@ -176,8 +204,23 @@ mod tests {
     }
 
     #[test]
+    fn only_frequent_stalls_make_it_more_patient() {
+        let patience_with_one_stall_in = |count: usize| {
+            let mut level = Level::new(MOST_LEVEL);
+            level.note_wait(Duration::from_millis(1));
+            for _ in 0..50 {
+                level.note_stall();
+                (1..count).for_each(|_| level.note_success());
+            }
+            level.patience()
+        };
+        assert_eq!(patience_with_one_stall_in(100), LEAST_PATIENCE);
+        assert!(patience_with_one_stall_in(5) > 20 * LEAST_PATIENCE);
+    }
+
+    #[test]
     fn a_level_that_is_not_used_does_not_rise() {
-        let level = &mut Level::new();
+        let level = &mut Level::new(MOST_LEVEL);
         (0..1000).for_each(|_| level.note_wait(Duration::from_millis(30)));
         assert_eq!(level.get(), 32);
     }

@@ -93,6 +93,7 @@ fn start_runtime() -> Result<Runtime> {
     let mut builder = Builder::new_multi_thread();
     builder.worker_threads(cpus::available().clamp(2, MOST_THREADS));
     builder.thread_name("hipfile-net").enable_all();
+    builder.on_thread_start(signals::block_broken_pipes);
     // Tokio panics if it cannot start a thread.
     let build = || panic::catch_unwind(AssertUnwindSafe(|| builder.build()));
     let built = signals::blocked_during(build).map_err(|_| panicked())?;

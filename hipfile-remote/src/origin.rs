@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use hipfile_core::base::error::Result;
-use hipfile_core::base::next_serial;
+use hipfile_core::base::{descriptors, next_serial};
 use parking_lot::Mutex;
 
 use crate::client::Client;
@@ -18,6 +18,9 @@ use crate::settings::Settings;
 
 /// Past this many origins, those with no open object are forgotten.
 const MOST_KEPT: usize = 64;
+
+/// An origin's connections take at most one in this many of the descriptors that the process may have.
+const DESCRIPTOR_SHARE: usize = 4;
 
 /// Requests that are not for ranges may have to fetch keys first, or make the server search.
 const LEAST_ERRAND_PATIENCE: Duration = Duration::from_secs(2);
@@ -53,7 +56,7 @@ impl Origin {
             network,
             client: Client::new(location, &settings)?,
             settings,
-            level: Mutex::new(Level::new()),
+            level: Mutex::new(Level::new(descriptors::limit() / DESCRIPTOR_SHARE)),
             has_answered: AtomicBool::new(false),
             failing_since: Mutex::default(),
         });

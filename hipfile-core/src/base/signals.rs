@@ -46,3 +46,14 @@ pub fn blocked_during<T>(spawn: impl FnOnce() -> T) -> T {
     };
     spawn()
 }
+
+/// Makes this thread's writes to a closed socket fail, even if the program lets `SIGPIPE` kill it.
+pub fn block_broken_pipes() {
+    // SAFETY: a signal set is plain integers, and each call is given a live set and a valid signal.
+    unsafe {
+        let mut blocked: libc::sigset_t = mem::zeroed();
+        libc::sigemptyset(&mut blocked);
+        libc::sigaddset(&mut blocked, libc::SIGPIPE);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &blocked, ptr::null_mut());
+    }
+}

@@ -14,7 +14,7 @@ use object_store::{
     Attribute, ClientOptions, GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig,
 };
 
-use super::{Answer, Ask, Client, Version, refuse_encoding};
+use super::{Answer, Ask, Client, IDLE_TIME, Version, refuse_encoding};
 use crate::failure::{Failure, Remedy, scrub};
 use crate::location::{Location, Service};
 
@@ -44,7 +44,10 @@ pub(super) fn client(location: &Location, options: &BTreeMap<String, String>) ->
         let reason = format!("{} has a space, a line break or the like in it", name.to_uppercase());
         return Err(error::invalid("settings", reason));
     }
-    let http = ClientOptions::new().with_timeout_disabled().with_allow_http(is_plain_http);
+    let http = ClientOptions::new()
+        .with_timeout_disabled()
+        .with_pool_idle_timeout(IDLE_TIME)
+        .with_allow_http(is_plain_http);
     // A bare container has no certificates, and a plain endpoint needs none.
     let without_certificates = http.clone().with_no_system_certificates(true);
     let built = build(location, options, http);

@@ -6,6 +6,7 @@ mod web;
 use std::io::ErrorKind;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
@@ -18,6 +19,9 @@ pub(crate) use self::web::Shortcut;
 use crate::failure::Failure;
 use crate::location::{Location, Service};
 use crate::settings::Settings;
+
+/// An idle connection is closed after this long, which is before S3 would close it.
+const IDLE_TIME: Duration = Duration::from_secs(15);
 
 pub(crate) enum Client {
     /// One of the clouds' stores, which we have made.

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use reqwest::header::{self, HeaderName};
 use reqwest::{Response, StatusCode, Url};
 
-use super::{Answer, Ask, Version, refuse_encoding};
+use super::{Answer, Ask, IDLE_TIME, Version, refuse_encoding};
 use crate::failure::{Failure, Remedy, scrub};
 use crate::location::Location;
 
@@ -32,6 +32,7 @@ pub(super) fn client(location: &Location) -> Result<reqwest::Client> {
             // The referrer would hand our signature to the next host.
             .referer(false)
             .connect_timeout(CONNECT_PATIENCE)
+            .pool_idle_timeout(IDLE_TIME)
             // Another crate of the program may have turned these on.
             .no_gzip()
             .no_brotli()

@@ -12,7 +12,7 @@ use hipfile_core::base::error::{self, Error, Result};
 
 use super::feed::Feed;
 use crate::client::{Answer, Ask};
-use crate::failure::Failure;
+use crate::failure::{Failure, Remedy};
 use crate::network::panicked;
 use crate::object::Object;
 use crate::retry::{Attempts, within};
@@ -112,6 +112,11 @@ impl Fetch {
             if self.next > before {
                 attempts.note_progress();
                 origin.note_answer();
+            }
+            match &result {
+                Ok(()) => origin.level.lock().note_success(),
+                Err(Failure { remedy: Remedy::Restart, .. }) => origin.level.lock().note_stall(),
+                Err(_) => {}
             }
             if let Err(failure) = result
                 && !self.rest.is_empty()
