@@ -7,3 +7,7 @@ struct Guide;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/operating.md")]
 struct Operating;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/remote.md")]
+struct Remote;

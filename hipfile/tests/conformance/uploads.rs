@@ -274,7 +274,20 @@ fn a_failed_save_to_a_prefix_leaves_the_old_checkpoint(fx: &Fixture) -> Outcome 
         assert_fails!(checkpoint.save_to(&target), Error::Remote { .. }, "403");
         assert!(load(fx, &url)? == old);
     }
-    served.behave();
+
+    // Another process's save has deleted a shard of this one.
+    let hold = served.hold(|request| request.path.contains("00003-of"));
+    served.server.clear_requests();
+    let saved = std::thread::scope(|scope| {
+        let saver = scope.spawn(|| checkpoint.save_to(&target));
+        let puts = || served.server.requests().into_iter().filter(|it| it.method == "PUT");
+        eventually("two shards are there", || puts().count() >= 3)?;
+        puts().take(1).for_each(|first| _ = served.server.delete(&first.path));
+        drop(hold);
+        anyhow::Ok(saver.join().expect("the saver does not panic"))
+    });
+    assert_fails!(saved?, Error::Invalid { .. }, "another process");
+    assert!(load(fx, &url)? == old);
 
     // A reader that has the old index when the new one comes starts again.
     let hold = served.hold(|request| request.method == "GET" && request.path.contains("-g1-"));

@@ -192,8 +192,20 @@ impl<'a> Folder<'a> {
         Ok(())
     }
 
+    /// With no lock, a save that began after ours takes our shards for a killed one's, and deletes them.
+    fn check_shards_remain(&self, index: &NewIndex) -> Result<()> {
+        let names = self.file_names()?;
+        let Some(lost) = index.weight_map.values().find(|shard| !names.contains(*shard)) else {
+            return Ok(());
+        };
+        Err(error::invalid("prefix", format!("{lost} is gone; another process is saving there")))
+    }
+
     /// Replaces the index with one of `generation`'s shards, and then deletes what it outdates.
     pub(super) fn publish(&self, index: &NewIndex, generation: u64, in_place: bool) -> Result<()> {
+        if self.handle.is_none() {
+            self.check_shards_remain(index)?;
+        }
         let draft =
             Output::new(self.path.join(INDEX), in_place).with_mode(self.old_mode()).open()?;
         write_index(draft.file(), &index.text())?;
