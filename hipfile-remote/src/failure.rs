@@ -134,12 +134,16 @@ impl From<object_store::Error> for Failure {
             Theirs::NotFound { .. } => {
                 Self::new(ErrorKind::NotFound, "there is no such object", Remedy::None)
             }
-            Theirs::Precondition { .. } => Error::Replaced.into(),
+            Theirs::Precondition { .. } | Theirs::AlreadyExists { .. } => Error::Replaced.into(),
             Theirs::PermissionDenied { .. } | Theirs::Unauthenticated { .. } => {
                 Self::new(ErrorKind::PermissionDenied, "access is denied", Remedy::None)
             }
             Theirs::NotSupported { .. } | Theirs::NotImplemented { .. } => {
                 Self::unsupported(&scrub(&text))
+            }
+            Theirs::InvalidPath { source } => {
+                let detail = source.to_string().replace(char::is_control, "?");
+                Self::wrong_answer(format!("a key under it cannot be used: {detail}"))
             }
             _ if text.contains("redirect without LOCATION") => Self::of_status(301, ""),
             _ if text.contains("returned error response") => Self::of_status(500, &text),
@@ -192,7 +196,9 @@ fn meaning(status: u16, code: &str) -> (ErrorKind, &'static str, Remedy) {
         (404 | 410, _) => (NotFound, "there is no such object", Remedy::None),
         (429 | 503, _) => (Other, "the server is too busy", Remedy::SlowDown),
         (501, _) => (Unsupported, "the server cannot do this", Remedy::None),
-        (408 | 500..=599, _) | (_, "RequestTimeout") => (Other, "the server failed", Remedy::Retry),
+        (408 | 500..=599, _) | (_, "RequestTimeout" | "ConditionalRequestConflict") => {
+            (Other, "the server failed", Remedy::Retry)
+        }
         _ => (Other, "the server refused the request", Remedy::None),
     }
 }

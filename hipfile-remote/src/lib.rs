@@ -8,7 +8,7 @@
 //! | `origin`, `level` | one bucket or host, and how many requests it is sent at once |
 //! | `network` | the threads that all of this runs on |
 //! | `object`, `read` | reading |
-//! | `upload`, `listing` | writing, listing and deleting |
+//! | `upload`, `stamp`, `listing` | writing, listing and deleting |
 //!
 //! This crate is a part of `hipfile`, and its API may change in any release. Only what `hipfile`
 //! re-exports is stable.
@@ -24,6 +24,7 @@ mod origin;
 mod read;
 mod retry;
 mod settings;
+mod stamp;
 mod upload;
 
 pub use object_store;
@@ -32,4 +33,5 @@ pub use self::listing::{Depth, Listed, list, remove};
 pub use self::location::{join, sibling};
 pub use self::object::Object;
 pub use self::settings::Bucket;
+pub use self::stamp::Stamp;
 pub use self::upload::Upload;

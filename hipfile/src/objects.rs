@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use hipfile_core::store::Store;
 
-pub(crate) use self::calls::{Upload, join, names, open, remove, sibling};
+pub(crate) use self::calls::{Stamp, Upload, join, names, open, remove, sibling};
 
 /// An object that has just been opened.
 pub(crate) struct Opened {
@@ -22,7 +22,7 @@ mod calls {
 
     use hipfile_core::store::Store;
     use hipfile_remote::{Depth, Object};
-    pub(crate) use hipfile_remote::{join, remove, sibling};
+    pub(crate) use hipfile_remote::{Stamp, join, remove, sibling};
 
     use super::Opened;
     use crate::Result;
@@ -95,6 +95,22 @@ mod calls {
 
     pub(crate) fn remove(_: &Path) -> Result<()> {
         refuse()
+    }
+
+    pub(crate) enum Stamp {}
+
+    impl Stamp {
+        pub(crate) fn absent(_: &Path) -> Result<Self> {
+            refuse()
+        }
+
+        pub(crate) fn take(_: &Path) -> Result<Self> {
+            refuse()
+        }
+
+        pub(crate) fn replace(self, _: Vec<u8>) -> Result<()> {
+            match self {}
+        }
     }
 
     #[derive(Debug)]

@@ -18,7 +18,7 @@ fn in_child(inherited: &RegisteredFile, url: &str) -> Result<()> {
 #[test]
 fn a_forked_child_opens_urls_of_its_own() -> Result<()> {
     let server = Server::start();
-    server.put("bucket/key", b"data".to_vec());
+    server.put("bucket/key", b"data");
     Bucket::new("s3://bucket")
         .option("aws_endpoint_url", server.url())
         .option("aws_access_key_id", "id")

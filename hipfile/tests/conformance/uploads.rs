@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
+use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -9,7 +10,7 @@ use hipfile::safetensors::{Checkpoint, Dtype, LoadOptions, Model, Rank, Snapshot
 use hipfile::{Draft, Error, WriteBatch};
 use hipfile_test_server::{Fault, Request, Server};
 
-use crate::support::served::{FOR_EVER, PROTOCOLS, Protocol, SHORT_DEADLINE, Served};
+use crate::support::served::{self, FOR_EVER, PROTOCOLS, Protocol, SHORT_DEADLINE, Served};
 use crate::support::*;
 
 cases![
@@ -22,6 +23,8 @@ cases![
     a_rank_fetches_little_more_than_its_share,
     a_failed_save_to_a_prefix_leaves_the_old_checkpoint,
     ranks_save_to_a_prefix_from_snapshots,
+    rival_saves_to_a_prefix_leave_one_whole_checkpoint,
+    a_store_with_no_conditions_takes_a_save_too,
 ];
 
 const INDEX: &str = "model/model.safetensors.index.json";
@@ -264,8 +267,8 @@ fn a_failed_save_to_a_prefix_leaves_the_old_checkpoint(fx: &Fixture) -> Outcome 
     let [old, new] = [tensors(4, 3, 64), tensors(5, 3, 64)];
     checkpoint_of(fx, &old)?.save_to(&target)?;
     let checkpoint = checkpoint_of(fx, &new)?;
-    // Three shards and the index are put, and each of those fails in turn.
-    for failing in 0..4 {
+    // A claim, three shards and the index are put, and each of those fails in turn.
+    for failing in 0..5 {
         let puts = AtomicUsize::new(0);
         served.server.set_faults(move |request| {
             let fails = request.method == "PUT" && puts.fetch_add(1, SeqCst) == failing;
@@ -274,20 +277,6 @@ fn a_failed_save_to_a_prefix_leaves_the_old_checkpoint(fx: &Fixture) -> Outcome 
         assert_fails!(checkpoint.save_to(&target), Error::Remote { .. }, "403");
         assert!(load(fx, &url)? == old);
     }
-
-    // Another process's save has deleted a shard of this one.
-    let hold = served.hold(|request| request.path.contains("00003-of"));
-    served.server.clear_requests();
-    let saved = std::thread::scope(|scope| {
-        let saver = scope.spawn(|| checkpoint.save_to(&target));
-        let puts = || served.server.requests().into_iter().filter(|it| it.method == "PUT");
-        eventually("two shards are there", || puts().count() >= 3)?;
-        puts().take(1).for_each(|first| _ = served.server.delete(&first.path));
-        drop(hold);
-        anyhow::Ok(saver.join().expect("the saver does not panic"))
-    });
-    assert_fails!(saved?, Error::Invalid { .. }, "another process");
-    assert!(load(fx, &url)? == old);
 
     // A reader that has the old index when the new one comes starts again.
     let hold = served.hold(|request| request.method == "GET" && request.path.contains("-g1-"));
@@ -319,5 +308,67 @@ fn ranks_save_to_a_prefix_from_snapshots(fx: &Fixture) -> Outcome {
     }
     ranks[0].commit(9)?;
     assert!(load(fx, &url)? == shares.into_iter().flatten().collect());
+    Ok(())
+}
+
+fn rival_saves_to_a_prefix_leave_one_whole_checkpoint(fx: &Fixture) -> Outcome {
+    fx.only_once_per_runtime()?;
+    let [old, slow, quick] = [8, 9, 10].map(|seed| tensors(seed, 2, 64));
+    // The slow save is held before each of its requests in turn, while the whole of the other runs.
+    for held_at in 0.. {
+        let served = Served::new()?;
+        let url = served.url(Protocol::S3, "model");
+        checkpoint_of(fx, &old)?.save_to(&Target::shards(&url, 64))?;
+        // One process would make its saves to one URL take turns, so this one has another.
+        let alias = url.replace("s3://", "s3a://");
+        served::register_as(
+            alias.trim_end_matches("/model"),
+            "rival",
+            &served.server.url(),
+            FOR_EVER,
+        )?;
+        let rival_requests = Arc::new(AtomicUsize::new(0));
+        let count = Arc::clone(&rival_requests);
+        let hold = served.hold(move |request| {
+            let is_rivals = request.header("authorization").is_some_and(|it| it.contains("rival"));
+            is_rivals && count.fetch_add(1, SeqCst) >= held_at
+        });
+        let checkpoint = checkpoint_of(fx, &slow)?;
+        let (slow_result, was_held) = std::thread::scope(|scope| {
+            let saver = scope.spawn(|| checkpoint.save_to(&Target::shards(&alias, 64)));
+            let is_held = || rival_requests.load(SeqCst) > held_at;
+            eventually("it is held or has ended", || is_held() || saver.is_finished())?;
+            let was_held = is_held();
+            checkpoint_of(fx, &quick)?.save_to(&Target::shards(&url, 64))?;
+            drop(hold);
+            anyhow::Ok((saver.join().expect("the saver does not panic"), was_held))
+        })?;
+        let found = load(fx, &url)?;
+        assert!(found == quick || (found == slow && slow_result.is_ok()), "held at {held_at}");
+        if slow_result.is_err() {
+            assert_fails!(slow_result, Error::Invalid { .. }, "another process");
+        }
+        if !was_held {
+            ensure!(held_at > 8, "a save made only {held_at} requests");
+            break;
+        }
+    }
+    Ok(())
+}
+
+fn a_store_with_no_conditions_takes_a_save_too(fx: &Fixture) -> Outcome {
+    fx.only_once_per_runtime()?;
+    let served = Served::new()?;
+    let url = served.url(Protocol::S3, "model");
+    for (seed, status) in [(11, 501), (12, 400), (13, 412)] {
+        served.server.set_faults(move |request| {
+            let has_condition =
+                request.header("if-match").or(request.header("if-none-match")).is_some();
+            (request.method == "PUT" && has_condition).then_some(Fault::Status { status, code: "" })
+        });
+        let saved = tensors(seed, 2, 64);
+        checkpoint_of(fx, &saved)?.save_to(&Target::shards(&url, 64))?;
+        assert!(load(fx, &url)? == saved);
+    }
     Ok(())
 }

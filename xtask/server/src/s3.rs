@@ -38,6 +38,9 @@ pub(crate) fn answer(
         "PUT" if request.header("if-none-match") == Some("*") && objects.get(path).is_some() => {
             Response::error(412, "PreconditionFailed", request)
         }
+        "PUT" if !matches_etag(objects, request) => {
+            Response::error(412, "PreconditionFailed", request)
+        }
         "PUT" => Response::empty(200).header("ETag", objects.put(path, Content::Memory(body))),
         "DELETE" => {
             objects.delete(path);
@@ -50,6 +53,12 @@ pub(crate) fn answer(
         }
         _ => not_implemented(request),
     }
+}
+
+/// Whether the object is the version that the request asks for, if it asks for one.
+fn matches_etag(objects: &Objects, request: &Request) -> bool {
+    let current = objects.get(&request.path).map(|object| object.etag.clone());
+    request.header("if-match").is_none_or(|etag| Some(etag) == current.as_deref())
 }
 
 fn answer_for_bucket(

@@ -11,18 +11,18 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
-use hipfile_core::base::{HostBytes, Use, error, url};
-use hipfile_core::store::{self, Run};
+use hipfile_core::base::{Use, error, url};
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::{Errno, retry_on_intr};
 use serde_json::json;
 
 use super::output::{self, Output};
+use super::prefix;
 use crate::safetensors::header::{Content, malformed};
 use crate::safetensors::source::Source;
-use crate::{RegisteredFile, Result, objects};
+use crate::{Error, Result, objects};
 
-const INDEX: &str = "model.safetensors.index.json";
+pub(super) const INDEX: &str = "model.safetensors.index.json";
 
 /// Readers may take this file in place of the index.
 const SINGLE_FILE: &str = "model.safetensors";
@@ -39,7 +39,7 @@ pub(super) struct ShardName {
 }
 
 impl ShardName {
-    fn parse(name: &str) -> Option<Self> {
+    pub(super) fn parse(name: &str) -> Option<Self> {
         let numbers = name.strip_prefix("model-g")?.strip_suffix(EXTENSION)?;
         let (generation, place) = numbers.split_once('-')?;
         let (number, count) = place.split_once("-of-")?;
@@ -75,16 +75,21 @@ impl NewIndex {
         Err(error::invalid("checkpoint", format!("{tensor:?} is in both {other} and {shard}")))
     }
 
-    fn text(&self) -> String {
+    /// Each shard's name, once for each of its tensors.
+    pub(super) fn shards(&self) -> impl Iterator<Item = &String> {
+        self.weight_map.values()
+    }
+
+    pub(super) fn text(&self) -> String {
         let metadata = json!({"total_size": self.total_size});
         format!("{:#}\n", json!({"metadata": metadata, "weight_map": self.weight_map}))
     }
 }
 
 /// A folder whose index nobody else changes, as far as its file system has locks. A prefix on a server
-/// has none.
+/// has none, and is kept safe [in another way](prefix).
 pub(super) struct Folder<'a> {
-    path: &'a Path,
+    pub(super) path: &'a Path,
     /// A prefix has none.
     handle: Option<File>,
     /// The files that the index named when the lock was taken, if there was one.
@@ -108,6 +113,10 @@ impl<'a> Folder<'a> {
         // Some network file systems lock no folders. There, only one may replace the index at a time.
         let _ = retry_on_intr(|| flock(&handle, operation));
         Ok(Self { path, handle: Some(handle), indexed: read_index(&path.join(INDEX)) })
+    }
+
+    fn is_prefix(&self) -> bool {
+        self.handle.is_none()
     }
 
     pub(super) fn path_of(&self, shard: ShardName) -> PathBuf {
@@ -138,8 +147,17 @@ impl<'a> Folder<'a> {
         Ok(self.indexed.as_ref().map_err(Clone::clone)?.as_ref().and_then(newest))
     }
 
-    fn file_names(&self) -> Result<BTreeSet<String>> {
-        if url::is_url(self.path) {
+    /// The same, as the index is now. A damaged one names none, and may be replaced.
+    pub(super) fn current_generation(&self) -> Result<Option<u64>> {
+        match read_index(&self.path.join(INDEX)) {
+            Ok(indexed) => Ok(indexed.as_ref().and_then(newest)),
+            Err(cause) if matches!(cause.root_cause(), Error::Invalid { .. }) => Ok(None),
+            Err(cause) => Err(cause),
+        }
+    }
+
+    pub(super) fn file_names(&self) -> Result<BTreeSet<String>> {
+        if self.is_prefix() {
             return objects::names(self.path).map(BTreeSet::from_iter);
         }
         let list = || -> io::Result<_> {
@@ -181,9 +199,19 @@ impl<'a> Folder<'a> {
             .map_err(|cause| error::os("syncing the folder", cause))
     }
 
+    /// Gives the generation for a whole new checkpoint, and makes room for it.
+    pub(super) fn begin_generation(&self) -> Result<u64> {
+        // In a prefix, what looks left over may be another save's work.
+        if self.is_prefix() {
+            return self.claim_generation();
+        }
+        let generation = self.next_generation()?;
+        self.remove_leftovers().map(|()| generation)
+    }
+
     /// Frees the room that killed saves took. With no index to say which those are, they stay
     /// until there is one.
-    pub(super) fn remove_leftovers(&self) -> Result<()> {
+    fn remove_leftovers(&self) -> Result<()> {
         if let Some(indexed) = self.old_shards() {
             // A crash must not bring back an older index, whose shards these may be.
             self.sync()?;
@@ -192,35 +220,36 @@ impl<'a> Folder<'a> {
         Ok(())
     }
 
-    /// With no lock, a save that began after ours takes our shards for a killed one's, and deletes them.
-    fn check_shards_remain(&self, index: &NewIndex) -> Result<()> {
-        let names = self.file_names()?;
-        let Some(lost) = index.weight_map.values().find(|shard| !names.contains(*shard)) else {
-            return Ok(());
+    fn write_index(&self, index: &NewIndex, in_place: bool) -> Result<()> {
+        let draft =
+            Output::new(self.path.join(INDEX), in_place).with_mode(self.old_mode()).open()?;
+        let write = || {
+            let mut file = File::from(draft.file().as_fd().try_clone_to_owned()?);
+            file.write_all(index.text().as_bytes())
         };
-        Err(error::invalid("prefix", format!("{lost} is gone; another process is saving there")))
+        write().map_err(|cause| error::os("writing the index", cause))?;
+        draft.commit()
     }
 
     /// Replaces the index with one of `generation`'s shards, and then deletes what it outdates.
     pub(super) fn publish(&self, index: &NewIndex, generation: u64, in_place: bool) -> Result<()> {
-        if self.handle.is_none() {
-            self.check_shards_remain(index)?;
+        if self.is_prefix() {
+            self.swap_index(index, generation)?;
+        } else {
+            self.write_index(index, in_place)?;
         }
-        let draft =
-            Output::new(self.path.join(INDEX), in_place).with_mode(self.old_mode()).open()?;
-        write_index(draft.file(), &index.text())?;
-        draft.commit()?;
 
         // Only this file would mislead a reader. The others cost room, so the save still counts.
         self.remove_file(SINGLE_FILE)?;
-        let new: BTreeSet<_> = index.weight_map.values().collect();
+        let new: BTreeSet<_> = index.shards().collect();
         // An index may come from anywhere, so only shards that are right here are deleted.
         let is_shard = |name: &&String| !name.contains('/') && name.ends_with(EXTENSION);
         let old = self.old_shards().into_iter().flatten();
         for name in old.filter(is_shard).filter(|name| !new.contains(name)) {
             let _ = self.remove_file(name);
         }
-        let _ = self.remove(|shard| shard.generation < generation);
+        let _ = self
+            .remove(|shard| shard.generation < generation || shard == prefix::claim_of(generation));
         self.sync()
     }
 }
@@ -230,15 +259,6 @@ impl Drop for Folder<'_> {
         // Closing is not enough: a child that was forked meanwhile would keep the lock.
         self.handle.iter().for_each(|handle| _ = flock(handle, FlockOperation::Unlock));
     }
-}
-
-fn write_index(draft: &RegisteredFile, text: &str) -> Result<()> {
-    if let Some(upload) = draft.remote_store() {
-        let bytes = HostBytes::Source(text.as_bytes().into());
-        return store::transfer_now(upload, Run { offset: 0, bytes });
-    }
-    let write = || File::from(draft.as_fd().try_clone_to_owned()?).write_all(text.as_bytes());
-    write().map_err(|cause| error::os("writing the index", cause))
 }
 
 /// The files that an index names, if it exists.

@@ -6,6 +6,7 @@
 mod folder;
 mod image;
 mod output;
+mod prefix;
 mod queue;
 mod rank;
 mod room;

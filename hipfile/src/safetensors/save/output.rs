@@ -37,7 +37,7 @@ impl Output {
     /// Makes the marker for the shard `name` of `folder`, which stays until this is dropped.
     pub(super) fn marked(mut self, folder: &Path, name: &str) -> Result<Self> {
         if !self.in_place {
-            let marker = folder.join(format!(".{name}{MARKER_SUFFIX}"));
+            let marker = folder.join(marker_for(name));
             File::create_new(&marker).map_err(|cause| error::os("creating a file", cause))?;
             self.marker = Some(marker);
         }
@@ -72,6 +72,11 @@ pub(super) fn absolute(path: &Path) -> Result<PathBuf> {
         return Ok(path.to_owned());
     }
     std::path::absolute(path).map_err(|cause| error::os("getcwd", cause))
+}
+
+/// The name of the marker for the shard `name`.
+pub(super) fn marker_for(name: &str) -> String {
+    format!(".{name}{MARKER_SUFFIX}")
 }
 
 /// The name of the shard that a file stands for, if it is a marker.

@@ -17,8 +17,8 @@ use crate::Result;
 /// or one [`Rank`](super::Rank)'s shard.
 ///
 /// With the `remote` feature, the file may be an object and the folder a prefix, by their URLs. Each
-/// file is then an upload, which is whole or absent. A prefix has no lock, so **only one process may
-/// save to it at a time**, or one group of ranks.
+/// file is then an upload, which is whole or absent. A prefix has no lock: of two processes that save
+/// shards there at once, the one that began later wins, and the other may fail.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Target {
@@ -104,8 +104,7 @@ impl Target {
 
     fn write_shards(&self, images: &[Image], writer: &mut Writer<'_>) -> Result<()> {
         let folder = Folder::lock(&self.path, Use::Exclusive)?;
-        let generation = folder.next_generation()?;
-        folder.remove_leftovers()?;
+        let generation = folder.begin_generation()?;
         let mut index = NewIndex::default();
         let mut write_all = || {
             for (number, image) in images.iter().enumerate() {

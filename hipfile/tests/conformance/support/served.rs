@@ -12,7 +12,7 @@ use hipfile_test_server::{Fault, Request, Server};
 
 use super::Result;
 
-pub(crate) const ACCESS_KEY: &str = "CONFIDENTIALID";
+const ACCESS_KEY: &str = "CONFIDENTIALID";
 pub(crate) const SECRET_KEY: &str = "CONFIDENTIALKEY";
 
 /// A stall that outlasts any case.
@@ -64,7 +64,7 @@ impl Served {
     }
 
     pub(crate) fn put(&self, key: &str, bytes: &[u8]) {
-        self.server.put(&self.path(key), bytes.to_vec());
+        self.server.put(&self.path(key), bytes);
     }
 
     pub(crate) fn get(&self, key: &str) -> Option<Vec<u8>> {
@@ -131,9 +131,18 @@ impl Served {
 }
 
 pub(crate) fn register(bucket: &str, endpoint: &str, deadline: Duration) -> hipfile::Result<()> {
-    Bucket::new(format!("s3://{bucket}"))
+    register_as(&format!("s3://{bucket}"), ACCESS_KEY, endpoint, deadline)
+}
+
+pub(crate) fn register_as(
+    url: &str,
+    access_key: &str,
+    endpoint: &str,
+    deadline: Duration,
+) -> hipfile::Result<()> {
+    Bucket::new(url)
         .option("aws_endpoint_url", endpoint)
-        .option("aws_access_key_id", ACCESS_KEY)
+        .option("aws_access_key_id", access_key)
         .option("aws_secret_access_key", SECRET_KEY)
         .deadline(deadline)
         .register()
