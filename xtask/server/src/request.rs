@@ -55,7 +55,7 @@ impl Request {
         let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
         let mut parsed = httparse::Request::new(&mut headers);
         parsed.parse(&head).map_err(io::Error::other)?;
-        let target = parsed.path.unwrap_or_default();
+        let target = without_origin(parsed.path.unwrap_or_default());
         let (path, query) = target.split_once('?').unwrap_or((target, ""));
         let headers = parsed.headers.iter().map(|header| {
             (header.name.to_owned(), String::from_utf8_lossy(header.value).into_owned())
@@ -84,6 +84,14 @@ impl Request {
             return read_chunks(&mut body.as_slice());
         }
         Ok(body)
+    }
+}
+
+/// A request may name a whole URL, and those of Amazon's C runtime do.
+fn without_origin(target: &str) -> &str {
+    match target.strip_prefix("http://") {
+        Some(rest) => rest.find('/').map_or("", |start| &rest[start..]),
+        None => target,
     }
 }
 

@@ -63,6 +63,13 @@ fn a_put_fails_the_old_versions_conditions() {
 }
 
 #[test]
+fn a_request_may_name_a_whole_url() {
+    let server = with_digits();
+    let line = format!("GET {}/b/a%20key", server.url());
+    assert!(ask(&server, &line, "", b"").ends_with("0123456789"));
+}
+
+#[test]
 fn errors_say_what_is_missing() {
     let server = with_digits();
     assert!(ask(&server, "GET /b/other", "", b"").contains("NoSuchKey"));
