@@ -16,6 +16,7 @@ mod install;
 mod kernels;
 mod outside;
 mod python;
+mod remote;
 mod rocm;
 mod s3;
 mod sim;
@@ -47,6 +48,8 @@ enum Task {
     Bench(bench::Args),
     /// Time cold reads through a FUSE mount that delays each one (needs /dev/fuse, and no GPU)
     Fuse(fuse::Args),
+    /// Time loads from a loopback server that is paced like S3, beside other loaders
+    Remote(remote::Args),
     /// Run mixed work against a model for a long time
     Soak(stress::Args),
     /// Drop and forget things with work in flight, under valgrind
@@ -91,6 +94,7 @@ fn main() -> Result<()> {
         Task::Amd(args) => rocm::with_gpu(&shell, args),
         Task::Bench(args) => bench::run(&shell, args),
         Task::Fuse(args) => fuse::run(&shell, args),
+        Task::Remote(args) => remote::run(&shell, args),
         Task::Soak(args) => stress::soak(&shell, args),
         Task::Memcheck => stress::memcheck(&shell),
         Task::Header => install::header(&shell, false),
