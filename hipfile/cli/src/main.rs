@@ -3,6 +3,7 @@
 mod bench;
 mod check;
 mod cp;
+mod url;
 
 use std::fmt::Display;
 use std::io::{ErrorKind, Write};
@@ -28,7 +29,7 @@ struct Cli {
 enum Command {
     /// Show the runtimes and the file system, try round trips, and say which path they took
     Check(check::Args),
-    /// Copy a file or a folder through device memory. Each file is replaced whole or not at all
+    /// Copy files, folders or objects through device memory. Each file is replaced whole or not at all
     Cp(cp::Args),
     /// Measure the workloads beside this machine's own link and disk limits
     Bench(bench::Args),
@@ -72,11 +73,20 @@ fn describe(error: &anyhow::Error) -> String {
     let mut parts = Vec::new();
     for cause in error.chain() {
         parts.push(cause.to_string());
-        if cause.is::<hipfile::Error>() {
+        let inner = cause.downcast_ref().and_then(std::io::Error::get_ref);
+        if cause.is::<hipfile::Error>() || inner.is_some_and(|it| it.is::<hipfile::Error>()) {
             break;
         }
     }
     parts.join(": ")
+}
+
+/// Redacts the command line's URLs in a message of clap's, which repeats what it cannot use.
+fn without_secrets(message: String) -> String {
+    std::env::args_os().fold(message, |message, argument| {
+        let redacted = hipfile::remote::redact(&argument);
+        message.replace(&*argument.to_string_lossy(), &redacted.to_string_lossy())
+    })
 }
 
 /// Takes `4G`, `4GiB` and `512k` as powers of 1024, and `4GB` as powers of 1000.
@@ -97,7 +107,7 @@ fn main() -> ExitCode {
                 && error.kind()
                     != clap::error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand =>
         {
-            let message = error.to_string();
+            let message = without_secrets(error.to_string());
             let words: Vec<_> = message
                 .split("\n\n")
                 .next()

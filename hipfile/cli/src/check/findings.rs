@@ -5,13 +5,14 @@ use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use hipfile::remote::redact;
 use hipfile::{Assessment, Device, Direction, Explanation, RegisteredFile};
 use rustix::fs::{AtFlags, StatxFlags, statx};
 use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 
 use super::Why;
-use super::trips::{self, Mode, Subject, TRIP_BYTES, Trip};
+use super::trips::{self, Content, Mode, Subject, TRIP_BYTES, Trip};
 
 #[derive(Serialize)]
 struct Verdict {
@@ -40,6 +41,8 @@ pub(super) struct Findings {
     locked_memory_limit: Option<u64>,
     #[serde(skip)]
     path: String,
+    #[serde(skip)]
+    is_object: bool,
     file_system: Option<String>,
     /// Of offsets and of memory. Zero means no direct I/O, and `None` that the kernel does not say.
     direct_alignment: Option<(u32, u32)>,
@@ -63,7 +66,7 @@ fn route(direction: Direction, explanation: Explanation) -> Route {
 }
 
 /// Opens the file at `path`, or makes a temporary one if that is a folder.
-fn subject(path: &Path) -> Result<Subject> {
+pub(super) fn local_subject(path: &Path) -> Result<Subject> {
     let is_temporary = path.is_dir();
     let plain = if is_temporary {
         tempfile::tempfile_in(path)
@@ -77,23 +80,25 @@ fn subject(path: &Path) -> Result<Subject> {
     if is_temporary {
         file.set_len((Mode::ALL.len() * TRIP_BYTES) as u64)?;
     }
-    Ok(Subject { plain, file, is_temporary })
+    let content = if is_temporary { Content::WrittenByTrips } else { Content::Users };
+    Ok(Subject { plain: Some(plain), file, content })
 }
 
-/// Looks at `path`. A round trip that fails is a finding, and no error.
-pub(super) fn examine(gpu: &Device, path: &Path) -> Result<Findings> {
-    let subject = subject(path)?;
+/// Looks at the subject for `path`. A round trip that fails is a finding, and no error.
+pub(super) fn examine(gpu: &Device, path: &Path, subject: &Subject) -> Result<Findings> {
     let buffer = gpu.alloc::<u8>(subject.file.len()?.min(TRIP_BYTES as u64) as usize)?;
-    let unverified = Mode::ALL.map(|mode| trips::make(gpu, &subject, &buffer, mode));
+    let unverified = Mode::ALL.map(|mode| trips::make(gpu, subject, &buffer, mode));
     // By now the engine knows what the driver refuses, and verifying has not yet filled the cache.
     let mut transfers = Vec::new();
     for &direction in subject.directions() {
         transfers.push(route(direction, subject.file.explain(direction, &buffer, 0)?));
     }
-    let round_trips = unverified.map(|trip| trip.verify(&subject)).into();
+    let round_trips = unverified.map(|trip| trip.verify(gpu, subject)).into();
 
-    let alignment = statx(&subject.plain, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN)
-        .ok()
+    let alignment = subject
+        .plain
+        .as_ref()
+        .and_then(|plain| statx(plain, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN).ok())
         .filter(|found| found.stx_mask & StatxFlags::DIOALIGN.bits() != 0);
     let settings = gpu.settings();
     Ok(Findings {
@@ -103,13 +108,31 @@ pub(super) fn examine(gpu: &Device, path: &Path) -> Result<Findings> {
         pinned_limit: settings.pinned_limit,
         open_files_limit: getrlimit(Resource::Nofile).current,
         locked_memory_limit: getrlimit(Resource::Memlock).current,
-        path: path.display().to_string(),
+        path: redact(path).display().to_string(),
+        is_object: subject.plain.is_none(),
         file_system: subject.file.mount().map(|mount| mount.file_system),
         direct_alignment: alignment
             .map(|found| (found.stx_dio_offset_align, found.stx_dio_mem_align)),
         transfers,
         round_trips,
     })
+}
+
+impl Findings {
+    fn describe_storage(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_object {
+            return writeln!(f, "storage      a server at {}", self.path);
+        }
+        let file_system = self.file_system.as_deref().unwrap_or("unknown");
+        writeln!(f, "file system  {file_system} at {}", self.path)?;
+        match self.direct_alignment {
+            Some((0, _)) => writeln!(f, "direct I/O   not supported"),
+            Some((offset, memory)) => {
+                writeln!(f, "direct I/O   offsets aligned to {offset}, memory to {memory}")
+            }
+            None => writeln!(f, "direct I/O   alignment not stated; a page is assumed"),
+        }
+    }
 }
 
 impl fmt::Display for Findings {
@@ -129,19 +152,7 @@ impl fmt::Display for Findings {
             limit(self.open_files_limit),
             limit(self.locked_memory_limit)
         )?;
-        writeln!(
-            f,
-            "file system  {} at {}",
-            self.file_system.as_deref().unwrap_or("unknown"),
-            self.path
-        )?;
-        match self.direct_alignment {
-            Some((0, _)) => writeln!(f, "direct I/O   not supported"),
-            Some((offset, memory)) => {
-                writeln!(f, "direct I/O   offsets aligned to {offset}, memory to {memory}")
-            }
-            None => writeln!(f, "direct I/O   alignment not stated; a page is assumed"),
-        }?;
+        self.describe_storage(f)?;
         for Route { direction, backend, explanation, .. } in &self.transfers {
             writeln!(f, "\na {direction} would go: {}", backend.as_deref().unwrap_or("nowhere"))?;
             explanation.to_string().lines().try_for_each(|line| writeln!(f, "  {line}"))?;

@@ -1,21 +1,25 @@
 //! Says what this machine and a path can do, and tries it. There is a report even if that fails.
 
 mod findings;
+mod objects;
 mod runtimes;
+mod steps;
 mod trips;
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
+use hipfile::remote::{is_url, redact};
 use hipfile::{Device, Reason};
 use serde::Serialize;
 
 use self::findings::Findings;
+use self::steps::Steps;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// A file, which is only read, or a folder, in which a temporary file is made
+    /// A file or an object, which is only read, or a folder or a prefix, which gets a temporary one
     #[arg(default_value = ".")]
     path: PathBuf,
     /// Print the findings as JSON
@@ -45,6 +49,9 @@ impl fmt::Display for Why {
 struct Report {
     runtimes: Vec<runtimes::Found>,
     path: String,
+    /// What was asked of a server. A local path has none.
+    #[serde(skip_serializing_if = "Steps::is_empty")]
+    steps: Steps,
     /// There are none if the device or the path cannot be opened.
     #[serde(flatten)]
     findings: Option<Findings>,
@@ -57,22 +64,32 @@ struct Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.runtimes.iter().try_for_each(|found| found.fmt(f))?;
+        self.steps.fmt(f)?;
         let Some(findings) = &self.findings else { return Ok(()) };
         writeln!(f, "{findings}\nround trip   {} bytes verified", self.verified_bytes)
+    }
+}
+
+fn examine(gpu: &Device, path: &Path, steps: &mut Steps) -> Result<Findings> {
+    if is_url(path) {
+        objects::examine(gpu, path, steps)
+    } else {
+        findings::examine(gpu, path, &findings::local_subject(path)?)
     }
 }
 
 pub(crate) fn run(index: usize, args: &Args) -> Result<()> {
     let mut report = Report {
         runtimes: runtimes::survey(),
-        path: args.path.display().to_string(),
+        path: redact(&args.path).display().to_string(),
+        steps: Steps::default(),
         findings: None,
         verified_bytes: 0,
         error: None,
     };
     // The round trips are read off the counters, whatever `HIPFILE_STATS_LEVEL` says.
     let counting = Device::builder().index(index).stats(true);
-    match crate::open_with(counting).and_then(|gpu| findings::examine(&gpu, &args.path)) {
+    match crate::open_with(counting).and_then(|gpu| examine(&gpu, &args.path, &mut report.steps)) {
         Ok(findings) => {
             let trips = &findings.round_trips;
             report.verified_bytes = trips.iter().map(|trip| trip.verified_bytes).min().unwrap_or(0);
@@ -81,6 +98,7 @@ pub(crate) fn run(index: usize, args: &Args) -> Result<()> {
         }
         Err(error) => report.error = Some(crate::describe(&error)),
     }
+    report.error = report.steps.first_error().or(report.error);
     crate::print(&report, args.json)?;
     report.error.map_or(Ok(()), |error| Err(anyhow!(error)))
 }

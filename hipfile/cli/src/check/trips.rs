@@ -23,24 +23,55 @@ pub(super) enum Mode {
 
 impl Mode {
     pub(super) const ALL: [Self; 2] = [Self::Blocking, Self::Ordered];
+
+    /// Each trip has a part of our file to itself, so that neither can pass on the other's bytes.
+    pub(super) fn offset(self) -> u64 {
+        (self as usize * TRIP_BYTES) as u64
+    }
 }
 
-/// The file that the trips use.
+/// The file or object that the trips use.
 pub(super) struct Subject {
-    pub(super) plain: File,
+    /// The same open file. An object has none.
+    pub(super) plain: Option<File>,
     pub(super) file: RegisteredFile,
-    /// Whether the file is ours. A user's is only read.
-    pub(super) is_temporary: bool,
+    pub(super) content: Content,
+}
+
+/// Where a subject's bytes come from.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Content {
+    /// They are the user's, and are only read.
+    Users,
+    /// Each trip writes the pattern.
+    WrittenByTrips,
+    /// The pattern is there already, since an object cannot be read while it is written.
+    Uploaded,
 }
 
 impl Subject {
-    pub(super) fn directions(&self) -> &'static [Direction] {
-        if self.is_temporary { &[Direction::Read, Direction::Write] } else { &[Direction::Read] }
+    fn is_written(&self) -> bool {
+        self.content == Content::WrittenByTrips
     }
 
-    /// Each trip has a part of our file to itself, so that neither can pass on the other's bytes.
+    pub(super) fn directions(&self) -> &'static [Direction] {
+        if self.is_written() { &[Direction::Read, Direction::Write] } else { &[Direction::Read] }
+    }
+
     fn offset(&self, mode: Mode) -> u64 {
-        if self.is_temporary { (mode as usize * TRIP_BYTES) as u64 } else { 0 }
+        if self.content == Content::Users { 0 } else { mode.offset() }
+    }
+
+    /// Reads without the device's memory.
+    fn read_to_host(&self, gpu: &Device, len: usize, offset: u64) -> Result<Vec<u8>> {
+        if let Some(plain) = &self.plain {
+            let mut bytes = vec![0; len];
+            plain.read_exact_at(&mut bytes, offset)?;
+            return Ok(bytes);
+        }
+        let mut bytes = gpu.alloc_host(len)?;
+        self.file.read_exact_at(&mut bytes, offset)?;
+        Ok(bytes.as_slice()?.into())
     }
 }
 
@@ -100,11 +131,11 @@ pub(super) struct Trip {
 }
 
 /// Bytes in which a misplaced range shows.
-fn pattern(len: usize) -> Vec<u8> {
+pub(super) fn pattern(len: usize) -> Vec<u8> {
     (0..len).map(|index| (index % 251) as u8).collect()
 }
 
-/// Writes the pattern if the file is ours, and gives what a read then brings to the device.
+/// Writes the pattern if the trips are to, and gives what a read then brings to the device.
 fn travel(
     gpu: &Device,
     subject: &Subject,
@@ -118,14 +149,14 @@ fn travel(
     buffer.upload(&pattern(buffer.len()))?;
     match mode {
         Mode::Blocking => {
-            if subject.is_temporary {
+            if subject.is_written() {
                 file.write_at(buffer, offset)?;
             }
             buffer.fill_async(0, &stream)?;
             file.read_exact_at(buffer, offset)?;
         }
         Mode::Ordered => {
-            if subject.is_temporary {
+            if subject.is_written() {
                 file.write_at_async(buffer, offset, &stream)?;
             }
             buffer.fill_async(0, &stream)?;
@@ -152,12 +183,11 @@ pub(super) fn make(
 
 impl Unverified {
     /// Compares the bytes with those of a plain read, which brings them into the page cache.
-    pub(super) fn verify(self, subject: &Subject) -> Trip {
+    pub(super) fn verify(self, gpu: &Device, subject: &Subject) -> Trip {
         let verified = self.arrived.and_then(|arrived| {
-            let mut on_disk = vec![0; arrived.len()];
-            subject.plain.read_exact_at(&mut on_disk, subject.offset(self.mode))?;
-            let was_written = !subject.is_temporary || on_disk == pattern(on_disk.len());
-            ensure!(was_written && arrived == on_disk, "the round trip changed the bytes");
+            let stored = subject.read_to_host(gpu, arrived.len(), subject.offset(self.mode))?;
+            let was_written = subject.content == Content::Users || stored == pattern(stored.len());
+            ensure!(was_written && arrived == stored, "the round trip changed the bytes");
             Ok(arrived.len())
         });
         Trip {

@@ -2,71 +2,107 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
+use std::io::Read;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use hipfile::remote::{is_url, redact};
 use hipfile::{Completion, Device, DeviceBuffer, Draft, RegisteredFile};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+use super::buffers::Buffers;
+use super::download::Downloads;
+use super::lanes::{self, REMOTE_LANES};
 use super::plan::{Item, Plan};
 use super::{Args, verify};
 
-/// One is being read while another is written, and the third covers the gap between them.
-const BUFFERS: usize = 3;
-
 pub(super) struct Copier<'a> {
     args: &'a Args,
-    /// The size of each buffer.
-    chunk: usize,
-    buffers: Vec<DeviceBuffer<u8>>,
+    buffers: Buffers,
+    /// How many files are copied at once.
+    lanes: usize,
+    downloads: Downloads,
     /// It draws nothing unless standard error is a terminal.
     progress: ProgressBar,
 }
 
+/// A part of a file on its way through a buffer.
+struct Chunk {
+    buffer: DeviceBuffer<u8>,
+    read: Completion,
+    write: Completion,
+}
+
 impl<'a> Copier<'a> {
     pub(super) fn new(gpu: &Device, plan: &Plan, args: &'a Args) -> Result<Self> {
-        let lengths = || plan.files.iter().map(|file| file.len);
-        let chunk = lengths().max().unwrap_or(0).clamp(1, args.chunk as u64) as usize;
-        let buffers = (0..BUFFERS).map(|_| gpu.alloc(chunk)).collect::<Result<_, _>>()?;
+        let buffers = Buffers::new(gpu, plan, args.chunk)?;
         let style =
             ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}")?;
-        let progress = ProgressBar::new(lengths().fold(0, u64::saturating_add))
+        let progress = ProgressBar::new(plan.files().map(|it| it.len).fold(0, u64::saturating_add))
             .with_style(style)
             .with_finish(ProgressFinish::AndClear);
-        Ok(Self { args, chunk, buffers, progress })
+        let lanes = if plan.is_remote { REMOTE_LANES } else { 1 };
+        Ok(Self { args, buffers, lanes, downloads: Downloads::new(gpu), progress })
     }
 
-    pub(super) fn copy(&self, Item { src, dst, mode, .. }: &Item) -> Result<()> {
-        let source = RegisteredFile::open(src)?;
+    /// Returns once each of the files has been committed, or given up after a failure.
+    pub(super) fn copy_all(&self, files: &[Item]) -> Result<()> {
+        lanes::for_each(files, self.lanes, |file| self.copy(file), || self.buffers.close())
+    }
+
+    fn copy(&self, item: &Item) -> Result<()> {
+        let Item { src, dst, mode, opened, .. } = item;
+        let source = opened.clone().map_or_else(|| RegisteredFile::open(src), Ok)?;
         let len = source.len()?;
         // As `cp` does, write to what a link points at.
         let options = Draft::builder().follow_link(true).in_place(self.args.in_place).mode(*mode);
         let draft = options.open(dst)?;
         self.move_bytes(&source, draft.file(), len, dst)?;
 
-        let original = plain(&source)?;
+        // An object cannot grow, since each read is of the version that was opened.
         ensure!(
-            original.read_at(&mut [0], len)? == 0,
+            is_url(src) || plain(&source)?.read_at(&mut [0], len)? == 0,
             "{src:?} has more than the {len} bytes that it had at the start"
         );
-        if !self.args.verify {
-            return Ok(draft.commit()?);
+        if self.args.verify {
+            self.commit_verified(item, &source, draft)
+        } else {
+            Ok(draft.commit()?)
         }
-        let verify = |copy: Result<File>| {
-            let compared = copy.and_then(|copy| verify::compare(&original, &copy));
-            compared.with_context(|| format!("cannot verify {dst:?} against {src:?}"))
+    }
+
+    fn commit_verified(&self, item: &Item, source: &RegisteredFile, draft: Draft) -> Result<()> {
+        let Item { src, dst, .. } = item;
+        let verify = |copy: Result<Box<dyn Read + '_>>| {
+            let compared = copy.and_then(|copy| verify::compare(self.reader(src, source)?, copy));
+            compared.with_context(|| {
+                format!("cannot verify {:?} against {:?}", redact(dst), redact(src))
+            })
         };
-        if self.args.in_place {
-            // An object store only shows a file once it has been closed.
+        // An object store only shows a file once it has been closed.
+        if is_url(dst) {
             draft.commit()?;
-            verify(File::open(dst).map_err(Into::into))
+            let copy = RegisteredFile::open(dst).map_err(Into::into);
+            verify(copy.and_then(|copy| self.reader(dst, &copy)))
+        } else if self.args.in_place {
+            draft.commit()?;
+            verify(File::open(dst).map(verify::from_disk).map_err(Into::into))
         } else {
             // A bad copy must not take the old file's place.
             draft.file().sync_data()?;
-            verify(plain(draft.file()))?;
+            verify(plain(draft.file()).map(verify::from_disk))?;
             Ok(draft.commit()?)
+        }
+    }
+
+    /// Reads the file that was opened at `path`, without the device's memory.
+    fn reader(&self, path: &Path, file: &RegisteredFile) -> Result<Box<dyn Read + '_>> {
+        if is_url(path) {
+            Ok(Box::new(self.downloads.start(file)?))
+        } else {
+            Ok(Box::new(plain(file)?))
         }
     }
 
@@ -77,25 +113,30 @@ impl<'a> Copier<'a> {
         len: u64,
         dst: &Path,
     ) -> Result<()> {
-        let finish = |(read, write): (Completion, Completion)| {
+        let finish = |Chunk { buffer, read, write }| {
             read.wait()?;
             let written = write.wait().map_err(|error| error.root_cause().clone());
-            self.progress.inc(written.with_context(|| format!("cannot write {dst:?}"))? as u64);
-            anyhow::Ok(())
+            let written = written.with_context(|| format!("cannot write {:?}", redact(dst)))?;
+            self.progress.inc(written as u64);
+            anyhow::Ok(buffer)
         };
+        let chunk = self.buffers.chunk;
         let mut in_flight = VecDeque::new();
-        for (offset, buffer) in (0..len).step_by(self.chunk).zip(self.buffers.iter().cycle()) {
-            if in_flight.len() == BUFFERS {
-                in_flight.pop_front().map(finish).transpose()?;
-            }
+        for offset in (0..len).step_by(chunk) {
+            let buffer = match self.buffers.try_take()? {
+                Some(free) => free,
+                None => in_flight.pop_front().map_or_else(|| self.buffers.take(), finish)?,
+            };
             // The write waits for the read, since they use the same bytes.
-            let part = buffer.slice(..(len - offset).min(self.chunk as u64) as usize)?;
-            in_flight.push_back((
-                source.read_exact_at_background(part, offset)?,
-                target.write_at_background(part, offset)?,
-            ));
+            let part = buffer.slice(..(len - offset).min(chunk as u64) as usize)?;
+            let read = source.read_exact_at_background(part, offset)?.cancel_on_drop();
+            let write = target.write_at_background(part, offset)?.cancel_on_drop();
+            in_flight.push_back(Chunk { buffer, read, write });
         }
-        in_flight.into_iter().try_for_each(finish)
+        for chunk in in_flight {
+            self.buffers.give_back(finish(chunk)?);
+        }
+        Ok(())
     }
 }
 

@@ -1,7 +1,11 @@
-//! Copies a file or a folder through device memory.
+//! Copies a file, a folder, an object or a prefix through device memory.
 
+mod buffers;
 mod copier;
+mod download;
+mod lanes;
 mod plan;
+mod prefix;
 mod verify;
 
 use std::fs::{DirBuilder, File};
@@ -15,14 +19,15 @@ use self::plan::{Item, Plan};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The file or folder to copy. Links are followed, and FOLDER/. stands for what is in FOLDER
+    /// The file, folder, object or prefix to copy. Links are followed, and FOLDER/. stands for what
+    /// is in FOLDER
     src: PathBuf,
-    /// The file or folder to make, a file to replace, or a folder to put the copy in
+    /// The name of the copy, or a folder to put it in. A URL is a folder if it ends in a slash
     dst: PathBuf,
-    /// The size of each of the three device buffers
-    #[arg(long, default_value = "64MiB", value_parser = crate::size)]
-    chunk: usize,
-    /// Read each copy back from its disk, and compare it with the original
+    /// The size of each device buffer [default: three of 64MiB; with a URL, 64 of 4MiB]
+    #[arg(long, value_parser = crate::size)]
+    chunk: Option<usize>,
+    /// Read each copy back from its disk or server, and compare it with the original
     #[arg(long)]
     verify: bool,
     /// Write under the final names and in order, for mounts that cannot rename. A failure then
@@ -32,13 +37,15 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(index: usize, args: &Args) -> Result<()> {
-    ensure!(args.chunk > 0, "--chunk cannot be 0");
+    ensure!(args.chunk != Some(0), "--chunk cannot be 0");
     let plan = Plan::new(&args.src, &args.dst)?;
     let copier = Copier::new(&crate::open(index)?, &plan, args)?;
     for folder in &plan.folders {
         make_folder(folder).with_context(|| format!("cannot create {:?}", folder.dst))?;
     }
-    plan.files.iter().try_for_each(|file| copier.copy(file))
+    copier.copy_all(&plan.data)?;
+    // An index goes last, so that a copy which stops half way has none that names absent shards.
+    copier.copy_all(&plan.indexes)
 }
 
 fn make_folder(folder: &Item) -> Result<()> {

@@ -7,7 +7,15 @@ use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use hipfile::RegisteredFile;
+use hipfile::remote::{self, Listed, is_url, redact};
 use walkdir::WalkDir;
+
+use super::prefix::{Object, Tree};
+use crate::url::{self, Found, Url};
+
+/// Objects have no permissions, so their copies get all that the umask allows.
+const NEW_FILE_MODE: u32 = 0o666;
+const NEW_FOLDER_MODE: u32 = 0o777;
 
 /// One file or folder to copy.
 pub(super) struct Item {
@@ -17,6 +25,8 @@ pub(super) struct Item {
     pub(super) mode: u32,
     /// A file's length when it was listed.
     pub(super) len: u64,
+    /// An object that the plan has had to open. The copy is of that version.
+    pub(super) opened: Option<RegisteredFile>,
 }
 
 /// Equal for two names of one file or folder.
@@ -34,30 +44,86 @@ impl Identity {
 
 #[derive(Default)]
 pub(super) struct Plan {
-    /// Each comes after the one that holds it.
+    /// The local folders to make. Each comes after the one that holds it.
     pub(super) folders: Vec<Item>,
-    pub(super) files: Vec<Item>,
-    /// Each of the originals, none of which may be written.
+    /// Every file but the indexes.
+    pub(super) data: Vec<Item>,
+    pub(super) indexes: Vec<Item>,
+    /// Whether either side is a URL.
+    pub(super) is_remote: bool,
+    /// Each of the local originals, none of which may be written.
     originals: HashMap<Identity, PathBuf>,
 }
 
 impl Plan {
     pub(super) fn new(src: &Path, dst: &Path) -> Result<Self> {
+        let is_folder = if is_url(dst) { url::is_prefix(dst) } else { dst.is_dir() };
         let dst = match own_name(src) {
-            Some(name) if dst.is_dir() => dst.join(name),
+            Some(name) if is_folder => join(dst, &name)?,
             _ => dst.into(),
         };
-        let mut plan = Self::default();
-        if src.is_dir() {
+        let mut plan = Self { is_remote: is_url(src) || is_url(&dst), ..Self::default() };
+        if is_url(src) {
+            plan.add_url(src, dst)?;
+        } else if src.is_dir() {
             plan.add_tree(src, &dst)?;
         } else {
             plan.add_file(src, dst)?;
         }
+        plan.folders.retain(|folder| !is_url(&folder.dst));
         plan.folders.iter().try_for_each(|folder| plan.check_folder(folder))?;
-        plan.files.iter().try_for_each(|file| plan.check_file(file))?;
-        // An index goes last, so that a copy which stops half way has none that names absent shards.
-        plan.files.sort_by_key(|file| ends_with(&file.src, ".index.json"));
+        plan.files().try_for_each(|file| plan.check_file(file))?;
         Ok(plan)
+    }
+
+    pub(super) fn files(&self) -> impl Iterator<Item = &Item> {
+        self.data.iter().chain(&self.indexes)
+    }
+
+    fn push_file(&mut self, file: Item) {
+        let list = if is_index(&file.src) { &mut self.indexes } else { &mut self.data };
+        list.push(file);
+    }
+
+    fn add_url(&mut self, src: &Path, dst: PathBuf) -> Result<()> {
+        let src = without_final_dot(src);
+        if url::is_prefix(src) {
+            return self.add_prefix(src, remote::list(src)?, &dst);
+        }
+        match url::find(src)? {
+            Found::Prefix(listed) => self.add_prefix(src, listed, &dst),
+            Found::Object(object) => {
+                let len = object.len()?;
+                let opened = Some(object);
+                self.push_file(Item { src: src.into(), dst, mode: NEW_FILE_MODE, len, opened });
+                Ok(())
+            }
+        }
+    }
+
+    fn add_prefix(&mut self, src: &Path, listed: Vec<Listed>, dst: &Path) -> Result<()> {
+        let shown = redact(src);
+        ensure!(!listed.is_empty(), "there is no object under {shown:?}");
+        let Tree { objects, folders } = Tree::new(src, listed)?;
+        let folder = |src, dst| Item { src, dst, mode: NEW_FOLDER_MODE, len: 0, opened: None };
+        self.folders.push(folder(src.into(), dst.into()));
+        for name in &folders {
+            self.folders.push(folder(remote::join(src, name)?, join(dst, name.as_ref())?));
+        }
+        for Object { name, url, len, opened } in objects {
+            ensure!(
+                is_url(dst) || !folders.contains(&name),
+                "{:?} is both an object and a prefix, and a folder cannot hold both",
+                redact(url)
+            );
+            let copy = join(dst, name.as_ref())?;
+            let ends = Url::parse(&copy).zip(Url::parse(src));
+            let is_inside = ends.is_some_and(|(copy, prefix)| copy.is_under(&prefix));
+            ensure!(!is_inside, "cannot copy {shown:?} into itself, as {:?}", redact(dst));
+            let opened = opened.into_inner();
+            self.push_file(Item { src: url, dst: copy, mode: NEW_FILE_MODE, len, opened });
+        }
+        Ok(())
     }
 
     /// Links are followed, since a model in a hub's cache is a folder of them.
@@ -67,7 +133,7 @@ impl Plan {
             let (from, kind) = (entry.path(), entry.file_type());
             let to = match entry.depth() {
                 0 => dst.into(),
-                _ => dst.join(from.strip_prefix(src)?),
+                _ => join(dst, from.strip_prefix(src)?)?,
             };
             if entry.depth() == 0 || kind.is_dir() {
                 let folder = self.note_original(from, to, 0)?;
@@ -83,14 +149,14 @@ impl Plan {
     fn add_file(&mut self, src: &Path, dst: PathBuf) -> Result<()> {
         let len = RegisteredFile::open(src)?.len()?;
         let file = self.note_original(src, dst, len)?;
-        self.files.push(file);
+        self.push_file(file);
         Ok(())
     }
 
     fn note_original(&mut self, src: &Path, dst: PathBuf, len: u64) -> Result<Item> {
         let status = fs::metadata(src).with_context(|| format!("cannot read {src:?}"))?;
         self.originals.insert(Identity::of(&status), src.into());
-        Ok(Item { src: src.into(), dst, mode: status.mode() & 0o777, len })
+        Ok(Item { src: src.into(), dst, mode: status.mode() & 0o777, len, opened: None })
     }
 
     fn original_at(&self, path: &Path) -> Option<&PathBuf> {
@@ -99,7 +165,7 @@ impl Plan {
 
     fn check_folder(&self, Item { src, dst, .. }: &Item) -> Result<()> {
         let is_free = fs::symlink_metadata(dst).is_err();
-        ensure!(is_free || dst.is_dir(), "{src:?} is a directory, and {dst:?} is not");
+        ensure!(is_free || dst.is_dir(), "{:?} is a directory, and {dst:?} is not", redact(src));
         // The folder may not exist yet, and then lies in the nearest one that does.
         let absolute = path::absolute(dst)?;
         let nearest = absolute.ancestors().find_map(|folder| fs::canonicalize(folder).ok());
@@ -110,7 +176,12 @@ impl Plan {
         }
     }
 
-    fn check_file(&self, Item { dst, .. }: &Item) -> Result<()> {
+    fn check_file(&self, Item { src, dst, .. }: &Item) -> Result<()> {
+        if let Some(copy) = Url::parse(dst) {
+            let is_same = Url::parse(src) == Some(copy);
+            ensure!(!is_same, "{:?} and {:?} are the same object", redact(src), redact(dst));
+            return Ok(());
+        }
         ensure!(dst.is_file() || !dst.exists(), "{dst:?} is not a regular file");
         ensure!(!ends_with(dst, "/"), "there is no folder {dst:?}");
         match self.original_at(dst) {
@@ -120,10 +191,32 @@ impl Plan {
     }
 }
 
-/// The name that a copy gets inside a folder. `FOLDER/.` has none.
-fn own_name(src: &Path) -> Option<&Path> {
+pub(super) fn is_index(path: &Path) -> bool {
+    ends_with(path, ".index.json")
+}
+
+/// The place of `name` in a folder or under a prefix.
+fn join(folder: &Path, name: &Path) -> Result<PathBuf> {
+    if !is_url(folder) {
+        return Ok(folder.join(name));
+    }
+    let key = name.to_str().with_context(|| format!("{name:?} is not UTF-8, as a key must be"))?;
+    Ok(remote::join(folder, key)?)
+}
+
+/// The name that a copy gets inside a folder. `FOLDER/.` has none, and nor has a bucket.
+fn own_name(src: &Path) -> Option<PathBuf> {
+    if let Some(url) = Url::parse(src) {
+        return url.name().map(PathBuf::from);
+    }
     let is_contents = ends_with(src, "/.") || ends_with(src, "/./");
-    src.file_name().filter(|_| !is_contents).map(Path::new)
+    src.file_name().filter(|_| !is_contents).map(PathBuf::from)
+}
+
+/// Turns `PREFIX/.` into `PREFIX/`, since a key cannot have a dot for a part.
+fn without_final_dot(url: &Path) -> &Path {
+    let text = url.to_str().filter(|text| text.ends_with("/.") || text.ends_with("/./"));
+    text.and_then(|text| text.rsplit_once('.')).map_or(url, |(prefix, _)| prefix.as_ref())
 }
 
 /// [`Path::ends_with`] compares whole components, and drops a final `/` or `/.`.

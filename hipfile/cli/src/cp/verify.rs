@@ -1,5 +1,5 @@
-//! Compares a copy with its original. It uses plain reads, so that a fault on the way through the
-//! device cannot spoil both sides alike.
+//! Compares a copy with its original. Both are read into host memory, so that a fault on the way
+//! through the device cannot spoil both sides alike.
 
 use std::fs::File;
 use std::io::Read;
@@ -10,15 +10,20 @@ use rustix::fs::{Advice, fadvise};
 /// How much of each file is compared at a time.
 const STEP_BYTES: u64 = 4 << 20;
 
-/// Both files must be at their starts, and the copy must have been synced.
-pub(super) fn compare(original: &File, copy: &File) -> Result<()> {
-    // What counts is on the disk, and not in the cache. Where this is refused, the cache must do.
-    let _ = fadvise(copy, 0, None, Advice::DontNeed);
+/// Reads a copy that has been synced from its disk, and not from the cache.
+pub(super) fn from_disk<'a>(copy: File) -> Box<dyn Read + 'a> {
+    // Where this is refused, the cache must do.
+    let _ = fadvise(&copy, 0, None, Advice::DontNeed);
+    Box::new(copy)
+}
+
+/// Both must be at their starts.
+pub(super) fn compare(mut original: impl Read, mut copy: impl Read) -> Result<()> {
     let (mut expected, mut found) = (Vec::new(), Vec::new());
     let mut offset = 0;
     loop {
-        read_step(original, &mut expected)?;
-        read_step(copy, &mut found)?;
+        read_step(&mut original, &mut expected)?;
+        read_step(&mut copy, &mut found)?;
         if expected != found {
             let equal = expected.iter().zip(&found).take_while(|(one, other)| one == other).count();
             bail!("they differ at offset {}", offset + equal);
@@ -30,7 +35,7 @@ pub(super) fn compare(original: &File, copy: &File) -> Result<()> {
     }
 }
 
-fn read_step(file: &File, bytes: &mut Vec<u8>) -> Result<()> {
+fn read_step(file: impl Read, bytes: &mut Vec<u8>) -> Result<()> {
     bytes.clear();
     file.take(STEP_BYTES).read_to_end(bytes)?;
     Ok(())
@@ -46,7 +51,7 @@ fn the_first_difference_is_named_even_if_it_is_the_length() {
         file
     };
     let data = vec![7; 5_000_000];
-    let verdict = |copy: &[u8]| compare(&file_of(&data), &file_of(copy)).map_err(|e| e.to_string());
+    let verdict = |copy: &[u8]| compare(file_of(&data), file_of(copy)).map_err(|e| e.to_string());
     let differs_at = |offset: usize| Err(format!("they differ at offset {offset}"));
     let mut changed = data.clone();
     changed[4_500_000] = 8;

@@ -1,0 +1,491 @@
+//! `cp` and `check` with URLs, as a user runs them on the host device. The ignored tests need the
+//! real S3 server of `cargo xtask s3`, and the others have one that misbehaves on request.
+
+#[path = "../../tests/s3/seaweed.rs"]
+mod seaweed;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hipfile_test_server::{Fault, Request, Server};
+use parking_lot::{Condvar, Mutex};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use walkdir::WalkDir;
+
+use self::seaweed::{Prefix, VARIABLES, pattern, variable};
+
+const MIB: usize = 1 << 20;
+
+/// An upload of this size has three parts.
+const LARGE: usize = 17 * MIB + 13;
+
+/// It stands for a signature or a key, and no output may have it.
+const SECRET: &str = "5ecre7";
+
+const DENIED: Fault = Fault::Status { status: 403, code: "AccessDenied" };
+
+/// The bytes of each file or object, by name.
+type Objects = BTreeMap<String, Vec<u8>>;
+
+/// Runs the tool in a folder of its own, with one server's variables and no others.
+struct User {
+    folder: TempDir,
+    /// The values of [`VARIABLES`].
+    values: [String; 4],
+    /// The value of `$P`, under which the test keeps its objects.
+    prefix: String,
+}
+
+struct Outcome {
+    is_success: bool,
+    stdout: String,
+    stderr: String,
+}
+
+impl User {
+    fn of_seaweed(prefix: &Prefix) -> Self {
+        let url = prefix.url("").trim_end_matches('/').into();
+        Self { folder: TempDir::new().unwrap(), values: VARIABLES.map(variable), prefix: url }
+    }
+
+    fn of_mock(mock: &Server) -> Self {
+        let values = [&mock.url(), "MOCKACCESSKEY", SECRET, "us-east-1"].map(String::from);
+        Self { folder: TempDir::new().unwrap(), values, prefix: "s3://bucket".into() }
+    }
+
+    #[track_caller]
+    fn run(&self, line: &str) -> Outcome {
+        let script = format!("set -e; hipfile() {{ \"$0\" \"$@\"; }}; {line}");
+        let output = Command::new("sh")
+            .args(["-c", &script, env!("CARGO_BIN_EXE_hipfile")])
+            .current_dir(&self.folder)
+            .env_clear()
+            .envs(std::env::var_os("PATH").map(|path| ("PATH", path)))
+            .envs(VARIABLES.iter().zip(&self.values))
+            .env("HIPFILE_RUNTIME", "host")
+            .env("P", &self.prefix)
+            .output()
+            .unwrap();
+        let stdout = String::from_utf8(output.stdout).unwrap();
+        let stderr = String::from_utf8(output.stderr).unwrap();
+        let [_, key, secret_key, _] = &self.values;
+        for secret in [SECRET, key, secret_key] {
+            assert!(!stdout.contains(secret) && !stderr.contains(secret), "{stdout}{stderr}");
+        }
+        Outcome { is_success: output.status.success(), stdout, stderr }
+    }
+
+    /// Gives the standard output.
+    #[track_caller]
+    fn works(&self, line: &str) -> String {
+        let Outcome { is_success, stdout, stderr } = self.run(line);
+        assert!(is_success, "{line}: {stdout}{stderr}");
+        stdout
+    }
+
+    /// Expects one line of error that has `words`, and gives the standard output.
+    #[track_caller]
+    fn fails(&self, line: &str, words: &str) -> String {
+        let Outcome { is_success, stdout, stderr } = self.run(line);
+        let errors: Vec<_> = stderr.lines().filter(|line| !line.contains("host device")).collect();
+        assert!(!is_success && errors.len() == 1 && errors[0].contains(words), "{line}: {stderr}");
+        stdout
+    }
+
+    fn write(&self, folder: &str, files: &Objects) {
+        for (name, bytes) in files {
+            let path = self.folder.path().join(folder).join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, bytes).unwrap();
+        }
+    }
+
+    /// Every file under a folder, hidden ones too.
+    fn files(&self, folder: &str) -> Objects {
+        let root = self.folder.path().join(folder);
+        let paths = WalkDir::new(&root).into_iter().map(|entry| entry.unwrap().into_path());
+        let file = |path: std::path::PathBuf| {
+            (path.strip_prefix(&root).unwrap().display().to_string(), fs::read(&path).unwrap())
+        };
+        paths.filter(|path| path.is_file()).map(file).collect()
+    }
+}
+
+/// Objects of these names and lengths, each with bytes of its own.
+fn objects(lengths: &[(&str, usize)]) -> Objects {
+    let object = |(&(name, len), seed): (&(&str, usize), u8)| (name.into(), pattern(len, seed));
+    lengths.iter().zip(0..).map(object).collect()
+}
+
+/// A server whose bucket has these objects.
+fn mock_with(objects: &Objects) -> Arc<Server> {
+    let mock = Server::start();
+    mock.create_bucket("bucket");
+    objects.iter().for_each(|(name, bytes)| mock.put(&format!("bucket/{name}"), bytes));
+    Arc::new(mock)
+}
+
+fn stored(mock: &Server) -> Objects {
+    let object = |path: String| (path["bucket/".len()..].into(), mock.get(&path).unwrap());
+    mock.keys().into_iter().map(object).collect()
+}
+
+/// Whether it asks for an object's bytes, and is not the request for one byte that opens it.
+fn is_read(request: &Request) -> bool {
+    request.range.as_ref().is_some_and(|range| range.end > 1)
+}
+
+/// Has someone else store `bytes` at `path`, just before each request that `is_due` picks.
+fn replace_before(
+    mock: &Arc<Server>,
+    is_due: impl Fn(&Request) -> bool + Send + Sync + 'static,
+    path: &'static str,
+    bytes: Vec<u8>,
+) {
+    let server = Arc::downgrade(mock);
+    mock.set_faults(move |request| {
+        if is_due(request) {
+            server.upgrade()?.put(path, &bytes);
+        }
+        None
+    });
+}
+
+fn parse(report: &str) -> Value {
+    serde_json::from_str(report).unwrap()
+}
+
+/// The action and the status of each step in a report of `check`.
+fn steps(report: &Value) -> Value {
+    let steps = report["steps"].as_array().unwrap();
+    steps.iter().map(|step| json!([step["action"], step["status"]])).collect()
+}
+
+#[ignore = "needs seaweedfs: cargo xtask s3"]
+#[test]
+fn cp_uploads_copies_and_downloads_a_file() {
+    let prefix = Prefix::new("cp-file");
+    let user = User::of_seaweed(&prefix);
+    let original = objects(&[("in", LARGE)]);
+    user.write("", &original);
+    user.works(
+        "hipfile cp in $P/named; hipfile cp --verify --chunk 3M in $P/into/
+        hipfile cp --verify $P/named s3a${P#s3}/second
+        mkdir out; echo old > out/old
+        hipfile cp $P/second out; hipfile cp --verify $P/into/in out/old
+        hipfile cp --in-place --verify --chunk 300k $P/named out/new",
+    );
+    assert_eq!(prefix.names(), ["into/in", "named", "second"]);
+    assert!(prefix.names().iter().all(|name| prefix.get(name) == original["in"]));
+    let copies = user.files("out");
+    assert!(copies.keys().eq(["new", "old", "second"]));
+    assert!(copies.values().all(|bytes| *bytes == original["in"]));
+}
+
+#[ignore = "needs seaweedfs: cargo xtask s3"]
+#[test]
+fn cp_uploads_copies_and_downloads_a_folder() {
+    let prefix = Prefix::new("cp-folder");
+    let user = User::of_seaweed(&prefix);
+    let mut model = objects(&[("a.index.json", 2), ("big", LARGE), ("empty", 0), ("é %?#+/x", 5)]);
+    model.extend((0..70).map(|index| (format!("small/{index}"), pattern(3000, index))));
+    user.write("model", &model);
+    user.works(
+        "hipfile cp --verify model $P/; hipfile cp --verify $P/model $P/second
+        hipfile cp --verify $P/second/ new
+        mkdir there merged; hipfile cp $P/model there; hipfile cp $P/model/. merged",
+    );
+    let under = |folder| model.keys().map(move |name| format!("{folder}/{name}"));
+    assert_eq!(prefix.names(), under("model").chain(under("second")).collect::<Vec<_>>());
+    assert!(prefix.get("second/big") == model["big"]);
+    for copy in ["new", "there/model", "merged"] {
+        assert!(user.files(copy) == model, "{copy}");
+    }
+}
+
+#[ignore = "needs seaweedfs: cargo xtask s3"]
+#[test]
+fn cp_takes_a_real_servers_folder_markers_for_folders() {
+    let prefix = Prefix::new("cp-markers");
+    let user = User::of_seaweed(&prefix);
+    for marker in ["model/", "model/sub/", "model/void/"] {
+        prefix.put(marker, b"");
+    }
+    prefix.put("model/sub/a", b"a");
+    user.works("hipfile cp $P/model out");
+    assert_eq!(user.files("out"), Objects::from([("sub/a".into(), b"a".into())]));
+}
+
+#[ignore = "needs seaweedfs: cargo xtask s3"]
+#[test]
+fn a_failed_cp_keeps_the_old_file_or_object_and_leaves_no_parts() {
+    let prefix = Prefix::new("cp-fails");
+    let mut user = User::of_seaweed(&prefix);
+    prefix.put("old", b"kept");
+    prefix.put("big", &pattern(LARGE, 0));
+    user.fails("echo kept > old; hipfile cp $P/absent old", "no such object");
+    user.fails("hipfile cp $P/absent/ new", "no object under");
+    user.fails("hipfile cp s3://no-such-bucket/a old", "no such bucket");
+    user.fails("trap '' XFSZ; ulimit -f 100; hipfile cp $P/big old", "File too large");
+    user.fails("hipfile cp /proc/self/status $P/old", "more than the 0 bytes");
+
+    // This source fails once the upload has sent some parts.
+    let source = mock_with(&objects(&[("in", 40 * MIB)]));
+    source.set_faults(|request| (request.range.as_ref()?.start >= 36 << 20).then_some(DENIED));
+    user.fails(&format!("hipfile cp {}/bucket/in $P/old", source.url()), "403");
+
+    user.values[2] = SECRET.into();
+    user.fails("hipfile cp old $P/old", "secret key");
+    assert_eq!(user.files(""), Objects::from([("old".into(), b"kept\n".into())]));
+    assert_eq!(prefix.names(), ["big", "old"]);
+    assert_eq!(prefix.get("old"), b"kept");
+    assert!(prefix.unfinished_uploads().is_empty());
+}
+
+#[ignore = "needs seaweedfs: cargo xtask s3"]
+#[test]
+fn check_removes_its_object_from_a_prefix() {
+    let prefix = Prefix::new("check");
+    let user = User::of_seaweed(&prefix);
+    prefix.put("model/object", b"kept");
+    let text = user.works("hipfile check $P/new/");
+    assert!(
+        text.contains("upload       works") && text.contains("8388608 bytes verified"),
+        "{text}"
+    );
+    let report = parse(&user.works("hipfile check --json $P/model"));
+    let all = json!([["list", null], ["upload", null], ["open", null], ["remove", null]]);
+    assert_eq!((steps(&report), &report["verified_bytes"]), (all, &json!(8 * MIB)));
+    assert_eq!(prefix.names(), ["model/object"]);
+    assert!(prefix.unfinished_uploads().is_empty());
+}
+
+#[ignore = "needs seaweedfs: cargo xtask s3"]
+#[test]
+fn check_says_whether_the_object_the_bucket_or_the_key_is_wrong() {
+    let mut user = User::of_seaweed(&Prefix::new("check-fails"));
+    let text = user.fails("hipfile check $P/absent", "no such object");
+    assert!(text.contains("open         failed") && text.contains("remedy"), "{text}");
+    let report = parse(&user.fails("hipfile check --json s3://no-such-bucket", "no such bucket"));
+    assert_eq!(steps(&report), json!([["list", 404]]));
+
+    user.values[2] = SECRET.into();
+    let report = parse(&user.fails("hipfile check --json $P/", "secret key"));
+    assert_eq!(steps(&report), json!([["list", 403], ["upload", 403]]));
+    assert_eq!(report["verified_bytes"], 0);
+    assert!(report["error"].as_str().unwrap().contains("secret key"), "{report}");
+}
+
+#[test]
+fn cp_refuses_a_copy_onto_or_into_itself() {
+    let before = objects(&[("m/a", 5), ("m/n/n/a", 6)]);
+    let mock = mock_with(&before);
+    let user = User::of_mock(&mock);
+    for ends in ["$P/m/a $P/m/a", "$P/m/a $P/m/", "$P/m/a s3a://bucket/m/a"] {
+        user.fails(&format!("hipfile cp {ends}"), "the same object");
+    }
+    for ends in ["$P/m $P/m", "$P/m $P", "$P/m/ $P/m/new", "$P $P/new", "$P/m/n/. $P/m"] {
+        user.fails(&format!("hipfile cp {ends}"), "into itself");
+    }
+    assert_eq!(stored(&mock), before);
+    user.works("hipfile cp $P/m $P/m2");
+    assert_eq!(stored(&mock)["m2/n/n/a"], before["m/n/n/a"]);
+}
+
+#[test]
+fn cp_refuses_keys_that_do_not_fit_the_folder_before_it_writes() {
+    for (key, words) in [
+        ("m/../escaped", "cannot list"),
+        ("m/sub/../../escaped", "cannot list"),
+        ("m//escaped", "cannot list"),
+        ("m/a/b", "both an object and a prefix"),
+    ] {
+        let mock = mock_with(&objects(&[("m/a", 5), (key, 5)]));
+        let user = User::of_mock(&mock);
+        user.fails("hipfile cp $P/m out", words);
+        assert_eq!(fs::read_dir(&user.folder).unwrap().count(), 0, "{key}");
+    }
+}
+
+#[test]
+fn cp_refuses_a_name_that_no_key_can_have_before_it_writes() {
+    let mock = mock_with(&Objects::new());
+    let user = User::of_mock(&mock);
+    user.fails(r"mkdir m; : > m/a; : > m/$(printf 'z\377'); hipfile cp m $P", "not UTF-8");
+    assert!(stored(&mock).is_empty());
+}
+
+#[test]
+fn cp_makes_folders_of_markers_and_files_of_empty_objects() {
+    let all = objects(&[("m/sub/a", 5), ("m/empty", 0), ("m/", 0), ("m/sub/", 0), ("m/void/", 0)]);
+    let mock = mock_with(&all);
+    let user = User::of_mock(&mock);
+    let modes = user.works("umask 027; hipfile cp $P/m out; stat -c %A out/void out/empty");
+    assert_eq!(modes, "drwxr-x---\n-rw-r-----\n");
+    assert_eq!(user.files("out"), objects(&[("sub/a", 5), ("empty", 0)]));
+
+    user.works("hipfile cp $P/m $P/z");
+    assert!(stored(&mock).keys().filter(|key| key.starts_with('z')).eq(["z/empty", "z/sub/a"]));
+}
+
+#[test]
+fn cp_copies_no_index_unless_all_else_has_arrived() {
+    let model = objects(&[("m/a.index.json", 5), ("m/b", 5), ("m/c", MIB)]);
+    let mock = mock_with(&model);
+    mock.set_faults(|request| {
+        let moves_bytes = is_read(request) || request.method == "PUT";
+        (moves_bytes && request.path.ends_with("/c")).then_some(DENIED)
+    });
+    let user = User::of_mock(&mock);
+    user.fails("hipfile cp $P/m out", "m/c");
+    assert!(user.files("out").iter().all(|(name, bytes)| name == "b" && *bytes == model["m/b"]));
+
+    user.write("", &model);
+    user.fails("hipfile cp m $P/up", "up/c");
+    assert_eq!(mock.get("bucket/up/a.index.json"), None);
+}
+
+#[test]
+fn cp_copies_no_index_that_was_replaced_after_the_listing() {
+    let mock = mock_with(&objects(&[("m/a.index.json", 5), ("m/shard", 5)]));
+    let reads_shard = |request: &Request| request.path.ends_with("shard");
+    replace_before(&mock, reads_shard, "bucket/m/a.index.json", b"newer".into());
+    let user = User::of_mock(&mock);
+    user.fails("hipfile cp $P/m out", "replaced");
+    assert!(user.files("out").keys().eq(["shard"]));
+}
+
+#[test]
+fn cp_verify_reads_both_a_source_object_and_an_upload_again() {
+    let original = objects(&[("in", 9 * MIB)]);
+    let mut spoiled = original["in"].clone();
+    spoiled[5_000_000] ^= 1;
+    let mock = mock_with(&Objects::new());
+    let user = User::of_mock(&mock);
+    user.write("", &original);
+    let opens = |request: &Request| request.range == Some(0..1);
+    replace_before(&mock, opens, "bucket/up", spoiled);
+    user.fails("hipfile cp --verify in $P/up", "they differ at offset 5000000");
+
+    // The request to open it comes first, and the one that copies it second.
+    let mock = mock_with(&objects(&[("a", 100)]));
+    mock.set_faults(|request| (request.number > 1).then_some(DENIED));
+    let user = User::of_mock(&mock);
+    user.fails("echo kept > old; hipfile cp --verify $P/a old", "cannot verify");
+    assert_eq!(user.files(""), Objects::from([("old".into(), b"kept\n".into())]));
+}
+
+/// Holds requests until enough different ones have come, which a client that waits for each answer
+/// never brings about.
+struct Gate {
+    enough: usize,
+    seen: Mutex<BTreeSet<String>>,
+    grown: Condvar,
+}
+
+impl Gate {
+    fn new(enough: usize) -> Self {
+        Self { enough, seen: Mutex::default(), grown: Condvar::new() }
+    }
+
+    fn hold(&self, request: &Request) -> Option<Fault> {
+        let mut seen = self.seen.lock();
+        seen.insert(format!("{}?{} {:?}", request.path, request.query, request.range));
+        self.grown.notify_all();
+        // The limit only keeps a failing test from hanging.
+        let limit = Duration::from_secs(50);
+        self.grown.wait_while_for(&mut seen, |seen| seen.len() < self.enough, limit);
+        (seen.len() < self.enough).then_some(DENIED)
+    }
+}
+
+#[test]
+fn cp_has_many_files_and_many_chunks_in_flight() {
+    let small: Objects = (0..40).map(|index| (format!("m/{index}"), pattern(9, index))).collect();
+    for model in [small.clone(), objects(&[("m/large", 80 * MIB)])] {
+        let mock = mock_with(&model);
+        let gate = Gate::new(16);
+        mock.set_faults(move |request| if is_read(request) { gate.hold(request) } else { None });
+        let user = User::of_mock(&mock);
+        user.works("hipfile cp $P/m .");
+        assert!(user.files("") == model);
+    }
+
+    let mock = mock_with(&Objects::new());
+    let gate = Gate::new(16);
+    mock.set_faults(move |request| gate.hold(request));
+    let user = User::of_mock(&mock);
+    user.write("", &small);
+    user.works("hipfile cp m $P");
+    assert_eq!(stored(&mock), small);
+
+    let large = objects(&[("large", 40 * MIB)]);
+    let gate = Gate::new(4);
+    mock.set_faults(move |request| if request.method == "PUT" { gate.hold(request) } else { None });
+    user.write("", &large);
+    user.works("hipfile cp large $P");
+    assert!(stored(&mock)["large"] == large["large"]);
+}
+
+#[test]
+fn a_signed_url_works_and_no_output_has_its_signature() {
+    let original = objects(&[("a b", 5000)]);
+    let mock = mock_with(&original);
+    mock.set_faults(|request| (request.query != format!("sig={SECRET}")).then_some(DENIED));
+    let user = User::of_mock(&mock);
+    let bucket = mock.url().replace("//", &format!("//me:{SECRET}@")) + "/bucket";
+    let signed = format!("'{bucket}/a%20b?sig={SECRET}'");
+    user.works(&format!("hipfile cp --verify {signed} .; hipfile check {signed}"));
+    assert_eq!(user.files(""), original);
+
+    let wrong = format!("'{bucket}/a%20b?sig={SECRET}0'");
+    for (arguments, words) in [
+        (format!("cp {wrong} out"), "403"),
+        (format!("check {wrong}"), "403"),
+        (format!("check --json {wrong}"), "403"),
+        (format!("cp 'a b' {signed}"), "/bucket/a%20b"),
+        (format!("cp '{bucket}/?sig={SECRET}' out"), "list"),
+        (format!("check --json '{bucket}/?sig={SECRET}'"), "list"),
+        (format!("cp in out {signed}"), "unexpected argument"),
+        (format!("cp 'a b' s3://id:{SECRET}@bucket/"), "key"),
+    ] {
+        user.fails(&format!("hipfile {arguments}"), words);
+    }
+}
+
+#[test]
+fn check_only_reads_an_object() {
+    let mock = mock_with(&objects(&[("object", 5000), ("empty", 0)]));
+    let user = User::of_mock(&mock);
+    let report = parse(&user.works("hipfile check --json $P/object"));
+    assert_eq!(steps(&report), json!([["open", null]]));
+    assert_eq!((&report["verified_bytes"], &report["error"]), (&json!(5000), &Value::Null));
+    assert!(user.works("hipfile check $P/empty").contains(" 0 bytes verified"));
+    assert!(mock.requests().iter().all(|request| matches!(&*request.method, "GET" | "HEAD")));
+}
+
+#[test]
+fn check_names_the_object_that_it_cannot_remove() {
+    let mock = mock_with(&Objects::new());
+    mock.set_faults(|request| {
+        (request.method == "DELETE" || request.parameter("delete").is_some()).then_some(DENIED)
+    });
+    let user = User::of_mock(&mock);
+    let report = parse(&user.fails("hipfile check --json $P/p/", "s3://bucket/p/.hipfile-"));
+    assert!(report["error"].as_str().unwrap().contains(&mock.keys()[0]), "{report}");
+    let all = json!([["list", null], ["upload", null], ["open", null], ["remove", 403]]);
+    assert_eq!((steps(&report), &report["verified_bytes"]), (all, &json!(8 * MIB)));
+}
+
+#[test]
+fn check_removes_its_object_when_it_cannot_read_it() {
+    let mock = mock_with(&Objects::new());
+    mock.set_faults(|request| is_read(request).then_some(DENIED));
+    let text = User::of_mock(&mock).fails("hipfile check $P", "403");
+    assert!(text.contains("the blocking round trip failed") && text.contains("remove       works"));
+    assert!(mock.keys().is_empty() && mock.unfinished_uploads() == 0);
+}
