@@ -62,7 +62,7 @@ enum Task {
     Clients,
     /// Compare real models with Python's safetensors (downloads 1.3 GB)
     Models,
-    /// Run a command against a real S3 server on loopback (needs micromamba)
+    /// Run a command, or the tests that need one, against a real S3 server on loopback (needs micromamba)
     S3(s3::Args),
     /// Build the candle example, and run it on a GPT-2 model (needs micromamba)
     Candle(candle::Args),

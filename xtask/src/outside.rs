@@ -13,7 +13,7 @@ const CLIENTS: [&str; 3] =
     ["hipfile==0.4.0.dev0", "rocm-bindings-systems==10.0.0.0.1.2", "fastsafetensors==0.5.0"];
 
 /// A Python under `target/` that has these packages.
-fn python(shell: &Shell, name: &str, packages: &[&str]) -> Result<PathBuf> {
+pub(crate) fn python(shell: &Shell, name: &str, packages: &[&str]) -> Result<PathBuf> {
     let folder = shell.create_dir("target/python")?.join(name);
     let python = folder.join("bin/python");
     cmd!(shell, "python3 -m venv {folder}").run()?;
