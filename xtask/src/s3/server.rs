@@ -19,7 +19,7 @@ const ACCESS_KEY: &str = "HIPFILETESTACCESSKEY";
 const SECRET_KEY: &str = "hipfile-test-secret-key";
 const BUCKET: &str = "hipfile-test";
 
-/// It starts in a few seconds on an idle machine. The rest is for a busy one.
+/// It starts in under 20 s on an idle machine. The rest is for a busy one.
 const START_LIMIT: Duration = Duration::from_secs(120);
 
 /// Runs the server until standard input closes, and then removes its files. The kernel closes
@@ -91,15 +91,14 @@ impl Server {
         let mut server = Self { keeper, port: s3.http, _folder: folder };
 
         let steps = [
-            Step { port: filer.http, request: format!("POST /buckets/{BUCKET}/"), status: 201 },
-            // The master assigns room only once the volume server has joined it.
-            Step {
-                port: master.http,
-                request: format!("GET /dir/assign?collection={BUCKET}"),
-                status: 200,
-            },
+            Step::new(filer, format!("POST /buckets/{BUCKET}/"), 201),
+            // This makes the first volume, once the volume server has joined the master.
+            Step::new(master, format!("GET /dir/assign?collection={BUCKET}"), 200),
+            // A new master that has a volume waits some 15 s for more servers to join. Uploads
+            // stall or fail meanwhile, so one is made here, outside the bucket.
+            Step { body: "x", ..Step::new(filer, "PUT /first-upload".into(), 201) },
             // This shows that the server enforces its keys.
-            Step { port: s3.http, request: format!("GET /{BUCKET}"), status: 403 },
+            Step::new(s3, format!("GET /{BUCKET}"), 403),
         ];
         if let Err(error) = steps.iter().try_for_each(|step| server.repeat(step)) {
             let mut text = String::new();
@@ -191,15 +190,21 @@ impl Service {
 struct Step {
     port: u16,
     request: String,
+    body: &'static str,
     status: u16,
 }
 
 impl Step {
+    fn new(service: &Service, request: String, status: u16) -> Self {
+        Self { port: service.http, request, body: "", status }
+    }
+
     fn ask(&self) -> Result<u16> {
         let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port))?;
         stream.set_read_timeout(Some(START_LIMIT))?;
-        let head = format!("{} HTTP/1.0\r\nHost: 127.0.0.1\r\n\r\n", self.request);
-        stream.write_all(head.as_bytes())?;
+        let Self { request, body, .. } = self;
+        let headers = format!("Host: 127.0.0.1\r\nContent-Length: {}", body.len());
+        stream.write_all(format!("{request} HTTP/1.0\r\n{headers}\r\n\r\n{body}").as_bytes())?;
         let mut line = String::new();
         BufReader::new(stream).read_line(&mut line)?;
         Ok(line.split(' ').nth(1).context("the answer has no status")?.parse()?)
