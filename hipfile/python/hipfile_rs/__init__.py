@@ -2,6 +2,8 @@
 
 A tensor is any contiguous DLPack or buffer object: PyTorch on ROCm or CUDA, CuPy, NumPy or
 `bytearray`. Each transfer starts after the work on its framework's current stream.
+
+Where a call takes a URL in place of a path, such as "s3://bucket/key", give it as a `str`.
 """
 
 from . import transformers

@@ -1,6 +1,7 @@
 """An open file, and transfers between it and tensors."""
 
 import ctypes
+import io
 import operator
 import os
 from array import array
@@ -10,6 +11,7 @@ from typing import Any, Literal, NamedTuple, Self
 from . import _native
 from ._future import Future
 from ._memory import locate
+from ._url import as_url
 
 _FLAGS = {
     "r": os.O_RDONLY,
@@ -68,18 +70,29 @@ class File:
     that blocks, and one that ends in `_async` and gives a `Future`. Until that has ended, leave
     the tensor's bytes alone.
 
-    In a process that was forked after a transfer, `read` and `read_batch` work on CPU memory.
-    Everything else raises `RuntimeError`.
+    A URL takes two modes. With "r", reads see the version that was opened, or fail. With "w", the
+    writes are one upload, and must go from offset 0 to the end in order. `close` publishes it
+    whole. A failed write, an exception that leaves the `with` block, or dropping the file aborts it.
+
+    In a process that was forked after a transfer, `read` and `read_batch` of a local file work on
+    CPU memory. Everything else raises `RuntimeError`.
     """
 
     def __init__(
         self, path: str | os.PathLike[str], mode: Literal["r", "r+", "w", "x"] = "r"
     ) -> None:
         self._descriptor: int | None = None
+        self._native: _native.File | None = None
+        self._upload: _native.Upload | None = None
         if mode not in _FLAGS:
             raise ValueError(f"the mode {mode!r} is not one of {', '.join(_FLAGS)}")
         if mode != "r" and _native.is_forked():
             raise _forked()
+        url = as_url(path)
+        self._is_object = url is not None
+        if url is not None:
+            self._open_url(url, mode)
+            return
         # Opening a pipe would wait for its other end.
         self._descriptor = os.open(path, _FLAGS[mode] | os.O_NONBLOCK, 0o666)
         os.set_blocking(self._descriptor, True)
@@ -141,20 +154,29 @@ class File:
 
     def sync(self) -> None:
         """Waits for the writes so far, and makes them durable."""
+        if self._is_object:
+            raise io.UnsupportedOperation("an object cannot be synced; closing it makes it durable")
         Future([self._engine().sync()], int, is_write=True).result()
 
     def fileno(self) -> int:
         """Its descriptor."""
+        if self._is_object:
+            raise io.UnsupportedOperation("an object has no file descriptor")
         if self._descriptor is None:
             raise ValueError("the file is closed")
         return self._descriptor
 
     def close(self) -> None:
-        """Closes it. Transfers that are under way still end."""
-        descriptor, self._descriptor = self._descriptor, None
-        self._native = None
-        if descriptor is not None:
-            os.close(descriptor)
+        """Closes it. Transfers that are under way still end.
+
+        An upload waits for them and is then published, or raises why it is not.
+        """
+        try:
+            if self._upload is not None and self._native is not None:
+                self._native = None
+                self._upload.commit()
+        finally:
+            self._discard()
 
     def __enter__(self) -> Self:
         return self
@@ -165,10 +187,34 @@ class File:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self.close()
+        if error is None:
+            self.close()
+        else:
+            self._discard()
 
     def __del__(self) -> None:
-        self.close()
+        self._discard()
+
+    def _open_url(self, url: str, mode: str) -> None:
+        if _native.is_forked():
+            raise _forked()
+        if mode == "r":
+            self._native = _native.File.of_url(url)
+        elif mode == "w":
+            self._upload = _native.Upload(url)
+            self._native = self._upload.file()
+        else:
+            raise ValueError(f"a URL takes the mode 'r' or 'w', and not {mode!r}")
+
+    def _discard(self) -> None:
+        """Closes it, and aborts an upload that has not been published."""
+        descriptor, self._descriptor = self._descriptor, None
+        upload, self._upload = self._upload, None
+        self._native = None
+        if descriptor is not None:
+            os.close(descriptor)
+        if upload is not None:
+            upload.abort()
 
     def _read(self, tensor: Any, offset: int, *, is_blocking: bool) -> Any:
         memory, stream = locate(tensor)
@@ -189,7 +235,7 @@ class File:
 
     def _pread(self, memory: _native.Memory, start: int, offset: int, size: int | None) -> int:
         """Reads as a forked process must: with no engine, lock or driver of its parent's."""
-        if memory.gpu is not None:
+        if memory.gpu is not None or self._is_object:
             raise _forked()
         if not memory.is_writable:
             raise ValueError("the tensor is read-only")
@@ -217,6 +263,6 @@ class File:
 
 def _forked() -> RuntimeError:
     return RuntimeError(
-        "this process was forked after a transfer, so it can only make blocking reads into CPU"
-        " memory; start it with 'spawn' for more"
+        "this process was forked after a transfer, so it can only make blocking reads of local"
+        " files into CPU memory; start it with 'spawn' for more"
     )

@@ -12,6 +12,9 @@ from ._progress import Requests
 from ._scratch import fill_by_copy
 from ._targets import Target, bounds_of, direct_read, framework_of
 
+# A tensor's name in its model, the index of a slice of it, and the tensor that the slice fills.
+NamedSlice = tuple[str, tuple[slice, ...], Any]
+
 
 def load_into(
     model_or_path: Model | str | os.PathLike[str],
@@ -32,13 +35,20 @@ def load_into(
     model = as_model(model_or_path)
     if isinstance(targets, Mapping):
         targets = [(name, (), tensor) for name, tensor in targets.items()]
+    load_together({model: targets}, progress=progress)
 
+
+def load_together(
+    targets_by_model: Mapping[Model, Iterable[NamedSlice]], *, progress: bool = False
+) -> None:
+    """A `load_into` from several models, none of whose plain reads waits for another's."""
     frameworks: dict[Any, Framework] = {}
-    reads: defaultdict[Framework, list[Read]] = defaultdict(list)
-    copies: defaultdict[Framework, list[Target]] = defaultdict(list)
+    reads: defaultdict[tuple[Model, Framework], list[Read]] = defaultdict(list)
+    copies: defaultdict[tuple[Model, Framework], list[Target]] = defaultdict(list)
     torch_tensors = []
     total_bytes = 0
-    for name, index, tensor in targets:
+    pairs = ((model, target) for model, targets in targets_by_model.items() for target in targets)
+    for model, (name, index, tensor) in pairs:
         info = model._info(name)
         try:
             framework = framework_of(tensor, frameworks)
@@ -51,17 +61,17 @@ def load_into(
             kind = TypeError if isinstance(cause, TypeError) else ValueError
             raise kind(f"cannot load {name!r}: {cause}") from None
         if read is None:
-            copies[framework].append(target)
+            copies[model, framework].append(target)
         else:
-            reads[framework].append(read)
+            reads[model, framework].append(read)
         total_bytes += target.nbytes
 
     if torch_tensors:
         # Autograd then refuses a backward pass that needs the old values.
         sys.modules["torch"].autograd.graph.increment_version(torch_tensors)
     with Requests(total_bytes, progress=progress) as requests:
-        for framework, its_reads in reads.items():
+        for (model, framework), its_reads in reads.items():
             requests.add(model._start(its_reads, framework.stream()))
-        for framework, its_targets in copies.items():
+        for (model, framework), its_targets in copies.items():
             fill_by_copy(model, its_targets, framework, requests)
         requests.wait_for_all()

@@ -1,4 +1,4 @@
-"""A safetensors model on disk, and requests for its tensors."""
+"""A safetensors model on disk or at a URL, and requests for its tensors."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from . import _native
 from ._future import Future
+from ._url import as_location, as_url
 
 # The start and the end on each of a tensor's first axes. The other axes are whole.
 Bounds = Sequence[tuple[int, int]]
@@ -21,7 +22,8 @@ class TensorInfo(NamedTuple):
     dtype: str
     """The format's own name for it, such as "BF16"."""
     shape: tuple[int, ...]
-    path: Path
+    path: Path | str
+    """A local file is a `Path`. An object is its URL, without any key or signature."""
     offset: int
     nbytes: int
 
@@ -40,11 +42,12 @@ class Model:
     """A model whose headers have been read and checked. It keeps its files open.
 
     `path` is a `.safetensors` file, a sharded model's `.index.json`, or a folder with either.
+    It may be the URL of one, and a load then fails if an object has been replaced since.
     With `skip_missing_shards`, the tensors of shards that are not there are left out.
     """
 
     def __init__(self, path: str | os.PathLike[str], *, skip_missing_shards: bool = False) -> None:
-        self._native = _native.Model(path, skip_missing_shards)
+        self._native = _native.Model(as_url(path) or path, skip_missing_shards)
 
     @cached_property
     def _tensors(self) -> dict[str, TensorInfo]:
@@ -71,6 +74,18 @@ class Model:
     def _start(self, reads: Sequence[Read], stream: int) -> Future[int]:
         """Starts filling memory of the host and of one GPU, after the work on `stream`."""
         return Future([self._native.load(reads, stream)], int, is_write=False)
+
+
+def open_models(paths: Sequence[str | os.PathLike[str]]) -> list[Model]:
+    """Opens each path. If one is a URL, they are all opened at once."""
+    if not any(map(as_url, paths)):
+        return [Model(path) for path in paths]
+    models = []
+    for native in _native.Model.open_each([as_location(path) for path in paths]):
+        model = Model.__new__(Model)
+        model._native = native
+        models.append(model)
+    return models
 
 
 def as_model(model_or_path: Model | str | os.PathLike[str]) -> Model:

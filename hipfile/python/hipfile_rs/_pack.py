@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ._memory import gpu_of_torch
+from ._url import Location
 
 # The most that the copies of one save take beside their tensors. The rest goes to a file.
 SCRATCH_BYTES = 256 << 20
@@ -48,10 +49,11 @@ def is_plain(tensor: Any) -> bool:
     return not is_wrapper and not hasattr(tensor, "local_shards")
 
 
-def pack(tensors: Mapping[str, Any], path: Path) -> dict[str, Any]:
+def pack(tensors: Mapping[str, Any], path: Location) -> dict[str, Any]:
     """The tensors, with a copy in place of each one whose bytes are not its row-major elements.
 
-    The copies that do not fit in the scratch memory are in a nameless file beside `path`.
+    The copies that do not fit in the scratch memory are in a nameless file beside `path`, or for
+    a URL in the folder for temporary files.
     """
     packed = {}
     too_large = {}
@@ -72,9 +74,11 @@ def pack(tensors: Mapping[str, Any], path: Path) -> dict[str, Any]:
     return packed
 
 
-def _map_new_file(path: Path, size: int) -> mmap.mmap:
-    folder = next(parent for parent in path.absolute().parents if parent.is_dir())
-    with tempfile.TemporaryFile(dir=path if path.is_dir() else folder) as file:
+def _map_new_file(path: Location, size: int) -> mmap.mmap:
+    folder = None
+    if isinstance(path, Path):
+        folder = next(place for place in (path, *path.absolute().parents) if place.is_dir())
+    with tempfile.TemporaryFile(dir=folder) as file:
         # A full disk is an error here, where a store to the mapping would kill the process.
         os.posix_fallocate(file.fileno(), 0, size)
         return mmap.mmap(file.fileno(), size)

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from . import _native
 from ._future import Future
 from ._memory import DEFAULT_STREAM, current_stream, gpu_of_torch
+from ._url import local_only
 
 _NOT_TRIPLES = "each range must be three integers: an address, a size and a file offset"
 
@@ -43,10 +44,10 @@ def transfer_raw(
         direction: "read" fills the memory, and a range that passes its file's end is an
             `EOFError`. "write" makes each file anew, with any missing folders and with zeros
             between the ranges. The file appears whole or not at all, and is not synced.
-        files: Pairs of a path and its ranges. A range is `(address, size, file_offset)`, in bytes,
-            and the ranges are a list of those or an integer array with three columns. Files are
-            opened in the background. One that fails does not stop the rest, and the future raises
-            the first failure.
+        files: Pairs of a local path and its ranges. A range is `(address, size, file_offset)`, in
+            bytes, and the ranges are a list of those or an integer array with three columns. Files
+            are opened in the background. One that fails does not stop the rest, and the future
+            raises the first failure.
         device: Where all the memory is: "cpu", or a GPU as PyTorch names it.
         after: A recorded PyTorch event to start after, which must not be recorded again until the
             future is done. Without one, a GPU's transfer starts after the work on PyTorch's
@@ -60,7 +61,7 @@ def transfer_raw(
     if memory_gpu is not None and memory_gpu != gpu:
         raise ValueError(f"the event is on {gpu}, and the memory is on {memory_gpu}")
     description = _Description(
-        files=[(os.fspath(path), _pack(ranges)) for path, ranges in files],
+        files=[(local_only(path, "transfer_raw"), _pack(ranges)) for path, ranges in files],
         is_write=is_write,
         gpu=gpu,
         is_host_memory=memory_gpu is None,

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from . import _native
@@ -11,6 +10,7 @@ from ._future import Future
 from ._memory import current_stream, gpu_of_torch, locate_torch
 from ._pack import check_tensor, pack
 from ._room import check_sizes, default_device_bytes, default_pinned_bytes
+from ._url import as_location
 
 # Room beyond a snapshot's own size, so that it can lie in its pages as direct I/O needs.
 _PADDING_BYTES = 1 << 20
@@ -50,6 +50,7 @@ def save_async(
     Once this has returned, the stream's later work may change them, and they may be freed. The
     future ends when the checkpoint is durable, and until then `path` keeps its old content. With
     `shard_bytes`, `path` is a folder of shards and their index. Exit waits for the save.
+    `path` may be a URL on an object store.
 
     The tensors may be on the CPU and on one GPU, and have any strides. Tied tensors are saved
     under each of their names.
@@ -59,6 +60,7 @@ def save_async(
     this returns.
     """
     check_sizes(shard_bytes=shard_bytes)
+    location = as_location(path)
     for name, tensor in state_dict.items():
         check_tensor(name, tensor)
         if _dtype_name(tensor) not in FORMAT_NAMES:
@@ -66,7 +68,7 @@ def save_async(
     device = _one_gpu(state_dict)
     gpu = None if device is None else gpu_of_torch(device)
 
-    tensors = pack(state_dict, Path(path))
+    tensors = pack(state_dict, location)
     entries = [
         saved_tensor(name, _dtype_name(tensor), tensor.shape, _memory_for_snapshot(tensor))
         for name, tensor in tensors.items()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ._frameworks import Framework, Torch
 from ._future import Future
-from ._model import Model, Read, TensorInfo, as_model
+from ._model import Model, Read, TensorInfo, open_models
 from ._progress import Requests
 
 # The engine lends the page cache only to a request of this size. Each later group is twice as
@@ -51,7 +51,9 @@ def iter_weights(
         raise TypeError("names must be a collection of names, and not one name")
     if isinstance(paths_or_model, Model | str | os.PathLike):
         paths_or_model = [paths_or_model]
-    models = [as_model(source) for source in paths_or_model]
+    sources = list(paths_or_model)
+    opened = iter(open_models([source for source in sources if not isinstance(source, Model)]))
+    models = [source if isinstance(source, Model) else next(opened) for source in sources]
     known = {name for model in models for name in model.tensors}
     wanted = known if names is None else set(names)
     if unknown := wanted - known:

@@ -18,10 +18,24 @@ pub(crate) fn exception(error: Error) -> PyErr {
     match (error.root_cause(), error.kind()) {
         (Error::Cancelled, _) => CancelledError::new_err(message),
         (Error::ReadOnly | Error::WriteOnly, _) => os_error(libc::EBADF),
+        (Error::Remote { .. }, kind) => os_error(errno_of_remote(kind)),
+        (Error::Replaced, _) => os_error(libc::ESTALE),
         (_, ErrorKind::InvalidInput | ErrorKind::InvalidData) => PyValueError::new_err(message),
         (_, ErrorKind::UnexpectedEof) => PyEOFError::new_err(message),
         (_, ErrorKind::OutOfMemory) => PyMemoryError::new_err(message),
         _ => PyRuntimeError::new_err(message),
+    }
+}
+
+/// The errno that a network file system would give for the same failure.
+fn errno_of_remote(kind: ErrorKind) -> i32 {
+    match kind {
+        ErrorKind::NotFound => libc::ENOENT,
+        ErrorKind::PermissionDenied => libc::EACCES,
+        ErrorKind::TimedOut => libc::ETIMEDOUT,
+        ErrorKind::ConnectionRefused => libc::ECONNREFUSED,
+        ErrorKind::Unsupported => libc::ENOTSUP,
+        _ => libc::EIO,
     }
 }
 

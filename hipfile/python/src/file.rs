@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
+use std::path::PathBuf;
 
 use hipfile::{BatchResults, Completion, Device, Event, ReadBatch, RegisteredFile, WriteBatch};
 use pyo3::buffer::PyBuffer;
@@ -12,6 +13,7 @@ use crate::devices;
 use crate::errors::OrRaise;
 use crate::memory::{Memory, with_bytes};
 use crate::request::{Request, duplicate};
+use crate::waiting::interruptibly;
 
 /// A batch's ranges, as three arrays. One size alone is that of every range.
 #[derive(FromPyObject)]
@@ -134,13 +136,19 @@ fn submit(
 }
 
 #[pyclass(frozen, module = "hipfile_rs._native")]
-pub(crate) struct File(RegisteredFile);
+pub(crate) struct File(pub(crate) RegisteredFile);
 
 #[pymethods]
 impl File {
     #[new]
     fn new(descriptor: i32) -> PyResult<Self> {
         RegisteredFile::from_fd(duplicate(descriptor)?).map(Self).or_raise()
+    }
+
+    /// Opens an object for reading, as it is now.
+    #[staticmethod]
+    fn of_url(py: Python<'_>, url: PathBuf) -> PyResult<Self> {
+        interruptibly(py, || RegisteredFile::open(url)).map(Self)
     }
 
     /// Unless the reads are `exact`, the file's end ends them.

@@ -7,8 +7,10 @@ mod file;
 mod memory;
 mod model;
 mod raw;
+mod remote;
 mod request;
 mod save;
+mod waiting;
 
 use pyo3::prelude::*;
 
@@ -32,6 +34,8 @@ mod _native {
     use super::model::Model;
     #[pymodule_export]
     use super::raw::transfer_raw;
+    #[pymodule_export]
+    use super::remote::{Upload, is_url, join, list_objects, redact, remove_objects};
     #[pymodule_export]
     use super::request::Request;
     #[pymodule_export]

@@ -2,8 +2,10 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+use hipfile::remote;
 use hipfile::safetensors::{self, LoadPlan, OpenOptions, TensorSlice};
 use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
@@ -12,9 +14,24 @@ use crate::devices;
 use crate::errors::OrRaise;
 use crate::memory::{Memory, gpu_of, with_bytes};
 use crate::request::Request;
+use crate::waiting::{in_parallel, interruptibly};
 
 /// A tensor's name, type, shape, file, offset and size.
-type Description<'a> = (&'a str, String, &'a [usize], &'a Path, u64, usize);
+type Description<'a> = (&'a str, String, &'a [usize], Location<'a>, u64, usize);
+
+/// A tensor's file, as Python is told it.
+#[derive(IntoPyObject)]
+enum Location<'a> {
+    Path(&'a Path),
+    /// It is text, since `pathlib` would drop a slash. It is redacted, since a `repr` shows it.
+    Url(OsString),
+}
+
+impl<'a> Location<'a> {
+    fn of(path: &'a Path) -> Self {
+        if remote::is_url(path) { Self::Url(remote::redact(path).into()) } else { Self::Path(path) }
+    }
+}
 
 /// One slice to load.
 #[derive(FromPyObject)]
@@ -45,15 +62,27 @@ impl Model {
     #[new]
     fn new(py: Python<'_>, path: PathBuf, skip_missing_shards: bool) -> PyResult<Self> {
         let options = OpenOptions::new().skip_missing_shards(skip_missing_shards);
+        let is_url = remote::is_url(&path);
+        let open = move || safetensors::Model::open_with(path, &options).map(Self);
+        if is_url {
+            return interruptibly(py, open);
+        }
         hipfile::check_process().or_raise()?;
-        py.detach(|| safetensors::Model::open_with(path, &options)).map(Self).or_raise()
+        py.detach(open).or_raise()
+    }
+
+    /// Opens many models at once, so that their round trips overlap.
+    #[staticmethod]
+    fn open_each(py: Python<'_>, urls: Vec<PathBuf>) -> PyResult<Vec<Self>> {
+        interruptibly(py, move || in_parallel(&urls, |url| safetensors::Model::open(url).map(Self)))
     }
 
     fn tensors(&self) -> Vec<Description<'_>> {
         let all = self.0.tensors().iter();
         all.map(|info| {
             let dtype = info.dtype().to_string();
-            (info.name(), dtype, info.shape(), info.path(), info.offset(), info.bytes())
+            let file = Location::of(info.path());
+            (info.name(), dtype, info.shape(), file, info.offset(), info.bytes())
         })
         .collect()
     }

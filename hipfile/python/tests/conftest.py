@@ -1,6 +1,11 @@
 """What the tests share."""
 
+import os
+from uuid import uuid4
+
 import pytest
+from s3_client import Prefix
+from web_server import WebServer
 
 
 @pytest.fixture(params=["cpu", "cuda"])
@@ -10,3 +15,25 @@ def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("there is no GPU")
     return request.param
+
+
+@pytest.fixture
+def prefix():
+    """A new prefix on the S3 server that `cargo xtask s3` starts."""
+    bucket = os.environ.get("HIPFILE_TEST_BUCKET")
+    if bucket is None:
+        pytest.skip("there is no S3 server; run the tests under `cargo xtask s3 --`")
+    # Without these, the library would look for keys and for a server beyond this machine.
+    assert os.environ["AWS_ENDPOINT_URL"].startswith("http://127.0.0.1:")
+    assert os.environ["AWS_ACCESS_KEY_ID"] and os.environ["AWS_SECRET_ACCESS_KEY"]
+    return Prefix(bucket, uuid4().hex)
+
+
+@pytest.fixture
+def web(monkeypatch):
+    """A web server on loopback. It is S3's endpoint too, so no URL of a test can lead elsewhere."""
+    with WebServer() as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", "test")
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "test")
+        yield server

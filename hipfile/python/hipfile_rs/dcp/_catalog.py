@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from pathlib import Path
+from pathlib import PurePath
 from typing import NamedTuple
 
 import torch
@@ -17,7 +17,9 @@ from torch.distributed.checkpoint.metadata import (
 
 from .._frameworks import Torch, framework_shape
 from .._model import Model, TensorInfo
-from . import _layout
+from .._url import Location, shown
+from . import _layout, _manifest
+from ._folder import Folder
 from ._layout import Place
 
 
@@ -38,9 +40,12 @@ class Chunk(NamedTuple):
 class Catalog:
     """The open files of a checkpoint, whose chunks have been checked to fill their tensors."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
+        models = Folder(path).open_checkpoint()
+        # It tells one save to an object store from another.
+        self.stamp = _manifest.stamp_of(models[0]) if models else None
         chunks = defaultdict(list)
-        for model in map(Model, sorted(path.glob(_layout.SHARD_PATTERN)) or [path]):
+        for model in models:
             places = _layout.from_metadata(model.metadata)
             for name, info in model.tensors.items():
                 place = places.get(name, Place(offsets=(0,) * len(info.shape)))
@@ -52,7 +57,7 @@ class Catalog:
             try:
                 self._add(name, its_chunks)
             except ValueError as cause:
-                raise ValueError(f"cannot load {name!r} from {str(path)!r}: {cause}") from None
+                raise ValueError(f"cannot load {name!r} from {shown(path)}: {cause}") from None
 
     def _add(self, name: str, chunks: list[Chunk]) -> None:
         first = chunks[0]
@@ -83,7 +88,8 @@ def _check_filled(shape: tuple[int, ...], chunks: list[Chunk]) -> None:
     for chunk in chunks:
         sides = zip(chunk.place.offsets, chunk.ends, shape, strict=True)
         if any(start < 0 or end > side for start, end, side in sides):
-            raise ValueError(f"its chunk in {chunk.info.path.name} is outside {list(shape)}")
+            file = PurePath(chunk.info.path).name
+            raise ValueError(f"its chunk in {file} is outside {list(shape)}")
     count = sum(math.prod(chunk.shape) for chunk in chunks)
     if count != math.prod(shape):
         raise ValueError(

@@ -7,9 +7,11 @@ neither a killed save nor a rival one can put a file in this checkpoint.
 import errno
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 from uuid import uuid4
+
+from ._layout import NewFile, file_names
 
 
 class Draft:
@@ -26,18 +28,26 @@ class Draft:
             reason = "the checkpoint's folder is not empty"
             raise FileExistsError(errno.EEXIST, reason, str(self._target))
 
-    def new_file(self) -> Path:
+    def new_files(self, count: int) -> list[NewFile]:
+        return [NewFile(self._new_path().name) for _ in range(count)]
+
+    def location_of(self, file: NewFile) -> Path:
+        return self._folder / file.name
+
+    def _new_path(self) -> Path:
         missing = [folder for folder in self._folder.parents if not folder.exists()]
         self._folder.mkdir(parents=True, exist_ok=True, mode=self._mode())
         for folder in missing:
             _sync(folder.parent)
         return self._folder / uuid4().hex
 
-    def publish(self, names: Mapping[str, str]) -> None:
-        """Makes the target a folder of these durable files, each under its new name."""
-        finished = self.new_file()
+    def publish(self, files_by_rank: Sequence[Sequence[NewFile]]) -> None:
+        """Makes the target a folder of these durable files, each under its final name."""
+        old_names = [file.name for files in files_by_rank for file in files]
+        new_names = file_names([len(files) for files in files_by_rank])
+        finished = self._new_path()
         finished.mkdir(mode=self._mode())
-        for old, new in names.items():
+        for old, new in zip(old_names, new_names, strict=True):
             try:
                 (self._folder / old).rename(finished / new)
             except FileNotFoundError as cause:

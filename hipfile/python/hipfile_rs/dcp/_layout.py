@@ -9,6 +9,8 @@ import json
 from collections.abc import Mapping
 from typing import NamedTuple
 
+LONE_NAME = "model.safetensors"
+
 SHARD_PATTERN = "shard-*-model-*-of-*.safetensors"
 
 _PLACES_KEY = "DCP_SHARDING_INFO"
@@ -23,13 +25,24 @@ class Place(NamedTuple):
     is_object: bool = False
 
 
+class NewFile(NamedTuple):
+    """A file that a rank writes, as it reports it to the coordinator."""
+
+    name: str
+    # Only a file on an object store has one.
+    stamp: str | None = None
+
+
 def file_names(counts: list[int]) -> list[str]:
     """The names for each rank's count of files, in order. A lone file is an ordinary model."""
     if sum(counts) == 1:
-        return ["model.safetensors"]
+        return [LONE_NAME]
+    return [name for rank, count in enumerate(counts) for name in shard_names(rank, count)]
+
+
+def shard_names(rank: int, count: int) -> list[str]:
     return [
         f"shard-{rank + 1:05}-model-{index + 1:05}-of-{count:05}.safetensors"
-        for rank, count in enumerate(counts)
         for index in range(count)
     ]
 

@@ -4,6 +4,7 @@ import io
 import os
 import pickle
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,10 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.distributed.checkpoint.storage import StorageReader
 
 from .._frameworks import PAIRED
-from .._load import load_into
+from .._load import NamedSlice, load_together
+from .._model import Model
+from .._native import is_url
+from .._url import Location, as_url
 from ._catalog import Catalog, Chunk
 
 
@@ -23,6 +27,7 @@ class Reader(StorageReader):
 
     It opens what `Writer` or PyTorch's `HuggingFaceStorageWriter` saved, and any safetensors
     model. That is at `path`, or at the call's `checkpoint_id`, and is checked as soon as it is named.
+    Either may be a URL.
 
     Values that are not tensors are pickles. Only those that `torch.load` finds safe are loaded,
     unless `weights_only` is false, which lets the checkpoint run any code.
@@ -32,17 +37,18 @@ class Reader(StorageReader):
         self, path: str | os.PathLike[str] | None = None, *, weights_only: bool = True
     ) -> None:
         self._weights_only = weights_only
-        self._path: Path | None = None
+        self._path: Location | None = None
         self._catalog: Catalog | None = None
         self.reset(path)
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return "://" not in os.fspath(checkpoint_id)
+        text = os.fspath(checkpoint_id)
+        return "://" not in text or is_url(text)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id is not None:
-            self._path = Path(checkpoint_id).absolute()
+            self._path = as_url(checkpoint_id) or Path(checkpoint_id).absolute()
             self._catalog = None
             # `dcp.load` would hide the cause of a failure in `read_metadata`.
             self._open()
@@ -57,9 +63,11 @@ class Reader(StorageReader):
         pass
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        return plan
+        return replace(plan, storage_data=self._open().stamp)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        if len({plan.storage_data for plan in plans}) > 1:
+            raise ValueError("the ranks have opened different saves; was the checkpoint replaced?")
         return plans
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> torch.futures.Future[None]:
@@ -68,7 +76,11 @@ class Reader(StorageReader):
         self._catalog = None
         objects = [item for item in plan.items if item.type == LoadItemType.BYTE_IO]
         tensors = [item for item in plan.items if item.type != LoadItemType.BYTE_IO]
-        values = [self._read_object(chunks[item.storage_index]) for item in objects]
+        pickles = _read_pickles(
+            {item.storage_index.fqn: chunks[item.storage_index] for item in objects}
+        )
+        names = [item.storage_index.fqn for item in objects]
+        values = [self._checked(name, pickles[name]) for name in names]
 
         if type(planner).commit_tensor is DefaultLoadPlanner.commit_tensor:
             groups = [tensors]
@@ -90,17 +102,14 @@ class Reader(StorageReader):
             self._catalog = Catalog(self._path)
         return self._catalog
 
-    def _read_object(self, chunk: Chunk) -> io.BytesIO:
-        raw = bytearray(chunk.info.nbytes)
-        if raw:
-            load_into(chunk.model, {chunk.info.name: torch.frombuffer(raw, dtype=torch.uint8)})
+    def _checked(self, name: str, raw: bytearray) -> io.BytesIO:
         if not self._weights_only:
             return io.BytesIO(raw)
         try:
             value = torch.load(io.BytesIO(raw), weights_only=True)
         except pickle.UnpicklingError as cause:
             raise ValueError(
-                f"{chunk.info.name!r} is a pickle that could run code; if you trust the "
+                f"{name!r} is a pickle that could run code; if you trust the "
                 "checkpoint, give the reader weights_only=False"
             ) from cause
         # The planner unpickles without care, so it gets only bytes that we have made.
@@ -108,6 +117,18 @@ class Reader(StorageReader):
         torch.save(value, checked)
         checked.seek(0)
         return checked
+
+
+def _read_pickles(chunks: dict[str, Chunk]) -> dict[str, bytearray]:
+    """Reads them together, since each alone would cost a server's round trip."""
+    pickles = {name: bytearray(chunk.info.nbytes) for name, chunk in chunks.items()}
+    by_model: defaultdict[Model, list[NamedSlice]] = defaultdict(list)
+    for name, raw in pickles.items():
+        if raw:
+            target = torch.frombuffer(raw, dtype=torch.uint8)
+            by_model[chunks[name].model].append((name, (), target))
+    load_together(by_model)
+    return pickles
 
 
 def _read_tensors(items: list[tuple[ReadItem, Chunk]], planner: LoadPlanner) -> None:
@@ -120,8 +141,7 @@ def _read_tensors(items: list[tuple[ReadItem, Chunk]], planner: LoadPlanner) -> 
     by_model = defaultdict(list)
     for item, chunk, tensor in distinct.values():
         by_model[chunk.model].append((chunk.info.name, _index(item, chunk), tensor))
-    for model, targets in by_model.items():
-        load_into(model, targets)
+    load_together(by_model)
     for item, _, tensor in resolved:
         planner.commit_tensor(item, tensor)
 

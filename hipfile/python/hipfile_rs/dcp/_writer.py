@@ -4,6 +4,8 @@ import io
 import os
 import threading
 from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,11 +14,17 @@ from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 
+from .._native import is_url
 from .._save import SnapshotPool, save_async
-from . import _layout
+from .._url import Location, as_url
+from . import _layout, _manifest
 from ._draft import Draft
-from ._layout import Place
+from ._layout import NewFile, Place
 from ._stager import Stager
+from ._upload import Upload
+
+# The `storage_data` of a plan whose rank is the only one that has anything to write.
+_ONLY_WRITER = "the only writer"
 
 
 class _Chunk(NamedTuple):
@@ -32,6 +40,10 @@ class Writer(Stager, StorageWriter):
     system that all ranks share. It appears whole and durable, or not at all. A save that fails or
     is killed leaves `.NAME.draft` beside it, which the next good save to that folder removes.
 
+    It may also be a URL on an object store. Our reader then finds the checkpoint whole or not at
+    all, and the next save there removes the shards of an unfinished one. Two saves to one prefix
+    at once can spoil each other, and the reader then refuses what is left.
+
     The sizes are those of a `Stager`.
     """
 
@@ -43,19 +55,21 @@ class Writer(Stager, StorageWriter):
         pinned_bytes: int | None = None,
     ) -> None:
         super().__init__(device_bytes=device_bytes, pinned_bytes=pinned_bytes)
-        self._path = None if path is None else Path(path).resolve()
+        self._path = None if path is None else _resolved(path)
         # Each asynchronous save runs on a thread of its own, and may have its own folder.
-        self._paths_to_start: dict[int, Path] = {}
-        self._drafts: dict[int, Draft] = {}
+        self._paths_to_start: dict[int, Location] = {}
+        self._drafts: dict[int, Draft | Upload] = {}
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return "://" not in os.fspath(checkpoint_id)
+        text = os.fspath(checkpoint_id)
+        return "://" not in text or is_url(text)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id is not None:
-            self._path = Path(checkpoint_id).resolve()
-            self._paths_to_start[threading.get_ident()] = Path(checkpoint_id).resolve()
+            path = _resolved(checkpoint_id)
+            self._path = path
+            self._paths_to_start[threading.get_ident()] = path
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         path = self._paths_to_start.pop(threading.get_ident(), self._path)
@@ -63,39 +77,60 @@ class Writer(Stager, StorageWriter):
             raise ValueError("the writer has no folder: give it a path, or give a checkpoint_id")
         if not kwargs.get("use_collectives", True):
             raise ValueError("the ranks publish one folder together, so they need use_collectives")
-        draft = Draft(path)
-        draft.check_target()
+        draft: Draft | Upload
+        if isinstance(path, Path):
+            draft = Draft(path)
+            draft.check_target()
+        else:
+            draft = Upload(path, kwargs.get("rank", 0))
+            # No rank writes before it has its plan, which the coordinator sends after this.
+            if is_coordinator:
+                draft.make_way()
         self._drafts[threading.get_ident()] = draft
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        return plans
+        # A plan that is not usable stands for one that its rank has cached, which may have items.
+        writer_count = sum(1 for plan in plans if plan.items or not plan.usable)
+        if writer_count > 1:
+            return plans
+        return [replace(plan, storage_data=_ONLY_WRITER) for plan in plans]
 
     def write_data(
         self, plan: SavePlan, planner: SavePlanner
     ) -> torch.futures.Future[list[WriteResult]]:
         draft = self._drafts[threading.get_ident()]
+        groups = _group_in_files([_resolve(item, planner) for item in plan.items])
+        files: Iterable[NewFile]
+        if isinstance(draft, Draft):
+            files = draft.new_files(len(groups))
+        else:
+            files = draft.new_files(len(groups), is_only_writer=plan.storage_data == _ONLY_WRITER)
         results = []
-        for chunks in _group_in_files([_resolve(item, planner) for item in plan.items]):
-            path = draft.new_file()
+        for chunks, file in zip(groups, files, strict=True):
             tensors = {chunk.item.index.fqn: chunk.tensor for chunk in chunks}
             places = {chunk.item.index.fqn: chunk.place for chunk in chunks}
-            # Nothing changes the tensors meanwhile, so the pool is empty and no copy is made.
             metadata = _layout.to_metadata(places)
-            save_async(tensors, path, metadata=metadata, pool=SnapshotPool()).result()
-            results += [WriteResult(it.item.index, it.tensor.nbytes, path.name) for it in chunks]
+            if file.stamp is not None:
+                metadata[_manifest.STAMP_KEY] = file.stamp
+            # Nothing changes the tensors meanwhile, so the pool is empty and no copy is made.
+            save_async(
+                tensors, draft.location_of(file), metadata=metadata, pool=SnapshotPool()
+            ).result()
+            results += [WriteResult(it.item.index, it.tensor.nbytes, file) for it in chunks]
         written: torch.futures.Future[list[WriteResult]] = torch.futures.Future()
         written.set_result(results)
         return written
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        by_rank = [dict.fromkeys(result.storage_data for result in rank) for rank in results]
-        old_names = [name for names in by_rank for name in names]
-        new_names = _layout.file_names([len(names) for names in by_rank])
-        draft = self._drafts.pop(threading.get_ident())
-        draft.publish(dict(zip(old_names, new_names, strict=True)))
+        by_rank = [list(dict.fromkeys(result.storage_data for result in rank)) for rank in results]
+        self._drafts.pop(threading.get_ident()).publish(by_rank)
+
+
+def _resolved(path: str | os.PathLike[str]) -> Location:
+    return as_url(path) or Path(path).resolve()
 
 
 def _resolve(item: WriteItem, planner: SavePlanner) -> _Chunk:

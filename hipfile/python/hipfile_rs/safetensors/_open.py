@@ -20,6 +20,9 @@ class safe_open:
 
     In a forked process, such as a `DataLoader`'s worker, it reads CPU tensors by plain `pread`,
     whether it was opened before the fork or after.
+
+    `filename` may be a URL, which a process that was forked after a transfer cannot read. Each
+    read then costs a round trip, so prefer `get_tensors`.
     """
 
     def __init__(

@@ -10,9 +10,10 @@ from .. import _native
 from .._file import File
 from .._frameworks import DTYPE_NAMES, Framework, Torch
 from .._model import Bounds, Model, Read, TensorInfo
+from .._url import as_location, shown
 from .._weights import group, read_ahead
 from ._errors import SafetensorError
-from ._header import read_header
+from ._header import Header, read_header
 
 MOST_ATTEMPTS = 100
 
@@ -28,12 +29,19 @@ class Reader:
     """It keeps the file open, so a file that replaces it changes nothing."""
 
     def __init__(self, filename: str | os.PathLike[str]) -> None:
-        self.path = Path(filename)
-        if self.path.is_dir():
+        self.path = as_location(filename)
+        # An object has no descriptor, so only the engine can read it.
+        self._file: File | None = None
+        self._model: Model | None
+        if isinstance(self.path, Path) and self.path.is_dir():
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(self.path))
         try:
-            self._file, self._model = _open(self.path)
-            self.header = read_header(self._file.fileno(), self.path)
+            if isinstance(self.path, Path):
+                self._file, self._model = _open(self.path)
+                self.header = read_header(self._file.fileno(), self.path)
+            else:
+                self._model = Model(self.path)
+                self.header = Header(dict(self._model.tensors), self._model.metadata or None)
         except ValueError as cause:
             raise SafetensorError(str(cause)) from None
 
@@ -41,11 +49,13 @@ class Reader:
         if not isinstance(name, str):
             raise TypeError(f"a tensor's name must be a str, and is a {type(name).__name__}")
         if name not in self.header.tensors:
-            raise SafetensorError(f"{str(self.path)!r} does not contain tensor {name}")
+            raise SafetensorError(f"{shown(self.path)} does not contain tensor {name}")
         return self.header.tensors[name]
 
     def engine(self, framework: Framework) -> Model | None:
         """The model to read from, or `None` where reads must be plain."""
+        if self._file is None:
+            return self._model
         if isinstance(framework, Torch) and framework.gpu is not None:
             if self._model is None or _native.is_forked():
                 raise RuntimeError(
@@ -75,6 +85,7 @@ class Reader:
 
     def _pread(self, info: TensorInfo, bounds: Bounds, framework: Framework) -> Any:
         """Reads whole rows of the first long axis with one call, and copies out what is wanted."""
+        assert self._file is not None
         long_axes = (axis for axis, (start, end) in enumerate(bounds) if end - start != 1)
         cut = next(long_axes, len(bounds)) + 1
         outer, inner = bounds[:cut], bounds[cut:]
@@ -84,7 +95,7 @@ class Reader:
         )
         offset = info.offset + first * rows.itemsize
         if self._file._pread(memory, 0, offset, None) < memory.nbytes:
-            raise EOFError(f"{str(self.path)!r} has shrunk, and ends before {info.name!r} does")
+            raise EOFError(f"{shown(self.path)} has shrunk, and ends before {info.name!r} does")
         if _shape(info, bounds) == _shape(info, outer):
             return rows
         tensor, _ = framework.empty(info.dtype, _shape(info, bounds))

@@ -7,6 +7,7 @@ from .. import _native
 from .._frameworks import FORMAT_NAMES, SavedTensor, saved_tensor
 from .._future import Future
 from .._memory import current_stream
+from .._url import as_url
 from ._errors import SafetensorError
 
 
@@ -23,10 +24,14 @@ def save(
     metadata: dict[str, str] | None,
 ) -> None:
     """Saves tensors of the CPU and of one GPU. The caller waits, so no snapshot is needed."""
+    is_url = as_url(filename) is not None
     gpu = next((tensor.memory.gpu for tensor in tensors if tensor.memory.gpu is not None), None)
     pool = _native.SnapshotPool(gpu, 0, 0)
     try:
         request = _native.save(tensors, metadata or {}, filename, None, pool, current_stream(gpu))
         Future([request], int, is_write=True).result()
     except (OSError, ValueError) as cause:
+        # `safetensors` has no URLs, so no caller of it expects their failures to lose their class.
+        if is_url and isinstance(cause, OSError):
+            raise
         raise SafetensorError(str(cause)) from cause

@@ -1,0 +1,25 @@
+"""Small objects that are read or written whole, such as an index or a configuration."""
+
+from . import _native
+from ._file import File
+
+
+def list_sizes(prefix: str) -> dict[str, int]:
+    """The size of each object under a prefix, by its name there. Folders' markers are left out."""
+    listed = _native.list_objects(prefix)
+    return {name: size for name, size in listed if name and not name.endswith("/")}
+
+
+def read_object(url: str, listed_size: int) -> bytes:
+    # The spare byte shows whether the object has grown, so that a part is not taken for the whole.
+    content = bytearray(listed_size + 1)
+    with File(url) as file:
+        count = file.read(content)
+    if count != listed_size:
+        raise OSError(f"{_native.redact(url)!r} has been replaced since it was listed")
+    return bytes(content[:count])
+
+
+def write_object(url: str, content: bytes) -> None:
+    with File(url, "w") as file:
+        file.write(content)

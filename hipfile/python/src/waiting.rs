@@ -1,0 +1,70 @@
+//! Calls that wait for a server, made so that Ctrl-C does not have to wait with them.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+
+use crate::errors::OrRaise;
+
+/// How often a wait lets Python handle its signals.
+const SIGNAL_INTERVAL: Duration = Duration::from_millis(20);
+
+/// Each call spends its time on round trips, so this does not follow the number of CPUs.
+const MOST_CALLS_AT_ONCE: usize = 32;
+
+/// Runs `call` on another thread, and waits for it with the GIL released.
+///
+/// If a signal's handler raises, the call is left to end by itself and its result is dropped. That
+/// is safe because it borrows nothing, and so cannot touch a tensor.
+pub(crate) fn interruptibly<T: Send + 'static>(
+    py: Python<'_>,
+    call: impl FnOnce() -> hipfile::Result<T> + Send + 'static,
+) -> PyResult<T> {
+    hipfile::check_process().or_raise()?;
+    let (sender, receiver) = mpsc::channel();
+    let run = move || _ = sender.send(call());
+    thread::Builder::new().name("hipfile-call".into()).spawn(run)?;
+    // Only what threads can share may be lent to `detach`.
+    let receiver = Mutex::new(receiver);
+    loop {
+        match py.detach(|| receiver.lock().recv_timeout(SIGNAL_INTERVAL)) {
+            Ok(result) => return result.or_raise(),
+            Err(RecvTimeoutError::Timeout) => py.check_signals()?,
+            Err(RecvTimeoutError::Disconnected) => {
+                return Err(PyRuntimeError::new_err("a call to the server has panicked"));
+            }
+        }
+    }
+}
+
+/// The results of `call` for all items, in their order. No call starts after one has failed.
+pub(crate) fn in_parallel<Item: Sync, T: Send>(
+    items: &[Item],
+    call: impl Fn(&Item) -> hipfile::Result<T> + Sync,
+) -> hipfile::Result<Vec<T>> {
+    let mut results: Vec<_> = items.iter().map(|_| None).collect();
+    let queue = Mutex::new(items.iter().zip(&mut results));
+    let has_failed = AtomicBool::new(false);
+    let work = || {
+        while !has_failed.load(Relaxed) {
+            let Some((item, result)) = queue.lock().next() else { return };
+            if result.insert(call(item)).is_err() {
+                has_failed.store(true, Relaxed);
+            }
+        }
+    };
+    thread::scope(|scope| {
+        for _ in 1..items.len().min(MOST_CALLS_AT_ONCE) {
+            // This thread works too, so a helper that cannot be started only costs time.
+            _ = thread::Builder::new().spawn_scoped(scope, work);
+        }
+        work();
+    });
+    // An item has no result only if another has failed.
+    results.into_iter().flatten().collect()
+}

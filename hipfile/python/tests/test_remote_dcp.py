@@ -1,0 +1,229 @@
+"""`hipfile_rs.dcp` on an object store. This file is also each rank's program."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+
+torch = pytest.importorskip("torch")
+stock = pytest.importorskip("safetensors.torch")
+dcp = pytest.importorskip("torch.distributed.checkpoint")
+
+from hipfile_rs.dcp import Reader, Writer
+from test_dcp import assert_equal, training_state
+from test_dcp_ranks import DyingWriter, environment, sharded, whole_tensors, zeros
+from torch import distributed
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+MANIFEST = ".manifest.json"
+SHARDS = [f"shard-0000{rank}-model-00001-of-00001.safetensors" for rank in (1, 2)]
+
+
+def test_training_state_round_trips_through_a_url(prefix, device):
+    dcp.async_save(training_state(device, 1), storage_writer=Writer(prefix / "step")).result()
+    assert prefix.names() == ["step/model.safetensors"]
+    state = training_state(device, 2)
+    dcp.load(state, checkpoint_id=prefix / "step", storage_reader=Reader())
+    assert_equal(state, training_state(device, 1))
+
+
+def test_cached_plan_serves_one_url_after_another(prefix):
+    planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
+    for step in range(3):
+        state = {"cached": torch.tensor(step)}
+        dcp.save(state, checkpoint_id=prefix / step, storage_writer=Writer(), planner=planner)
+        assert stock.load(prefix.get(f"{step}/model.safetensors")) == state
+
+
+def test_many_values_take_few_requests(web, tmp_path):
+    saved = {str(number): number for number in range(100)}
+    dcp.save(saved, storage_writer=Writer(tmp_path))
+    web.files["model.safetensors"] = (tmp_path / "model.safetensors").read_bytes()
+    state = dict.fromkeys(saved)
+    dcp.load(state, storage_reader=Reader(f"{web.url}/model.safetensors"))
+    assert state == saved
+    assert len(web.requests) < 20
+    with pytest.raises(dcp.CheckpointException, match="can only be read"):
+        dcp.save(saved, storage_writer=Writer(web.url))
+
+
+class SteppedSave:
+    """A save by two ranks, which the test takes through the writer's calls one at a time."""
+
+    def __init__(self, url, value):
+        self._writers = [Writer(url), Writer(url)]
+        self._planners = [dcp.DefaultSavePlanner(), dcp.DefaultSavePlanner()]
+        for rank, name in enumerate("ab"):
+            self._planners[rank].set_up_planner({name: torch.tensor(value)})
+            self._writers[rank].set_up_storage_writer(rank == 0, rank=rank)
+        plans = [planner.create_local_plan() for planner in self._planners]
+        self._plans = self._writers[0].prepare_global_plan(plans)
+        self._results = [[], []]
+
+    def write(self, *ranks):
+        for rank in ranks:
+            written = self._writers[rank].write_data(self._plans[rank], self._planners[rank])
+            self._results[rank] = written.value()
+        return self
+
+    def finish(self):
+        self._writers[0].finish(dcp.Metadata({}), self._results)
+
+
+def values_at(path):
+    state = {"a": torch.tensor(0), "b": torch.tensor(0)}
+    dcp.load(state, storage_reader=Reader(path))
+    return [int(value) for value in state.values()]
+
+
+def test_checkpoint_is_absent_until_its_save_has_finished(prefix, tmp_path):
+    save = SteppedSave(prefix.url, 1)
+    with pytest.raises(FileNotFoundError):
+        Reader(prefix.url)
+    for rank in range(2):
+        save.write(rank)
+        for place in (prefix.url, prefix.download(tmp_path)):
+            with pytest.raises(FileNotFoundError, match="has not finished"):
+                Reader(place)
+    save.finish()
+    assert values_at(prefix.url) == values_at(prefix.download(tmp_path)) == [1, 1]
+
+
+def test_slower_rival_fails_and_leaves_the_checkpoint(prefix):
+    slow = SteppedSave(prefix.url, 1).write(0)
+    SteppedSave(prefix.url, 2).write(0, 1).finish()
+    with pytest.raises(FileExistsError, match="another save"):
+        slow.write(1)
+    with pytest.raises(FileExistsError, match="another save"):
+        slow.finish()
+    assert values_at(prefix.url) == [2, 2]
+
+
+def test_rival_with_other_file_names_cannot_publish_too(prefix):
+    slow = SteppedSave(prefix.url, 1)
+    dcp.save({"a": torch.tensor(2), "b": torch.tensor(2)}, storage_writer=Writer(prefix.url))
+    with pytest.raises(FileExistsError, match="another save"):
+        slow.write(0, 1).finish()
+    assert values_at(prefix.url) == [2, 2]
+
+
+def test_upload_of_a_rival_that_lands_late_is_never_mixed_in(prefix):
+    SteppedSave(prefix / "rival", 9).write(1)
+    rivals = prefix.get(f"rival/{SHARDS[1]}")
+
+    save = SteppedSave(prefix / "before", 1).write(0, 1)
+    prefix.put(f"before/{SHARDS[1]}", rivals)
+    with pytest.raises(ValueError, match="from another save"):
+        save.finish()
+    with pytest.raises(FileNotFoundError):
+        Reader(prefix / "before")
+
+    SteppedSave(prefix / "after", 1).write(0, 1).finish()
+    prefix.put("after/shard-00003-model-00001-of-00001.safetensors", rivals)
+    assert values_at(prefix / "after") == [1, 1]
+    prefix.put(f"after/{SHARDS[1]}", rivals)
+    with pytest.raises(ValueError, match="from another save"):
+        Reader(prefix / "after")
+
+
+def test_ranks_that_have_opened_different_saves_do_not_load(prefix):
+    plans = []
+    for value in (1, 2):
+        for name in prefix.names():
+            prefix.delete(name)
+        SteppedSave(prefix.url, value).write(0, 1).finish()
+        reader = Reader(prefix.url)
+        plans.append(reader.prepare_local_plan(dcp.LoadPlan([])))
+    with pytest.raises(ValueError, match="different saves"):
+        reader.prepare_global_plan(plans)
+
+
+def test_damaged_checkpoint_is_refused(prefix):
+    SteppedSave(prefix.url, 1).write(0, 1).finish()
+    prefix.delete(SHARDS[0])
+    with pytest.raises(ValueError, match="a file is missing"):
+        Reader(prefix.url)
+    for manifest, reason in [([], "damaged"), ({"stamps": {"../other": "1"}}, "outside")]:
+        prefix.put(MANIFEST, json.dumps(manifest).encode())
+        with pytest.raises(ValueError, match=reason):
+            Reader(prefix.url)
+
+
+def test_save_removes_nothing_but_an_unfinished_saves_shards(prefix):
+    SteppedSave(prefix / "finished", 1).write(0, 1).finish()
+    prefix.put("notes/notes", b"mine")
+    prefix.put(f"text/{SHARDS[0]}", b"mine")
+    prefix.put(f"torch/{SHARDS[0]}", stock.save({"a": torch.tensor(3), "b": torch.tensor(4)}))
+    before = prefix.names()
+    for name in ("finished", "notes", "text", "torch"):
+        with pytest.raises(dcp.CheckpointException, match="is not empty"):
+            dcp.save({"a": torch.ones(1)}, storage_writer=Writer(prefix / name))
+    assert prefix.names() == before
+    assert values_at(prefix / "torch") == [3, 4]
+
+
+def die_midway(url, _folder):
+    dcp.save({"model": sharded(zeros())}, storage_writer=DyingWriter(url))
+
+
+def save(url, folder):
+    state = {"model": sharded(whole_tensors()), "step": 12}
+    dcp.async_save(state, storage_writer=Writer(url)).result()
+    dcp.save(state, storage_writer=Writer(folder / "local"))
+
+
+def load(url, _folder):
+    state = {"model": sharded(zeros()), "step": 0}
+    dcp.load(state, storage_reader=Reader(url))
+    for name, expected in sharded(whole_tensors()).items():
+        assert state["model"][name].to_local().equal(expected.to_local())
+    assert state["step"] == 12
+
+
+def run_ranks(work, count, url, folder):
+    """The exit code of each rank."""
+    command = [sys.executable, __file__, work.__name__, url, folder]
+    ranks = [
+        subprocess.Popen(command, env=environment(RANK=str(rank), WORLD_SIZE=str(count)))
+        for rank in range(count)
+    ]
+    try:
+        return [rank.wait(timeout=300) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def test_killed_save_to_a_url_is_absent_and_two_ranks_save_what_three_load(prefix, tmp_path):
+    assert run_ranks(die_midway, 3, prefix.url, tmp_path)[1] == -signal.SIGKILL
+    assert len(prefix.names()) == 3
+    with pytest.raises(FileNotFoundError, match="has not finished"):
+        Reader(prefix.url)
+
+    assert run_ranks(save, 2, prefix.url, tmp_path) == [0, 0]
+    assert prefix.names() == [MANIFEST, *sorted(os.listdir(tmp_path / "local"))]
+    assert run_ranks(load, 3, prefix.url, tmp_path) == [0, 0, 0]
+
+    copy = prefix.download(tmp_path / "copy")
+    state = {"model": zeros()}
+    dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(copy)))
+    torch.testing.assert_close(state["model"], whole_tensors(), rtol=0, atol=0)
+
+
+if __name__ == "__main__":
+    work, url, folder = sys.argv[1:]
+    distributed.init_process_group(
+        "gloo",
+        init_method=f"file://{folder}/{work}.store",
+        rank=int(os.environ["RANK"]),
+        world_size=int(os.environ["WORLD_SIZE"]),
+        timeout=timedelta(seconds=120),
+    )
+    globals()[work](url, Path(folder))
+    distributed.destroy_process_group()
