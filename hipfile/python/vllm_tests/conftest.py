@@ -3,6 +3,7 @@
 import os
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from uuid import uuid4
 
 import pytest
 
@@ -27,6 +28,8 @@ PATIENCE_SECONDS = 600
 @pytest.fixture(scope="session")
 def on_ranks(tmp_path_factory):
     """Calls a function in each rank's process at once, and gives their results in order."""
+    # vLLM copies the configuration of a model on an object store to this folder.
+    os.environ["VLLM_ASSETS_CACHE"] = str(tmp_path_factory.mktemp("assets"))
     store = tmp_path_factory.mktemp("ranks") / "store"
     pools = [
         ProcessPoolExecutor(1, get_context("spawn"), rank.start, (number, store))
@@ -40,6 +43,18 @@ def on_ranks(tmp_path_factory):
     yield call
     for pool in pools:
         pool.shutdown()
+
+
+@pytest.fixture
+def prefix():
+    """The URL of a new prefix on the S3 server that `cargo xtask vllm` starts."""
+    bucket = os.environ.get("HIPFILE_TEST_BUCKET")
+    if bucket is None:
+        pytest.skip("there is no S3 server; run the tests under `cargo xtask s3 --`")
+    # Without these, the library would look for keys and for a server beyond this machine.
+    assert os.environ["AWS_ENDPOINT_URL"].startswith("http://127.0.0.1:")
+    assert os.environ["AWS_ACCESS_KEY_ID"] and os.environ["AWS_SECRET_ACCESS_KEY"]
+    return f"s3://{bucket}/{uuid4().hex}"
 
 
 @pytest.fixture(scope="session")

@@ -3,10 +3,11 @@
 import json
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import rank
 import torch
 
@@ -187,3 +188,14 @@ def test_a_slow_mount_does_not_hold_vllms_thread(on_ranks, smollm, tmp_path):
     assert (
         on_ranks(store_on_a_mount_that_hangs, smollm, tmp_path) == [([], True, True)] * rank.COUNT
     )
+
+
+def open_at_a_url(model, url, folder):
+    with chdir(folder), open_cache(model, url):
+        pass
+
+
+def test_a_url_is_refused_at_start_up(on_ranks, smollm, prefix, tmp_path):
+    with pytest.raises(ValueError, match="only local paths"):
+        on_ranks(open_at_a_url, smollm, prefix, tmp_path)
+    assert list(tmp_path.iterdir()) == []

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 import re
 import shutil
 from contextlib import ExitStack
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import TestCase, mock
 
+import hipfile_rs
 import pytest
 import rank
 import torch
@@ -246,3 +248,68 @@ def test_vllm_builds_a_model_and_gets_its_weights_again(on_ranks, llama, tmp_pat
     for norm, weights in on_ranks(start_and_reload, llama):
         assert norm == wanted["model.norm.weight"]
         assert weights == wanted
+
+
+def upload(folder, prefix):
+    for path in folder.iterdir():
+        with hipfile_rs.File(f"{prefix}/{path.name}", "w") as file:
+            file.write(path.read_bytes())
+
+
+@pytest.mark.parametrize(("extra", "share"), [((), 1 / 3), (NO_PLAN, 1)], ids=["plan", "no plan"])
+def test_a_model_on_s3_loads_as_its_folder_does_with_no_local_copy(
+    on_ranks, llama, prefix, extra, share
+):
+    upload(llama, prefix)
+    with hipfile_rs.File(f"{prefix}/not-in-the-index.safetensors", "w") as file:
+        file.write(b"It is never opened.")
+    stock = on_ranks(load, llama, TENSOR_PARALLEL)
+    ours = on_ranks(load, prefix, (*TENSOR_PARALLEL, "--load-format", "hipfile", *extra))
+    for wanted, found in zip(stock, ours, strict=True):
+        assert found.digests == wanted.digests
+        assert found.bytes_read / size_of(llama) == pytest.approx(share, abs=0.02)
+    copied = {path.name for path in Path(os.environ["VLLM_ASSETS_CACHE"]).rglob("*")}
+    assert "config.json" in copied
+    assert not any(name.endswith(".safetensors") for name in copied)
+
+
+def bytes_moved_by_configuring(url):
+    before = rank.bytes_moved()
+    with rank.engine(url, *TENSOR_PARALLEL, "--load-format", "hipfile") as config:
+        assert config.model_config.model_weights == url
+    return sum(rank.bytes_moved()) - sum(before)
+
+
+def test_the_process_that_vllm_forks_its_workers_from_makes_no_transfer(on_ranks, llama, prefix):
+    upload(llama, prefix)
+    assert on_ranks(bytes_moved_by_configuring, prefix) == [0] * rank.COUNT
+
+
+def test_vllm_gets_the_weights_again_from_s3(on_ranks, llama, prefix, tmp_path):
+    wanted = as_one_file(llama, tmp_path)
+    save_file(wanted, tmp_path / "model.safetensors")
+    upload(tmp_path, prefix)
+    for _, weights in on_ranks(start_and_reload, prefix):
+        assert weights == {name: digest(tensor) for name, tensor in wanted.items()}
+
+
+def test_a_prefix_that_we_cannot_load_says_why(on_ranks, llama, prefix, tmp_path):
+    flags = (*TENSOR_PARALLEL, "--load-format", "hipfile")
+    with pytest.raises(FileNotFoundError, match="no object under"):
+        on_ranks(load, prefix, flags)
+    torch.save(as_one_file(llama, tmp_path), tmp_path / "pytorch_model.bin")
+    upload(tmp_path, prefix)
+    with pytest.raises(FileNotFoundError, match="has no safetensors"):
+        on_ranks(load, prefix, flags)
+
+
+def refusal_of_format(url, load_format):
+    with pytest.raises(ValueError) as raised, rank.engine(url, "--load-format", load_format):
+        pass
+    return str(raised.value)
+
+
+def test_vllm_still_refuses_s3_for_its_own_formats(on_ranks, llama, prefix):
+    upload(llama, prefix)
+    for refusal in on_ranks(refusal_of_format, prefix, "safetensors"):
+        assert "from object storage" in refusal

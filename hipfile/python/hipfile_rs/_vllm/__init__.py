@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
+from . import urls
+
 NAME = "hipfile"
 
 # Under this name, vLLM's own settings apply to our messages.
@@ -29,6 +31,8 @@ def _add_kv_backend(registry: ModuleType) -> None:
 _REGISTRIES: dict[str, Callable[[ModuleType], None]] = {
     "vllm.model_executor.model_loader": _add_loader,
     "vllm.v1.kv_offload.fs.factory": _add_kv_backend,
+    "vllm.config.vllm": lambda module: urls.allow_format(module, NAME),
+    "vllm.transformers_utils.runai_utils": urls.supply_puller,
 }
 
 

@@ -12,6 +12,7 @@ from vllm.v1.kv_offload.fs.worker import FSOffloadingWorker
 
 from .._future import Future
 from .._raw import transfer_raw
+from .._url import local_only
 
 # Each path, with vLLM's `FileOp` for each of its ranges.
 Files = list[tuple[str, list[Any]]]
@@ -40,8 +41,14 @@ class HipfileWorker(FSOffloadingWorker):  # type: ignore[misc]
     """Moves KV blocks between any device and any mount. Its files are those of vLLM's backend."""
 
     def __init__(
-        self, file_mapper: Any, blocks_per_file: int, device: torch.device, **_unused: Any
+        self,
+        file_mapper: Any,
+        blocks_per_file: int,
+        device: torch.device,
+        root_dir: str = "",
+        **_unused: Any,
     ) -> None:
+        local_only(root_dir, "the KV backend")
         super().__init__(file_mapper=file_mapper, blocks_per_file=blocks_per_file)
         self._device = device
         self._is_on_gpu = device.type != "cpu"

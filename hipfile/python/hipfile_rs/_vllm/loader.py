@@ -10,10 +10,11 @@ import vllm
 from vllm.model_executor.model_loader import default_loader, weight_utils
 from vllm.platforms import current_platform
 
-from .._load import load_into
-from .._model import Model, TensorInfo
+from .._load import load_together
+from .._model import Model, TensorInfo, open_models
+from .._url import as_url, shown
 from .._weights import iter_weights
-from . import logger
+from . import logger, remote
 
 # The releases whose private planning code `plan` has been tested with.
 PLANNED_VERSIONS = ("0.35.",)
@@ -48,10 +49,29 @@ class HipfileLoader(default_loader.DefaultModelLoader):  # type: ignore[misc]
         load_config.load_format = "auto"
         load_config.model_loader_extra_config = extra_config
         super().__init__(load_config)
+        # The URL of a model's weights, by the folder that has its configuration.
+        self._urls: dict[str, str | None] = {}
+
+    def download_model(self, model_config: Any) -> None:
+        self._note_url(model_config)
+        if self._url_of(model_config.model) is None:
+            super().download_model(model_config)
+
+    def get_all_weights(self, model_config: Any, model: Any) -> Weights:
+        self._note_url(model_config)
+        weights: Weights = super().get_all_weights(model_config, model)
+        return weights
 
     def load_weights(self, model: Any, model_config: Any) -> None:
+        self._note_url(model_config)
         if not (self._may_plan and self._load_by_plan(model, model_config)):
             super().load_weights(model, model_config)
+
+    def _note_url(self, model_config: Any) -> None:
+        self._urls[model_config.model] = as_url(getattr(model_config, "model_weights", None) or "")
+
+    def _url_of(self, model_or_path: str) -> str | None:
+        return self._urls.get(model_or_path) or as_url(model_or_path)
 
     def _load_by_plan(self, model: Any, model_config: Any) -> bool:
         """Returns whether it could. If not, the model is fit to be loaded by iterator."""
@@ -84,14 +104,15 @@ class HipfileLoader(default_loader.DefaultModelLoader):  # type: ignore[misc]
         if len(tensors) < sum(len(shard.tensors) for shard in shards):
             raise NoPlanError("a name is in two files")
         plan = make(model, tensors)
-        for shard in shards:
-            targets = [
+        targets = {
+            shard.file: [
                 (info.name, index, destination)
                 for name, info in shard.tensors.items()
                 for index, destination in plan.pieces.get(name, ())
             ]
-            if targets:
-                load_into(shard.file, targets, progress=self._shows_progress())
+            for shard in shards
+        }
+        load_together(targets, progress=self._shows_progress())
         if plan.whole:
             plan.note_loaded(model.load_weights(self._read_whole(shards, plan.whole)))
         direct_count = sum(1 for pieces in plan.pieces.values() if pieces)
@@ -150,6 +171,8 @@ class HipfileLoader(default_loader.DefaultModelLoader):  # type: ignore[misc]
 
     def _shards_of(self, source: Any) -> list[_Shard] | None:
         """Finds or downloads a source's files, unless they are not plain safetensors."""
+        if url := self._url_of(source.model_or_path):
+            return self._shards_at(url, source)
         if self.load_config.safetensors_load_strategy == "torchao":
             return None
         folder, paths, is_safetensors, *rest = self._prepare_weights(
@@ -176,10 +199,18 @@ class HipfileLoader(default_loader.DefaultModelLoader):  # type: ignore[misc]
         if is_unused := getattr(source, "is_unused_weight", None):
             paths = weight_utils.filter_safetensors_files_by_weight_name(paths, is_unused)
         paths = sorted(paths, key=weight_utils._natural_sort_key)
-        return [self._open(path, source.prefix) for path in paths]
+        return [self._shard(Model(path), source.prefix) for path in paths]
 
-    def _open(self, path: str, prefix: str) -> _Shard:
-        file = Model(path)
+    def _shards_at(self, url: str, source: Any) -> list[_Shard]:
+        if self.load_config.safetensors_load_strategy == "torchao":
+            raise ValueError(f"the strategy torchao needs local files, and {shown(url)} is a URL")
+        urls = remote.find_files(url, source.subfolder, source.allow_patterns_overrides)
+        files = open_models(sorted(urls, key=weight_utils._natural_sort_key))
+        if is_unused := getattr(source, "is_unused_weight", None):
+            files = [file for file in files if not all(map(is_unused, file.tensors))] or files
+        return [self._shard(file, source.prefix) for file in files]
+
+    def _shard(self, file: Model, prefix: str) -> _Shard:
         tensors = {
             prefix + name: info
             for name, info in file.tensors.items()
