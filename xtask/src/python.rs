@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::{conda, glibc};
+use crate::{conda, glibc, s3};
 
 const MATURIN: &str = "maturin==1.16.0";
 
@@ -54,6 +54,10 @@ pub(crate) fn build_wheel(shell: &Shell) -> Result<PathBuf> {
     let python = environment(shell, &shell.current_dir().join("target/python/maturin"))?;
     install(shell, &python, &[MATURIN])?;
     let flags = glibc::link_flags(shell)?;
+    let mut linker_arguments = flags.iter().filter_map(|flag| flag.strip_prefix("-Clink-arg="));
+    let sysroot = linker_arguments.find(|argument| argument.starts_with("--sysroot="));
+    // TLS brings C code, in which a newer glibc's headers would name functions that 2.28 lacks.
+    let _headers = shell.push_env("CFLAGS", sysroot.context("the link flags name no sysroot")?);
     shell.remove_path("target/wheels")?;
     // The audit fails on a newer symbol, and on a link to any library but the system's own.
     cmd!(shell, "{python} -m maturin build --quiet --locked --release --out target/wheels")
@@ -65,7 +69,26 @@ pub(crate) fn build_wheel(shell: &Shell) -> Result<PathBuf> {
     let wheel = shell.read_dir("target/wheels")?.pop().context("maturin made no wheel")?;
     let name = wheel.to_string_lossy();
     ensure!(name.contains("-cp311-abi3-manylinux_2_28_"), "{name} has the wrong tags");
+    check_symbols_are_bound(shell, &python, &wheel)?;
     Ok(wheel)
+}
+
+/// Fails on a function that the oldest glibc lacks. The linker leaves one to the loader, as it must
+/// leave Python's own, and it then has no version for the audit to refuse.
+fn check_symbols_are_bound(shell: &Shell, python: &Path, wheel: &Path) -> Result<()> {
+    let scratch = shell.create_temp_dir()?;
+    let unpacked = scratch.path();
+    cmd!(shell, "{python} -m zipfile --extract {wheel} {unpacked}").quiet().run()?;
+    let module = unpacked.join("hipfile_rs/_native.abi3.so");
+    let symbols = cmd!(shell, "nm --dynamic --undefined-only {module}").read()?;
+    for symbol in symbols.lines().filter_map(|line| line.trim_start().strip_prefix("U ")) {
+        let is_pythons = symbol.trim_start_matches('_').starts_with("Py");
+        ensure!(
+            is_pythons || symbol.contains('@'),
+            "the wheel needs {symbol}, which glibc 2.28 lacks"
+        );
+    }
+    Ok(())
 }
 
 /// Installs the package into a new environment that has nothing else, and uses it there.
@@ -105,6 +128,7 @@ pub(crate) fn run(shell: &Shell, args: Args) -> Result<()> {
     cmd!(shell, "cargo build --quiet --locked --package hipfile-hip-double").run()?;
     let _double =
         shell.push_env("HIP_DOUBLE_LIBRARY", root.join("target/debug/libhipfile_hip_double.so"));
+    let server = s3::Server::start(shell)?;
     let _outside = shell.push_dir(outside);
-    Ok(cmd!(shell, "{python} -m pytest --quiet").run()?)
+    Ok(server.client(cmd!(shell, "{python} -m pytest --quiet")).run()?)
 }

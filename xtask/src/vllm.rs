@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{conda, python};
+use crate::{conda, python, s3};
 
 const VLLM: &str = "vllm==0.35.0";
 
@@ -36,8 +36,9 @@ pub(crate) fn run(shell: &Shell) -> Result<()> {
     let scratch = shell.create_temp_dir()?;
     let outside = scratch.path();
     cmd!(shell, "cp -r hipfile/python/vllm_tests {outside}").quiet().run()?;
+    let server = s3::Server::start(shell)?;
     let _outside = shell.push_dir(outside);
-    Ok(cmd!(shell, "{python} -m pytest --quiet -ra vllm_tests").run()?)
+    Ok(server.client(cmd!(shell, "{python} -m pytest --quiet -ra vllm_tests")).run()?)
 }
 
 /// Returns a Python under `target/` that has vLLM, without its CUDA kernels.
