@@ -63,8 +63,19 @@ fn check_symbol_versions(shell: &Shell, file: &Path) -> Result<()> {
     Ok(())
 }
 
+/// The flag that compiles the C code of TLS against the oldest glibc too, if this machine needs it.
+/// From 2.38 on, the headers rename `strtol` and `sscanf`. Setting it rebuilds that code.
+fn header_flag(shell: &Shell, link_flags: &[String]) -> Result<Option<String>> {
+    let own = cmd!(shell, "getconf GNU_LIBC_VERSION").read()?;
+    let renames = parse_version(own.trim_start_matches("glibc "))? >= parse_version("2.38")?;
+    let mut arguments = link_flags.iter().filter_map(|flag| flag.strip_prefix("-Clink-arg="));
+    let sysroot = arguments.find(|argument| argument.starts_with("--sysroot="));
+    Ok(sysroot.filter(|_| renames).map(String::from))
+}
+
 pub(crate) fn run(shell: &Shell) -> Result<()> {
     let mut flags = link_flags(shell)?;
+    let _headers = header_flag(shell, &flags)?.map(|flag| shell.push_env("CFLAGS", flag));
     // A shared library could otherwise leave a missing symbol for the loader to trip over.
     flags.push("-Clink-arg=-Wl,--no-undefined".into());
     let flags = &flags;
