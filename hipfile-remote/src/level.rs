@@ -21,7 +21,13 @@ const FREE: f64 = 1.4;
 /// From this many times their best time on, they are.
 const CROWDED: f64 = 1.75;
 
-/// A wait may be this many seconds longer than its best for no reason at all.
+/// One request that is far slower says no more than this about the others.
+const MOST_SLOWDOWN: f64 = 3.0;
+
+/// A head that came within this many times the best wait was seen when it came.
+const PROMPT: f64 = 1.25;
+
+/// A request may take this many seconds longer than its best for no reason at all.
 const NOISE: f64 = 0.01;
 
 /// The requests that were under way together plead together, and count as one.
@@ -44,7 +50,7 @@ const MOST_LENIENCY: f64 = 32.0;
 /// A request this many times slower than the others is given up.
 const STRAGGLER: f64 = 8.0;
 
-/// A time, averaged over its latest samples.
+/// A figure, averaged over its latest samples.
 #[derive(Debug, Default)]
 pub(crate) struct Trend {
     mean: f64,
@@ -58,26 +64,31 @@ impl Trend {
     /// The newest sample makes up one part in this many.
     const MEMORY: u32 = 16;
 
-    pub(crate) fn note(&mut self, seconds: f64) {
+    pub(crate) fn note(&mut self, sample: f64) {
         self.samples = (self.samples + 1).min(Self::MEMORY);
         let share = f64::from(self.samples).recip();
-        self.mean += (seconds - self.mean) * share;
-        self.deviation += ((seconds - self.mean).abs() - self.deviation) * share;
+        self.mean += (sample - self.mean) * share;
+        self.deviation += ((sample - self.mean).abs() - self.deviation) * share;
         if self.samples == Self::MEMORY {
             self.best = Some(self.best.map_or(self.mean, |best| best.min(self.mean)));
         }
     }
 
-    /// How many times its best the mean is, once `allowance` is added to both.
-    fn slowdown(&self, allowance: f64) -> f64 {
-        self.best.map_or(1.0, |best| (self.mean + allowance) / (best + allowance))
-    }
-
-    /// A time that a sound sample hardly ever passes, if there has been any.
+    /// For a figure in seconds, a time that a sound sample hardly ever passes, if there has been any.
     pub(crate) fn bound(&self) -> Option<Duration> {
         let seconds = 2.0 * self.mean + 4.0 * self.deviation;
         (self.samples > 0).then(|| Duration::from_secs_f64(seconds))
     }
+}
+
+/// How a request has gone so far.
+#[derive(Clone, Copy)]
+pub(crate) struct Sample {
+    /// From the request to the head of its answer.
+    pub(crate) wait: Duration,
+    /// From the head until now.
+    pub(crate) body: Duration,
+    pub(crate) bytes: u64,
 }
 
 #[derive(Debug)]
@@ -92,6 +103,8 @@ pub(crate) struct Level {
     wait: Trend,
     /// For each byte of a body.
     pace: Trend,
+    /// How many times as long requests take as they would at the best wait and pace.
+    slowdown: Trend,
     last_plea: Option<Instant>,
 }
 
@@ -106,6 +119,7 @@ impl Level {
             running: 0,
             wait: Trend::default(),
             pace: Trend::default(),
+            slowdown: Trend::default(),
             last_plea: None,
         }
     }
@@ -115,14 +129,18 @@ impl Level {
         self.level as usize
     }
 
-    pub(crate) fn note_wait(&mut self, time: Duration) {
-        self.wait.note(time.as_secs_f64());
-        self.adjust();
+    pub(crate) fn note_wait(&mut self, wait: Duration) {
+        self.wait.note(wait.as_secs_f64());
+        self.adjust(Sample { wait, body: Duration::ZERO, bytes: 0 });
     }
 
-    pub(crate) fn note_body(&mut self, bytes: usize, time: Duration) {
-        self.pace.note(time.as_secs_f64() / bytes as f64);
-        self.adjust();
+    pub(crate) fn note_body(&mut self, sample: Sample) {
+        // Behind a head that we saw late, the body had piled up, and seems faster than any network.
+        let wait = sample.wait.as_secs_f64();
+        if self.wait.best.is_none_or(|best| wait <= best * PROMPT + NOISE / 10.0) {
+            self.pace.note(sample.body.as_secs_f64() / sample.bytes as f64);
+        }
+        self.adjust(sample);
     }
 
     pub(crate) fn note_stall(&mut self) {
@@ -141,12 +159,16 @@ impl Level {
         }
     }
 
-    fn adjust(&mut self) {
-        let slowdown = self.pace.slowdown(0.0).max(self.wait.slowdown(NOISE));
+    fn adjust(&mut self, Sample { wait, body, bytes }: Sample) {
+        let (wait, body) = (wait.as_secs_f64(), body.as_secs_f64());
+        let best_body = self.pace.best.map_or(body, |pace| pace * bytes as f64);
+        let best = self.wait.best.unwrap_or(wait) + best_body;
+        self.slowdown.note(((wait + body + NOISE) / (best + NOISE)).min(MOST_SLOWDOWN));
+        let slowdown = self.slowdown.mean;
         let is_in_use = 4 * self.running >= 3 * self.get();
         let is_cautious = self.last_plea.is_some_and(|last| last.elapsed() < CAUTION);
         if slowdown < CROWDED {
-            let step = if slowdown < FREE && !is_cautious { 1.0 } else { 1.0 / 8.0 };
+            let step = if slowdown < FREE && !is_cautious { 2.0 } else { 1.0 / 4.0 };
             if is_in_use {
                 self.level = (self.level + step).min(self.most);
             }
@@ -182,7 +204,8 @@ mod tests {
         for _ in 0..20_000 {
             level.running = level.get();
             let share = speed * (full_at / level.running as f64).min(1.0);
-            level.note_body(1 << 19, Duration::from_secs_f64(f64::from(1 << 19) / share));
+            let body = Duration::from_secs_f64(8e6 / share);
+            level.note_body(Sample { wait: Duration::from_millis(30), body, bytes: 8_000_000 });
         }
         level.get()
     }
@@ -191,7 +214,7 @@ mod tests {
     fn the_level_fills_the_link_and_goes_little_further() {
         assert_eq!(settle(&mut Level::new(MOST_LEVEL), 1000.0, 90e6), MOST_LEVEL);
         assert_eq!(settle(&mut Level::new(20), 1000.0, 90e6), 20);
-        assert!((70..=140).contains(&settle(&mut Level::new(MOST_LEVEL), 70.0, 90e6)));
+        assert!((70..=160).contains(&settle(&mut Level::new(MOST_LEVEL), 70.0, 90e6)));
     }
 
     #[test]
@@ -201,6 +224,20 @@ mod tests {
         assert_eq!(level.get(), 16);
         assert_eq!(settle(level, 1000.0, 90e6), MOST_LEVEL);
         assert_eq!(settle(level, 1000.0, 10e6), MOST_LEVEL);
+    }
+
+    #[test]
+    fn bodies_that_have_piled_up_set_no_standard() {
+        let level = &mut Level::new(MOST_LEVEL);
+        (0..20).for_each(|_| level.note_wait(Duration::from_millis(30)));
+        settle(level, 1000.0, 90e6);
+        let piled_up = Sample {
+            wait: Duration::from_millis(80),
+            body: Duration::from_millis(1),
+            bytes: 4_000_000,
+        };
+        (0..100).for_each(|_| level.note_body(piled_up));
+        assert_eq!(level.pace.best.map(|pace| (1e-6 / pace).round()), Some(90.0));
     }
 
     #[test]

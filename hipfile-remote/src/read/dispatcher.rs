@@ -40,8 +40,8 @@ const ROOM_TO_START_EARLY: usize = 192 << 20;
 /// How many urgent fetches may run beyond an origin's level.
 const URGENT_FETCHES: usize = 16;
 
-/// A fetch of this size spends three quarters of its time receiving, at 30 ms and 90 MB/s.
-const LONGEST_FETCH: u64 = 8 << 20;
+/// A fetch of this size spends six sevenths of its time receiving, at 30 ms and 90 MB/s.
+const LONGEST_FETCH: u64 = 16 << 20;
 
 /// A stream takes pieces in order, so its fetches hold their memory to their end. Shorter ones move
 /// more bytes through the same memory.
@@ -72,8 +72,8 @@ struct Account {
     feed: Arc<Feed>,
     /// The index of the first range that no fetch has been given.
     cursor: usize,
-    /// The bytes that cross the network for the ranges from there on.
-    backlog: u64,
+    /// The bytes that cross the network for each piece, on average.
+    piece_traffic: u64,
     /// The first range of each fetch that runs, oldest first.
     running: Vec<usize>,
     /// For each piece, whether it holds room.
@@ -91,6 +91,11 @@ impl Account {
         !self.is_early && self.feed.delivered() == self.released
     }
 
+    /// About how many bytes have yet to cross the network.
+    fn backlog(&self) -> u64 {
+        (self.has_room.len() - self.feed.delivered()) as u64 * self.piece_traffic
+    }
+
     fn is_stuck(&self) -> bool {
         self.running.is_empty() && self.is_starved()
     }
@@ -105,7 +110,6 @@ impl Account {
     fn take(&mut self, mut goes_on: impl FnMut(usize) -> bool) -> Range<usize> {
         let first = self.cursor;
         while self.cursor < self.feed.wanted.len() && goes_on(self.cursor) {
-            self.backlog -= self.feed.traffic_of(self.cursor);
             self.cursor += 1;
         }
         first..self.cursor
@@ -180,7 +184,7 @@ impl Books {
             .min_by_key(|ticket| (ticket.priority, ticket.is_early, busy(ticket)))?;
         // Fetches shrink as the work runs out, so that all connections end together.
         let equals = window.filter(|ticket| ticket.priority == chosen.priority);
-        let backlog: u64 = equals.map(|ticket| self.accounts[&ticket.feed].backlog).sum();
+        let backlog: u64 = equals.map(|ticket| self.accounts[&ticket.feed].backlog()).sum();
         Some((chosen.feed, backlog / level.get() as u64))
     }
 
@@ -240,10 +244,11 @@ pub(crate) struct Dispatcher {
 impl Supplier for Dispatcher {
     fn start(&'static self, manifest: Manifest) -> Weak<dyn Supply> {
         let feed = Arc::new(Feed::new(self, manifest));
+        let traffic: u64 = (0..feed.wanted.len()).map(|range| feed.traffic_of(range)).sum();
         let account = Account {
             feed: Arc::clone(&feed),
             cursor: 0,
-            backlog: (0..feed.wanted.len()).map(|range| feed.traffic_of(range)).sum(),
+            piece_traffic: traffic / feed.piece_lens.len().max(1) as u64,
             running: Vec::new(),
             has_room: vec![false; feed.piece_lens.len()],
             released: 0,

@@ -13,6 +13,7 @@ use hipfile_core::base::error::{self, Error, Result};
 use super::feed::Feed;
 use crate::client::{Answer, Ask};
 use crate::failure::{Failure, Remedy};
+use crate::level::Sample;
 use crate::network::panicked;
 use crate::object::Object;
 use crate::retry::{Attempts, within};
@@ -22,7 +23,7 @@ use crate::retry::{Attempts, within};
 pub(crate) const MOST_SKIPPED: u64 = 1 << 20;
 
 /// A body's speed is noted each time it has brought this much.
-const SAMPLE_BYTES: usize = 512 << 10;
+const SAMPLE_BYTES: u64 = 1 << 20;
 
 /// After this many slow attempts the fault is not a connection's, and any speed will do.
 const MOST_RESTARTS_FOR_SPEED: u32 = 3;
@@ -136,7 +137,8 @@ impl Fetch {
         let ask = Ask { location, range: self.span(), version: Some(version), shortcut };
         let asked_at = Instant::now();
         let Answer { range, mut body, .. } = within(patience, origin.client.get(&ask)).await?;
-        origin.level.lock().note_wait(asked_at.elapsed());
+        let wait = asked_at.elapsed();
+        origin.level.lock().note_wait(wait);
         self.feed.dispatcher.dispatch();
         if !range.contains(&self.next) || self.next - range.start > MOST_SKIPPED {
             let is_whole = range == (0..version.len);
@@ -148,20 +150,24 @@ impl Fetch {
         }
 
         let mut offset = range.start;
-        let mut sample: Option<Tally> = None;
+        let head_at = Instant::now();
+        let mut has_waited = false;
         let mut period = Tally::new();
         while offset < range.end.min(ask.range.end) {
             let chunk = within(patience, body.try_next()).await?.ok_or_else(Failure::cut_short)?;
             if offset + chunk.len() as u64 > range.end {
                 return Err(Failure::wrong_answer("the answer is longer than its Content-Range"));
             }
-            self.note_speed(&mut sample, chunk.len());
             if self.store(offset, &chunk).await? {
                 // The time that we have made the body wait says nothing about it.
-                sample = None;
+                has_waited = true;
                 period = Tally::new();
             }
             offset += chunk.len() as u64;
+            let bytes = offset - range.start;
+            if !has_waited && bytes / SAMPLE_BYTES > (bytes - chunk.len() as u64) / SAMPLE_BYTES {
+                origin.level.lock().note_body(Sample { wait, body: head_at.elapsed(), bytes });
+            }
             period.bytes += chunk.len();
             if period.since.elapsed() > patience {
                 let fewest = origin.level.lock().fewest_bytes_in(usual_patience);
@@ -176,16 +182,6 @@ impl Fetch {
             let _ = within(Duration::from_millis(10), body.try_next()).await;
         }
         Ok(())
-    }
-
-    /// A sample starts after a chunk, since nobody knows how long the first one took.
-    fn note_speed(&self, sample: &mut Option<Tally>, bytes: usize) {
-        let Some(tally) = sample else { return *sample = Some(Tally::new()) };
-        tally.bytes += bytes;
-        if tally.bytes >= SAMPLE_BYTES {
-            self.object.origin.level.lock().note_body(tally.bytes, tally.since.elapsed());
-            *tally = Tally::new();
-        }
     }
 
     /// Keeps the wanted bytes of a chunk that starts at `offset`. Says whether it had to wait for room.
