@@ -2,6 +2,7 @@
 //! committed, or never.
 
 mod multipart;
+mod part;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -9,7 +10,6 @@ use std::{fmt, mem};
 
 use bytes::Bytes;
 use hipfile_core::base::error::{self, Error, Result};
-use hipfile_core::base::region::Pages;
 use hipfile_core::base::{Direction, url};
 use hipfile_core::store::{Demand, Run, Session, Stopped, Store, StoreId, in_order};
 use object_store::{ObjectStoreExt, PutPayload};
@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 
 pub(crate) use self::multipart::UPLOAD_ROOM;
 use self::multipart::{Multipart, Stop};
+use self::part::{Part, Spares};
 use crate::location::{Key, Location};
 use crate::object::as_store;
 use crate::origin::Origin;
@@ -40,18 +41,6 @@ fn part_size(estimate: u64, index: u64) -> usize {
     (first.clamp(SMALLEST_PART, LARGEST_FIRST_PART) << doublings.min(6)) as usize
 }
 
-/// A part while it fills.
-struct Part {
-    pages: Pages,
-    len: usize,
-}
-
-impl AsRef<[u8]> for Part {
-    fn as_ref(&self) -> &[u8] {
-        &self.pages.as_ref()[..self.len]
-    }
-}
-
 #[derive(Default)]
 struct State {
     /// The bytes that have been written.
@@ -59,6 +48,7 @@ struct State {
     /// Where the first request ends.
     estimate: u64,
     part: Option<Part>,
+    spares: Spares,
     /// It starts once a second part is needed.
     multipart: Option<Multipart>,
 }
@@ -101,22 +91,17 @@ impl Upload {
         }
         let mut done = 0;
         while done < run.bytes.size() {
-            if let Some(full) = state.part.take_if(|part| part.len == part.pages.as_ref().len()) {
+            if let Some(full) = state.part.take_if(|part| part.is_full()) {
                 self.send(state, full)?;
             }
             let part = match &mut state.part {
                 Some(part) => part,
                 none => {
                     let index = state.multipart.as_ref().map_or(0, Multipart::part_count);
-                    let pages = Pages::new(part_size(state.estimate, index as u64))?;
-                    none.insert(Part { pages, len: 0 })
+                    none.insert(state.spares.new_part(part_size(state.estimate, index as u64))?)
                 }
             };
-            let free = &mut part.pages.as_mut()[part.len..];
-            let count = free.len().min(run.bytes.size() - done);
-            run.bytes.copy_to_slice(done..done + count, &mut free[..count]);
-            part.len += count;
-            done += count;
+            done += part.fill(*run.bytes, done);
         }
         state.len += done as u64;
         Ok(())
