@@ -47,10 +47,16 @@ pub fn redact_text(url: &str) -> String {
         found => found,
     };
     let rest = &rest[secret_end.map_or(0, |at| at + 1)..];
-    // An object's key may have these signs too, but only a query has a value after them.
+    // An object's key may have these signs too.
     let is_web = scheme.len() >= 4 && scheme.as_bytes()[..4].eq_ignore_ascii_case(b"http");
-    let end = rest.find(['?', '#']).filter(|end| is_web || rest[*end..].contains('='));
+    let end = rest.find(['?', '#']).filter(|end| is_web || seems_signed(&rest[*end..]));
     format!("{scheme}://{}", &rest[..end.unwrap_or(rest.len())])
+}
+
+fn seems_signed(query: &str) -> bool {
+    let query = query.to_ascii_lowercase();
+    query.contains('=')
+        && ["credential", "key", "sig", "token"].iter().any(|word| query.contains(word))
 }
 
 /// A path that `Debug` shows redacted.
@@ -87,6 +93,7 @@ fn a_url_loses_its_secrets_and_a_path_loses_nothing() {
         ("http://[::1]:8/a@b", "http://[::1]:8/a@b"),
         ("s3://id:sec/ret@bucket/key", "s3://bucket/key"),
         ("s3://bucket/what? #1@2", "s3://bucket/what? #1@2"),
+        ("s3://bucket/a?b=c", "s3://bucket/a?b=c"),
         ("az://container/key?sig=secret", "az://container/key"),
         ("abfss://container@account/key", "abfss://container@account/key"),
         ("./s3://me:you@bucket/a?b=c", "./s3://me:you@bucket/a?b=c"),

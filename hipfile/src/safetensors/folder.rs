@@ -11,7 +11,7 @@ use hipfile_core::base::{error, url};
 use super::header::Content;
 use super::names::{self, Role};
 use super::source::{self, Source, child};
-use crate::{Error, RegisteredFile, Result, objects};
+use crate::{Error, Result, objects};
 
 /// These two names come before all others.
 const USUAL_INDEX: &str = "model.safetensors.index.json";
@@ -24,6 +24,8 @@ const MOST_LISTED: usize = 20;
 pub(super) enum Found {
     /// One file, which holds the tensors or is their index.
     File(PathBuf),
+    /// The same, which the search has opened already.
+    Opened(PathBuf, Box<Source>),
     /// A complete set of shards with no index, in order.
     Set(Vec<PathBuf>),
 }
@@ -45,58 +47,60 @@ pub(super) fn find(path: &Path) -> Result<Found> {
     find_among_files(&snapshot)?.ok_or_else(|| no_model(&snapshot))
 }
 
-/// A URL is a prefix if it is not named like a model's file, and has a model or other objects under it.
+/// A URL that is not named like a model's file may be one all the same, or be a prefix. The usual
+/// places are all tried at once, since each takes a round trip and not every prefix can be listed.
 fn find_on_server(url: &Path) -> Result<Found> {
     let shown = url::redact(url.into());
     let shown = shown.to_string_lossy();
     if shown.ends_with(".safetensors") || shown.ends_with(".json") {
         return Ok(Found::File(url.to_owned()));
     }
-    let names = match objects::names(url) {
-        Ok(names) => names,
-        Err(cause) if matches!(cause.kind(), Unsupported | PermissionDenied) => {
-            usual_names_under(url)?
-        }
-        Err(cause) => return Err(error::file("load", url, cause)),
-    };
+    let usual = |name| child(url, name).map_err(|cause| error::file("load", url, cause));
+    let mut paths = vec![usual(USUAL_INDEX)?, usual(USUAL_FILE)?];
     let is_prefix = shown.ends_with('/') || shown.matches('/').count() == 2;
-    if names.is_empty() && !is_prefix {
-        return Ok(Found::File(url.to_owned()));
+    paths.extend((!is_prefix).then(|| url.to_owned()));
+    let mut opened: Vec<_> = Source::open_each(&paths).collect();
+    let itself = match opened.split_off(2).pop() {
+        Some(Ok(source)) => return Ok(Found::Opened(url.to_owned(), Box::new(source))),
+        itself => itself.and_then(Result::err),
+    };
+    let is_present = |source: &Result<Source>| !source.as_ref().is_err_and(may_mean_absent);
+    if let Err(cause) = &opened[0]
+        && is_present(&opened[0])
+    {
+        return Err(cause.clone());
     }
-    if names.is_empty() {
-        let cause =
-            error::remote(NotFound, None, format!("it has no {USUAL_INDEX} or {USUAL_FILE}"));
-        return Err(error::file("load", url, cause));
+    let is_there = |name: &str| is_present(&opened[usize::from(name == USUAL_FILE)]);
+    if let Some(Found::File(path)) = find_usual(url, is_there)? {
+        let source = opened.swap_remove(usize::from(path != paths[0]))?;
+        return Ok(Found::Opened(path, Box::new(source)));
     }
-    find_among(url, |name| names.iter().any(|it| it == name))?.ok_or_else(|| no_model(url))
+
+    let absent = itself.or(opened.pop().and_then(Result::err));
+    match objects::names(url) {
+        Ok(names) if !names.is_empty() => find_by_other_names(url)?.ok_or_else(|| no_model(url)),
+        Err(cause) if !matches!(cause.kind(), Unsupported | PermissionDenied) => {
+            Err(error::file("load", url, cause))
+        }
+        _ => Err(absent.unwrap_or_else(|| no_model(url))),
+    }
 }
 
-/// The usual names that are under a prefix which cannot be listed.
-fn usual_names_under(prefix: &Path) -> Result<Vec<String>> {
-    let mut found = Vec::new();
-    let mut refusal = None;
-    for name in [USUAL_INDEX, USUAL_FILE] {
-        match RegisteredFile::open(child(prefix, name)?) {
-            Ok(_) => found.push(name.to_owned()),
-            Err(cause) if cause.kind() == NotFound => {}
-            // To those who may not list a bucket, S3 says this of a missing object too.
-            Err(cause) if cause.kind() == PermissionDenied => refusal = Some(cause),
-            Err(cause) => return Err(cause),
-        }
-    }
-    // A signed URL opens only its own object.
-    match refusal.filter(|_| found.is_empty()) {
-        Some(cause) if RegisteredFile::open(prefix).is_err() => Err(cause),
-        _ => Ok(found),
-    }
+/// A server may refuse, and not deny, what it does not have. S3 does so to those who may not list.
+fn may_mean_absent(cause: &Error) -> bool {
+    let is_refusal = matches!(cause.root_cause(), Error::Remote { status: Some(400..=405), .. });
+    is_refusal || matches!(cause.kind(), NotFound | PermissionDenied)
 }
 
 fn find_among_files(folder: &Path) -> Result<Option<Found>> {
     // A link that leads nowhere counts, so that a missing download is reported as one.
-    find_among(folder, |name| folder.join(name).symlink_metadata().is_ok())
+    match find_usual(folder, |name| folder.join(name).symlink_metadata().is_ok())? {
+        None => find_by_other_names(folder),
+        found => Ok(found),
+    }
 }
 
-fn find_among(folder: &Path, is_there: impl Fn(&str) -> bool) -> Result<Option<Found>> {
+fn find_usual(folder: &Path, is_there: impl Fn(&str) -> bool) -> Result<Option<Found>> {
     let index = child(folder, USUAL_INDEX)?;
     let file = child(folder, USUAL_FILE)?;
     match (is_there(USUAL_INDEX), is_there(USUAL_FILE)) {
@@ -109,7 +113,7 @@ fn find_among(folder: &Path, is_there: impl Fn(&str) -> bool) -> Result<Option<F
         )),
         (true, _) => Ok(Some(Found::File(index))),
         (false, true) => Ok(Some(Found::File(file))),
-        (false, false) => find_by_other_names(folder),
+        (false, false) => Ok(None),
     }
 }
 

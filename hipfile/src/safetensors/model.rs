@@ -134,7 +134,8 @@ impl Model {
         let path = path.as_ref();
         for _ in 0..MOST_ATTEMPTS {
             let model = match folder::find(path)? {
-                Found::File(file) => Self::from_file(&file, options)?,
+                Found::File(file) => Self::from_file(&file, Source::open(&file)?, options)?,
+                Found::Opened(file, source) => Self::from_file(&file, *source, options)?,
                 Found::Set(shards) => Some(Self::from_set(&shards)?),
             };
             if let Some(model) = model {
@@ -146,8 +147,8 @@ impl Model {
     }
 
     /// Gives `None` if the file is an index that has been replaced, and its shards are not all there.
-    fn from_file(path: &Path, options: &OpenOptions) -> Result<Option<Self>> {
-        let Source { file, content } = Source::open(path)?;
+    fn from_file(path: &Path, source: Source, options: &OpenOptions) -> Result<Option<Self>> {
+        let Source { file, content } = source;
         match content {
             Content::Tensors { header, data_start } => {
                 let mut model = Self::default();
