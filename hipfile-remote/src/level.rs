@@ -151,6 +151,11 @@ impl Level {
         self.leniency = (self.leniency * AFTER_SUCCESS).max(1.0);
     }
 
+    /// Whether a stall is likely to be one connection's fault, and not the network's.
+    pub(crate) fn stalls_are_rare(&self) -> bool {
+        self.leniency < MOST_LENIENCY / 4.0
+    }
+
     /// Notes that the server has asked for fewer requests.
     pub(crate) fn note_plea(&mut self) {
         if self.last_plea.is_none_or(|last| last.elapsed() > ONE_PLEA) {

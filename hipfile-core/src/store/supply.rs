@@ -11,7 +11,8 @@ use crate::base::Priority;
 use crate::base::error::Error;
 
 /// The most bytes in a piece that is supplied. Each connection has one in part, so they are small.
-pub const SUPPLIED_PIECE: usize = 1 << 20;
+/// At half of this, the cost of each piece outweighs that.
+pub const SUPPLIED_PIECE: usize = 512 << 10;
 
 /// Fetches the bytes of remote stores. A process has one.
 pub trait Supplier: Sync {

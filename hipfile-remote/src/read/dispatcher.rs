@@ -12,6 +12,7 @@ use std::pin::pin;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use hipfile_core::base::Priority;
 use hipfile_core::base::region::Pages;
 use hipfile_core::store::supply::{Manifest, SUPPLIED_PIECE, Supplier, Supply, Uptake, Wanted};
@@ -20,7 +21,7 @@ use tokio::runtime::Handle;
 use tokio::sync::Notify;
 
 use super::feed::Feed;
-use super::fetch::Fetch;
+use super::fetch::{Fetch, Kind};
 use super::room::Room;
 use crate::level::MOST_LEVEL;
 use crate::origin::Origin;
@@ -39,6 +40,12 @@ const ROOM_TO_START_EARLY: usize = 192 << 20;
 
 /// How many urgent fetches may run beyond an origin's level.
 const URGENT_FETCHES: usize = 16;
+
+/// How many fetches may run beyond the level to take over from those that have stalled.
+const RELIEF_FETCHES: usize = 32;
+
+/// A shorter fetch would be nearly all wait.
+pub(super) const SHORTEST_FETCH: u64 = 1 << 20;
 
 /// A fetch of this size spends six sevenths of its time receiving, at 30 ms and 90 MB/s.
 const LONGEST_FETCH: u64 = 16 << 20;
@@ -74,7 +81,7 @@ struct Account {
     cursor: usize,
     /// The bytes that cross the network for each piece, on average.
     piece_traffic: u64,
-    /// The first range of each fetch that runs, oldest first.
+    /// The first range of each fetch that runs.
     running: Vec<usize>,
     /// For each piece, whether it holds room.
     has_room: Vec<bool>,
@@ -195,7 +202,7 @@ impl Books {
         let is_in_order = feed.uptake == Uptake::InOrder;
         let longest = if is_in_order { LONGEST_FETCH_IN_ORDER } else { LONGEST_FETCH };
         let first = account.cursor;
-        let last_end = feed.wanted[first].offset + size.clamp(SUPPLIED_PIECE as u64, longest);
+        let last_end = feed.wanted[first].offset + size.clamp(SHORTEST_FETCH, longest);
         let ranges = account.take(|range| {
             range == first
                 || (feed.gap_before(range).is_some() && feed.wanted[range].end() <= last_end)
@@ -208,7 +215,7 @@ impl Books {
         self.running += 1;
         feed.object_of(first).origin.level.lock().running += 1;
         self.refile(serial);
-        Fetch::new(&feed, ranges)
+        Fetch::new(&feed, ranges, Kind::Dispatched)
     }
 
     /// The fetches that may start, now that something has changed for the feed with this serial.
@@ -336,6 +343,21 @@ impl Dispatcher {
         })
     }
 
+    /// Starts a fetch for the last `ranges` of one that has stalled, and says whether it could.
+    pub(super) fn relieve(&self, feed: &Arc<Feed>, ranges: Range<usize>) -> bool {
+        let Books { accounts, running, .. } = &mut *self.books.lock();
+        let mut level = feed.object_of(ranges.start).origin.level.lock();
+        let has_room = level.running < level.get() + RELIEF_FETCHES && level.stalls_are_rare();
+        let Some(account) = accounts.get_mut(&feed.serial).filter(|_| has_room) else {
+            return false;
+        };
+        account.running.push(ranges.start);
+        *running += 1;
+        level.running += 1;
+        self.spawn(Fetch::new(feed, ranges, Kind::Relief).run().boxed());
+        true
+    }
+
     /// Ends the fetch that began with the range `first`.
     pub(super) fn end_fetch(&'static self, feed: u64, first: usize, origin: &Origin) {
         self.change(Some(feed), |books| {
@@ -367,7 +389,7 @@ impl Dispatcher {
     fn try_grant(&self, feed: u64, first: usize, piece: u32) -> bool {
         let Books { accounts, held, .. } = &mut *self.books.lock();
         let account = accounts.get_mut(&feed).expect("a feed with a fetch has an account");
-        let must_go_on = account.is_starved() && account.running.first() == Some(&first);
+        let must_go_on = account.is_starved() && account.running.iter().min() == Some(&first);
         let is_granted = *held < ROOM || account.has_room[piece as usize] || must_go_on;
         if is_granted {
             *held += account.grant(piece);

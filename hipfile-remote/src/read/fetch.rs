@@ -10,6 +10,7 @@ use futures_util::future::{self, Either};
 use futures_util::{FutureExt, TryStreamExt};
 use hipfile_core::base::error::{self, Error, Result};
 
+use super::dispatcher::SHORTEST_FETCH;
 use super::feed::Feed;
 use crate::client::{Answer, Ask};
 use crate::failure::{Failure, Remedy};
@@ -28,6 +29,17 @@ const SAMPLE_BYTES: u64 = 1 << 20;
 /// After this many slow attempts the fault is not a connection's, and any speed will do.
 const MOST_RESTARTS_FOR_SPEED: u32 = 3;
 
+/// The rest of a stalled fetch is divided among this many, and so ends about when it would have.
+const SHARES_AFTER_STALL: usize = 4;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// Its first piece has been granted room.
+    Dispatched,
+    /// It has a share of one that has stalled, and is not divided again.
+    Relief,
+}
+
 pub(crate) fn another_range(asked: &Range<u64>, sent: &Range<u64>) -> Failure {
     Failure::wrong_answer(format!(
         "the server sent another range: we asked for {asked:?}, got {sent:?}"
@@ -44,7 +56,8 @@ pub(super) struct Fetch {
     /// The offset of the next byte that is wanted.
     next: u64,
     /// The last piece that is known to have room.
-    granted: u32,
+    granted: Option<u32>,
+    kind: Kind,
 }
 
 /// The bytes of a body since some moment.
@@ -60,13 +73,13 @@ impl Tally {
 }
 
 impl Fetch {
-    /// The first range's piece must have been granted room.
-    pub(super) fn new(feed: &Arc<Feed>, ranges: Range<usize>) -> Self {
+    pub(super) fn new(feed: &Arc<Feed>, ranges: Range<usize>, kind: Kind) -> Self {
         let first = ranges.start;
         Self {
             object: Arc::clone(feed.object_of(first)),
             next: feed.wanted[first].offset,
-            granted: feed.wanted[first].piece,
+            granted: (kind == Kind::Dispatched).then_some(feed.wanted[first].piece),
+            kind,
             feed: Arc::clone(feed),
             first,
             rest: ranges,
@@ -122,10 +135,28 @@ impl Fetch {
             if let Err(failure) = result
                 && !self.rest.is_empty()
             {
+                let has_stalled = failure.remedy == Remedy::Restart;
                 attempts.after(failure).await.map_err(|error| naming_range(error, self.span()))?;
+                if has_stalled && attempts.stalls == 1 && self.kind == Kind::Dispatched {
+                    self.divide();
+                }
             }
         }
         Ok(())
+    }
+
+    /// Hands the last shares of the rest to other fetches, if it is long enough for that to help.
+    fn divide(&mut self) {
+        let Range { start, end } = self.span();
+        let shares =
+            SHARES_AFTER_STALL.min(((end - start) / SHORTEST_FETCH) as usize).min(self.rest.len());
+        let share = self.rest.len() / shares.max(1);
+        for _ in 1..shares {
+            let last = self.rest.end - share..self.rest.end;
+            if self.feed.dispatcher.relieve(&self.feed, last.clone()) {
+                self.rest.end = last.start;
+            }
+        }
     }
 
     /// Succeeds if the answer has brought all that it promised, which is at least one wanted byte.
@@ -191,10 +222,10 @@ impl Fetch {
         while !self.rest.is_empty() && self.next < chunk_end {
             let index = self.rest.start;
             let range = self.feed.wanted[index];
-            if range.piece != self.granted {
+            if Some(range.piece) != self.granted {
                 let Feed { dispatcher, serial, .. } = *self.feed;
                 has_waited |= dispatcher.wait_for_room(serial, self.first, range.piece).await;
-                self.granted = range.piece;
+                self.granted = Some(range.piece);
             }
             let end = range.end().min(chunk_end);
             let bytes = &chunk[(self.next - offset) as usize..(end - offset) as usize];

@@ -3,13 +3,13 @@
 use std::io::ErrorKind;
 use std::net::TcpListener;
 use std::sync::Mutex;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use hipfile::remote::Bucket;
 use hipfile::safetensors::{Checkpoint, Dtype, Model, Target};
 use hipfile::{Draft, Error, ReadBatch, RegisteredFile};
-use hipfile_test_server::{Fault, Server};
+use hipfile_test_server::{Fault, Request, Server};
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Metadata, Subscriber};
 
@@ -22,6 +22,7 @@ cases![
     cuts_stalls_and_busy_servers_are_retried,
     a_cut_request_goes_on_from_its_last_byte,
     one_request_that_crawls_or_stalls_holds_up_nothing,
+    the_rest_of_a_long_request_that_stalls_is_divided,
     past_the_deadline_the_error_names_all_and_the_stream_is_free,
     a_dead_server_costs_one_deadline_and_no_other_object,
     a_replaced_object_is_an_error_and_never_a_mix,
@@ -100,6 +101,26 @@ fn one_request_that_crawls_or_stalls_holds_up_nothing(fx: &Fixture) -> Outcome {
         file.read_exact_at(&buffer, 0)?;
         assert_same(&buffer.to_vec()?, &data);
     }
+    Ok(())
+}
+
+fn the_rest_of_a_long_request_that_stalls_is_divided(fx: &Fixture) -> Outcome {
+    fx.only_once_per_runtime()?;
+    let served = Served::new()?;
+    let data = pattern(11, 96 * MIB);
+    let file = served.open(Protocol::Web, &data)?;
+    let is_first = |request: &Request| request.range.as_ref().is_some_and(|it| it.start == 0);
+    let has_stalled = AtomicBool::new(false);
+    served.server.set_faults(move |request| {
+        let stalls = is_first(request) && !has_stalled.swap(true, SeqCst);
+        stalls.then_some(Fault::StallAfter { bytes: 0, time: FOR_EVER })
+    });
+    let buffer = fx.buffer(data.len())?;
+    file.read_exact_at(&buffer, 0)?;
+    assert_same(&buffer.to_vec()?, &data);
+    let attempts = served.server.requests().into_iter().filter(is_first);
+    let ends: Vec<_> = attempts.filter_map(|request| Some(request.range?.end)).collect();
+    assert!(ends[1] < ends[0], "{ends:?}");
     Ok(())
 }
 
@@ -262,7 +283,7 @@ fn redirects_and_signed_urls_are_followed(fx: &Fixture) -> Outcome {
             mirror.url(Protocol::Web, "a%3Ab=c"),
             signed(ticket)
         )));
-        let is_wrong = move |request: &hipfile_test_server::Request| {
+        let is_wrong = move |request: &Request| {
             request.query != signed(ticket)
                 || request.method != "GET"
                 || request.header("referer").is_some()

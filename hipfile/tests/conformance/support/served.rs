@@ -88,7 +88,7 @@ impl Served {
         self.server.set_faults(move |_| Some(fault.clone()));
     }
 
-    /// Spoils the first attempt at each request. A further attempt at a read ends where the first did.
+    /// Spoils the first attempt at each request. A further attempt at a short read ends where the first did.
     pub(crate) fn at_first(&self, fault: Fault) {
         let seen = Mutex::new(HashSet::new());
         self.server.set_faults(move |request| {
