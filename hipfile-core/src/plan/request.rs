@@ -423,6 +423,10 @@ impl Request {
         self.stores.iter().any(|used| used.store().is_remote())
     }
 
+    pub(crate) fn has_only_remote_stores(&self) -> bool {
+        self.stores.iter().all(|used| used.store().is_remote())
+    }
+
     /// The coarsest alignment that any of the stores wants.
     #[inline]
     pub(crate) fn alignment(&self) -> usize {

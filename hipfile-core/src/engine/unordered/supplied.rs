@@ -1,6 +1,7 @@
 //! A job whose pieces are [supplied](crate::store::supply), and run in the order that they arrive.
 //!
-//! It is in the workers' queue only while it has pieces to run. So thousands of requests can wait
+//! A piece that finds a free slot is copied there at once. The job is in the workers' queue only
+//! while it has other pieces to run. So thousands of requests can wait
 //! for the network at once, and keep no local one waiting in line.
 
 use std::collections::VecDeque;
@@ -23,6 +24,8 @@ struct Arrival {
 pub(super) struct SuppliedJob {
     job: Arc<UnorderedJob>,
     workers: Arc<Workers>,
+    /// Whether each piece is only a copy to a slot, which is brief enough for the supplier's thread.
+    only_copies: bool,
     /// The job is queued exactly while there are any.
     arrivals: Mutex<VecDeque<Arrival>>,
 }
@@ -38,6 +41,7 @@ impl SuppliedJob {
         let customer = Arc::new(Self {
             job: Arc::clone(&job),
             workers: Arc::clone(workers),
+            only_copies: job.needs_staging && job.work().request.has_only_remote_stores(),
             arrivals: Mutex::default(),
         });
         job.work().start_supply(supplier, &job.plan, Uptake::AnyOrder, job.request(), customer);
@@ -60,6 +64,13 @@ impl Customer for SuppliedJob {
         let arrival = Arrival { piece, delivery };
         if self.job.work().stopped().is_some() {
             return self.fail([arrival]);
+        }
+        // The bytes are still in this CPU's cache. Low priority waits until a worker has nothing better.
+        if self.only_copies
+            && self.priority() != Priority::Low
+            && let Some(slot) = self.job.lease_slot(Some(rustix::thread::sched_getcpu()))
+        {
+            return Arc::clone(&self.job).run_delivered(piece, Some(slot), arrival.delivery);
         }
         let mut arrivals = self.arrivals.lock();
         arrivals.push_back(arrival);
