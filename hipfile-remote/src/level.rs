@@ -188,8 +188,12 @@ impl Level {
 
     /// How long a request may be silent before another connection is the better bet.
     pub(crate) fn patience(&self) -> Duration {
-        let usual = self.wait.bound().map_or(FIRST_PATIENCE, |bound| bound.max(LEAST_PATIENCE));
-        usual.mul_f64(self.leniency)
+        self.known_patience().unwrap_or(FIRST_PATIENCE)
+    }
+
+    /// The same, once the origin has answered.
+    pub(crate) fn known_patience(&self) -> Option<Duration> {
+        self.wait.bound().map(|bound| bound.max(LEAST_PATIENCE).mul_f64(self.leniency))
     }
 
     /// The fewest bytes that a body must bring in `time`, to be no straggler.

@@ -2,10 +2,11 @@
 
 use std::fmt;
 use std::path::Path;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures_util::TryStreamExt;
+use futures_util::{TryStreamExt, future};
 use hipfile_core::base::error::{Error, Result};
 use hipfile_core::base::{Direction, HostBytes, next_serial, url};
 use hipfile_core::store::supply::Supplier;
@@ -17,6 +18,9 @@ use crate::location::Location;
 use crate::origin::Origin;
 use crate::read::{self, MOST_SKIPPED};
 use crate::retry::{Attempts, within};
+
+/// About as long as S3 takes for a first request, with its handshakes.
+const FIRST_HEAD_START: Duration = Duration::from_millis(200);
 
 /// What every kind of remote store has in common.
 pub(crate) mod as_store {
@@ -64,7 +68,7 @@ impl Object {
             // A HEAD would not do: its errors name no cause, and a signature holds for one method.
             let range = 0..start_len.max(1) as u64;
             let ask = Ask { location: &location, range, version: None, shortcut: &shortcut };
-            let attempt = |patience| open_once(&origin, &ask, patience);
+            let attempt = |patience| open_soon(&origin, &ask, patience);
             let Opening { version, start } =
                 Attempts::new(&origin).run(origin.errand_patience(), attempt).await?;
             let id = as_store::new_id();
@@ -85,6 +89,18 @@ impl Object {
         }
         read::read_exact(self, bytes, offset)
     }
+}
+
+/// Nothing else can start before an open has ended, and little may be known of how long it should
+/// take. So one that is slow is not given up, but raced by a second.
+async fn open_soon(origin: &Origin, ask: &Ask<'_>, patience: Duration) -> Result<Opening, Failure> {
+    let head_start = origin.level.lock().known_patience().unwrap_or(FIRST_HEAD_START);
+    let first = pin!(open_once(origin, ask, patience));
+    let second = pin!(async {
+        tokio::time::sleep(head_start).await;
+        open_once(origin, ask, patience).await
+    });
+    future::select(first, second).await.factor_first().0
 }
 
 async fn open_once(origin: &Origin, ask: &Ask<'_>, patience: Duration) -> Result<Opening, Failure> {

@@ -11,9 +11,11 @@ use object_store::azure::{AzureConfigKey, MicrosoftAzureBuilder};
 use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey};
 use object_store::multipart::MultipartStore;
 use object_store::{
-    Attribute, ClientOptions, GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig,
+    Attribute, ClientConfigKey, ClientOptions, GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt,
+    RetryConfig,
 };
 
+use super::lean::{ForReads, Lean, Scheme};
 use super::{Answer, Ask, Client, IDLE_TIME, Version, refuse_encoding};
 use crate::failure::{Failure, Remedy, scrub};
 use crate::location::{Location, Service};
@@ -50,14 +52,24 @@ pub(super) fn client(location: &Location, options: &BTreeMap<String, String>) ->
         .with_allow_http(is_plain_http);
     // A bare container has no certificates, and a plain endpoint needs none.
     let without_certificates = http.clone().with_no_system_certificates(true);
-    let built = build(location, options, http);
-    built.or_else(|_| build(location, options, without_certificates)).map_err(|cause| {
+    let scheme = if is_plain_http { Scheme::Http } else { Scheme::Https };
+    let is_usual = !options.keys().any(|name| changes_connections(name));
+    let reads = ForReads(is_usual.then(|| Lean::new(scheme)).flatten().map(Arc::new));
+    let built = build(location, options, http, reads.clone());
+    built.or_else(|_| build(location, options, without_certificates, reads)).map_err(|cause| {
         let is_secret = |name: &str| ["key", "secret", "token"].iter().any(|it| name.contains(it));
         let secrets = options.iter().filter(|(name, value)| is_secret(name) && !value.is_empty());
         let message =
             secrets.fold(cause.to_string(), |text, (_, value)| text.replace(value, "..."));
         error::invalid("settings", scrub(&message))
     })
+}
+
+/// Whether an option is one that only `reqwest`'s connections would follow.
+fn changes_connections(name: &str) -> bool {
+    let bare = ["aws_", "azure_", "google_"].iter().find_map(|prefix| name.strip_prefix(prefix));
+    ClientConfigKey::from_str(bare.unwrap_or(name))
+        .is_ok_and(|key| key != ClientConfigKey::AllowHttp)
 }
 
 /// Whether a value goes into a header as it is, where the client would panic on it.
@@ -70,6 +82,7 @@ fn build(
     location: &Location,
     options: &BTreeMap<String, String>,
     http: ClientOptions,
+    reads: ForReads,
 ) -> object_store::Result<Client> {
     fn client(store: impl ObjectStore + MultipartStore) -> Client {
         let store = Arc::new(store);
@@ -83,7 +96,7 @@ fn build(
             for (name, value) in options {
                 builder = builder.with_config(name.parse()?, value);
             }
-            builder.with_url(&location.origin).build().map(client)
+            builder.with_http_connector(reads).with_url(&location.origin).build().map(client)
         }};
     }
     match location.service {

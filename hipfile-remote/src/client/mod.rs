@@ -1,6 +1,7 @@
 //! One attempt at one request. Nothing here waits with a limit or tries again.
 
 mod cloud;
+mod lean;
 mod web;
 
 use std::io::ErrorKind;
@@ -16,12 +17,17 @@ use object_store::multipart::MultipartStore;
 
 pub(crate) use self::cloud::has_option;
 pub(crate) use self::web::Shortcut;
+use self::web::Web;
 use crate::failure::Failure;
 use crate::location::{Location, Service};
 use crate::settings::Settings;
 
 /// An idle connection is closed after this long, which is before S3 would close it.
 const IDLE_TIME: Duration = Duration::from_secs(15);
+
+const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
+
+const USER_AGENT: &str = concat!("hipfile/", env!("CARGO_PKG_VERSION"));
 
 pub(crate) enum Client {
     /// One of the clouds' stores, which we have made.
@@ -31,7 +37,7 @@ pub(crate) enum Client {
     },
     /// A store of the user's.
     Custom(Arc<dyn ObjectStore>),
-    Web(reqwest::Client),
+    Web(Box<Web>),
 }
 
 /// What tells one content of an object from another.
@@ -81,7 +87,7 @@ impl Client {
     pub(crate) fn new(location: &Location, settings: &Settings) -> Result<Self> {
         match (&settings.store, location.service) {
             (Some(store), _) => Ok(Self::Custom(Arc::clone(store))),
-            (None, Service::Web) => web::client(location).map(Self::Web),
+            (None, Service::Web) => Web::new(location).map(|web| Self::Web(Box::new(web))),
             (None, _) => cloud::client(location, &settings.options),
         }
     }
@@ -102,7 +108,7 @@ impl Client {
     pub(crate) async fn get(&self, ask: &Ask<'_>) -> Result<Answer, Failure> {
         let answer = match self {
             Self::Cloud { store, .. } | Self::Custom(store) => cloud::get(&**store, ask).await,
-            Self::Web(client) => web::get(client, ask).await,
+            Self::Web(web) => web.get(ask).await,
         };
         let Some(version) = ask.version else { return answer };
         // Some servers ignore the condition, so each answer is compared too.

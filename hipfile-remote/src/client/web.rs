@@ -4,7 +4,6 @@
 //! where a redirect has led. So this uses the HTTP client under it.
 
 use std::ops::Range;
-use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use hipfile_core::base::error::{self, Result};
@@ -12,77 +11,101 @@ use parking_lot::Mutex;
 use reqwest::header::{self, HeaderName};
 use reqwest::{Response, StatusCode, Url};
 
-use super::{Answer, Ask, IDLE_TIME, Version, refuse_encoding};
+use super::lean::{Lean, Scheme};
+use super::{Answer, Ask, CONNECT_PATIENCE, IDLE_TIME, USER_AGENT, Version, refuse_encoding};
 use crate::failure::{Failure, Remedy, scrub};
 use crate::location::Location;
-
-const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Where an object's address has redirected to. A hub would otherwise be asked once for each range.
 #[derive(Default)]
 pub(crate) struct Shortcut(Mutex<Option<Url>>);
 
-pub(super) fn client(location: &Location) -> Result<reqwest::Client> {
-    let builder = || {
-        reqwest::Client::builder()
-            .user_agent(concat!("hipfile/", env!("CARGO_PKG_VERSION")))
-            // HTTP/2 would put all requests on one connection, and it is those that servers limit.
-            .http1_only()
-            .https_only(location.origin.starts_with("https"))
-            // The referrer would hand our signature to the next host.
-            .referer(false)
-            .connect_timeout(CONNECT_PATIENCE)
-            .pool_idle_timeout(IDLE_TIME)
-            // Another crate of the program may have turned these on.
-            .no_gzip()
-            .no_brotli()
-            .no_zstd()
-            .no_deflate()
-    };
-    // A bare container has no certificates, and plain HTTP needs none.
-    let built = builder().build().or_else(|_| builder().tls_certs_only([]).build());
-    built.map_err(|cause| error::invalid("settings", scrub(&cause.to_string())))
+pub(crate) struct Web {
+    usual: reqwest::Client,
+    lean: Option<Lean>,
 }
 
-pub(super) async fn get(client: &reqwest::Client, ask: &Ask<'_>) -> Result<Answer, Failure> {
-    let shortcut = ask.shortcut.0.lock().clone();
-    if let Some(shortcut) = shortcut {
-        let result = send(client, shortcut, ask).await.and_then(answer);
-        if result.is_err() {
-            // It may have expired, or its host may be down.
-            *ask.shortcut.0.lock() = None;
-        }
-        if !matches!(result, Err(Failure { remedy: Remedy::None, .. })) {
-            return result;
-        }
+impl Web {
+    pub(super) fn new(location: &Location) -> Result<Self> {
+        let scheme =
+            if location.origin.starts_with("https") { Scheme::Https } else { Scheme::Http };
+        let builder = || {
+            reqwest::Client::builder()
+                .user_agent(USER_AGENT)
+                // HTTP/2 would put all requests on one connection, and it is those that servers limit.
+                .http1_only()
+                .https_only(scheme == Scheme::Https)
+                // The referrer would hand our signature to the next host.
+                .referer(false)
+                .connect_timeout(CONNECT_PATIENCE)
+                .pool_idle_timeout(IDLE_TIME)
+                // Another crate of the program may have turned these on.
+                .no_gzip()
+                .no_brotli()
+                .no_zstd()
+                .no_deflate()
+        };
+        // A bare container has no certificates, and plain HTTP needs none.
+        let built = builder().build().or_else(|_| builder().tls_certs_only([]).build());
+        let usual = built.map_err(|cause| error::invalid("settings", scrub(&cause.to_string())))?;
+        Ok(Self { usual, lean: Lean::new(scheme) })
     }
-    let address = ask.location.address.as_ref().expect("the web's client gets web addresses");
-    let response = send(client, address.clone(), ask).await?;
-    // A password would not go along.
-    if response.url() != address && address.username().is_empty() && address.password().is_none() {
-        *ask.shortcut.0.lock() = Some(response.url().clone());
-    }
-    answer(response)
-}
 
-/// Gives a response that has the object, or says that it has no such range.
-async fn send(client: &reqwest::Client, address: Url, ask: &Ask<'_>) -> Result<Response, Failure> {
-    let mut request = client
-        .get(address)
-        .header(header::RANGE, format!("bytes={}-{}", ask.range.start, ask.range.end - 1))
-        .header(header::ACCEPT_ENCODING, "identity");
-    if let Some(tag) = ask.version.and_then(Version::strong_tag) {
-        request = request.header(header::IF_MATCH, tag);
-    }
-    let mut response = request.send().await.map_err(|cause| Failure::of_transport(&cause))?;
-    match response.status() {
-        StatusCode::OK | StatusCode::PARTIAL_CONTENT => Ok(response),
-        // Only an empty object lacks a first byte.
-        StatusCode::RANGE_NOT_SATISFIABLE if ask.version.is_none() => Ok(response),
-        status => {
-            let page = response.chunk().await.ok().flatten().unwrap_or_default();
-            Err(Failure::of_status(status.as_u16(), &String::from_utf8_lossy(&page)))
+    pub(super) async fn get(&self, ask: &Ask<'_>) -> Result<Answer, Failure> {
+        let shortcut = ask.shortcut.0.lock().clone();
+        if let Some(shortcut) = shortcut {
+            let result = self.get_from(&shortcut, ask).await;
+            if result.is_err() {
+                // It may have expired, or its host may be down.
+                *ask.shortcut.0.lock() = None;
+            }
+            if !matches!(result, Err(Failure { remedy: Remedy::None, .. })) {
+                return result;
+            }
         }
+        let address = ask.location.address.as_ref().expect("the web's client gets web addresses");
+        self.get_from(address, ask).await
+    }
+
+    async fn get_from(&self, address: &Url, ask: &Ask<'_>) -> Result<Answer, Failure> {
+        let mut response = self.send(address, ask).await?;
+        match response.status() {
+            StatusCode::OK | StatusCode::PARTIAL_CONTENT => answer(response),
+            // Only an empty object lacks a first byte.
+            StatusCode::RANGE_NOT_SATISFIABLE if ask.version.is_none() => answer(response),
+            status => {
+                let page = response.chunk().await.ok().flatten().unwrap_or_default();
+                Err(Failure::of_status(status.as_u16(), &String::from_utf8_lossy(&page)))
+            }
+        }
+    }
+
+    /// Follows redirects, and keeps where they have led.
+    async fn send(&self, address: &Url, ask: &Ask<'_>) -> Result<Response, Failure> {
+        let transport = |cause: reqwest::Error| Failure::of_transport(&cause);
+        let mut request = self
+            .usual
+            .get(address.clone())
+            .header(header::RANGE, format!("bytes={}-{}", ask.range.start, ask.range.end - 1))
+            .header(header::ACCEPT_ENCODING, "identity");
+        if let Some(tag) = ask.version.and_then(Version::strong_tag) {
+            request = request.header(header::IF_MATCH, tag);
+        }
+        // This moves a user and a password from the address to a header.
+        let request = request.build().map_err(transport)?;
+        if let Some((lean, uri)) = self.lean.as_ref().zip(request.url().as_str().parse().ok()) {
+            let sent = lean.get(&uri, request.headers()).await;
+            if let Some(response) = sent.map_err(|cause| Failure::of_transport(&cause))? {
+                return Ok(response.map(reqwest::Body::wrap).into());
+            }
+        }
+        let has_password = request.headers().contains_key(header::AUTHORIZATION);
+        let response = self.usual.execute(request).await.map_err(transport)?;
+        // A password would not go along.
+        if response.url() != address && !has_password {
+            *ask.shortcut.0.lock() = Some(response.url().clone());
+        }
+        Ok(response)
     }
 }
 

@@ -63,9 +63,7 @@ fn cuts_stalls_and_busy_servers_are_retried(fx: &Fixture) -> Outcome {
             assert_same(&buffer.to_vec()?, &data);
             assert!(served.server.requests().len() >= 6, "{fault:?} was never met");
         }
-        if !matches!(fault, Fault::StallAfter { .. }) {
-            assert_eq!(RegisteredFile::open(served.url(protocol, "data"))?.len()?, file.len()?);
-        }
+        assert_eq!(RegisteredFile::open(served.url(protocol, "data"))?.len()?, file.len()?);
     }
     Ok(())
 }

@@ -23,6 +23,7 @@ cases![
     a_late_request_reads_where_it_is_placed,
     a_held_stream_keeps_bounded_memory_and_holds_up_nobody,
     requests_that_wait_for_a_server_hold_up_no_local_one,
+    a_piece_that_finds_a_slot_needs_no_worker,
     an_urgent_read_passes_those_that_wait,
     a_cancelled_read_ends_without_its_answers,
     more_requests_run_at_once_while_the_server_keeps_up,
@@ -52,6 +53,8 @@ fn any_range_arrives_in_every_way(fx: &Fixture) -> Outcome {
             assert_eq!(way.read(fx, &file, &mut pinned, offset)?, count);
             assert_same(pinned.as_slice()?, &expected);
         }
+        // Only the lean connections leave this header out.
+        assert!(served.server.requests().iter().all(|request| request.header("accept").is_none()));
         let buffer = fx.buffer(9)?;
         assert_fails!(file.read_exact_at(&buffer, data.len() as u64 - 8), Error::UnexpectedEof);
         assert_fails!(file.write_at(&buffer, 0), Error::ReadOnly);
@@ -211,6 +214,28 @@ fn requests_that_wait_for_a_server_hold_up_no_local_one(fx: &Fixture) -> Outcome
     drop(hold);
     reads.into_iter().try_for_each(|read| read.wait().map(drop))?;
     assert_same(&from_server.to_vec()?, &data[..200 * KIB]);
+    Ok(())
+}
+
+fn a_piece_that_finds_a_slot_needs_no_worker(fx: &Fixture) -> Outcome {
+    let gpu = fx.other_device(|config| config.workers = Some(1))?;
+    let served = Served::new()?;
+    let data = pattern(11, MIB);
+    let object = served.open(Protocol::S3, &data)?;
+    let disk = SlowDisk::stalled();
+    let (local, _) = fx.file_on(disk.clone(), &data)?;
+    let [from_server, from_disk] = [gpu.alloc::<u8>(MIB)?, gpu.alloc::<u8>(MIB)?];
+    let stalled = local.read_exact_at_background(&from_disk, 0)?;
+    object.read_exact_at(&from_server, 0)?;
+    assert!(!stalled.is_finished());
+    disk.resume();
+    stalled.wait()?;
+    assert_same(&from_server.to_vec()?, &data);
+
+    // Low priority goes by the workers.
+    from_server.fill(0)?;
+    object.with_priority(Priority::Low).read_exact_at(&from_server, 0)?;
+    assert_same(&from_server.to_vec()?, &data);
     Ok(())
 }
 
