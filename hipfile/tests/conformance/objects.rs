@@ -24,6 +24,7 @@ cases![
     a_held_stream_keeps_bounded_memory_and_holds_up_nobody,
     requests_that_wait_for_a_server_hold_up_no_local_one,
     a_piece_that_finds_a_slot_needs_no_worker,
+    pieces_that_have_waited_share_a_slot,
     an_urgent_read_passes_those_that_wait,
     a_cancelled_read_ends_without_its_answers,
     more_requests_run_at_once_while_the_server_keeps_up,
@@ -235,6 +236,25 @@ fn a_piece_that_finds_a_slot_needs_no_worker(fx: &Fixture) -> Outcome {
     // Low priority goes by the workers.
     from_server.fill(0)?;
     object.with_priority(Priority::Low).read_exact_at(&from_server, 0)?;
+    assert_same(&from_server.to_vec()?, &data);
+    Ok(())
+}
+
+fn pieces_that_have_waited_share_a_slot(fx: &Fixture) -> Outcome {
+    let gpu = fx.other_device(|config| config.workers = Some(1))?;
+    let served = Served::new()?;
+    let data = pattern(12, 5 * MIB + 1);
+    let object = served.open(Protocol::S3, &data)?.with_priority(Priority::Low);
+    let disk = SlowDisk::stalled();
+    let (local, _) = fx.file_on(disk.clone(), &data)?;
+    let [from_server, from_disk] = [gpu.alloc::<u8>(data.len())?, gpu.alloc::<u8>(MIB)?];
+    // The only worker is busy until all of the object has come.
+    let stalled = local.read_exact_at_background(&from_disk, 0)?;
+    let read = object.read_exact_at_background(&from_server, 0)?;
+    eventually("all is sent", || served.server.bytes_sent() >= data.len() as u64)?;
+    disk.resume();
+    stalled.wait()?;
+    read.wait()?;
     assert_same(&from_server.to_vec()?, &data);
     Ok(())
 }

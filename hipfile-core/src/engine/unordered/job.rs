@@ -16,7 +16,7 @@ use super::Unordered;
 use crate::backend::{Frontier, Lent, Piece, Work};
 use crate::base::error::{Error, Result};
 use crate::base::thread::Task;
-use crate::base::{Backend, Direction, Priority};
+use crate::base::{Backend, Direction, Priority, Writable};
 use crate::device::Way;
 use crate::engine::pump::Load;
 use crate::engine::transfer::Part;
@@ -88,12 +88,6 @@ impl UnorderedJob {
         }
     }
 
-    /// For a job whose pieces come to it from elsewhere.
-    pub(super) fn without_backlog(mut self) -> Self {
-        self.backlog.get_mut().untouched = 0..0;
-        self
-    }
-
     fn part(&self) -> &Part {
         self.part.as_ref().expect("the job has not been dropped")
     }
@@ -119,33 +113,21 @@ impl UnorderedJob {
     }
 
     fn run(&self, index: usize, slot: Option<&Block>) {
-        self.run_with(index, slot, None);
-    }
-
-    /// Runs and ends a piece of a read whose remote bytes have been supplied.
-    pub(super) fn run_delivered(
-        self: Arc<Self>,
-        index: usize,
-        slot: Option<Block>,
-        delivery: Delivery,
-    ) {
-        self.run_with(index, slot.as_ref(), Some(&delivery));
-        drop(delivery);
-        match slot {
-            Some(slot) => {
-                self.copy(Way::ToDevice, Slotted { index, slot }, |job, _| job.end_pieces(1));
-            }
-            None => self.end_pieces(1),
-        }
+        self.run_with(index, slot.map(Block::bytes), None);
     }
 
     /// Runs a piece, and finds other backends for whatever this one hands back.
-    fn run_with(&self, index: usize, slot: Option<&Block>, delivery: Option<&Delivery>) {
+    pub(super) fn run_with(
+        &self,
+        index: usize,
+        staging: Option<Writable<'_>>,
+        delivery: Option<&Delivery>,
+    ) {
         let backends = &self.unordered.common.backends;
         let work = self.work();
         let extents = self.plan.piece(index);
-        let piece = Piece { work, extents, staging: slot.map(Block::bytes), delivery };
-        let backend = if slot.is_some() { Backend::Staged } else { self.backend };
+        let piece = Piece { work, extents, staging, delivery };
+        let backend = if staging.is_some() { Backend::Staged } else { self.backend };
         for leftover in backends.run(backend, &piece) {
             if self.unordered.start_jobs(self.part(), &backends.reroute(work, &leftover)).is_err() {
                 leftover.give_up(work);

@@ -155,7 +155,7 @@ impl Unordered {
             let cut = Cut::shared_by(workers.cap(), spans, largest, request.alignment());
             let job = job::UnorderedJob::new(self, part.split(), backend, carrier.plan(spans, cut));
             match supplier {
-                Some(supplier) => SuppliedJob::start(job, workers, supplier),
+                Some(supplier) => SuppliedJob::start(job, cut.piece_bytes, workers, supplier),
                 None => workers.submit(Arc::new(job)),
             }
         }
