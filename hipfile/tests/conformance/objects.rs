@@ -30,6 +30,7 @@ cases![
     more_requests_run_at_once_while_the_server_keeps_up,
     the_caller_may_have_a_runtime_of_its_own,
     a_store_of_the_users_serves_any_bucket,
+    reads_go_through_a_proxy_that_is_set,
     a_url_is_never_taken_for_a_local_path,
     bad_settings_are_refused_by_name,
 ];
@@ -365,6 +366,26 @@ fn a_store_of_the_users_serves_any_bucket(fx: &Fixture) -> Outcome {
     let listed = remote::list(format!("{bucket}/a"))?;
     let listed: Vec<_> = listed.iter().map(|object| (&*object.name, object.len)).collect();
     assert_eq!(listed, [("17825792", 17 << 20), ("5", 0)]);
+    Ok(())
+}
+
+fn reads_go_through_a_proxy_that_is_set(fx: &Fixture) -> Outcome {
+    fx.only_once_per_runtime()?;
+    let [store, proxy] = [Served::new()?, Served::new()?];
+    let data = pattern(13, MIB);
+    // The proxy answers for itself, and the store has nothing.
+    proxy.put("data", &data);
+    let url = proxy.url(Protocol::S3, "data");
+    Bucket::new(proxy.url(Protocol::S3, ""))
+        .option("aws_endpoint_url", store.server.url())
+        .option("aws_proxy_url", proxy.server.url())
+        .option("aws_access_key_id", "id")
+        .option("aws_secret_access_key", "key")
+        .register()?;
+    let buffer = fx.buffer(data.len())?;
+    RegisteredFile::open(url)?.read_exact_at(&buffer, 0)?;
+    assert_same(&buffer.to_vec()?, &data);
+    assert!(store.server.requests().is_empty());
     Ok(())
 }
 
