@@ -33,6 +33,8 @@
 //! | `_background` | earlier work on the same bytes | a [`Completion`] | servers |
 //! | `_async` | its stream's earlier work | a [`Completion`] | pipelines with kernels |
 //!
+//! With the `remote` feature, a file's path may be the URL of an object, as in `s3://bucket/key`.
+//!
 //! - **Success means every byte arrived.** Only the end of a file makes a count short. An
 //!   [`Error`] names the file, the range, the cause and the bytes done.
 //! - **Work in flight owns what it uses.** Drop or forget anything, in any order.
