@@ -34,6 +34,7 @@ fn errno_of_remote(kind: ErrorKind) -> i32 {
         ErrorKind::PermissionDenied => libc::EACCES,
         ErrorKind::TimedOut => libc::ETIMEDOUT,
         ErrorKind::ConnectionRefused => libc::ECONNREFUSED,
+        ErrorKind::ConnectionAborted => libc::ECONNABORTED,
         ErrorKind::Unsupported => libc::ENOTSUP,
         _ => libc::EIO,
     }
