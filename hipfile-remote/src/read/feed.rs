@@ -26,6 +26,13 @@ use crate::object::Object;
 /// a rank that skips seven eighths of each tensor should not pay for those.
 const MOST_GAP: u64 = 256 << 10;
 
+/// The bytes between a range and the one before it, if one request should fetch both.
+pub(super) fn gap_before(wanted: &[Wanted], range: usize) -> Option<u64> {
+    let before = wanted[range.checked_sub(1)?];
+    let this = wanted.get(range).filter(|this| this.store == before.store)?;
+    this.offset.checked_sub(before.end()).filter(|gap| *gap <= MOST_GAP)
+}
+
 #[derive(Default)]
 struct Piece {
     /// How many of its ranges have not ended.
@@ -43,6 +50,8 @@ pub(super) struct Feed {
     objects: Vec<Option<Arc<Object>>>,
     /// None is empty, or passes the end of its object.
     pub(super) wanted: Vec<Wanted>,
+    /// The bytes that cross the network for them, with the gaps that are fetched too.
+    pub(super) traffic: u64,
     /// The bytes of each piece's delivery.
     pub(super) piece_lens: Vec<u32>,
     pieces: Vec<Mutex<Piece>>,
@@ -68,7 +77,11 @@ impl Feed {
             piece_lens[range.piece as usize] = range.position + range.len;
             pieces[range.piece as usize].get_mut().unended += 1;
         }
+        let traffic_of = |(index, range): (usize, &Wanted)| {
+            u64::from(range.len) + gap_before(&wanted, index).unwrap_or(0)
+        };
         Self {
+            traffic: wanted.iter().enumerate().map(traffic_of).sum(),
             serial: next_serial(),
             dispatcher,
             uptake,
@@ -95,18 +108,6 @@ impl Feed {
     pub(super) fn object_of(&self, range: usize) -> &Arc<Object> {
         let object = &self.objects[self.wanted[range].store as usize];
         object.as_ref().expect("only an object has ranges that are not empty")
-    }
-
-    /// The bytes between a range and the one before it, if one request should fetch both.
-    pub(super) fn gap_before(&self, range: usize) -> Option<u64> {
-        let before = self.wanted[range.checked_sub(1)?];
-        let this = self.wanted.get(range).filter(|this| this.store == before.store)?;
-        this.offset.checked_sub(before.end()).filter(|gap| *gap <= MOST_GAP)
-    }
-
-    /// The bytes that cross the network for a range, if it is fetched with the one before it.
-    pub(super) fn traffic_of(&self, range: usize) -> u64 {
-        u64::from(self.wanted[range].len) + self.gap_before(range).unwrap_or(0)
     }
 
     /// Stores bytes of a range, from `offset` of its object on. Its piece must have been granted room.

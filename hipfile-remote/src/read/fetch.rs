@@ -10,7 +10,7 @@ use futures_util::future::{self, Either};
 use futures_util::{FutureExt, TryStreamExt};
 use hipfile_core::base::error::{self, Error, Result};
 
-use super::dispatcher::SHORTEST_FETCH;
+use super::books::SHORTEST_FETCH;
 use super::feed::Feed;
 use crate::client::{Answer, Ask};
 use crate::failure::{Failure, Remedy};

@@ -4,6 +4,7 @@
 //! may start and take memory. A fetch is one ranged request, with its further attempts. It copies its
 //! body into the pieces, and each of those is delivered as soon as it is whole.
 
+mod books;
 mod dispatcher;
 mod feed;
 mod fetch;

@@ -22,6 +22,7 @@ cases![
     a_stream_fetches_ahead_but_fills_only_at_its_turn,
     a_late_request_reads_where_it_is_placed,
     a_held_stream_keeps_bounded_memory_and_holds_up_nobody,
+    a_read_that_nobody_takes_stops_at_the_bound_on_memory,
     requests_that_wait_for_a_server_hold_up_no_local_one,
     a_piece_that_finds_a_slot_needs_no_worker,
     pieces_that_have_waited_share_a_slot,
@@ -196,6 +197,50 @@ fn a_held_stream_keeps_bounded_memory_and_holds_up_nobody(fx: &Fixture) -> Outco
     fx.stream.synchronize()?;
     assert_same(&held.to_vec()?, &data);
     assert_same(&other.to_vec()?, &data);
+    Ok(())
+}
+
+fn resident_bytes() -> Result<usize> {
+    let pages = fs::read_to_string("/proc/self/statm")?;
+    let resident: usize = pages.split(' ').nth(1).unwrap_or_default().parse()?;
+    Ok(resident * rustix::param::page_size())
+}
+
+fn a_read_that_nobody_takes_stops_at_the_bound_on_memory(fx: &Fixture) -> Outcome {
+    const COPIES: usize = 10;
+    skip_unless(fx.target.name == "host", "run once")?;
+    if delegated(fx)? {
+        return Ok(());
+    }
+    let gpu = fx.other_device(|config| config.workers = Some(1))?;
+    let served = Served::new()?;
+    let data = pattern(14, 64 * MIB);
+    let object = served.open(Protocol::Web, &data)?;
+    let disk = SlowDisk::stalled();
+    let (local, _) = fx.file_on(disk.clone(), &data[..MIB])?;
+    let buffers = (0..COPIES).map(|_| gpu.alloc::<u8>(data.len()));
+    let buffers = buffers.collect::<hipfile::Result<Vec<_>>>()?;
+    // Low priority needs the only worker, and this keeps that busy.
+    let stalled = local.read_exact_at_background(gpu.alloc::<u8>(MIB)?, 0)?;
+    let before = resident_bytes()?;
+    let mut batch = ReadBatch::new(&gpu);
+    batch.set_priority(Priority::Low);
+    buffers.iter().for_each(|buffer| _ = batch.read_exact_at(&object, buffer, 0));
+    let read = batch.run_background()?;
+    let mut sent = 0;
+    eventually("the server has to wait", || {
+        std::thread::sleep(Duration::from_millis(300));
+        let earlier = std::mem::replace(&mut sent, served.server.bytes_sent());
+        sent == earlier && sent >= 270 << 20
+    })?;
+    let growth = resident_bytes()? - before;
+    assert!((250 * MIB..512 * MIB).contains(&growth), "{} MiB", growth / MIB);
+    disk.resume();
+    stalled.wait()?;
+    read.wait()?.total()?;
+    for buffer in buffers {
+        assert_same(&buffer.to_vec()?, &data);
+    }
     Ok(())
 }
 
