@@ -198,7 +198,7 @@ impl Level {
 
     /// The fewest bytes that a body must bring in `time`, to be no straggler.
     pub(crate) fn fewest_bytes_in(&self, time: Duration) -> usize {
-        let is_known = self.pace.samples == Trend::MEMORY && self.pace.mean > 0.0;
+        let is_known = self.pace.samples >= Trend::MEMORY / 4 && self.pace.mean > 0.0;
         if is_known { (time.as_secs_f64() / self.pace.mean / STRAGGLER) as usize } else { 0 }
     }
 }

@@ -23,8 +23,8 @@ pub(crate) struct Attempts<'a> {
     failures: u32,
     /// How many have stalled, progress or not.
     pub(crate) stalls: u32,
-    /// The last failure that had a status.
-    last_answer: Option<Error>,
+    /// The one of those that says most: the last with a status, or else the last that was no stall.
+    most_telling: Option<Error>,
 }
 
 impl<'a> Attempts<'a> {
@@ -35,13 +35,13 @@ impl<'a> Attempts<'a> {
     /// For a request that has been waiting for the origin since then.
     pub(crate) fn since(origin: &'a Origin, since: Instant) -> Self {
         let deadline = origin.settings.deadline;
-        Self { origin, deadline, since, failures: 0, stalls: 0, last_answer: None }
+        Self { origin, deadline, since, failures: 0, stalls: 0, most_telling: None }
     }
 
     pub(crate) fn note_progress(&mut self) {
         self.since = Instant::now();
         self.failures = 0;
-        self.last_answer = None;
+        self.most_telling = None;
     }
 
     fn time_left(&self) -> Duration {
@@ -58,7 +58,6 @@ impl<'a> Attempts<'a> {
 
     /// Waits until the next attempt is due, or gives the request's error.
     pub(crate) async fn after(&mut self, failure: Failure) -> Result<()> {
-        let has_status = failure.status().is_some();
         let Failure { error, remedy } = failure;
         self.failures += 1;
         match remedy {
@@ -74,13 +73,15 @@ impl<'a> Attempts<'a> {
         }
         self.origin.note_failure();
         let pause = if remedy == Remedy::Restart { Duration::ZERO } else { self.pause() };
+        let hides_status =
+            !has_status(&error) && self.most_telling.as_ref().is_some_and(has_status);
+        if remedy != Remedy::Restart && !hides_status {
+            self.most_telling = Some(error.clone());
+        }
         if self.time_left().is_zero() {
             return Err(self.final_error(error));
         }
         tracing::debug!(origin = self.origin.name, %error, ?pause, "a request is tried again");
-        if has_status {
-            self.last_answer = Some(error);
-        }
         tokio::time::sleep(pause.min(self.time_left())).await;
         Ok(())
     }
@@ -91,10 +92,9 @@ impl<'a> Attempts<'a> {
         longest.min(LONGEST_PAUSE).mul_f64(0.5 + fastrand::f64() / 2.0)
     }
 
-    /// A status says more than a last attempt that the deadline has cut off.
+    /// The last attempt may only have been cut off by the deadline.
     fn final_error(&mut self, last: Error) -> Error {
-        let has_status = matches!(last, Error::Remote { status: Some(_), .. });
-        let error = self.last_answer.take().filter(|_| !has_status).unwrap_or(last);
+        let error = self.most_telling.take().unwrap_or(last);
         let Error::Remote { status, reason, .. } = &error else { return error };
         let Self { failures, deadline, .. } = self;
         let reason =
@@ -121,6 +121,10 @@ impl<'a> Attempts<'a> {
             }
         }
     }
+}
+
+fn has_status(error: &Error) -> bool {
+    matches!(error, Error::Remote { status: Some(_), .. })
 }
 
 /// Gives up on `step` if it takes longer than `patience`.

@@ -112,11 +112,10 @@ fn a_batch_mixes_objects_files_and_kinds_of_memory(fx: &Fixture) -> Outcome {
 }
 
 fn near_ranges_share_a_request_and_far_ones_do_not(fx: &Fixture) -> Outcome {
-    let served = Served::new()?;
     let data = pattern(2, 8 * MIB);
-    let file = served.open(Protocol::S3, &data)?;
-    let read = |count: usize, pitch: usize| -> Outcome {
-        served.server.clear_requests();
+    let read = |count: usize, pitch: usize| -> Result<Served> {
+        let served = Served::new()?;
+        let file = served.open(Protocol::S3, &data)?;
         let buffer = fx.buffer(count * 100)?;
         let mut batch = ReadBatch::new(&fx.gpu);
         for index in Random(3).shuffled(count) {
@@ -126,12 +125,10 @@ fn near_ranges_share_a_request_and_far_ones_do_not(fx: &Fixture) -> Outcome {
         batch.run()?.total()?;
         let rows: Vec<_> = data.chunks(pitch).take(count).map(|row| &row[..100]).collect();
         assert_same(&buffer.to_vec()?, &rows.concat());
-        Ok(())
+        Ok(served)
     };
-    read(20_000, 400)?;
-    assert!(served.server.requests().len() < 100);
-    read(16, 512 * KIB)?;
-    assert_eq!(served.bytes_asked_for(), 16 * 100);
+    assert!(read(20_000, 400)?.server.requests().len() < 100);
+    assert_eq!(read(16, 512 * KIB)?.bytes_asked_for(), 16 * 100);
     Ok(())
 }
 
