@@ -28,8 +28,8 @@ pub(crate) fn run(shell: &Shell) -> Result<()> {
     shell.set_var("CARGO_TARGET_DIR", &target);
     shell.remove_path(target.join("package"))?;
 
-    cmd!(shell, "cargo package --quiet --workspace --exclude hipfile-python --allow-dirty")
-        .run()?;
+    let unpublished = ["--exclude=hipfile-python", "--exclude=hipfile-remote-bench"];
+    cmd!(shell, "cargo package --quiet --workspace {unpublished...} --allow-dirty").run()?;
     let mut patches = String::new();
     for name in ["hipfile", "hipfile-core", "hipfile-hip-sys"] {
         cmd!(shell, "tar -xzf {target}/package/{name}-{VERSION}.crate -C {outside}")
