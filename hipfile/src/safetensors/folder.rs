@@ -78,7 +78,9 @@ fn find_on_server(url: &Path) -> Result<Found> {
 
     let absent = itself.or(opened.pop().and_then(Result::err));
     match objects::names(url) {
-        Ok(names) if !names.is_empty() => find_by_other_names(url)?.ok_or_else(|| no_model(url)),
+        Ok(names) if !names.is_empty() => {
+            find_by_other_names(url, names)?.ok_or_else(|| no_model(url))
+        }
         Err(cause) if !matches!(cause.kind(), Unsupported | PermissionDenied) => {
             Err(error::file("load", url, cause))
         }
@@ -95,7 +97,7 @@ fn may_mean_absent(cause: &Error) -> bool {
 fn find_among_files(folder: &Path) -> Result<Option<Found>> {
     // A link that leads nowhere counts, so that a missing download is reported as one.
     match find_usual(folder, |name| folder.join(name).symlink_metadata().is_ok())? {
-        None => find_by_other_names(folder),
+        None => find_by_other_names(folder, entries(folder)?),
         found => Ok(found),
     }
 }
@@ -117,11 +119,11 @@ fn find_usual(folder: &Path, is_there: impl Fn(&str) -> bool) -> Result<Option<F
     }
 }
 
-fn find_by_other_names(folder: &Path) -> Result<Option<Found>> {
+fn find_by_other_names(folder: &Path, entries: Vec<String>) -> Result<Option<Found>> {
     let mut indexes = Vec::new();
     let mut files = Vec::new();
     let mut sets = BTreeMap::<String, Set>::new();
-    for name in entries(folder)? {
+    for name in entries {
         match names::role(&name) {
             Some(Role::Index) => indexes.push(name),
             Some(Role::Whole) => files.push(name),
