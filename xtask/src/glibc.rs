@@ -63,19 +63,24 @@ fn check_symbol_versions(shell: &Shell, file: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The flag that compiles the C code of TLS against the oldest glibc too, if this machine needs it.
-/// From 2.38 on, the headers rename `strtol` and `sscanf`. Setting it rebuilds that code.
-fn header_flag(shell: &Shell, link_flags: &[String]) -> Result<Option<String>> {
-    let own = cmd!(shell, "getconf GNU_LIBC_VERSION").read()?;
-    let renames = parse_version(own.trim_start_matches("glibc "))? >= parse_version("2.38")?;
+/// The flag among `link_flags` that also compiles the C code of TLS against the oldest glibc.
+pub(crate) fn sysroot_flag(link_flags: &[String]) -> Result<&str> {
     let mut arguments = link_flags.iter().filter_map(|flag| flag.strip_prefix("-Clink-arg="));
     let sysroot = arguments.find(|argument| argument.starts_with("--sysroot="));
-    Ok(sysroot.filter(|_| renames).map(String::from))
+    sysroot.context("the link flags name no sysroot")
+}
+
+/// Whether this machine's headers rename `strtol` and `sscanf`, as those from glibc 2.38 on do.
+fn headers_rename_functions(shell: &Shell) -> Result<bool> {
+    let own = cmd!(shell, "getconf GNU_LIBC_VERSION").read()?;
+    Ok(parse_version(own.trim_start_matches("glibc "))? >= parse_version("2.38")?)
 }
 
 pub(crate) fn run(shell: &Shell) -> Result<()> {
     let mut flags = link_flags(shell)?;
-    let _headers = header_flag(shell, &flags)?.map(|flag| shell.push_env("CFLAGS", flag));
+    let sysroot = sysroot_flag(&flags)?;
+    // Setting it rebuilds the C code, so that is done only where it is needed.
+    let _headers = headers_rename_functions(shell)?.then(|| shell.push_env("CFLAGS", sysroot));
     // A shared library could otherwise leave a missing symbol for the loader to trip over.
     flags.push("-Clink-arg=-Wl,--no-undefined".into());
     let flags = &flags;

@@ -54,10 +54,8 @@ pub(crate) fn build_wheel(shell: &Shell) -> Result<PathBuf> {
     let python = environment(shell, &shell.current_dir().join("target/python/maturin"))?;
     install(shell, &python, &[MATURIN])?;
     let flags = glibc::link_flags(shell)?;
-    let mut linker_arguments = flags.iter().filter_map(|flag| flag.strip_prefix("-Clink-arg="));
-    let sysroot = linker_arguments.find(|argument| argument.starts_with("--sysroot="));
     // TLS brings C code, in which a newer glibc's headers would name functions that 2.28 lacks.
-    let _headers = shell.push_env("CFLAGS", sysroot.context("the link flags name no sysroot")?);
+    let _headers = shell.push_env("CFLAGS", glibc::sysroot_flag(&flags)?);
     shell.remove_path("target/wheels")?;
     // The audit fails on a newer symbol, and on a link to any library but the system's own.
     cmd!(shell, "{python} -m maturin build --quiet --locked --release --out target/wheels")
