@@ -128,7 +128,7 @@ impl World {
     /// Runs a piece of a job, if one is open, and says whether it has.
     fn run_piece(&self, index: usize, worker: usize) -> bool {
         let job = &self.jobs[index];
-        let Some(dealt) = job.handover.deal(&self.words(), worker) else { return false };
+        let Some(dealt) = job.handover.deal(&self.words(), worker, |_| true) else { return false };
         let label = Label { job: index, piece: dealt.piece };
         match job.handover.protocol.shape.flow {
             Flow::Read => self.fill(label, Some(label)),

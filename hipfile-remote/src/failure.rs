@@ -157,6 +157,12 @@ impl From<object_store::Error> for Failure {
     }
 }
 
+/// The same error, with its reason put in other words if it is a server's or the network's.
+pub(crate) fn reword(error: Error, words: impl FnOnce(&str) -> String) -> Error {
+    let Error::Remote { status, reason, .. } = &error else { return error };
+    error::remote(error.kind(), *status, words(reason))
+}
+
 /// An error, and those that led to it.
 fn causes<'a>(
     error: &'a (dyn StdError + 'static),

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use futures_util::{TryStreamExt, future};
 use hipfile_core::base::error::{Error, Result};
-use hipfile_core::base::{Direction, HostBytes, next_serial, url};
+use hipfile_core::base::{Direction, HostBytes, url};
 use hipfile_core::store::supply::Supplier;
-use hipfile_core::store::{Demand, Run, Session, Stopped, Store, StoreId};
+use hipfile_core::store::{Demand, Run, Session, Stopped, Store, StoreId, check_reach};
 
 use crate::client::{Answer, Ask, Shortcut, Version};
 use crate::failure::Failure;
@@ -22,23 +22,8 @@ use crate::retry::{Attempts, within};
 /// About as long as S3 takes for a first request, with its handshakes.
 const FIRST_HEAD_START: Duration = Duration::from_millis(200);
 
-/// What every kind of remote store has in common.
-pub(crate) mod as_store {
-    use super::{Error, Result, StoreId, next_serial};
-
-    /// Nothing is gained by aligning more than a copy does.
-    pub(crate) const ALIGNMENT: usize = 64;
-
-    /// An id that no file has, and no other object.
-    pub(crate) fn new_id() -> StoreId {
-        StoreId { device: u64::MAX, inode: next_serial() }
-    }
-
-    pub(crate) fn check_reach(offset: u64, reach: u128) -> Result<()> {
-        let overflows = u128::from(offset) + reach > i64::MAX as u128;
-        if overflows { Err(Error::OffsetOverflow) } else { Ok(()) }
-    }
-}
+/// Nothing is gained by aligning an object's bytes more than a copy does.
+pub(crate) const ALIGNMENT: usize = 64;
 
 /// An open object. Each read gives bytes of the version that was opened, or fails.
 pub struct Object {
@@ -71,7 +56,7 @@ impl Object {
             let attempt = |patience| open_soon(&origin, &ask, patience);
             let Opening { version, start } =
                 Attempts::new(&origin).run(origin.errand_patience(), attempt).await?;
-            let id = as_store::new_id();
+            let id = StoreId::unique();
             Ok((Arc::new(Self { name, id, location, origin, version, shortcut }), start))
         })
     }
@@ -154,7 +139,7 @@ impl Store for Object {
             return Err(Error::ReadOnly);
         }
         self.origin.network.check_process()?;
-        as_store::check_reach(offset, reach)
+        check_reach(offset, reach)
     }
 
     fn current_len(&self) -> Result<u64> {
@@ -162,7 +147,7 @@ impl Store for Object {
     }
 
     fn alignment(&self) -> usize {
-        as_store::ALIGNMENT
+        ALIGNMENT
     }
 
     fn open_session(self: Arc<Self>, _: Demand) -> Box<dyn Session> {

@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use hipfile_core::base::error::{self, Error, Result};
+use hipfile_core::base::error::{Error, Result};
 
-use crate::failure::{Failure, Remedy};
+use crate::failure::{Failure, Remedy, reword};
 use crate::origin::Origin;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
@@ -95,11 +95,10 @@ impl<'a> Attempts<'a> {
     /// The last attempt may only have been cut off by the deadline.
     fn final_error(&mut self, last: Error) -> Error {
         let error = self.most_telling.take().unwrap_or(last);
-        let Error::Remote { status, reason, .. } = &error else { return error };
         let Self { failures, deadline, .. } = self;
-        let reason =
-            format!("{reason}; gave up at attempt {failures}, with no progress in {deadline:?}");
-        error::remote(error.kind(), *status, reason)
+        reword(error, |reason| {
+            format!("{reason}; gave up at attempt {failures}, with no progress in {deadline:?}")
+        })
     }
 
     /// Repeats `attempt`, which is told how long it may be silent, until it succeeds.

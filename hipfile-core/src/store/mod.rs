@@ -22,7 +22,7 @@ pub(crate) use self::named::NamedFile;
 pub(crate) use self::pageable::Pageable;
 use self::supply::Supplier;
 use crate::base::error::{Error, Result};
-use crate::base::{Direction, HostBytes};
+use crate::base::{Direction, HostBytes, next_serial};
 
 /// Whether transfers use the kernel's page cache.
 ///
@@ -47,6 +47,22 @@ pub struct StoreId {
     pub device: u64,
     /// The file's number there.
     pub inode: u64,
+}
+
+impl StoreId {
+    /// An id that no open file has, and no other store.
+    pub fn unique() -> Self {
+        /// No file system has this device number.
+        const NO_DEVICE: u64 = u64::MAX;
+        Self { device: NO_DEVICE, inode: next_serial() }
+    }
+}
+
+/// Refuses `reach` bytes at `offset` if they pass the largest offset.
+#[inline]
+pub fn check_reach(offset: u64, reach: u128) -> Result<()> {
+    let overflows = u128::from(offset) + reach > i64::MAX as u128;
+    if overflows { Err(Error::OffsetOverflow) } else { Ok(()) }
 }
 
 /// A place that keeps bytes at offsets.

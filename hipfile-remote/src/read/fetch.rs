@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::{self, Either};
 use futures_util::{FutureExt, TryStreamExt};
-use hipfile_core::base::error::{self, Error, Result};
+use hipfile_core::base::error::{Error, Result};
 
 use super::books::SHORTEST_FETCH;
 use super::feed::Feed;
 use crate::client::{Answer, Ask};
-use crate::failure::{Failure, Remedy};
+use crate::failure::{Failure, Remedy, reword};
 use crate::level::Sample;
 use crate::network::panicked;
 use crate::object::Object;
@@ -245,10 +245,5 @@ impl Fetch {
 
 /// An entry's error names the entry's range, which may be a part of the request's or far more.
 fn naming_range(error: Error, range: Range<u64>) -> Error {
-    let Error::Remote { status, reason, .. } = &error else { return error };
-    error::remote(
-        error.kind(),
-        *status,
-        format!("the request for bytes {range:?} failed: {reason}"),
-    )
+    reword(error, |reason| format!("the request for bytes {range:?} failed: {reason}"))
 }

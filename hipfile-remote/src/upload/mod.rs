@@ -11,7 +11,7 @@ use std::{fmt, mem};
 use bytes::Bytes;
 use hipfile_core::base::error::{self, Error, Result};
 use hipfile_core::base::{Direction, url};
-use hipfile_core::store::{Demand, Run, Session, Stopped, Store, StoreId, in_order};
+use hipfile_core::store::{Demand, Run, Session, Stopped, Store, StoreId, check_reach, in_order};
 use object_store::{ObjectStoreExt, PutPayload};
 use parking_lot::Mutex;
 
@@ -19,7 +19,7 @@ pub(crate) use self::multipart::UPLOAD_ROOM;
 use self::multipart::{Multipart, Stop};
 use self::part::{Part, Spares};
 use crate::location::{Key, Location};
-use crate::object::as_store;
+use crate::object::ALIGNMENT;
 use crate::origin::Origin;
 use crate::retry::{Attempts, within};
 
@@ -72,7 +72,7 @@ impl Upload {
         origin.client.store()?;
         Ok(Arc::new(Self {
             name: url::redact(url.into()),
-            id: as_store::new_id(),
+            id: StoreId::unique(),
             key: location.key()?.clone(),
             origin,
             stop: Stop::default(),
@@ -183,7 +183,7 @@ impl Store for Upload {
             return Err(Error::WriteOnly);
         }
         self.origin.network.check_process()?;
-        as_store::check_reach(offset, reach)
+        check_reach(offset, reach)
     }
 
     fn current_len(&self) -> Result<u64> {
@@ -191,7 +191,7 @@ impl Store for Upload {
     }
 
     fn alignment(&self) -> usize {
-        as_store::ALIGNMENT
+        ALIGNMENT
     }
 
     fn open_session(self: Arc<Self>, demand: Demand) -> Box<dyn Session> {

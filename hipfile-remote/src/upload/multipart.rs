@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{self, Either};
-use hipfile_core::base::error::{self, Error, Result};
+use hipfile_core::base::error::{Error, Result};
 use object_store::multipart::{MultipartStore, PartId};
 use object_store::{MultipartId, MultipartUpload, ObjectStoreExt, PutPayload};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit, watch};
 
 use crate::client::Client;
-use crate::failure::Failure;
+use crate::failure::{Failure, reword};
 use crate::level::Trend;
 use crate::location::Key;
 use crate::network::Pending;
@@ -226,10 +226,5 @@ impl Shared {
 }
 
 fn naming_part(error: Error, index: usize) -> Error {
-    let Error::Remote { status, reason, .. } = &error else { return error };
-    error::remote(
-        error.kind(),
-        *status,
-        format!("part {} of the upload failed: {reason}", index + 1),
-    )
+    reword(error, |reason| format!("part {} of the upload failed: {reason}", index + 1))
 }

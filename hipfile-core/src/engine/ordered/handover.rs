@@ -109,13 +109,8 @@ impl<L: Lock> Handover<L> {
         Self { protocol, books: L::new(books) }
     }
 
-    /// A piece for `worker`, if the stream has opened one.
-    pub fn deal(&self, words: &Words<'_, impl Atomic>, worker: usize) -> Option<Dealt> {
-        self.deal_ready(words, worker, |_| true)
-    }
-
-    /// The same, among the pieces that are ready to run.
-    pub fn deal_ready(
+    /// A piece for `worker`, if the stream has opened one that is ready to run.
+    pub fn deal(
         &self,
         words: &Words<'_, impl Atomic>,
         worker: usize,

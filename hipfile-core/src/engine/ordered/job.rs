@@ -114,7 +114,7 @@ impl Job for OrderedJob {
     fn offer(self: Arc<Self>, worker: usize) -> Offer {
         let is_ready =
             |piece| self.supplied.as_ref().is_none_or(|supplied| supplied.inbox.has(piece));
-        let Some(dealt) = self.handover.deal_ready(&self.lane.words(), worker, is_ready) else {
+        let Some(dealt) = self.handover.deal(&self.lane.words(), worker, is_ready) else {
             return Offer::Later;
         };
         let task = Box::new(move || self.run(dealt.piece));

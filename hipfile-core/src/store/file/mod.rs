@@ -306,8 +306,7 @@ impl Store for File {
             Direction::Read if mode == OFlags::WRONLY => Err(Error::WriteOnly),
             Direction::Write if mode == OFlags::RDONLY => Err(Error::ReadOnly),
             Direction::Write if self.flags.contains(OFlags::APPEND) => Err(Error::Append),
-            _ if u128::from(offset) + reach > i64::MAX as u128 => Err(Error::OffsetOverflow),
-            _ => Ok(()),
+            _ => super::check_reach(offset, reach),
         }
     }
 

@@ -12,19 +12,16 @@ use std::path::{self, Path};
 use std::sync::Arc;
 
 use self::session::NamedSession;
-use super::{Demand, Session, Store, StoreId};
-use crate::base::error::{Error, Result};
-use crate::base::{Direction, next_serial, url};
-
-/// No file system has this device number, so no open file shares an id with a named one.
-const NO_DEVICE: u64 = u64::MAX;
+use super::{Demand, Session, Store, StoreId, check_reach};
+use crate::base::error::Result;
+use crate::base::{Direction, url};
 
 /// A path, and which way one request moves its bytes.
 #[derive(Debug)]
 pub(crate) struct NamedFile {
     path: Arc<Path>,
     direction: Direction,
-    serial: u64,
+    id: StoreId,
 }
 
 impl NamedFile {
@@ -35,7 +32,7 @@ impl NamedFile {
         let absolute = is_relative.then(|| path::absolute(path).ok()).flatten();
         // A URL is refused, and serves only to name the file in that error.
         let path = url::redact(absolute.as_deref().unwrap_or(path).into());
-        Self { path, direction, serial: next_serial() }
+        Self { path, direction, id: StoreId::unique() }
     }
 }
 
@@ -46,7 +43,7 @@ impl Store for NamedFile {
 
     /// Each is distinct, since two writes to one path have a draft each.
     fn id(&self) -> StoreId {
-        StoreId { device: NO_DEVICE, inode: self.serial }
+        self.id
     }
 
     fn is_by_path(&self) -> bool {
@@ -55,8 +52,7 @@ impl Store for NamedFile {
 
     #[inline]
     fn check(&self, _: Direction, offset: u64, reach: u128) -> Result<()> {
-        let overflows = u128::from(offset) + reach > i64::MAX as u128;
-        if overflows { Err(Error::OffsetOverflow) } else { Ok(()) }
+        check_reach(offset, reach)
     }
 
     /// No limit is known. A read that meets the end of the file fails there.
