@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use serde_json::Value;
 use xshell::{Shell, cmd};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -20,27 +21,59 @@ fn round_trip(shell: &Shell, folder: &Path, source: &str) -> Result<()> {
     Ok(cmd!(shell, "cargo run --quiet").run()?)
 }
 
+/// The names of the workspace's crates that may be published.
+fn published_crates(shell: &Shell) -> Result<Vec<String>> {
+    let metadata = cmd!(shell, "cargo metadata --no-deps --format-version=1").read()?;
+    let metadata: Value = serde_json::from_str(&metadata)?;
+    let packages = metadata["packages"].as_array().context("cargo listed no packages")?;
+    let published = packages.iter().filter(|package| package["publish"].is_null());
+    Ok(published.filter_map(|package| package["name"].as_str()).map(str::to_owned).collect())
+}
+
+/// Packages each published crate, unpacks it into `folder`, and builds it from there. Gives the table
+/// that makes a manifest use those copies.
+///
+/// This takes the place of Cargo's own verifying, which keeps the crates that it unpacks in its home
+/// folder, by version. From its second run on, it would build each crate against old copies of the rest.
+fn build_packages(shell: &Shell, target: &Path, folder: &Path) -> Result<String> {
+    let names = published_crates(shell)?;
+    let choice = names.iter().map(|name| format!("--package={name}"));
+    shell.remove_path(target.join("package"))?;
+    cmd!(shell, "cargo package --quiet --no-verify --allow-dirty {choice...}").run()?;
+
+    shell.create_dir(folder)?;
+    let mut patches = String::from("[patch.crates-io]\n");
+    for name in &names {
+        // A package's files all have one old date, with which an earlier build would pass for fresh.
+        cmd!(shell, "tar --touch -xzf {target}/package/{name}-{VERSION}.crate -C {folder}")
+            .quiet()
+            .run()?;
+        let unpacked = folder.join(format!("{name}-{VERSION}"));
+        patches += &format!("{name} = {{ path = '{}' }}\n", unpacked.display());
+    }
+    let workspace = format!("[workspace]\nresolver = \"3\"\nmembers = [\"*\"]\n\n{patches}");
+    shell.write_file(folder.join("Cargo.toml"), workspace)?;
+    shell.copy_file("Cargo.lock", folder)?;
+    let _inside = shell.push_dir(folder);
+    // Each is built alone, so that none borrows a feature from another.
+    for name in &names {
+        cmd!(shell, "cargo build --quiet --package={name}").run()?;
+    }
+    Ok(patches)
+}
+
 pub(crate) fn run(shell: &Shell) -> Result<()> {
     let (root, scratch) = (shell.current_dir(), shell.create_temp_dir()?);
     let (outside, url) = (scratch.path(), format!("file://{}", root.display()));
     // One build folder for all three, so that their dependencies are built once.
     let target = root.join("target/dist");
     shell.set_var("CARGO_TARGET_DIR", &target);
-    shell.remove_path(target.join("package"))?;
 
-    let unpublished = ["--exclude=hipfile-python", "--exclude=hipfile-remote-bench"];
-    cmd!(shell, "cargo package --quiet --workspace {unpublished...} --allow-dirty").run()?;
-    let mut patches = String::new();
-    for name in ["hipfile", "hipfile-core", "hipfile-hip-sys"] {
-        cmd!(shell, "tar -xzf {target}/package/{name}-{VERSION}.crate -C {outside}")
-            .quiet()
-            .run()?;
-        patches += &format!("{name} = {{ path = \"../{name}-{VERSION}\" }}\n");
-    }
+    let patches = build_packages(shell, &target, &outside.join("packages"))?;
     round_trip(
         shell,
         &outside.join("from-packages"),
-        &format!("hipfile = \"{VERSION}\"\n\n[patch.crates-io]\n{patches}"),
+        &format!("hipfile = \"{VERSION}\"\n\n{patches}"),
     )?;
     round_trip(shell, &outside.join("from-git"), &format!("hipfile = {{ git = \"{url}\" }}"))?;
 
