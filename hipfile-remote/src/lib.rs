@@ -33,5 +33,5 @@ pub use self::listing::{Depth, Listed, list, remove};
 pub use self::location::{join, sibling};
 pub use self::object::Object;
 pub use self::settings::Bucket;
-pub use self::stamp::Stamp;
+pub use self::stamp::{Stamp, create_new};
 pub use self::upload::Upload;

@@ -1,14 +1,15 @@
 //! Replacing a small object only if nobody else has meanwhile. That stands in for a lock.
 
 use std::fmt;
-use std::io::ErrorKind::{NotFound, Unsupported};
+use std::io::ErrorKind::{AlreadyExists, NotFound, Unsupported};
 use std::path::Path;
 use std::sync::Arc;
 
-use hipfile_core::base::error::{Error, Result};
+use hipfile_core::base::error::{self, Error, Result};
 use object_store::{ObjectStoreExt, PutMode, PutPayload, UpdateVersion};
 
 use crate::location::{Key, Location};
+use crate::object::Object;
 use crate::origin::Origin;
 use crate::retry::{Attempts, within};
 
@@ -71,6 +72,20 @@ impl Stamp {
         };
         Attempts::new(&self.origin).run(self.origin.settings.deadline / 2, attempt).await.map(drop)
     }
+}
+
+/// Makes `bytes` the object at `url`, unless that has other bytes.
+pub fn create_new(url: &Path, bytes: &[u8]) -> Result<()> {
+    match Stamp::absent(url)?.replace(bytes.to_vec()) {
+        Err(Error::Replaced) => {}
+        result => return result,
+    }
+    // The object may be our own, from an attempt whose answer was lost.
+    let (_, start) = Object::open(url, bytes.len() + 1)?;
+    if start == bytes {
+        return Ok(());
+    }
+    Err(error::remote(AlreadyExists, None, "an object with other bytes is there already"))
 }
 
 fn may_be_the_condition(error: &Error) -> bool {

@@ -64,6 +64,18 @@ pub fn list(prefix: impl AsRef<Path>) -> Result<Vec<Listed>> {
     hipfile_remote::list(prefix, Depth::All).map_err(|cause| error::file("list", prefix, cause))
 }
 
+/// Writes a small object from host memory, unless there is one. Of callers that bring different bytes
+/// at once, only one succeeds, so it can decide whose files are published. That takes a store with
+/// conditional writes: on another, two may succeed.
+///
+/// # Errors
+/// The kind is `AlreadyExists` if the object has other bytes. Otherwise as for [`list`], and the object
+/// may then have been written.
+pub fn create_new(url: impl AsRef<Path>, bytes: &[u8]) -> Result<()> {
+    let url = url.as_ref();
+    hipfile_remote::create_new(url, bytes).map_err(|cause| error::file("create", url, cause))
+}
+
 /// Deletes one object. It is no error if there is none.
 ///
 /// # Errors

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
 use hipfile::safetensors::{Checkpoint, Dtype, LoadOptions, Model, Rank, SnapshotPool, Target};
-use hipfile::{Draft, Error, WriteBatch};
+use hipfile::{Draft, Error, WriteBatch, remote};
 use hipfile_test_server::{Fault, Request, Server};
 
 use crate::support::served::{self, FOR_EVER, PROTOCOLS, Protocol, SHORT_DEADLINE, Served};
@@ -25,6 +25,8 @@ cases![
     ranks_save_to_a_prefix_from_snapshots,
     rival_saves_to_a_prefix_leave_one_whole_checkpoint,
     a_store_with_no_conditions_takes_a_save_too,
+    only_one_of_many_creates_an_object,
+    a_create_knows_its_own_object_and_outlasts_a_conflict,
 ];
 
 const INDEX: &str = "model/model.safetensors.index.json";
@@ -370,5 +372,42 @@ fn a_store_with_no_conditions_takes_a_save_too(fx: &Fixture) -> Outcome {
         checkpoint_of(fx, &saved)?.save_to(&Target::shards(&url, 64))?;
         assert!(load(fx, &url)? == saved);
     }
+    Ok(())
+}
+
+fn only_one_of_many_creates_an_object(fx: &Fixture) -> Outcome {
+    fx.only_once_per_runtime()?;
+    let served = Served::new()?;
+    let url = &served.url(Protocol::S3, "claim");
+    let results: Vec<_> = std::thread::scope(|scope| {
+        let start = |byte| scope.spawn(move || remote::create_new(url, &[byte]).map(|()| byte));
+        let threads: Vec<_> = (0..8).map(start).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    });
+    let winners: Vec<u8> = results.iter().flatten().copied().collect();
+    assert_eq!(served.get("claim"), Some(winners));
+    for error in results.into_iter().filter_map(Result::err) {
+        assert_eq!(error.kind(), ErrorKind::AlreadyExists);
+        assert!(error.to_string().contains("claim"), "{error}");
+    }
+    Ok(())
+}
+
+fn a_create_knows_its_own_object_and_outlasts_a_conflict(fx: &Fixture) -> Outcome {
+    fx.only_once_per_runtime()?;
+    let served = Served::new()?;
+    let url = served.url(Protocol::S3, "claim");
+    served.at_first(Fault::Status { status: 409, code: "ConditionalRequestConflict" });
+    remote::create_new(&url, b"ours")?;
+    served.behave();
+    // This is what a second attempt meets when the answer to the first was lost.
+    remote::create_new(&url, b"ours")?;
+    for other in [&b""[..], b"our", b"ours too"] {
+        assert_eq!(remote::create_new(&url, other).unwrap_err().kind(), ErrorKind::AlreadyExists);
+    }
+    assert_eq!(served.get("claim"), Some(b"ours".into()));
+    let requests = served.server.requests();
+    let mut writes = requests.iter().filter(|request| request.method == "PUT");
+    assert!(writes.all(|request| request.header("if-none-match").is_some()));
     Ok(())
 }
