@@ -1,4 +1,4 @@
-"""Small objects that are read or written whole, such as an index or a configuration."""
+"""Small objects that are read whole, such as an index or a configuration."""
 
 from . import _native
 from ._file import File
@@ -18,8 +18,3 @@ def read_object(url: str, listed_size: int) -> bytes:
     if count != listed_size:
         raise OSError(f"{_native.redact(url)!r} has been replaced since it was listed")
     return bytes(content[:count])
-
-
-def write_object(url: str, content: bytes) -> None:
-    with File(url, "w") as file:
-        file.write(content)

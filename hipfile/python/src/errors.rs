@@ -31,6 +31,7 @@ pub(crate) fn exception(error: Error) -> PyErr {
 fn errno_of_remote(kind: ErrorKind) -> i32 {
     match kind {
         ErrorKind::NotFound => libc::ENOENT,
+        ErrorKind::AlreadyExists => libc::EEXIST,
         ErrorKind::PermissionDenied => libc::EACCES,
         ErrorKind::TimedOut => libc::ETIMEDOUT,
         ErrorKind::ConnectionRefused => libc::ECONNREFUSED,

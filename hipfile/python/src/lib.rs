@@ -35,7 +35,9 @@ mod _native {
     #[pymodule_export]
     use super::raw::transfer_raw;
     #[pymodule_export]
-    use super::remote::{Upload, is_url, join, list_objects, redact, remove_objects};
+    use super::remote::{
+        Upload, create_object, is_url, join, list_objects, redact, remove_objects,
+    };
     #[pymodule_export]
     use super::request::Request;
     #[pymodule_export]

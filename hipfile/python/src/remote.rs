@@ -35,6 +35,12 @@ pub(crate) fn list_objects(py: Python<'_>, prefix: PathBuf) -> PyResult<Vec<(Str
     Ok(listed.into_iter().map(|object| (object.name, object.len)).collect())
 }
 
+/// Raises `FileExistsError` if the object has other content.
+#[pyfunction]
+pub(crate) fn create_object(py: Python<'_>, url: PathBuf, content: Vec<u8>) -> PyResult<()> {
+    interruptibly(py, move || remote::create_new(url, &content))
+}
+
 #[pyfunction]
 pub(crate) fn remove_objects(py: Python<'_>, urls: Vec<PathBuf>) -> PyResult<()> {
     interruptibly(py, move || in_parallel(&urls, |url| remote::remove(url)).map(drop))

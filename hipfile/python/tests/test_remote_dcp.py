@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
@@ -14,6 +15,7 @@ torch = pytest.importorskip("torch")
 stock = pytest.importorskip("safetensors.torch")
 dcp = pytest.importorskip("torch.distributed.checkpoint")
 
+from hipfile_rs import _native
 from hipfile_rs.dcp import Reader, Writer
 from test_dcp import assert_equal, training_state
 from test_dcp_ranks import DyingWriter, environment, sharded, whole_tensors, zeros
@@ -22,12 +24,17 @@ from torch import distributed
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 MANIFEST = ".manifest.json"
-SHARDS = [f"shard-0000{rank}-model-00001-of-00001.safetensors" for rank in (1, 2)]
+TORCH_SHARD = "shard-00001-model-00001-of-00001.safetensors"
+
+
+def published(prefix, folder=""):
+    return json.loads(prefix.get(folder + MANIFEST))["files"]
 
 
 def test_training_state_round_trips_through_a_url(prefix, device):
     dcp.async_save(training_state(device, 1), storage_writer=Writer(prefix / "step")).result()
-    assert prefix.names() == ["step/model.safetensors"]
+    (name,) = published(prefix, "step/")
+    assert prefix.names() == [f"step/{MANIFEST}", f"step/{name}"]
     state = training_state(device, 2)
     dcp.load(state, checkpoint_id=prefix / "step", storage_reader=Reader())
     assert_equal(state, training_state(device, 1))
@@ -38,7 +45,8 @@ def test_cached_plan_serves_one_url_after_another(prefix):
     for step in range(3):
         state = {"cached": torch.tensor(step)}
         dcp.save(state, checkpoint_id=prefix / step, storage_writer=Writer(), planner=planner)
-        assert stock.load(prefix.get(f"{step}/model.safetensors")) == state
+        (name,) = published(prefix, f"{step}/")
+        assert stock.load(prefix.get(f"{step}/{name}")) == state
 
 
 def test_many_values_take_few_requests(web, tmp_path):
@@ -95,41 +103,68 @@ def test_checkpoint_is_absent_until_its_save_has_finished(prefix, tmp_path):
     assert values_at(prefix.url) == values_at(prefix.download(tmp_path)) == [1, 1]
 
 
-def test_slower_rival_fails_and_leaves_the_checkpoint(prefix):
-    slow = SteppedSave(prefix.url, 1).write(0)
+@pytest.mark.parametrize("early_ranks", [[], [0], [0, 1]])
+def test_slower_rival_fails_and_leaves_only_the_checkpoint(prefix, early_ranks):
+    slow = SteppedSave(prefix.url, 1).write(*early_ranks)
     SteppedSave(prefix.url, 2).write(0, 1).finish()
+    slow.write(*{0, 1}.difference(early_ranks))
+    assert values_at(prefix.url) == [2, 2]
     with pytest.raises(FileExistsError, match="another save"):
-        slow.write(1)
+        slow.finish()
+    assert values_at(prefix.url) == [2, 2]
+    assert prefix.names() == [MANIFEST, *published(prefix)]
+
+
+def test_rival_that_starts_meanwhile_does_not_stop_a_save(prefix):
+    first = SteppedSave(prefix.url, 1).write(0, 1)
+    SteppedSave(prefix.url, 2).write(0, 1)
+    first.finish()
+    assert values_at(prefix.url) == [1, 1]
+    assert prefix.names() == [MANIFEST, *published(prefix)]
+
+
+def test_rival_that_publishes_at_the_last_moment_is_kept(prefix, monkeypatch):
+    slow = SteppedSave(prefix.url, 1).write(0, 1)
+    rival = SteppedSave(prefix.url, 2).write(0, 1)
+
+    def create_after_the_rival(url, content):
+        monkeypatch.undo()
+        rival.finish()
+        _native.create_object(url, content)
+
+    monkeypatch.setattr(_native, "create_object", create_after_the_rival)
     with pytest.raises(FileExistsError, match="another save"):
         slow.finish()
     assert values_at(prefix.url) == [2, 2]
 
 
-def test_rival_with_other_file_names_cannot_publish_too(prefix):
-    slow = SteppedSave(prefix.url, 1)
-    dcp.save({"a": torch.tensor(2), "b": torch.tensor(2)}, storage_writer=Writer(prefix.url))
-    with pytest.raises(FileExistsError, match="another save"):
-        slow.write(0, 1).finish()
-    assert values_at(prefix.url) == [2, 2]
+def test_exactly_one_of_many_saves_at_once_succeeds(prefix):
+    def try_to_save(value):
+        try:
+            SteppedSave(prefix.url, value).write(0, 1).finish()
+        except FileExistsError:
+            return None
+        return value
+
+    with ThreadPoolExecutor(8) as threads:
+        (winner,) = filter(None, threads.map(try_to_save, range(1, 9)))
+    assert values_at(prefix.url) == [winner, winner]
+    assert prefix.names() == [MANIFEST, *published(prefix)]
 
 
-def test_upload_of_a_rival_that_lands_late_is_never_mixed_in(prefix):
-    SteppedSave(prefix / "rival", 9).write(1)
-    rivals = prefix.get(f"rival/{SHARDS[1]}")
-
-    save = SteppedSave(prefix / "before", 1).write(0, 1)
-    prefix.put(f"before/{SHARDS[1]}", rivals)
-    with pytest.raises(ValueError, match="from another save"):
+def test_save_that_has_lost_a_file_publishes_nothing(prefix):
+    save = SteppedSave(prefix.url, 1).write(0, 1)
+    prefix.delete(prefix.names()[0])
+    with pytest.raises(FileNotFoundError, match="is missing"):
         save.finish()
-    with pytest.raises(FileNotFoundError):
-        Reader(prefix / "before")
+    assert MANIFEST not in prefix.names()
 
-    SteppedSave(prefix / "after", 1).write(0, 1).finish()
-    prefix.put("after/shard-00003-model-00001-of-00001.safetensors", rivals)
-    assert values_at(prefix / "after") == [1, 1]
-    prefix.put(f"after/{SHARDS[1]}", rivals)
-    with pytest.raises(ValueError, match="from another save"):
-        Reader(prefix / "after")
+
+def test_first_version_of_the_manifest_opens(prefix):
+    name = f"shard-00001-model-00001-of-00001.{'0' * 32}.safetensors"
+    prefix.put(name, stock.save({"a": torch.tensor(3), "b": torch.tensor(4)}))
+    prefix.put(MANIFEST, f'{{"version": 1, "files": ["{name}"]}}'.encode())
+    assert values_at(prefix.url) == [3, 4]
 
 
 def test_ranks_that_have_opened_different_saves_do_not_load(prefix):
@@ -146,10 +181,15 @@ def test_ranks_that_have_opened_different_saves_do_not_load(prefix):
 
 def test_damaged_checkpoint_is_refused(prefix):
     SteppedSave(prefix.url, 1).write(0, 1).finish()
-    prefix.delete(SHARDS[0])
+    prefix.delete(published(prefix)[0])
     with pytest.raises(ValueError, match="a file is missing"):
         Reader(prefix.url)
-    for manifest, reason in [([], "damaged"), ({"stamps": {"../other": "1"}}, "outside")]:
+    for manifest, reason in [
+        ([], "damaged"),
+        ({"version": 1, "files": [1]}, "damaged"),
+        ({"version": 1, "files": ["../other"]}, "outside"),
+        ({"version": 2}, "later hipfile"),
+    ]:
         prefix.put(MANIFEST, json.dumps(manifest).encode())
         with pytest.raises(ValueError, match=reason):
             Reader(prefix.url)
@@ -158,8 +198,8 @@ def test_damaged_checkpoint_is_refused(prefix):
 def test_save_removes_nothing_but_an_unfinished_saves_shards(prefix):
     SteppedSave(prefix / "finished", 1).write(0, 1).finish()
     prefix.put("notes/notes", b"mine")
-    prefix.put(f"text/{SHARDS[0]}", b"mine")
-    prefix.put(f"torch/{SHARDS[0]}", stock.save({"a": torch.tensor(3), "b": torch.tensor(4)}))
+    prefix.put(f"text/{TORCH_SHARD}", b"mine")
+    prefix.put(f"torch/{TORCH_SHARD}", stock.save({"a": torch.tensor(3), "b": torch.tensor(4)}))
     before = prefix.names()
     for name in ("finished", "notes", "text", "torch"):
         with pytest.raises(dcp.CheckpointException, match="is not empty"):
@@ -172,10 +212,9 @@ def die_midway(url, _folder):
     dcp.save({"model": sharded(zeros())}, storage_writer=DyingWriter(url))
 
 
-def save(url, folder):
+def save(url, _folder):
     state = {"model": sharded(whole_tensors()), "step": 12}
     dcp.async_save(state, storage_writer=Writer(url)).result()
-    dcp.save(state, storage_writer=Writer(folder / "local"))
 
 
 def load(url, _folder):
@@ -207,7 +246,8 @@ def test_killed_save_to_a_url_is_absent_and_two_ranks_save_what_three_load(prefi
         Reader(prefix.url)
 
     assert run_ranks(save, 2, prefix.url, tmp_path) == [0, 0]
-    assert prefix.names() == [MANIFEST, *sorted(os.listdir(tmp_path / "local"))]
+    assert prefix.names() == [MANIFEST, *published(prefix)]
+    assert len(published(prefix)) == 2
     assert run_ranks(load, 3, prefix.url, tmp_path) == [0, 0, 0]
 
     copy = prefix.download(tmp_path / "copy")

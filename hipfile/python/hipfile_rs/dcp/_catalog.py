@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.metadata import (
 from .._frameworks import Torch, framework_shape
 from .._model import Model, TensorInfo
 from .._url import Location, shown
-from . import _layout, _manifest
+from . import _layout
 from ._folder import Folder
 from ._layout import Place
 
@@ -41,9 +41,7 @@ class Catalog:
     """The open files of a checkpoint, whose chunks have been checked to fill their tensors."""
 
     def __init__(self, path: Location) -> None:
-        models = Folder(path).open_checkpoint()
-        # It tells one save to an object store from another.
-        self.stamp = _manifest.stamp_of(models[0]) if models else None
+        models, self.save_id = Folder(path).open_checkpoint()
         chunks = defaultdict(list)
         for model in models:
             places = _layout.from_metadata(model.metadata)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from uuid import uuid4
 
-from ._layout import NewFile, file_names
+from ._layout import file_names
 
 
 class Draft:
@@ -28,11 +28,11 @@ class Draft:
             reason = "the checkpoint's folder is not empty"
             raise FileExistsError(errno.EEXIST, reason, str(self._target))
 
-    def new_files(self, count: int) -> list[NewFile]:
-        return [NewFile(self._new_path().name) for _ in range(count)]
+    def new_names(self, count: int) -> list[str]:
+        return [self._new_path().name for _ in range(count)]
 
-    def location_of(self, file: NewFile) -> Path:
-        return self._folder / file.name
+    def location_of(self, name: str) -> Path:
+        return self._folder / name
 
     def _new_path(self) -> Path:
         missing = [folder for folder in self._folder.parents if not folder.exists()]
@@ -41,10 +41,10 @@ class Draft:
             _sync(folder.parent)
         return self._folder / uuid4().hex
 
-    def publish(self, files_by_rank: Sequence[Sequence[NewFile]]) -> None:
+    def publish(self, names_by_rank: Sequence[Sequence[str]]) -> None:
         """Makes the target a folder of these durable files, each under its final name."""
-        old_names = [file.name for files in files_by_rank for file in files]
-        new_names = file_names([len(files) for files in files_by_rank])
+        old_names = [name for names in names_by_rank for name in names]
+        new_names = file_names([len(names) for names in names_by_rank])
         finished = self._new_path()
         finished.mkdir(mode=self._mode())
         for old, new in zip(old_names, new_names, strict=True):

@@ -9,7 +9,7 @@ import json
 from collections.abc import Mapping
 from typing import NamedTuple
 
-LONE_NAME = "model.safetensors"
+_LONE_NAME = "model.safetensors"
 
 SHARD_PATTERN = "shard-*-model-*-of-*.safetensors"
 
@@ -25,18 +25,10 @@ class Place(NamedTuple):
     is_object: bool = False
 
 
-class NewFile(NamedTuple):
-    """A file that a rank writes, as it reports it to the coordinator."""
-
-    name: str
-    # Only a file on an object store has one.
-    stamp: str | None = None
-
-
 def file_names(counts: list[int]) -> list[str]:
     """The names for each rank's count of files, in order. A lone file is an ordinary model."""
     if sum(counts) == 1:
-        return [LONE_NAME]
+        return [_LONE_NAME]
     return [name for rank, count in enumerate(counts) for name in shard_names(rank, count)]
 
 

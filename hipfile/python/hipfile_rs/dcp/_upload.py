@@ -1,19 +1,17 @@
-"""A save to an object store. Ranks upload under the final names, and a manifest publishes them.
+"""A save to an object store. Ranks upload their files, and a manifest publishes them.
 
-Nothing locks the prefix. A save looks for a rival before each upload and before it publishes, and
-the stamps keep a reader from mixing two saves whose uploads have crossed even so.
+The store lets only one save create the manifest, and nothing is deleted until one has. So neither a
+killed save nor a rival one can harm a checkpoint that has been published.
 """
 
 import errno
-from collections.abc import Iterable, Iterator, Sequence
-from uuid import uuid4
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from .. import _native
-from .._objects import list_sizes, write_object
+from .._objects import list_sizes
 from .._url import can_be_listed, shown
-from . import _layout, _manifest
-from ._folder import Folder
-from ._layout import NewFile
+from . import _manifest
 
 
 class Upload:
@@ -23,48 +21,43 @@ class Upload:
         self._prefix = prefix
         self._rank = rank
 
-    def make_way(self) -> None:
-        """Removes the shards of an unfinished save, and refuses a prefix that has anything else."""
-        folder = Folder(self._prefix)
-        refusal = self._exists("is not empty")
-        if folder.names != folder.shard_names:
-            raise refusal
-        try:
-            shards = folder.open(folder.names)
-        except ValueError as cause:
-            raise refusal from cause
-        if not all(map(_manifest.stamp_of, shards)):
-            raise refusal
-        self._remove(folder.names)
+    def check_target(self) -> None:
+        """Refuses a prefix that has anything but the shards of unfinished saves."""
+        if not all(map(_manifest.is_upload_name, list_sizes(self._prefix))):
+            raise self._exists("is not empty")
 
-    def new_files(self, count: int, *, is_only_writer: bool) -> Iterator[NewFile]:
-        """This rank's files. Ask for each just before it is written."""
-        is_lone = is_only_writer and count == 1
-        for name in [_layout.LONE_NAME] if is_lone else _layout.shard_names(self._rank, count):
-            if list_sizes(self._prefix).keys() & {name, _manifest.NAME}:
-                raise self._exists("is being written by another save")
-            yield NewFile(name, stamp=uuid4().hex)
+    def new_names(self, count: int) -> list[str]:
+        return _manifest.new_upload_names(self._rank, count)
 
-    def location_of(self, file: NewFile) -> str:
-        return _native.join(self._prefix, file.name)
+    def location_of(self, name: str) -> str:
+        return _native.join(self._prefix, name)
 
-    def publish(self, files_by_rank: Sequence[Sequence[NewFile]]) -> None:
-        """Makes these files the checkpoint, if each is still as its rank wrote it."""
-        stamps = {file.name: str(file.stamp) for files in files_by_rank for file in files}
-        if len(stamps) < sum(map(len, files_by_rank)):
-            raise ValueError("two ranks wrote one file, so the writer was not told their numbers")
-        folder = Folder(self._prefix)
-        others = set(folder.names) - stamps.keys()
-        if others & {_manifest.NAME, _layout.LONE_NAME}:
+    def publish(self, names_by_rank: Sequence[Sequence[str]]) -> None:
+        """Makes these files the checkpoint, or removes them if another save has come first."""
+        ours = [name for names in names_by_rank for name in names]
+        present = list_sizes(self._prefix).keys()
+        # The listing guards a store that ignores the condition on a write.
+        if _manifest.NAME in present or not self._create_manifest(ours, present):
+            self._remove(ours)
             raise self._exists("has been taken by another save")
-        folder.open_stamped(stamps)
-        if list(stamps) != [_layout.LONE_NAME]:
-            write_object(_native.join(self._prefix, _manifest.NAME), _manifest.encode(stamps))
-        # Any other shards belong to saves that can no longer succeed.
-        self._remove(others.intersection(folder.shard_names))
+        # The other shards belong to saves that can no longer succeed.
+        self._remove(filter(_manifest.is_upload_name, present - ours))
+
+    def _create_manifest(self, names: Sequence[str], present: Iterable[str]) -> bool:
+        """Says whether this save was the first."""
+        if missing := set(names).difference(present):
+            reason = f"{min(missing)!r} is missing; all ranks must save to {shown(self._prefix)}"
+            raise FileNotFoundError(errno.ENOENT, reason)
+        try:
+            _native.create_object(self.location_of(_manifest.NAME), _manifest.encode(names))
+        except FileExistsError:
+            return False
+        return True
 
     def _remove(self, names: Iterable[str]) -> None:
-        _native.remove_objects([_native.join(self._prefix, name) for name in names])
+        """What stays does no harm, so a failure here must not change the save's outcome."""
+        with suppress(OSError):
+            _native.remove_objects([self.location_of(name) for name in names])
 
     def _exists(self, reason: str) -> FileExistsError:
         message = f"the checkpoint's prefix {shown(self._prefix)} {reason}"

@@ -4,8 +4,6 @@ import io
 import os
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,14 +15,11 @@ from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from .._native import is_url
 from .._save import SnapshotPool, save_async
 from .._url import Location, as_url
-from . import _layout, _manifest
+from . import _layout
 from ._draft import Draft
-from ._layout import NewFile, Place
+from ._layout import Place
 from ._stager import Stager
 from ._upload import Upload
-
-# The `storage_data` of a plan whose rank is the only one that has anything to write.
-_ONLY_WRITER = "the only writer"
 
 
 class _Chunk(NamedTuple):
@@ -41,8 +36,8 @@ class Writer(Stager, StorageWriter):
     is killed leaves `.NAME.draft` beside it, which the next good save to that folder removes.
 
     It may also be a URL on an object store. Our reader then finds the checkpoint whole or not at
-    all, and the next save there removes the shards of an unfinished one. Two saves to one prefix
-    at once can spoil each other, and the reader then refuses what is left.
+    all, and the next good save there removes the shards of an unfinished one. Of saves to one
+    prefix at once, the first to finish is kept, and the others fail.
 
     The sizes are those of a `Stager`.
     """
@@ -83,43 +78,31 @@ class Writer(Stager, StorageWriter):
             draft.check_target()
         else:
             draft = Upload(path, kwargs.get("rank", 0))
-            # No rank writes before it has its plan, which the coordinator sends after this.
             if is_coordinator:
-                draft.make_way()
+                draft.check_target()
         self._drafts[threading.get_ident()] = draft
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        # A plan that is not usable stands for one that its rank has cached, which may have items.
-        writer_count = sum(1 for plan in plans if plan.items or not plan.usable)
-        if writer_count > 1:
-            return plans
-        return [replace(plan, storage_data=_ONLY_WRITER) for plan in plans]
+        return plans
 
     def write_data(
         self, plan: SavePlan, planner: SavePlanner
     ) -> torch.futures.Future[list[WriteResult]]:
         draft = self._drafts[threading.get_ident()]
         groups = _group_in_files([_resolve(item, planner) for item in plan.items])
-        files: Iterable[NewFile]
-        if isinstance(draft, Draft):
-            files = draft.new_files(len(groups))
-        else:
-            files = draft.new_files(len(groups), is_only_writer=plan.storage_data == _ONLY_WRITER)
         results = []
-        for chunks, file in zip(groups, files, strict=True):
+        for chunks, name in zip(groups, draft.new_names(len(groups)), strict=True):
             tensors = {chunk.item.index.fqn: chunk.tensor for chunk in chunks}
             places = {chunk.item.index.fqn: chunk.place for chunk in chunks}
             metadata = _layout.to_metadata(places)
-            if file.stamp is not None:
-                metadata[_manifest.STAMP_KEY] = file.stamp
             # Nothing changes the tensors meanwhile, so the pool is empty and no copy is made.
             save_async(
-                tensors, draft.location_of(file), metadata=metadata, pool=SnapshotPool()
+                tensors, draft.location_of(name), metadata=metadata, pool=SnapshotPool()
             ).result()
-            results += [WriteResult(it.item.index, it.tensor.nbytes, file) for it in chunks]
+            results += [WriteResult(it.item.index, it.tensor.nbytes, name) for it in chunks]
         written: torch.futures.Future[list[WriteResult]] = torch.futures.Future()
         written.set_result(results)
         return written
