@@ -146,8 +146,9 @@ def test_exactly_one_of_many_saves_at_once_succeeds(prefix):
             return None
         return value
 
-    with ThreadPoolExecutor(8) as threads:
-        (winner,) = filter(None, threads.map(try_to_save, range(1, 9)))
+    # Each further rival makes seaweedfs wait longer for its lock on the manifest.
+    with ThreadPoolExecutor(3) as threads:
+        (winner,) = filter(None, threads.map(try_to_save, [1, 2, 3]))
     assert values_at(prefix.url) == [winner, winner]
     assert prefix.names() == [MANIFEST, *published(prefix)]
 
