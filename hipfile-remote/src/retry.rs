@@ -1,5 +1,6 @@
 //! Tries a request again, with back-off, until it has made no progress for the origin's deadline.
 
+use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use hipfile_core::base::error::{Error, Result};
@@ -12,6 +13,9 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 /// How often to try a server that has never answered.
 const TRIES_WITH_NO_CONTACT: u32 = 3;
+
+/// How often a silent request looks at its origin's patience again.
+const REVIEW: Duration = Duration::from_millis(25);
 
 /// The attempts at one request.
 pub(crate) struct Attempts<'a> {
@@ -48,12 +52,20 @@ impl<'a> Attempts<'a> {
         self.deadline.saturating_sub(self.since.elapsed())
     }
 
-    /// How long the next attempt may be silent. It doubles with each stall, so that a server which
-    /// is merely slow is waited for in the end.
+    /// Patience doubles with each stall, so that a server which is merely slow is waited for in the end.
+    fn doubled(&self, usual: Duration) -> Duration {
+        usual.saturating_mul(1 << self.stalls.min(16))
+    }
+
+    /// How long the next attempt may be silent.
     pub(crate) fn patience(&self, usual: Duration) -> Duration {
-        let patience = usual.saturating_mul(1 << self.stalls.min(16));
         // A last attempt needs a fair chance too.
-        patience.min(self.time_left().max(usual.min(self.deadline / 4)))
+        self.doubled(usual).min(self.time_left().max(usual.min(self.deadline / 4)))
+    }
+
+    /// The patience that the origin deserves at this moment, whatever the deadline.
+    pub(crate) fn latest_patience(&self) -> Duration {
+        self.doubled(self.origin.level.lock().patience())
     }
 
     /// Waits until the next attempt is due, or gives the request's error.
@@ -133,4 +145,50 @@ pub(crate) async fn within<T, E: Into<Failure>>(
 ) -> Result<T, Failure> {
     let timed = tokio::time::timeout(patience, step).await;
     timed.map_err(|_| Failure::stalled(patience))?.map_err(Into::into)
+}
+
+/// As [`within`], but gives up sooner if the `latest` patience is less. While our CPUs are full, answers
+/// are seen late, and a request that began then would otherwise wait for seconds.
+pub(crate) async fn within_falling<T>(
+    mut patience: Duration,
+    latest: impl Fn() -> Duration,
+    step: impl Future<Output = Result<T, Failure>>,
+) -> Result<T, Failure> {
+    let since = Instant::now();
+    let mut step = pin!(step);
+    loop {
+        let time_left = patience.saturating_sub(since.elapsed());
+        match tokio::time::timeout(time_left.min(REVIEW), &mut step).await {
+            Ok(result) => return result,
+            Err(_) if time_left <= REVIEW => return Err(Failure::stalled(patience)),
+            Err(_) => patience = patience.min(latest()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::pending;
+
+    use super::*;
+
+    const LONG: Duration = Duration::from_secs(60);
+    const SHORT: Duration = Duration::from_millis(60);
+
+    #[tokio::test]
+    async fn a_silent_request_gets_the_least_patience_of_its_time() {
+        for (first, latest) in [(LONG, SHORT), (SHORT, LONG)] {
+            let failure = within_falling::<()>(first, || latest, pending()).await.unwrap_err();
+            assert_eq!(failure.error.to_string(), Failure::stalled(SHORT).error.to_string());
+        }
+    }
+
+    #[tokio::test]
+    async fn a_review_does_not_end_a_request() {
+        let slow = async {
+            tokio::time::sleep(3 * REVIEW).await;
+            Ok(7)
+        };
+        assert_eq!(within_falling(LONG, || LONG, slow).await.unwrap(), 7);
+    }
 }

@@ -17,7 +17,7 @@ use crate::failure::{Failure, Remedy, reword};
 use crate::level::Sample;
 use crate::network::panicked;
 use crate::object::Object;
-use crate::retry::{Attempts, within};
+use crate::retry::{Attempts, within, within_falling};
 
 /// How far before the wanted bytes an answer may start. So a small file can be read even from a
 /// server that ignores ranges.
@@ -165,9 +165,11 @@ impl Fetch {
         let Object { location, origin, version, shortcut, .. } = &*object;
         let usual_patience = origin.level.lock().patience();
         let patience = attempts.patience(usual_patience);
+        let latest = || attempts.latest_patience();
         let ask = Ask { location, range: self.span(), version: Some(version), shortcut };
         let asked_at = Instant::now();
-        let Answer { range, mut body, .. } = within(patience, origin.client.get(&ask)).await?;
+        let answer = within_falling(patience, latest, origin.client.get(&ask));
+        let Answer { range, mut body, .. } = answer.await?;
         let wait = asked_at.elapsed();
         origin.level.lock().note_wait(wait);
         self.feed.dispatcher.dispatch();
@@ -185,7 +187,8 @@ impl Fetch {
         let mut has_waited = false;
         let mut period = Tally::new();
         while offset < range.end.min(ask.range.end) {
-            let chunk = within(patience, body.try_next()).await?.ok_or_else(Failure::cut_short)?;
+            let chunk = within_falling(patience, latest, body.try_next()).await?;
+            let chunk = chunk.ok_or_else(Failure::cut_short)?;
             if offset + chunk.len() as u64 > range.end {
                 return Err(Failure::wrong_answer("the answer is longer than its Content-Range"));
             }
