@@ -8,15 +8,14 @@ mod candle;
 mod chart;
 mod conda;
 mod dist;
-mod fuse;
 mod glibc;
 mod guarantees;
 mod headers;
 mod install;
 mod kernels;
 mod outside;
+mod program;
 mod python;
-mod remote;
 mod rocm;
 mod s3;
 mod sim;
@@ -47,9 +46,9 @@ enum Task {
     /// Bundle the benchmark and its peers for a machine with no Rust, or draw its results
     Bench(bench::Args),
     /// Time cold reads through a FUSE mount that delays each one (needs /dev/fuse, and no GPU)
-    Fuse(fuse::Args),
+    Fuse(program::Args),
     /// Time loads from a loopback server that is paced like S3, beside other loaders
-    Remote(remote::Args),
+    Remote(program::Args),
     /// Run mixed work against a model for a long time
     Soak(stress::Args),
     /// Drop and forget things with work in flight, under valgrind
@@ -93,8 +92,8 @@ fn main() -> Result<()> {
         Task::Sim(args) => sim::run(&shell, args),
         Task::Amd(args) => rocm::with_gpu(&shell, args),
         Task::Bench(args) => bench::run(&shell, args),
-        Task::Fuse(args) => fuse::run(&shell, args),
-        Task::Remote(args) => remote::run(&shell, args),
+        Task::Fuse(args) => program::run(&shell, "hipfile-fuse-bench", args),
+        Task::Remote(args) => program::run(&shell, "hipfile-remote-bench", args),
         Task::Soak(args) => stress::soak(&shell, args),
         Task::Memcheck => stress::memcheck(&shell),
         Task::Header => install::header(&shell, false),
