@@ -1,5 +1,6 @@
 """`hipfile_rs.dcp` on real ranks, over gloo on loopback. This file is also each rank's program."""
 
+import inspect
 import os
 import shutil
 import signal
@@ -114,9 +115,9 @@ def environment(**variables):
     return inherited | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", **variables}
 
 
-def run_ranks(work, count, folder):
+def run_ranks(work, count, *arguments):
     """The exit code of each rank. `torchrun` would stop them all when one dies."""
-    command = [sys.executable, __file__, work.__name__, folder]
+    command = [sys.executable, inspect.getfile(work), work.__name__, *arguments]
     ranks = [
         subprocess.Popen(command, env=environment(RANK=str(rank), WORLD_SIZE=str(count)))
         for rank in range(count)
@@ -160,8 +161,9 @@ def test_killed_save_leaves_nothing_and_two_ranks_save_what_three_load(tmp_path)
             Reader(damaged)
 
 
-if __name__ == "__main__":
-    work, folder = sys.argv[1:]
+def be_a_rank(functions):
+    """Calls the function that the command line names, with its arguments. The last is a folder."""
+    work, *arguments, folder = sys.argv[1:]
     distributed.init_process_group(
         "gloo",
         init_method=f"file://{folder}/{work}.store",
@@ -169,5 +171,9 @@ if __name__ == "__main__":
         world_size=int(os.environ["WORLD_SIZE"]),
         timeout=timedelta(seconds=120),
     )
-    globals()[work](Path(folder))
+    functions[work](*arguments, Path(folder))
     distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    be_a_rank(globals())

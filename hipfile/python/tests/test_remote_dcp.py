@@ -1,13 +1,8 @@
 """`hipfile_rs.dcp` on an object store. This file is also each rank's program."""
 
 import json
-import os
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
-from pathlib import Path
 
 import pytest
 
@@ -18,8 +13,7 @@ dcp = pytest.importorskip("torch.distributed.checkpoint")
 from hipfile_rs import _native
 from hipfile_rs.dcp import Reader, Writer
 from test_dcp import assert_equal, training_state
-from test_dcp_ranks import DyingWriter, environment, sharded, whole_tensors, zeros
-from torch import distributed
+from test_dcp_ranks import DyingWriter, be_a_rank, run_ranks, sharded, whole_tensors, zeros
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -226,20 +220,6 @@ def load(url, _folder):
     assert state["step"] == 12
 
 
-def run_ranks(work, count, url, folder):
-    """The exit code of each rank."""
-    command = [sys.executable, __file__, work.__name__, url, folder]
-    ranks = [
-        subprocess.Popen(command, env=environment(RANK=str(rank), WORLD_SIZE=str(count)))
-        for rank in range(count)
-    ]
-    try:
-        return [rank.wait(timeout=300) for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-
-
 def test_killed_save_to_a_url_is_absent_and_two_ranks_save_what_three_load(prefix, tmp_path):
     assert run_ranks(die_midway, 3, prefix.url, tmp_path)[1] == -signal.SIGKILL
     assert len(prefix.names()) == 3
@@ -258,13 +238,4 @@ def test_killed_save_to_a_url_is_absent_and_two_ranks_save_what_three_load(prefi
 
 
 if __name__ == "__main__":
-    work, url, folder = sys.argv[1:]
-    distributed.init_process_group(
-        "gloo",
-        init_method=f"file://{folder}/{work}.store",
-        rank=int(os.environ["RANK"]),
-        world_size=int(os.environ["WORLD_SIZE"]),
-        timeout=timedelta(seconds=120),
-    )
-    globals()[work](url, Path(folder))
-    distributed.destroy_process_group()
+    be_a_rank(globals())
