@@ -2,6 +2,7 @@
 
 from . import _native
 from ._file import File
+from ._url import shown
 
 
 def list_sizes(prefix: str) -> dict[str, int]:
@@ -16,5 +17,5 @@ def read_object(url: str, listed_size: int) -> bytes:
     with File(url) as file:
         count = file.read(content)
     if count != listed_size:
-        raise OSError(f"{_native.redact(url)!r} has been replaced since it was listed")
+        raise OSError(f"{shown(url)} has been replaced since it was listed")
     return bytes(content[:count])

@@ -34,6 +34,11 @@ def as_url(path: str | os.PathLike[str]) -> str | None:
     return None
 
 
+def is_path_or_known_url(path: str | os.PathLike[str]) -> bool:
+    text = os.fspath(path)
+    return "://" not in text or _native.is_url(text)
+
+
 def as_location(path: str | os.PathLike[str]) -> Location:
     return as_url(path) or Path(path)
 

@@ -10,6 +10,7 @@ from uuid import uuid4
 
 from .. import _native
 from .._objects import list_sizes, read_object
+from .._url import shown
 
 # vLLM's patterns let weights in formats such as ONNX through. No tokenizer comes near this size.
 LARGEST_FILE_BYTES = 128 << 20
@@ -46,7 +47,7 @@ def _serve() -> None:
 def _pull(order: _Order) -> None:
     sizes = list_sizes(order.prefix)
     if not sizes:
-        raise FileNotFoundError(f"there is no object under {_native.redact(order.prefix)!r}")
+        raise FileNotFoundError(f"there is no object under {shown(order.prefix)}")
     for name, size in sizes.items():
         is_wanted = _matches(name, order.allowed) and not _matches(name, order.ignored)
         if is_wanted and size <= LARGEST_FILE_BYTES:

@@ -9,8 +9,6 @@ import json
 from collections.abc import Mapping
 from typing import NamedTuple
 
-_LONE_NAME = "model.safetensors"
-
 SHARD_PATTERN = "shard-*-model-*-of-*.safetensors"
 
 _PLACES_KEY = "DCP_SHARDING_INFO"
@@ -28,7 +26,7 @@ class Place(NamedTuple):
 def file_names(counts: list[int]) -> list[str]:
     """The names for each rank's count of files, in order. A lone file is an ordinary model."""
     if sum(counts) == 1:
-        return [_LONE_NAME]
+        return ["model.safetensors"]
     return [name for rank, count in enumerate(counts) for name in shard_names(rank, count)]
 
 

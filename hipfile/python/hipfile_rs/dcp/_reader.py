@@ -17,8 +17,7 @@ from torch.distributed.checkpoint.storage import StorageReader
 from .._frameworks import PAIRED
 from .._load import NamedSlice, load_together
 from .._model import Model
-from .._native import is_url
-from .._url import Location, as_url
+from .._url import Location, as_url, is_path_or_known_url
 from ._catalog import Catalog, Chunk
 
 
@@ -43,8 +42,7 @@ class Reader(StorageReader):
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        text = os.fspath(checkpoint_id)
-        return "://" not in text or is_url(text)
+        return is_path_or_known_url(checkpoint_id)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id is not None:

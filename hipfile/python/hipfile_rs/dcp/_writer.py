@@ -12,9 +12,8 @@ from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 
-from .._native import is_url
 from .._save import SnapshotPool, save_async
-from .._url import Location, as_url
+from .._url import Location, as_url, is_path_or_known_url
 from . import _layout
 from ._draft import Draft
 from ._layout import Place
@@ -57,8 +56,7 @@ class Writer(Stager, StorageWriter):
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        text = os.fspath(checkpoint_id)
-        return "://" not in text or is_url(text)
+        return is_path_or_known_url(checkpoint_id)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id is not None:
