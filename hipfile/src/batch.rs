@@ -11,8 +11,8 @@ use hipfile_core::order::{Outcome, Record};
 use hipfile_core::plan::{Item, Request, Rows};
 
 use crate::{
-    Completion, Destination, Device, Direction, Event, Priority, RegisteredFile, Result, Source,
-    Stream, operand,
+    CachePolicy, Completion, Destination, Device, Direction, Event, Priority, RegisteredFile,
+    Result, Source, Stream, operand,
 };
 
 /// Any number of reads, from many files into many buffers of one device.
@@ -41,6 +41,8 @@ pub struct ReadBatch<'a> {
     engine: Arc<Engine>,
     pub(crate) request: Request,
     after: Option<Record>,
+    /// That of the files that are named by path.
+    pub(crate) policy: CachePolicy,
     /// A host buffer must not be looked at between being named and being filled.
     buffers: PhantomData<&'a ()>,
 }
@@ -64,6 +66,7 @@ pub struct WriteBatch<'a> {
     engine: Arc<Engine>,
     pub(crate) request: Request,
     after: Option<Record>,
+    pub(crate) policy: CachePolicy,
     buffers: PhantomData<&'a ()>,
 }
 
@@ -132,6 +135,7 @@ macro_rules! batch_methods {
                     engine: Arc::clone(&device.engine),
                     request,
                     after: None,
+                    policy: CachePolicy::NoReuse,
                     buffers: PhantomData,
                 }
             }
@@ -139,6 +143,12 @@ macro_rules! batch_methods {
             /// Sets the whole batch's priority. Those of its files do not count.
             pub fn set_priority(&mut self, priority: Priority) {
                 self.request.priority = priority;
+            }
+
+            /// Sets how the files that are named by path from now on treat the page cache. The
+            /// default is [`CachePolicy::NoReuse`]. An open file has a policy of its own.
+            pub fn set_cache_policy(&mut self, policy: CachePolicy) {
+                self.policy = policy;
             }
 
             /// Has the batch start once `event`'s present record has been reached, in place of any

@@ -87,6 +87,16 @@ impl RegisteredFile {
         Self { store, backing, policy, priority: Priority::Normal, is_in_order }
     }
 
+    /// Says that it belongs to a model of this size, whose files are read or saved together.
+    #[cfg(feature = "safetensors")]
+    pub(crate) fn set_model_bytes(&self, bytes: u64) {
+        if let Backing::Local(file) = &self.backing
+            && !self.is_in_order
+        {
+            file.set_model_bytes(bytes);
+        }
+    }
+
     /// The object or the upload, unless it is a local file.
     pub(crate) fn remote_store(&self) -> Option<&Arc<dyn Store>> {
         match &self.backing {
@@ -408,8 +418,8 @@ impl RegisteredFile {
         self.spawn(engine, self.item(operand, offset))
     }
 
-    /// Says how a transfer would be carried out now: each backend's score, and each reason for a
-    /// refusal with its remedy. Nothing is moved.
+    /// Says how a transfer would be carried out now: each backend's score, each reason for a
+    /// refusal with its remedy, and whether the page cache would be used. Nothing is moved.
     ///
     /// ```
     /// # use hipfile::{Backend, Device, Direction, RegisteredFile};
@@ -436,7 +446,7 @@ impl RegisteredFile {
             Direction::Read => Operand::Destination(unsafe { view.bytes.assume_writable() }),
             Direction::Write => Operand::Source(view.bytes),
         };
-        view.engine.explain(&self.request(self.item(operand, offset))?)
+        view.engine.explain(self.request(self.item(operand, offset))?)
     }
 }
 

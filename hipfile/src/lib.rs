@@ -81,7 +81,7 @@ pub use hipfile_core::backend::{DirectMode, Histogram, Lending, QueueStats, Stat
 pub use hipfile_core::base::error::{Error, Result};
 pub use hipfile_core::base::{Backend, Direction, Priority, Reason, Runtime};
 pub use hipfile_core::plan::{Assessment, Explanation};
-pub use hipfile_core::store::CachePolicy;
+pub use hipfile_core::store::{CachePolicy, Caching};
 
 pub use self::batch::{BatchResults, ReadBatch, WriteBatch};
 pub use self::buffer::{DeviceBuffer, DeviceSlice};

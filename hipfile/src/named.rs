@@ -49,7 +49,7 @@ impl<'a> ReadBatch<'a> {
         let ranges: Vec<_> = ranges.into_iter().collect();
         let operands =
             ranges.iter().map(|(buffer, offset)| (operand::destination(buffer).operand, *offset));
-        self.request.push_named(path.as_ref(), operands)
+        self.request.push_named(path.as_ref(), self.policy, operands)
     }
 }
 
@@ -93,7 +93,7 @@ impl<'a> WriteBatch<'a> {
         let ranges: Vec<_> = ranges.into_iter().collect();
         let operands =
             ranges.iter().map(|(buffer, offset)| (operand::source(buffer).operand, *offset));
-        self.request.push_named(path.as_ref(), operands)
+        self.request.push_named(path.as_ref(), self.policy, operands)
     }
 }
 

@@ -6,7 +6,7 @@ use hipfile_core::base::error;
 use hipfile_core::engine::{self, Config, Engine};
 use hipfile_core::pool;
 
-use crate::{Device, DirectMode, Error, Lending, Result, Runtime};
+use crate::{CachePolicy, Device, DirectMode, Error, Lending, Result, Runtime};
 
 /// From a page to a size that no call reaches, and that can be rounded up without overflow.
 const DIRECT_CALL_BYTES: RangeInclusive<usize> = 4 << 10..=1 << 40;
@@ -41,6 +41,8 @@ pub struct Settings {
     pub lending: Lending,
     /// The most bytes that are lent at once.
     pub lent_limit: usize,
+    /// The policy of transfers that leave the page cache to the library.
+    pub cache_policy: CachePolicy,
 }
 
 impl Settings {
@@ -62,6 +64,7 @@ impl Settings {
             host_callbacks: config.force_callbacks,
             lending: config.lending,
             lent_limit: config.most_lent_bytes(),
+            cache_policy: config.cache,
         }
     }
 }
@@ -91,6 +94,7 @@ pub struct DeviceBuilder {
     host_callbacks: bool,
     lending: Option<Lending>,
     lent_limit: Option<usize>,
+    cache_policy: Option<CachePolicy>,
 }
 
 impl DeviceBuilder {
@@ -147,6 +151,12 @@ impl DeviceBuilder {
         Self { lent_limit: Some(bytes), ..self }
     }
 
+    /// The policy of the transfers whose own is [`CachePolicy::Auto`] or [`CachePolicy::NoReuse`].
+    /// The default is `HIPFILE_CACHE`, or else `Auto`, which changes neither.
+    pub fn cache_policy(self, policy: CachePolicy) -> Self {
+        Self { cache_policy: Some(policy), ..self }
+    }
+
     /// Whether [`Device::stats`] counts. It does by default, unless `HIPFILE_STATS_LEVEL` is 0.
     pub fn stats(self, stats: bool) -> Self {
         Self { stats: Some(stats), ..self }
@@ -171,6 +181,7 @@ impl DeviceBuilder {
             largest_direct_call: self.largest_direct_call.unwrap_or(defaults.largest_direct_call),
             lending: self.lending.unwrap_or(defaults.lending),
             lent_limit: self.lent_limit.or(defaults.lent_limit),
+            cache: self.cache_policy.unwrap_or(defaults.cache),
             stats: self.stats.unwrap_or(defaults.stats),
             force_callbacks: self.host_callbacks,
             ..defaults

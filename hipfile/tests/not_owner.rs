@@ -102,12 +102,24 @@ fn read_whole(_: &Device, file: RegisteredFile, buffer: &DeviceBuffer<u8>) {
     file.read_exact_at(buffer, 0).unwrap();
 }
 
+fn read_whole_once(gpu: &Device, file: RegisteredFile, buffer: &DeviceBuffer<u8>) {
+    read_whole(gpu, file.with_cache_policy(CachePolicy::NoReuse), buffer);
+}
+
 #[test]
-fn a_cold_file_stays_cold_however_often_it_is_read() {
+fn a_cold_file_that_is_read_whole_is_left_cached() {
+    let _turn = TURN.lock();
+    let Some(file) = &cold_file() else { return };
+    as_nobody(file, read_whole);
+    assert_eq!(cached_pages(file), SIZE / page_size());
+}
+
+#[test]
+fn a_cold_file_stays_cold_however_often_it_is_read_with_no_reuse() {
     let _turn = TURN.lock();
     let Some(file) = &cold_file() else { return };
     for _ in 0..3 {
-        as_nobody(file, read_whole);
+        as_nobody(file, read_whole_once);
     }
     // A request's last thread drops the probed pages, which may be after the call has returned.
     // A few stay if the disk was quick enough for their probes to hit.
@@ -150,13 +162,13 @@ fn an_overlay_tells_cold_from_cached_too() {
     let _turn = TURN.lock();
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let Some(file) = &cold_file_on_an_overlay(folder.path()) else { return };
-    as_nobody(file, read_whole);
+    as_nobody(file, read_whole_once);
     // A piece goes through the cache if the disk was so quick that its probes never slept.
     let cached = cached_pages(file) * page_size();
     assert!(cached < SIZE / 2, "{cached} bytes are cached");
 
     file.read_exact_at(&mut vec![0; SIZE], 0).unwrap();
     let before = bytes_from_disk();
-    as_nobody(file, read_whole);
+    as_nobody(file, read_whole_once);
     assert!(bytes_from_disk() - before < SIZE / 4);
 }

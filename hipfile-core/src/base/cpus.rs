@@ -15,6 +15,14 @@ pub fn available() -> usize {
     *COUNT
 }
 
+/// Ordinary work leaves one worker, and one CPU, in this many to urgent requests.
+pub(crate) const ONE_KEPT_IN: usize = 8;
+
+/// How many of `cpus` ordinary work may keep busy.
+pub(crate) fn less_those_kept(cpus: usize) -> usize {
+    cpus - cpus / ONE_KEPT_IN
+}
+
 /// Whether a thread that waits should sleep at once.
 #[inline]
 pub(crate) fn are_scarce() -> bool {

@@ -31,11 +31,20 @@ impl Mapping {
         Ok(Self { address: address? as usize, range })
     }
 
+    /// Gives the kernel advice on the pages that a range of the file touches. Advice is only ever
+    /// about speed, so a refusal is ignored.
+    pub(crate) fn advise(&self, range: Range<u64>, advice: Advice) {
+        let start = range.start - range.start % rustix::param::page_size() as u64;
+        let Some(address) = self.address_of(start..range.end) else { return };
+        // SAFETY: the range lies in our shared mapping of a file. The advice that we give, dropping
+        // pages included, changes none of its content.
+        let _ =
+            unsafe { mm::madvise(address as *mut c_void, (range.end - start) as usize, advice) };
+    }
+
     /// Keeps it from a forked child, which would otherwise keep the file mapped.
     pub(crate) fn keep_from_children(&self) {
-        let len = (self.range.end - self.range.start) as usize;
-        // SAFETY: the range is our mapping, and this advice changes no content.
-        let _ = unsafe { mm::madvise(self.address as *mut c_void, len, Advice::LinuxDontFork) };
+        self.advise(self.range.clone(), Advice::LinuxDontFork);
     }
 
     /// Where its first page is mapped.

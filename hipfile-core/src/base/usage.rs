@@ -7,15 +7,25 @@ use std::time::Duration;
 use rustix::process::Pid;
 use rustix::time::{ClockId, clock_gettime};
 
-/// How often the calling thread has given up its CPU to wait for something, if the kernel will say.
-/// Being preempted does not count.
-pub(crate) fn sleeps() -> Option<u64> {
+fn of_this_thread() -> Option<libc::rusage> {
     let mut usage = MaybeUninit::<libc::rusage>::uninit();
     // SAFETY: the call fills in one `rusage`, which is only read if it has.
     unsafe {
         let status = libc::getrusage(libc::RUSAGE_THREAD, usage.as_mut_ptr());
-        (status == 0).then(|| usage.assume_init().ru_nvcsw as u64)
+        (status == 0).then(|| usage.assume_init())
     }
+}
+
+/// How often the calling thread has given up its CPU to wait for something, if the kernel will say.
+/// Being preempted does not count.
+pub(crate) fn sleeps() -> Option<u64> {
+    of_this_thread().map(|usage| usage.ru_nvcsw as u64)
+}
+
+/// How many bytes the calling thread has asked of storage. What the page cache had does not count.
+pub(crate) fn bytes_fetched() -> u64 {
+    const UNIT: u64 = 512;
+    of_this_thread().map_or(0, |usage| usage.ru_inblock as u64 * UNIT)
 }
 
 /// How long the calling thread has been on a CPU.

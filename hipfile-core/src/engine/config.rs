@@ -8,6 +8,7 @@ use crate::base::{Runtime, memory_limit, thread};
 use crate::device::host::Limits;
 use crate::device::{self, Driver};
 use crate::pool::{DEFAULT_PINNED_LIMIT, MIN_PINNED_LIMIT, MOST_DEPTH};
+use crate::store::CachePolicy;
 
 /// Past this, threads only cost memory.
 pub const MAX_WORKERS: usize = 256;
@@ -39,6 +40,8 @@ pub struct Config {
     pub lending: Lending,
     /// The most bytes that are lent at once, or `None` to follow the process's memory.
     pub lent_limit: Option<usize>,
+    /// What takes the place of our own judgement of the page cache's use.
+    pub cache: CachePolicy,
     /// Keep counters.
     pub stats: bool,
     /// Which of a GPU driver's limits the host device imitates.
@@ -64,6 +67,7 @@ impl Default for Config {
             largest_direct_call: 16 << 20,
             lending: Lending::Auto,
             lent_limit: None,
+            cache: CachePolicy::Auto,
             stats: true,
             host_limits: Limits::NONE,
             force_callbacks: false,
@@ -126,6 +130,7 @@ impl Config {
             "always" => Some(Lending::Always),
             _ => None,
         };
+        let cache = |value: &str| value.parse().ok();
         Ok(Self {
             runtime: read(&lookup, "HIPFILE_RUNTIME", "hip, cuda or host", runtime)?,
             workers: read(&lookup, "HIPFILE_WORKERS", &workers_expected, workers)?,
@@ -136,6 +141,8 @@ impl Config {
             lending: read(&lookup, "HIPFILE_LENDING", "auto, off or always", lending)?
                 .unwrap_or_default(),
             lent_limit: read(&lookup, "HIPFILE_LENT_LIMIT", "a size, such as 2G", parse_size)?,
+            cache: read(&lookup, "HIPFILE_CACHE", "auto, use, bypass or noreuse", cache)?
+                .unwrap_or_default(),
             stats: read(&lookup, "HIPFILE_STATS_LEVEL", "a whole number", level)? != Some(0),
             ..Self::default()
         })
@@ -226,6 +233,7 @@ mod tests {
         assert_eq!(with(&[("HIPFILE_RUNTIME", "CUDA")]).unwrap().runtime, Some(Runtime::Cuda));
         assert!(!with(&[("HIPFILE_STATS_LEVEL", "0")]).unwrap().stats);
         assert_eq!(with(&[("HIPFILE_LENDING", "Always")]).unwrap().lending, Lending::Always);
+        assert_eq!(with(&[("HIPFILE_CACHE", "Bypass ")]).unwrap().cache, CachePolicy::Bypass);
     }
 
     #[test]
@@ -258,6 +266,7 @@ mod tests {
             "PINNED_LIMIT",
             "LENDING",
             "LENT_LIMIT",
+            "CACHE",
         ] {
             let name = format!("HIPFILE_{name}");
             let message = with(&[(&name, "maybe")]).unwrap_err().to_string();

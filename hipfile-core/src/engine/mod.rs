@@ -28,12 +28,13 @@ use self::pump::Pump;
 pub use self::streams::{Stream, Streams};
 pub use self::transfer::Hook;
 pub use self::unordered::{MAX_BACKGROUND, Unordered};
-use crate::backend::{Backends, Carrier, Counters, Direct, InPlace, Lent, Staged, Stats};
+use crate::backend::{Backends, Carrier, Counters, Direct, InPlace, Lent, Staged, Stats, Work};
 use crate::base::error::Result;
 use crate::base::process;
 use crate::device::{Copier, Driver, Gpu, SideStreams};
-use crate::plan::{Explanation, Request};
+use crate::plan::{Explanation, Occasion, Request};
 use crate::pool::{Budget, Pool, Workers};
+use crate::store::CachePolicy;
 
 /// What both ways of running a request are built on.
 #[derive(Clone, Debug)]
@@ -45,6 +46,16 @@ struct Common {
     copier: Arc<Copier>,
     pump: Arc<Pump>,
     pending: Arc<Pending>,
+    cache: CachePolicy,
+}
+
+impl Common {
+    /// A request as this device carries it.
+    #[inline]
+    fn work(&self, mut request: Request, occasion: Occasion) -> Work {
+        request.put_under(self.cache);
+        Work::new(request, occasion, self.workers.cap())
+    }
 }
 
 /// One device's parts. Each starts its threads, and pins its memory, when it is first needed.
@@ -121,6 +132,7 @@ impl Engine {
                 backends: Arc::new(backends(&config, &gpu, &workers)),
                 pump: Arc::new(Pump::new(&gpu, &copier, &workers)),
                 pending: Arc::new(Pending::new(engine.clone())),
+                cache: config.cache,
                 gpu,
                 workers,
                 copier,
@@ -171,9 +183,10 @@ impl Engine {
     }
 
     /// Explains a request of one plain range. Nothing is read, written or counted.
-    pub fn explain(&self, request: &Request) -> Result<Explanation> {
+    pub fn explain(&self, mut request: Request) -> Result<Explanation> {
         process::check()?;
-        self.common.backends.explain(request)
+        request.put_under(self.config.cache);
+        self.common.backends.explain(&request)
     }
 
     /// Sets up now what a first transfer of `len` bytes would have to.

@@ -6,6 +6,7 @@ use super::route::{Offered, Ranked, Terms};
 use super::{Bidder, Occasion, Request, Router, Routes, total_len};
 use crate::base::error::Result;
 use crate::base::{Backend, ByBackend, Reason, Reasons};
+use crate::store::Caching;
 
 /// One backend's view of a request.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,36 +22,47 @@ pub struct Assessment {
     pub reasons: Vec<Reason>,
 }
 
-/// How a request would be carried out, and why. Printing it gives a line for each backend, and one
-/// for each reason with its remedy.
+/// How a request would be carried out, and why. Printing it gives a line for each backend, one for
+/// each reason with its remedy, and one for the page cache.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Explanation([Assessment; Backend::ALL.len()]);
+pub struct Explanation {
+    assessments: [Assessment; Backend::ALL.len()],
+    caching: Option<Caching>,
+}
 
 impl Explanation {
     /// Each backend's view, the most preferred first.
     pub fn assessments(&self) -> &[Assessment] {
-        &self.0
+        &self.assessments
     }
 
     /// One backend's view.
     pub fn of(&self, backend: Backend) -> &Assessment {
-        self.0.iter().find(|view| view.backend == backend).expect("each backend is assessed")
+        self.assessments
+            .iter()
+            .find(|view| view.backend == backend)
+            .expect("each backend is assessed")
     }
 
     /// The backend that would carry the most bytes, unless none would carry any.
     pub fn chosen(&self) -> Option<Backend> {
-        self.0
+        self.assessments
             .iter()
             .rev()
             .filter(|view| view.bytes > 0)
             .max_by_key(|view| view.bytes)
             .map(|view| view.backend)
     }
+
+    /// Whether it would go through the page cache, and why. An object on a server has none.
+    pub fn caching(&self) -> Option<Caching> {
+        self.caching
+    }
 }
 
 impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for Assessment { backend, score, bytes, reasons } in &self.0 {
+        for Assessment { backend, score, bytes, reasons } in &self.assessments {
             match score {
                 Some(score) => writeln!(f, "{backend}: score {score}, carries {bytes} bytes")?,
                 None => writeln!(f, "{backend}: refused")?,
@@ -59,7 +71,7 @@ impl fmt::Display for Explanation {
                 writeln!(f, "  {reason} (remedy: {})", reason.remedy())?;
             }
         }
-        Ok(())
+        self.caching.map_or(Ok(()), |caching| writeln!(f, "page cache: {caching}"))
     }
 }
 
@@ -81,9 +93,17 @@ pub(crate) fn explain<B: Bidder + ?Sized>(
     if let Err(declined) = routes.deal(&mut ranking, offered) {
         routes.refuse(0, declined);
     }
-    Ok(Explanation(Backend::ALL.map(|backend| {
+    let assessments = Backend::ALL.map(|backend| {
         assess(backend, ranking.iter().find(|ranked| ranked.backend == backend), &routes)
-    })))
+    });
+    let mut explanation = Explanation { assessments, caching: None };
+    explanation.caching = match explanation.chosen() {
+        Some(Backend::Direct) => Some(Caching::DirectPath),
+        _ => request.stores[0].session().as_file().map(|session| {
+            session.explain(request.direction, entry.offset..entry.offset + counted as u64)
+        }),
+    };
+    Ok(explanation)
 }
 
 fn assess(backend: Backend, ranked: Option<&Ranked<'_>>, routes: &Routes) -> Assessment {

@@ -15,12 +15,12 @@ impl Request {
     pub fn push_named<'a>(
         &mut self,
         path: &Path,
+        policy: CachePolicy,
         ranges: impl Iterator<Item = (Operand<'a>, u64)>,
     ) -> Range<usize> {
         let store = SharedStore::new(Arc::new(NamedFile::new(path, self.direction)));
         let first = self.entry_count();
         for (operand, offset) in ranges {
-            let policy = CachePolicy::Auto;
             self.push(Item { store: &store, policy, offset, operand, rows: None, exact: true });
         }
         let entries = first..self.entry_count();

@@ -87,7 +87,7 @@ impl Extent {
 /// How to cut.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Cut {
-    /// The most bytes in a piece, padding included: a multiple of `align`, under 4 GiB.
+    /// The most bytes in a piece, padding included: a power of two, from `align` to 2 GiB.
     pub(crate) piece_bytes: usize,
     /// The most extents in a piece.
     pub(crate) piece_extents: usize,
@@ -180,6 +180,18 @@ fn position_after(previous: &Extent, span: &Span, is_large: bool, cut: Cut) -> O
     (position + needed <= cut.piece_bytes).then_some(position)
 }
 
+/// Whether `spans` are best cut at the multiples of a piece's size in their stores. Each piece then has
+/// whole folios of the page cache, which two workers would otherwise wait for, or write back, in turn.
+/// It costs one short piece for each store.
+fn is_long_and_gapless(spans: &[Span]) -> bool {
+    const LONG: usize = 32 << 20;
+    let is_gapless = |spans: &[Span]| {
+        spans.array_windows().all(|[first, next]| first.offset + first.len as u64 == next.offset)
+    };
+    let mut by_store = spans.chunk_by(|first, next| first.store == next.store);
+    by_store.all(|spans| is_gapless(spans) && total_len(spans) >= LONG)
+}
+
 impl Plan {
     /// Packs `spans` in the order given. Neighbours in a store stay neighbours in a slot, so that
     /// one system call moves them.
@@ -188,6 +200,7 @@ impl Plan {
         let mut ends = Vec::new();
         // The index of the open piece's first extent.
         let mut first = 0;
+        let start_align = if is_long_and_gapless(spans) { cut.piece_bytes } else { cut.align };
         for &(mut span) in spans {
             let is_large = span.len >= LARGE_SPAN;
             while span.len > 0 {
@@ -198,7 +211,7 @@ impl Plan {
                     first = extents.len();
                     ends.push(first);
                 }
-                let position = position.unwrap_or(span.offset as usize & (cut.align - 1));
+                let position = position.unwrap_or(span.offset as usize & (start_align - 1));
                 let len = span.len.min(cut.piece_bytes - position);
                 extents.push(Extent::new(span.part(0..len), position));
                 span = span.part(len..span.len);
@@ -257,6 +270,13 @@ mod tests {
         let starts: Vec<_> =
             plan.pieces(0..3).iter().map(|extent| (extent.offset, extent.staged_at)).collect();
         assert_eq!(starts, [(4097, 1), (4096 + (2 << 20), 0), (4096 + (4 << 20), 0)]);
+    }
+
+    #[test]
+    fn a_long_run_of_ranges_is_cut_at_multiples_of_a_piece() {
+        let plan = Plan::new(&[span(9000, 0, 3 << 20), span(9000 + (3 << 20), 64, 30 << 20)], CUT);
+        let starts: Vec<_> = (0..3).map(|index| plan.piece(index)[0].offset).collect();
+        assert_eq!(starts, [9000, 2 << 20, 4 << 20]);
     }
 
     #[test]

@@ -372,6 +372,14 @@ impl Request {
         self.stores.iter_mut().for_each(|store| store.demand.threads = threads);
     }
 
+    /// Applies a device's cache setting. Call it before any session is opened.
+    #[inline]
+    pub(crate) fn put_under(&mut self, setting: CachePolicy) {
+        for used in &mut self.stores {
+            used.demand.policy = used.demand.policy.under(setting);
+        }
+    }
+
     /// Says that the request's one entry may yet move. Nothing is then allocated ahead or mapped,
     /// and it claims all of its store and buffer.
     pub(crate) fn unplace(&mut self) {

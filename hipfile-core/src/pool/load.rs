@@ -1,7 +1,7 @@
 //! Counts the pieces that are running, and says whether one more may start.
 
 use super::pace::Need;
-use crate::base::Priority;
+use crate::base::{Priority, cpus};
 
 /// Whether a pool has served urgent requests lately.
 ///
@@ -16,7 +16,7 @@ pub(super) enum Traffic {
 /// Work that is not urgent leaves one worker in this many alone.
 fn one_kept_in(priority: Priority, traffic: Traffic) -> usize {
     match (priority, traffic) {
-        (_, Traffic::Ordinary) => 8,
+        (_, Traffic::Ordinary) => cpus::ONE_KEPT_IN,
         (Priority::Low, Traffic::Urgent) => 2,
         (_, Traffic::Urgent) => 4,
     }

@@ -3,6 +3,7 @@
 //! A [`Store`] lives as long as its user keeps it. Each request that names it opens a [`Session`],
 //! which moves bytes between the store and host memory. A store knows nothing of devices.
 
+mod caching;
 pub mod draft;
 pub mod file;
 pub mod in_order;
@@ -16,6 +17,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+pub use self::caching::{CachePolicy, Caching};
 use self::file::FileSession;
 pub use self::in_order::InOrder;
 pub(crate) use self::named::NamedFile;
@@ -23,22 +25,6 @@ pub(crate) use self::pageable::Pageable;
 use self::supply::Supplier;
 use crate::base::error::{Error, Result};
 use crate::base::{Direction, HostBytes, next_serial};
-
-/// Whether transfers use the kernel's page cache.
-///
-/// The bytes are the same either way. The unaligned edges of a write, or of a lone read, always use
-/// the cache, and so does everything on a file system that refuses `O_DIRECT`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum CachePolicy {
-    /// Cached data is read from the cache. Large cold reads and large writes go around it.
-    #[default]
-    Auto,
-    /// Everything goes through the cache, and stays there.
-    Use,
-    /// Everything that can go around the cache does.
-    Bypass,
-}
 
 /// Equal for two stores that have the same bytes, such as two opens of one file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

@@ -7,13 +7,13 @@ use std::path::{Component, Path, PathBuf};
 use hipfile_core::base::error;
 use hipfile_core::base::url::{self, Discreet};
 
-use super::Dtype;
 use super::folder::{self, Found};
 use super::header::{Content, malformed};
 use super::json::{Header, Index};
 use super::shard::{self, Shard};
 use super::source::{self, Source};
-use crate::{Error, RegisteredFile, Result};
+use super::{Dtype, LoadOptions, names};
+use crate::{Direction, Error, Explanation, RegisteredFile, Result};
 
 /// Each further attempt to open a model means that a whole save ended during the one before.
 const MOST_ATTEMPTS: usize = 100;
@@ -75,6 +75,8 @@ pub struct Model {
     unindexed: Vec<TensorInfo>,
     missing: Vec<String>,
     metadata: BTreeMap<String, String>,
+    /// The size of its tensors. For one shard of several, it is an estimate of all of them.
+    bytes: u64,
 }
 
 /// How to open a model.
@@ -154,6 +156,9 @@ impl Model {
                 let mut model = Self::default();
                 let tensors = model.add_file(file, path, header, data_start)?;
                 model.add_tensors(tensors)?;
+                // Loaders open shards one by one, and each may fit in memory where all do not.
+                let shards = path.file_name().and_then(|name| names::shard_count(name.to_str()?));
+                model.bytes = model.bytes.saturating_mul(shards.unwrap_or(1).max(1).into());
                 Ok(Some(model))
             }
             Content::Index(index) => {
@@ -277,9 +282,32 @@ impl Model {
                     format!("{name:?} is in {other:?} too, and no index says which counts");
                 return Err(error::file("load", info.path(), malformed(reason)));
             }
+            self.bytes = self.bytes.saturating_add(info.bytes as u64);
             self.tensors.push(info);
         }
         Ok(())
+    }
+
+    /// The file of the shard with this index.
+    pub(super) fn file(&self, shard: usize) -> Result<RegisteredFile> {
+        self.shards[shard].file().inspect(|file| file.set_model_bytes(self.bytes))
+    }
+
+    /// Says how a load with these options would be carried out now, as
+    /// [`RegisteredFile::explain`] does. It describes a read of the model's first bytes into
+    /// `buffer`, for which 64 MiB is enough. Nothing is moved.
+    ///
+    /// # Errors
+    /// The model has no tensors, or its first shard cannot be opened.
+    pub fn explain<'a>(
+        &self,
+        buffer: impl crate::Source<'a>,
+        options: &LoadOptions<'_>,
+    ) -> Result<Explanation> {
+        let first = self.tensors.first();
+        let first = first.ok_or_else(|| error::invalid("model", "it has no tensors"))?;
+        let file = self.file(first.shard)?.with_cache_policy(options.policy);
+        file.explain(Direction::Read, buffer, first.offset)
     }
 
     /// Its tensors, in the order in which they lie on disk.

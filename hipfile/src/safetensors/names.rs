@@ -42,6 +42,12 @@ pub(super) fn role(name: &str) -> Option<Role> {
     is_shard.then_some(Role::Shard { set, number, count })
 }
 
+/// How many shards a file is one of, if its name ends as in `-00001-of-00004.safetensors`.
+pub(super) fn shard_count(name: &str) -> Option<u32> {
+    let (_, after) = name.rsplit_once("-of-")?;
+    after.split('.').next()?.parse().ok()
+}
+
 pub(super) fn is_pickle(name: &str) -> bool {
     [".bin", ".ckpt", ".pkl", ".pt", ".pth"].iter().any(|ending| name.ends_with(ending))
 }

@@ -17,7 +17,7 @@ pub struct LoadOptions<'a> {
     names: Option<BTreeSet<String>>,
     split: Option<(usize, usize, Axis<'a>)>,
     pub(super) one_allocation: bool,
-    policy: CachePolicy,
+    pub(super) policy: CachePolicy,
     priority: Priority,
 }
 

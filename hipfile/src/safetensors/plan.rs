@@ -202,7 +202,7 @@ impl<'a> LoadPlan<'a> {
         }
         let file = match self.files.entry(info.shard) {
             Entry::Occupied(open) => open.into_mut(),
-            Entry::Vacant(closed) => closed.insert(self.model.shards[info.shard].file()?),
+            Entry::Vacant(closed) => closed.insert(self.model.file(info.shard)?),
         };
 
         self.ranges = ranges;

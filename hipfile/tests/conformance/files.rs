@@ -29,7 +29,6 @@ cases![
     length_and_sync_wait_for_pending_writes,
     a_duplicate_leaves_the_callers_descriptor_alone,
     a_renamed_or_unlinked_file_is_still_the_one_used,
-    cache_policy_decides_what_stays_in_the_page_cache,
     many_workers_extend_a_file_through_the_page_cache,
     slow_storage_gets_a_deep_queue_whatever_the_cpus,
     unaligned_neighbours_from_many_threads_never_damage_each_other,
@@ -302,46 +301,6 @@ fn a_renamed_or_unlinked_file_is_still_the_one_used(fx: &Fixture) -> Outcome {
     fs::rename(fx.path_with(&pattern(12, MIB))?, path)?;
     file.with_cache_policy(CachePolicy::Bypass).read_exact_at(&buffer, 0)?;
     assert_same(&buffer.to_vec()?, &data);
-    Ok(())
-}
-
-/// The percentage of a file's pages that are cached.
-pub(crate) fn cached_percent(path: &std::path::Path) -> Result<usize> {
-    use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
-    let len = fs::metadata(path)?.len() as usize;
-    let mut states = vec![0u8; len.div_ceil(rustix::param::page_size())];
-    // SAFETY: the mapping is new and never touched, and there is a state for each of its pages.
-    unsafe {
-        let mapping = mmap(
-            std::ptr::null_mut(),
-            len,
-            ProtFlags::READ,
-            MapFlags::SHARED,
-            File::open(path)?,
-            0,
-        )?;
-        assert_eq!(libc::mincore(mapping, len, states.as_mut_ptr()), 0);
-        munmap(mapping, len)?;
-    }
-    Ok(100 * states.iter().filter(|state| *state & 1 != 0).count() / states.len())
-}
-
-fn cache_policy_decides_what_stays_in_the_page_cache(fx: &Fixture) -> Outcome {
-    let ((file, path), buffer) = (fx.file_with(&pattern(13, 16 * MIB))?, fx.buffer(16 * MIB)?);
-    evict(&path)?;
-    open(&path, libc::O_DIRECT)?;
-    skip_unless(cached_percent(&path)? == 0, "this file system's cache cannot be emptied")?;
-    for (policy, percent) in
-        [(CachePolicy::Auto, 0), (CachePolicy::Bypass, 0), (CachePolicy::Use, 100)]
-    {
-        let file = file.with_cache_policy(policy);
-        evict(&path)?;
-        file.read_exact_at(&buffer, 0)?;
-        assert_eq!(cached_percent(&path)?, percent, "after a read with {policy:?}");
-        evict(&path)?;
-        file.write_at(&buffer, 0)?;
-        assert_eq!(cached_percent(&path)?, percent, "after a write with {policy:?}");
-    }
     Ok(())
 }
 

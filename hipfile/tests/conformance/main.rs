@@ -4,6 +4,7 @@
 mod background;
 mod bad_input;
 mod batches;
+mod caching;
 mod copies;
 mod copy_kernel;
 mod cudarc_views;
@@ -40,6 +41,7 @@ use support::Case;
 
 const SUITE: &[&[Case]] = &[
     files::CASES,
+    caching::CASES,
     bad_input::CASES,
     order::CASES,
     background::CASES,

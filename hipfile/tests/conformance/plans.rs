@@ -5,8 +5,8 @@ use std::ops::Range;
 use hipfile::safetensors::{LoadOptions, LoadPlan, Model, TensorSlice};
 use hipfile::{Backend, CachePolicy, Direction, Error, Runtime};
 
-use crate::files::cached_percent;
 use crate::safetensors::{bytes_of, file_of};
+use crate::support::cache::cached_percent;
 use crate::support::flaky::flaky_device;
 use crate::support::*;
 

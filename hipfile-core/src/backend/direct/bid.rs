@@ -50,7 +50,7 @@ impl Direct {
         let rules = Rules {
             obstacles,
             align: alignment(&session.file),
-            weighs_cache: policy == CachePolicy::Auto && self.settings.mode != DirectMode::Strict,
+            weighs_cache: policy.is_adaptive() && self.settings.mode != DirectMode::Strict,
             file_len: lot.store_len,
         };
         Terms::TakesSome(Box::new(Middles {

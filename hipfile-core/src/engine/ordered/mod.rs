@@ -27,7 +27,7 @@ pub(super) use self::watcher::Poker;
 use self::watcher::Watcher;
 use super::transfer::{Hook, Part, Ties, Transfer};
 use super::{Common, Handle, Stream};
-use crate::backend::{DirectMode, Queued, Work};
+use crate::backend::{DirectMode, Queued};
 use crate::base::Direction;
 use crate::base::backoff::Backoff;
 use crate::base::error::Result;
@@ -123,7 +123,7 @@ impl Ordered {
             engine: self.common.pending.keep_engine(),
         };
         let occasion = if resolver.is_some() { Occasion::Late } else { Occasion::Ordered };
-        let work = Work::new(request, occasion, self.common.workers.cap());
+        let work = self.common.work(request, occasion);
 
         // The serial is taken under this lock, so that serials follow the stream's order. Our own
         // part ends under it too, so that the next request finds a failure of this one.

@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 
 use super::waiting::{LARGE_REQUEST, Obstacles, Waiting};
 use super::{Unordered, earlier, fences};
-use crate::backend::{Queued, Work};
+use crate::backend::Queued;
 use crate::base::error::{Error, Result};
 use crate::base::process;
 use crate::engine::Handle;
@@ -73,7 +73,7 @@ impl Unordered {
             engine: self.common.pending.keep_engine(),
             ..Ties::default()
         };
-        let work = Work::new(request, Occasion::Unordered, self.common.workers.cap());
+        let work = self.common.work(request, Occasion::Unordered);
         let part = Transfer::begin(work, ties);
         let transfer = Arc::clone(&part);
 

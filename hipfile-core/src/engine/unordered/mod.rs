@@ -19,7 +19,6 @@ use self::series::OpenSeries;
 use self::supplied::SuppliedJob;
 use super::transfer::{Part, Ties, Transfer};
 use super::{Common, Handle};
-use crate::backend::Work;
 use crate::base::error::{Error, Result};
 use crate::base::thread::contain;
 use crate::base::{ByBackend, Direction, next_serial, process};
@@ -103,7 +102,7 @@ impl Unordered {
         wait: impl FnOnce(Handle) -> Outcome,
     ) -> Result<Outcome> {
         wait_for_conflicts(&request, after).map_err(|cause| request.refusal(cause))?;
-        let work = Work::new(request, Occasion::Unordered, self.common.workers.cap());
+        let work = self.common.work(request, Occasion::Unordered);
         if !work.request.has_bytes() || self.run_if_small(&work) {
             return Ok(work.outcome());
         }

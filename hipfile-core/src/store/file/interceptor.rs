@@ -14,6 +14,8 @@ pub enum Method {
     Uring,
     /// Through a mapping of the file. What this leaves undone is then written the plain way.
     Mapped,
+    /// Into the page cache only, in whole blocks. It is then read the plain way.
+    Fill,
 }
 
 /// What becomes of a call that does not fail.

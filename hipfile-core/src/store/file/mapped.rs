@@ -8,7 +8,7 @@
 use std::ffi::c_void;
 use std::ops::Range;
 
-use rustix::mm::{self, Advice, ProtFlags};
+use rustix::mm::{Advice, ProtFlags};
 
 use super::File;
 use crate::base::Readable;
@@ -37,37 +37,26 @@ impl Extension {
             ProtFlags::READ | ProtFlags::WRITE,
         )
         .ok()?;
-        // SAFETY: the range is our mapping, and this advice changes no content. It has each fault
-        // bring in 2 MiB where the file system can, which is three times as fast.
-        let _ = unsafe {
-            mm::madvise(
-                mapping.address_of(start..range.end)? as *mut c_void,
-                (range.end - start) as usize,
-                Advice::LinuxHugepage,
-            )
-        };
+        // Each fault then brings in 2 MiB where the file system can, which is three times as fast.
+        mapping.advise(start..range.end, Advice::LinuxHugepage);
         Some(Self(mapping))
     }
 
     /// Copies as many of the bytes as it can, from the start. The file has been extended over them.
     pub(super) fn fill(&self, offset: u64, bytes: Readable<'_>) -> usize {
         let len = bytes.size();
-        let Some(to) = self.0.address_of(offset..offset + len as u64) else { return 0 };
-        let page = rustix::param::page_size();
-        let pages = (to / page * page) as *mut c_void;
-        let size = len + to % page;
+        let range = offset..offset + len as u64;
+        let Some(to) = self.0.address_of(range.clone()) else { return 0 };
         let thread = rustix::thread::gettid().as_raw_pid();
         let vector = |base: usize| libc::iovec { iov_base: base as *mut c_void, iov_len: len };
-        // SAFETY: both ranges are mapped, and only the kernel accesses them. Unmapping pages of a
-        // shared file keeps their content.
-        unsafe {
-            // One call faults them all in. It is only missing before Linux 5.14.
-            let _ = mm::madvise(pages, size, Advice::LinuxPopulateWrite);
-            let copied =
-                libc::process_vm_readv(thread, &vector(to), 1, &vector(bytes.address().0), 1, 0);
-            // Done here, on every worker, it does not fall to one thread at the end.
-            let _ = mm::madvise(pages, size, Advice::LinuxDontNeed);
-            usize::try_from(copied).unwrap_or(0)
-        }
+        // One call faults them all in. It is only missing before Linux 5.14.
+        self.0.advise(range.clone(), Advice::LinuxPopulateWrite);
+        // SAFETY: both ranges are mapped, and only the kernel accesses them.
+        let copied = unsafe {
+            libc::process_vm_readv(thread, &vector(to), 1, &vector(bytes.address().0), 1, 0)
+        };
+        // Done here, on every worker, it does not fall to one thread at the end.
+        self.0.advise(range, Advice::LinuxDontNeed);
+        usize::try_from(copied).unwrap_or(0)
     }
 }

@@ -3,6 +3,9 @@
 
 mod attachments;
 mod block_device;
+mod choice;
+mod fill;
+pub mod fill_cost;
 mod gather;
 pub mod interceptor;
 mod mapped;
@@ -85,6 +88,7 @@ pub struct File {
     interceptor: Option<Arc<dyn Interceptor>>,
     /// Whether `mincore` tells us the truth about this file, once that has been tried.
     shows_residency: OnceLock<bool>,
+    model_bytes: OnceLock<u64>,
 }
 
 fn proc_path(fd: BorrowedFd<'_>) -> PathBuf {
@@ -181,12 +185,22 @@ impl File {
             spares: Spares::default(),
             interceptor: None,
             shows_residency: OnceLock::new(),
+            model_bytes: OnceLock::new(),
         })
     }
 
     /// Shows this file's reads and writes to `interceptor` before they are made.
     pub fn with_interceptor(self, interceptor: Arc<dyn Interceptor>) -> Self {
         Self { interceptor: Some(interceptor), ..self }
+    }
+
+    /// Says that the file belongs to a model of this size, whose files are read or saved together.
+    pub fn set_model_bytes(&self, bytes: u64) {
+        let _ = self.model_bytes.set(bytes);
+    }
+
+    fn model_bytes(&self) -> Option<u64> {
+        self.model_bytes.get().copied()
     }
 
     /// The file's name, for messages.

@@ -1,6 +1,8 @@
 //! Many small reads that the disk must serve. They may be of different files. Keeping many in
 //! flight is then much faster than one `pread` after another, whereas cached ones are slower so.
 
+use std::ptr;
+
 use super::FileSession;
 use super::interceptor::{Admission, Method};
 use super::uring::{self, Read};
@@ -34,6 +36,12 @@ pub(crate) fn read_cold_runs<'a>(
     if cold_samples == 0 {
         return None;
     }
+    if let Some(session) = file_of(0).filter(|session| session.fills())
+        && (1..runs.len()).all(|index| file_of(index).is_some_and(|other| ptr::eq(other, session)))
+    {
+        session.fill(runs.iter().map(Run::range));
+        return None;
+    }
     let gathers = |index| file_of(index).is_some_and(|session| session.is_kept_out(runs[index]));
     if (0..runs.len()).any(gathers) {
         return None;
@@ -64,6 +72,7 @@ impl FileSession {
         let HostBytes::Destination(bytes) = run.bytes else { return None };
         let avoids_cache = match self.demand.policy {
             CachePolicy::Auto => warmth == Warmth::AllCold && self.is_large(),
+            CachePolicy::NoReuse => warmth == Warmth::AllCold,
             CachePolicy::Bypass => true,
             CachePolicy::Use => false,
         };

@@ -13,6 +13,8 @@ use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, fallocate};
 
 use super::File;
+use super::choice::LARGE_RUN;
+use super::fill::Filler;
 use super::interceptor::{Admission, Method};
 use super::mapped::Extension;
 use super::residency::{Prober, Residency, Window};
@@ -20,13 +22,7 @@ use super::spare::Spare;
 use crate::base::error::{self, Error, Result};
 use crate::base::region::Region;
 use crate::base::{Direction, HostBytes};
-use crate::store::{CachePolicy, Demand, Run, Session, Stopped};
-
-/// Under this size, a request gains more from the cache and its readahead than it costs there.
-const LARGE_REQUEST: u64 = 4 << 20;
-
-/// Under this size, asking whether a range is cached costs over a tenth of reading it.
-const LARGE_RUN: usize = 64 << 10;
+use crate::store::{Caching, Demand, Run, Session, Stopped};
 
 /// Where the kernel will not say what is cached, a range over this size counts as cold, so that it
 /// may take the direct path. What is staged goes through the cache, as a plain read would.
@@ -56,6 +52,9 @@ enum Reserved {
 pub struct FileSession {
     pub(crate) file: Arc<File>,
     pub(crate) demand: Demand,
+    /// What `Auto` has made of the file's size and of the memory, once that has mattered.
+    pub(super) outlook: OnceLock<Caching>,
+    pub(super) filler: OnceLock<Option<Filler>>,
     window: OnceLock<Option<Window>>,
     /// It stands in where there is no window.
     prober: OnceLock<Prober>,
@@ -94,6 +93,8 @@ impl FileSession {
         Self {
             file,
             demand,
+            outlook: OnceLock::new(),
+            filler: OnceLock::new(),
             window: OnceLock::new(),
             prober: OnceLock::new(),
             extension: OnceLock::new(),
@@ -112,31 +113,64 @@ impl FileSession {
     /// Takes `cursor` to the end of its run, or of the file.
     fn advance(&self, cursor: &mut Cursor<'_>) -> Result<()> {
         let run = cursor.run;
-        let is_write = run.bytes.direction() == Direction::Write;
+        let direction = run.bytes.direction();
+        let is_write = direction == Direction::Write;
         let align = if is_write { self.file.alignment.write } else { self.file.alignment.read };
         let head = (run.offset.next_multiple_of(align as u64) - run.offset) as usize;
         let middle_end = head + run.bytes.size().saturating_sub(head) / align * align;
 
-        let direct = (middle_end > head && self.avoids_cache(run)).then(|| self.file.direct());
-        if let Some(direct) = direct.flatten() {
-            if is_write {
-                self.reserve(run.range().end);
-            }
-            cursor.through_cache(head)?;
-            if cursor.done == head {
-                cursor.around_cache(direct, middle_end, align)?;
-            }
-        } else if is_write {
-            cursor.done = self.write_mapped(run);
-        } else {
-            self.keep_cached(run.range());
+        let caching = self.caching(direction, run.range());
+        let direct = (middle_end > head && !caching.uses_cache()).then(|| self.file.direct());
+        let Some(direct) = direct.flatten() else {
+            return match direction {
+                Direction::Read => self.read_cached(cursor, caching),
+                Direction::Write => self.write_cached(cursor, caching),
+            };
+        };
+        if is_write {
+            self.reserve(run.range().end);
+        }
+        cursor.through_cache(head)?;
+        if cursor.done == head {
+            cursor.around_cache(direct, middle_end, align)?;
         }
         cursor.through_cache(run.bytes.size())
     }
 
-    fn residency(&self, range: Range<u64>) -> Residency {
-        let window = self.window.get_or_init(|| Window::new(&self.file, self.demand.hull.clone()));
-        let seen = window.as_ref().and_then(|window| window.residency(range.clone()));
+    #[inline]
+    fn read_cached(&self, cursor: &mut Cursor<'_>, caching: Caching) -> Result<()> {
+        let run = cursor.run;
+        self.keep_cached(run.range());
+        let _metered = self.fill_for(run.range(), caching);
+        cursor.through_cache(run.bytes.size())
+    }
+
+    fn write_cached(&self, cursor: &mut Cursor<'_>, caching: Caching) -> Result<()> {
+        let run = cursor.run;
+        if matches!(caching, Caching::UseRequested | Caching::Fits) {
+            cursor.done = self.write_mapped(run);
+        }
+        if self.file.model_bytes().is_none() || (run.bytes.size() as u64) < LARGE_RUN {
+            return cursor.through_cache(run.bytes.size());
+        }
+        // A model is synced as soon as it has been written, so the disk starts on each run at once.
+        self.reserve(run.range().end);
+        cursor.through_cache(run.bytes.size())?;
+        start_writeback(cursor.buffered, run.range());
+        Ok(())
+    }
+
+    /// What `mincore` says of `range`, if it tells the truth here. Asking changes nothing.
+    pub(super) fn seen_residency(&self, range: Range<u64>) -> Option<Residency> {
+        self.window().and_then(|window| window.residency(range))
+    }
+
+    pub(super) fn window(&self) -> Option<&Window> {
+        self.window.get_or_init(|| Window::new(&self.file, self.demand.hull.clone())).as_ref()
+    }
+
+    pub(super) fn residency(&self, range: Range<u64>) -> Residency {
+        let seen = self.seen_residency(range.clone());
         seen.unwrap_or_else(|| self.prober.get_or_init(|| Prober::new(&self.file)).residency(range))
     }
 
@@ -156,22 +190,6 @@ impl FileSession {
         }
     }
 
-    pub(super) fn is_large(&self) -> bool {
-        self.demand.bytes >= LARGE_REQUEST
-    }
-
-    fn avoids_cache(&self, run: Run<'_>) -> bool {
-        match self.demand.policy {
-            CachePolicy::Use => false,
-            CachePolicy::Bypass => true,
-            CachePolicy::Auto if !self.is_large() || run.bytes.size() < LARGE_RUN => false,
-            CachePolicy::Auto => {
-                run.bytes.direction() == Direction::Write
-                    || self.residency(run.range()) == Residency::Cold
-            }
-        }
-    }
-
     fn is_large_with_no_gaps(&self) -> bool {
         let Demand { hull, bytes, .. } = &self.demand;
         self.is_large() && *bytes == hull.end - hull.start
@@ -180,7 +198,6 @@ impl FileSession {
     /// Writes as much as it can through a mapping, where that is faster. Returns the bytes written.
     fn write_mapped(&self, run: Run<'_>) -> usize {
         let suits = self.demand.threads >= MAPPING_THREADS
-            && self.demand.policy == CachePolicy::Use
             && self.is_large_with_no_gaps()
             && self.file.takes_short_cuts();
         let map = || Extension::new(&self.file, self.demand.hull.clone());
@@ -309,6 +326,16 @@ impl Cursor<'_> {
     }
 }
 
+/// Has the kernel start writing a range to the disk, and does not wait for that. The sync that follows
+/// reports any failure.
+fn start_writeback(fd: BorrowedFd<'_>, range: Range<u64>) {
+    let len = (range.end - range.start) as i64;
+    // SAFETY: the call takes no memory.
+    unsafe {
+        libc::sync_file_range(fd.as_raw_fd(), range.start as i64, len, libc::SYNC_FILE_RANGE_WRITE)
+    };
+}
+
 fn pread_or_pwrite(fd: BorrowedFd<'_>, offset: u64, bytes: HostBytes<'_>) -> io::Result<usize> {
     let fd = fd.as_raw_fd();
     let memory = bytes.address().0 as *mut libc::c_void;
@@ -325,7 +352,7 @@ fn pread_or_pwrite(fd: BorrowedFd<'_>, offset: u64, bytes: HostBytes<'_>) -> io:
 fn a_large_write_allocates_its_blocks_in_one_step() {
     const LEN: usize = 300 << 20;
     let file = Arc::new(File::from_fd(tempfile::tempfile().unwrap().into()).unwrap());
-    let mut demand = Demand::new(CachePolicy::Auto);
+    let mut demand = Demand::new(crate::store::CachePolicy::Auto);
     demand.include(0..LEN as u64, LEN);
     assert!(FileSession::new(Arc::clone(&file), demand).reserve(4096));
     assert_eq!(crate::store::Store::current_len(&*file).unwrap(), LEN as u64);

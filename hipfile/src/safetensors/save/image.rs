@@ -91,6 +91,14 @@ impl Image {
         Self { metadata: Arc::clone(metadata), tensors, pieces }
     }
 
+    /// The size of its tensors.
+    pub(super) fn data_bytes(&self) -> u64 {
+        self.tensors
+            .iter()
+            .map(|(_, info)| (info.data_offsets.1 - info.data_offsets.0) as u64)
+            .sum()
+    }
+
     pub(super) fn has_live_pieces(&self) -> bool {
         self.pieces.iter().any(|piece| piece.is_live)
     }

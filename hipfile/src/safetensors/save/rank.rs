@@ -77,7 +77,12 @@ impl Rank {
     /// committed. It may start before an earlier step has been committed.
     pub fn target(&self, step: u64) -> Target {
         let shard = ShardName { generation: step, index: self.index, count: self.count };
-        Target { path: self.folder.clone(), form: Form::Rank(shard), in_place: self.in_place }
+        Target {
+            path: self.folder.clone(),
+            form: Form::Rank(shard),
+            in_place: self.in_place,
+            policy: None,
+        }
     }
 
     /// Makes the shards of `step` the folder's checkpoint, durably, and deletes the older ones.

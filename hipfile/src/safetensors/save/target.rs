@@ -11,7 +11,7 @@ use super::output::{self, Output};
 use super::queue::Identity;
 use super::rank;
 use super::writer::Writer;
-use crate::Result;
+use crate::{CachePolicy, Result};
 
 /// Where a [`Checkpoint`](crate::safetensors::Checkpoint) is saved: one file, a folder of shards,
 /// or one [`Rank`](super::Rank)'s shard.
@@ -25,6 +25,8 @@ pub struct Target {
     pub(super) path: Discreet,
     pub(super) form: Form,
     pub(super) in_place: bool,
+    /// It is `None` unless the user has chosen one.
+    pub(super) policy: Option<CachePolicy>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -37,7 +39,7 @@ pub(super) enum Form {
 impl Target {
     /// One file, as [`Checkpoint::save`](crate::safetensors::Checkpoint::save) writes it.
     pub fn file(path: impl AsRef<Path>) -> Self {
-        Self { path: Discreet::new(path), form: Form::File, in_place: false }
+        Self { path: Discreet::new(path), form: Form::File, in_place: false, policy: None }
     }
 
     /// Shards with up to `shard_bytes` of tensors each, and their `model.safetensors.index.json`.
@@ -59,6 +61,13 @@ impl Target {
     /// rename. A save that fails or is killed may then lose the old file, or the old index.
     pub fn in_place(self, in_place: bool) -> Self {
         Self { in_place, ..self }
+    }
+
+    /// How the save treats the page cache. A blocking save of a whole model has
+    /// [`CachePolicy::Auto`], which leaves it cached if it fits. An asynchronous save, and a rank's,
+    /// have [`CachePolicy::NoReuse`]. The checkpoint is durable either way.
+    pub fn cache_policy(self, policy: CachePolicy) -> Self {
+        Self { policy: Some(policy), ..self }
     }
 
     pub(super) fn path(&self) -> &Path {
@@ -89,6 +98,10 @@ impl Target {
     }
 
     pub(super) fn write(&self, images: &[Image], mut writer: Writer<'_>) -> Result<()> {
+        let is_likely_read = writer.is_blocking() && !matches!(self.form, Form::Rank(_));
+        let default = if is_likely_read { CachePolicy::Auto } else { CachePolicy::NoReuse };
+        writer.policy = self.policy.unwrap_or(default);
+        writer.model_bytes = images.iter().map(Image::data_bytes).sum();
         let output = match self.form {
             Form::Shards { .. } => return self.write_shards(images, &mut writer),
             Form::Rank(shard) => rank::make_way(&self.path, shard, self.in_place)?,

@@ -10,7 +10,7 @@ use super::image::{Image, Piece};
 use super::output::Output;
 use super::private_copy;
 use crate::view::OwnedView;
-use crate::{Device, DeviceSlice, Error, Event, RegisteredFile, Result, WriteBatch};
+use crate::{CachePolicy, Device, DeviceSlice, Error, Event, RegisteredFile, Result, WriteBatch};
 
 /// How long a cancellation may go unnoticed while a file is written.
 const CANCEL_PERIOD: Duration = Duration::from_millis(20);
@@ -24,6 +24,9 @@ pub(super) struct Writer<'a> {
     caller: Option<Sender<Infallible>>,
     /// How many of the files that are still to be written have live pieces.
     live_files: usize,
+    pub(super) policy: CachePolicy,
+    /// The size of all the files' tensors.
+    pub(super) model_bytes: u64,
 }
 
 /// Bytes, and where they go in a file.
@@ -35,7 +38,15 @@ struct Write<'a> {
 
 impl<'a> Writer<'a> {
     pub(super) fn new(device: &'a Device, is_cancelled: &'a AtomicBool) -> Self {
-        Self { device, is_cancelled, after: None, caller: None, live_files: 0 }
+        Self {
+            device,
+            is_cancelled,
+            after: None,
+            caller: None,
+            live_files: 0,
+            policy: CachePolicy::NoReuse,
+            model_bytes: 0,
+        }
     }
 
     /// Makes it write `images` after `event`, and let `caller` go once the live pieces are written.
@@ -47,6 +58,10 @@ impl<'a> Writer<'a> {
     ) -> Self {
         let live_files = images.iter().filter(|image| image.has_live_pieces()).count();
         Self { after: Some(event), caller: Some(caller), live_files, ..self }
+    }
+
+    pub(super) fn is_blocking(&self) -> bool {
+        self.after.is_none()
     }
 
     pub(super) fn check_cancelled(&self) -> Result<()> {
@@ -65,6 +80,8 @@ impl<'a> Writer<'a> {
             is_live: *is_live,
         }));
         let draft = output.open().map_err(cause_of)?;
+        let file = draft.file().with_cache_policy(self.policy);
+        file.set_model_bytes(self.model_bytes);
 
         let mut rest = &mut writes[..];
         if self.caller.is_some() && image.has_live_pieces() {
@@ -74,13 +91,15 @@ impl<'a> Writer<'a> {
             let count = rest.iter().rposition(|write| write.is_live).map_or(0, |last| last + 1);
             let first;
             (first, rest) = rest.split_at_mut(count);
-            self.run(draft.file(), first)?;
+            self.run(&file, first)?;
             self.live_files -= 1;
             if self.live_files == 0 {
                 self.caller = None;
             }
         }
-        self.run(draft.file(), rest)?;
+        self.run(&file, rest)?;
+        // A file that is written in place may only be complete once it has been closed.
+        drop(file);
         self.check_cancelled()?;
         draft.commit().map_err(cause_of)
     }

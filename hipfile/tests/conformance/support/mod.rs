@@ -1,5 +1,6 @@
 //! What the cases share: a device and a folder each, data, and ways to run a transfer.
 
+pub(crate) mod cache;
 pub(crate) mod double;
 pub(crate) mod flaky;
 pub(crate) mod gate;
