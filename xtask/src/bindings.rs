@@ -59,6 +59,7 @@ const CUDA: Vendor = Vendor {
     header: "cuda.h",
     names: "
         cuInit cuGetErrorName cuDeviceGetCount cuDeviceGet cuDeviceGetName cuDeviceGetPCIBusId
+        cuDeviceGetAttribute cuDevicePrimaryCtxGetState
         cuDevicePrimaryCtxRetain cuCtxGetCurrent cuCtxSetCurrent cuCtxGetStreamPriorityRange
         cuCtxSynchronize cuThreadExchangeStreamCaptureMode
         cuMemAlloc_v2 cuMemFree_v2 cuMemFreeAsync cuMemHostRegister_v2 cuMemHostUnregister

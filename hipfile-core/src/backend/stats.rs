@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
 use super::Work;
@@ -61,7 +61,7 @@ struct Cell {
 #[derive(Debug, Default)]
 pub(super) struct Counted {
     backends: ByBackend<AtomicBool>,
-    reasons: AtomicU32,
+    reasons: AtomicU64,
 }
 
 #[derive(Debug, Default)]

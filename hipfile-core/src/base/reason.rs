@@ -67,7 +67,7 @@ reasons! {
         "allocate it with hipMalloc, not from a pool or an expandable segment";
     ByPath: "the file is named by its path, and is not open when the request is routed",
         "open it as a RegisteredFile";
-    LendingOff: "lending is turned off, as it is by default on all but NVIDIA GPUs",
+    LendingOff: "lending is turned off, as it is by default on all but NVIDIA GPUs that pin pages",
         "set HIPFILE_LENDING=always, if `hipfile bench` shows that it is faster here";
     NotLendable: "only blocking and background reads of a file's page cache are lent",
         "nothing, or read without a stream and without CachePolicy::Bypass";
@@ -80,11 +80,15 @@ reasons! {
     LendingRefused: "the driver has lately refused to pin a file's pages", "nothing";
     SizeLimit: "the write passes the process's limit on the size of a file", "raise `ulimit -f`";
     Remote: "the file is an object on a server", "nothing: its bytes come through host memory";
+    SeveralGpus: "the process uses several GPUs, and letting go of lent pages could deadlock a collective",
+        "nothing, or give each GPU a process of its own";
+    CollectiveGroup: "the process has an NCCL group, and letting go of lent pages could deadlock a collective",
+        "nothing, or load before the group is made";
 }
 
 /// A set of [`Reason`]s, as one bit for each.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Reasons(pub(crate) u32);
+pub(crate) struct Reasons(pub(crate) u64);
 
 impl Reasons {
     pub(crate) const NONE: Self = Self(0);
@@ -92,7 +96,7 @@ impl Reasons {
     /// This set, with `reason` too if `applies`.
     #[inline]
     pub(crate) fn with(self, reason: Reason, applies: bool) -> Self {
-        Self(self.0 | u32::from(applies) << reason as u32)
+        Self(self.0 | u64::from(applies) << reason as u32)
     }
 
     #[inline]

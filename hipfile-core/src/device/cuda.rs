@@ -68,8 +68,19 @@ pub(super) fn open(index: usize) -> Result<Arc<dyn Driver>, Refusal> {
     // SAFETY: the output is live, and the driver has just given us the device.
     unsafe { api.cuDevicePrimaryCtxRetain(&mut context, device) }
         .map_err(|failure| convert(api, failure))?;
-    let quirks =
-        Quirks { releases_wait_for_streams: true, words_tell_sooner: true, ..Quirks::default() };
+    // Such a GPU, as Grace Hopper's, walks the host's page tables, and registering only fills those.
+    let attribute =
+        sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES;
+    let mut uses_host_page_tables = 0;
+    // SAFETY: the output is a live integer.
+    unsafe { api.cuDeviceGetAttribute(&mut uses_host_page_tables, attribute, device) }
+        .map_err(|failure| convert(api, failure))?;
+    let quirks = Quirks {
+        releases_wait_for_streams: true,
+        pins_hold_no_pages: uses_host_page_tables != 0,
+        words_tell_sooner: true,
+        ..Quirks::default()
+    };
     let identity = Identity { runtime: Runtime::Cuda, index, name, quirks };
     // SAFETY: the buffer is longer than the length given.
     let node = node_of(|address, len| unsafe { api.cuDeviceGetPCIBusId(address, len, device) });
@@ -165,6 +176,24 @@ impl Driver for Cuda {
 
     fn identity(&self) -> &Identity {
         &self.identity
+    }
+
+    fn has_sibling_in_use(&self) -> bool {
+        let api = self.api;
+        let is_in_use = |ordinal| {
+            let (mut device, mut flags, mut is_active) = (0, 0, 0);
+            // SAFETY: the outputs are live integers. On failure they stay 0.
+            let _ = unsafe {
+                api.cuDeviceGet(&mut device, ordinal).and_then(|()| {
+                    api.cuDevicePrimaryCtxGetState(device, &mut flags, &mut is_active)
+                })
+            };
+            is_active != 0
+        };
+        let mut count = 0;
+        // SAFETY: the output is a live integer. On failure it stays 0.
+        let _ = unsafe { api.cuDeviceGetCount(&mut count) };
+        (0..count).filter(|ordinal| *ordinal as usize != self.identity.index).any(is_in_use)
     }
 
     fn adopt_thread(&self) {

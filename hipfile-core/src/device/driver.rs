@@ -30,6 +30,10 @@ pub trait Driver: fmt::Debug + Send + Sync {
     fn node(&self) -> Option<&Arc<Node>> {
         None
     }
+    /// Whether the process has a context on another of this runtime's GPUs, by any library's doing.
+    fn has_sibling_in_use(&self) -> bool {
+        false
+    }
     /// Makes the calling thread, one of our own, cheap to call from.
     fn adopt_thread(&self) {}
     /// Waits for every stream. This alone ends graph captures in any mode.

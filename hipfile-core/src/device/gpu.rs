@@ -11,10 +11,10 @@ use parking_lot::Mutex;
 use super::activity::{Activity, Busy};
 use super::loan::Loans;
 use super::reaper::{Condition, Dropped, Reaper, Resource, Reusable};
-use super::{Driver, Identity};
+use super::{Driver, Identity, collectives};
 use crate::base::error::Result;
 use crate::base::thread::{Serial, Task};
-use crate::base::{Runtime, process};
+use crate::base::{Reason, Runtime, process};
 
 /// Dropped pinned memory may hold this share of the machine's memory while the GPU is busy.
 const UNRELEASED_SHARE: usize = 8;
@@ -39,9 +39,23 @@ pub struct Gpu {
 
 /// A physical GPU has one reaper however often it is opened, since a release affects all of its
 /// streams. Each host device is a thing of its own.
+static REAPERS: LazyLock<Mutex<HashMap<(Runtime, usize), Arc<Reaper>>>> =
+    LazyLock::new(Mutex::default);
+
+/// Why unpinning could deadlock with a collective in this process, if it could. This calls the driver.
+pub(super) fn collective_hazard(driver: &dyn Driver) -> Option<Reason> {
+    let Identity { runtime, index, .. } = *driver.identity();
+    let has_opened_another = REAPERS
+        .lock()
+        .keys()
+        .any(|&(its_runtime, its_index)| its_runtime == runtime && its_index != index);
+    if has_opened_another || driver.has_sibling_in_use() {
+        return Some(Reason::SeveralGpus);
+    }
+    collectives::has_group().then_some(Reason::CollectiveGroup)
+}
+
 fn reaper_for(identity: &Identity) -> Arc<Reaper> {
-    type ByDevice = HashMap<(Runtime, usize), Arc<Reaper>>;
-    static REAPERS: LazyLock<Mutex<ByDevice>> = LazyLock::new(Mutex::default);
     let new = || Reaper::new(identity.quirks.releases_wait_for_streams);
     match identity.runtime {
         Runtime::Host => new(),
@@ -83,6 +97,11 @@ impl Gpu {
     /// Whether the GPU is idle, as far as we can know. This calls the driver.
     pub(crate) fn is_idle(&self) -> bool {
         process::unless_exiting(|| Ok(self.activity().idle_count().is_some())).unwrap_or(false)
+    }
+
+    /// Why nothing may be lent to it in this process, if that is so. This calls the driver.
+    pub(crate) fn collective_hazard(&self) -> Option<Reason> {
+        process::unless_exiting(|| Ok(collective_hazard(self.driver()))).ok().flatten()
     }
 
     /// Keeps the reaper from starting a release while the caller queues work.

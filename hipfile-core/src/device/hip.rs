@@ -26,6 +26,7 @@ struct Hip {
 }
 
 const QUIRKS: Quirks = Quirks {
+    pins_hold_no_pages: true,
     releases_wait_for_streams: true,
     event_waits_block_queries: true,
     event_queries_end_captures: true,

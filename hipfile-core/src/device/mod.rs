@@ -1,6 +1,7 @@
 //! A GPU's driver, and ownership of what it hands out: memory, streams, events and modules.
 
 mod activity;
+mod collectives;
 mod copier;
 mod cuda;
 mod driver;

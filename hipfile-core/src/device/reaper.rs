@@ -16,6 +16,7 @@ use std::{fmt, mem};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::activity::{Activity, RELEASE_PATIENCE};
+use super::gpu::collective_hazard;
 use super::loan::PinnedWindow;
 use crate::base::DeviceAddress;
 use crate::base::backoff::Backoff;
@@ -81,11 +82,6 @@ impl Resource {
             Self::Window(_) => Some(Reusable::Window),
             Self::Heap(_) | Self::Stream(_) | Self::Event(_) => None,
         }
-    }
-
-    /// Whether to release it as soon as the GPU is idle.
-    fn is_due(&self) -> bool {
-        if let Self::Window(window) = self { window.is_due() } else { true }
     }
 }
 
@@ -344,8 +340,19 @@ impl Reaper {
         }
     }
 
+    /// Whether to release an entry as soon as the GPU is idle.
     fn is_due(&self, key: Key) -> bool {
-        self.state.lock().unused.get(&key).is_some_and(|unused| unused.dropped.resource.is_due())
+        let state = self.state.lock();
+        let Some(Unused { dropped, .. }) = state.unused.get(&key) else { return false };
+        let Resource::Window(window) = &dropped.resource else { return true };
+        let driver = window.is_due().then(|| Arc::clone(&dropped.driver));
+        drop(state);
+        // A window that was lent before the process began to run collectives is kept until the
+        // program asks for its release.
+        let is_safe = |driver: Arc<dyn Driver>| {
+            process::unless_exiting(|| Ok(collective_hazard(&*driver).is_none())).unwrap_or(false)
+        };
+        driver.is_some_and(is_safe)
     }
 
     /// The caller holds `releasing`. Returns false if the GPU is busy.

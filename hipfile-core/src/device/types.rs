@@ -28,6 +28,8 @@ pub struct Quirks {
     pub event_queries_end_captures: bool,
     /// The copy kernel is machine code for many cards, so each must try it before it is trusted.
     pub copy_kernel_needs_test: bool,
+    /// Pinning holds no pages, so a file that is cut short under a copy faults the GPU.
+    pub pins_hold_no_pages: bool,
     /// A small copy is seen to have ended sooner by polling a word behind it than by the driver.
     pub words_tell_sooner: bool,
 }

@@ -6,7 +6,7 @@ use crate::backend::{DirectMode, DirectSettings, Lending, LentSettings};
 use crate::base::error::{self, Result};
 use crate::base::{Runtime, memory_limit, thread};
 use crate::device::host::Limits;
-use crate::device::{self, Driver};
+use crate::device::{self, Driver, Quirks};
 use crate::pool::{DEFAULT_PINNED_LIMIT, MIN_PINNED_LIMIT, MOST_DEPTH};
 use crate::store::CachePolicy;
 
@@ -177,12 +177,13 @@ impl Config {
         device::open(self.runtime, self.index, self.host_limits)
     }
 
-    pub(super) fn lent_settings(&self) -> LentSettings {
+    pub(super) fn lent_settings(&self, quirks: Quirks) -> LentSettings {
+        let is_proven = self.runtime == Some(Runtime::Cuda) && !quirks.pins_hold_no_pages;
         LentSettings {
             lending: self.lending,
             limit: self.most_lent_bytes(),
             direct_mode: self.direct,
-            is_proven: self.runtime == Some(Runtime::Cuda) || self.lends_on_any_runtime,
+            is_proven: is_proven || self.lends_on_any_runtime,
         }
     }
 
@@ -234,6 +235,14 @@ mod tests {
         assert!(!with(&[("HIPFILE_STATS_LEVEL", "0")]).unwrap().stats);
         assert_eq!(with(&[("HIPFILE_LENDING", "Always")]).unwrap().lending, Lending::Always);
         assert_eq!(with(&[("HIPFILE_CACHE", "Bypass ")]).unwrap().cache, CachePolicy::Bypass);
+    }
+
+    #[test]
+    fn a_gpu_that_pins_nothing_is_not_lent_to_by_default() {
+        let config = Config { runtime: Some(Runtime::Cuda), ..Config::default() };
+        assert!(config.lent_settings(Quirks::default()).is_proven);
+        let quirks = Quirks { pins_hold_no_pages: true, ..Quirks::default() };
+        assert!(!config.lent_settings(quirks).is_proven);
     }
 
     #[test]

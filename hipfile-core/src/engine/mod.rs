@@ -79,7 +79,7 @@ fn backends(config: &Config, gpu: &Arc<Gpu>, workers: &Arc<Workers>) -> Backends
     let carriers: Vec<Box<dyn Carrier>> = vec![
         Box::new(Direct::new(gpu, config.direct_settings())),
         Box::new(InPlace { workers: Arc::clone(workers) }),
-        Box::new(Lent::new(gpu, workers, config.lent_settings())),
+        Box::new(Lent::new(gpu, workers, config.lent_settings(gpu.driver().identity().quirks))),
         Box::new(Staged { workers: Arc::clone(workers), direct_mode: config.direct }),
     ];
     Backends::new(carriers, if config.stats { Counters::default() } else { Counters::off() })

@@ -473,6 +473,10 @@ fn cufile_carries_bytes_but_never_holds_a_stream(fx: &Fixture) -> Outcome {
 
 fn nothing_is_created_on_a_device_not_asked_for(fx: &Fixture) -> Outcome {
     let (data, file) = scripted(fx)?;
+    // A process that has opened a second GPU lends nothing, which other cases need.
+    if delegated(fx)? {
+        return Ok(());
+    }
     // The fixture has used device 0, so the caller's own is 1.
     double::call(c"hipSetDevice", [1, 0, 0]);
     let gpu = Device::open(3)?;

@@ -1,7 +1,9 @@
 //! Lending the page cache to the GPU, and its hazards.
 
 use std::fs::OpenOptions;
+use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::FileExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -26,6 +28,9 @@ cases![
     by_default_nothing_is_lent_while_the_gpu_is_busy,
     a_gpu_that_becomes_busy_keeps_its_windows_and_the_rest_is_staged,
     a_release_that_was_held_up_stops_lending_for_a_while,
+    nothing_is_lent_beside_an_nccl_group,
+    nothing_is_lent_once_a_second_gpu_is_open,
+    a_window_that_meets_a_new_group_waits_for_the_program,
     lent_bytes_keep_to_their_limit,
     a_window_serves_one_request,
     a_file_cut_short_is_an_error,
@@ -256,6 +261,67 @@ fn a_release_that_was_held_up_stops_lending_for_a_while(fx: &Fixture) -> Outcome
     lender.lets_go()?;
     assert_eq!((lender.reasons()?, lender.read()?), (vec![Reason::GpuBusy], 0));
     Ok(())
+}
+
+/// What each of NCCL's communicators has, until it is dropped.
+fn communicator() -> Result<UnixDatagram> {
+    let name = format!("tmp/nccl-socket-0-{:x}", std::process::id());
+    Ok(UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name)?)?)
+}
+
+fn nothing_is_lent_beside_an_nccl_group(fx: &Fixture) -> Outcome {
+    fx.only_once_per_runtime()?;
+    if delegated(fx)? {
+        return Ok(());
+    }
+    let lender = Lender::forced(fx)?;
+    let comes_to = |reasons: &[Reason]| {
+        eventually("the group is noticed", || lender.reasons().is_ok_and(|now| now == reasons))
+    };
+    let socket = communicator()?;
+    comes_to(&[Reason::CollectiveGroup])?;
+    assert_eq!(lender.read()?, 0);
+    drop(socket);
+    comes_to(&[])?;
+    assert!(lender.read()? > 0);
+    lender.lets_go()?;
+
+    let watchdog = std::thread::Builder::new().name("pt_nccl_watchdg".into());
+    watchdog.spawn(|| std::thread::sleep(Duration::MAX))?;
+    comes_to(&[Reason::CollectiveGroup])?;
+    assert_eq!(lender.read()?, 0);
+    Ok(())
+}
+
+fn nothing_is_lent_once_a_second_gpu_is_open(fx: &Fixture) -> Outcome {
+    skip_unless(double::plays("thorough"), "needs the double's several GPUs")?;
+    if delegated(fx)? {
+        return Ok(());
+    }
+    let lender = Lender::forced(fx)?;
+    assert!(lender.read()? > 0);
+    lender.lets_go()?;
+    let _second = fx.other_device(|config| config.index = 1)?;
+    assert_eq!((lender.reasons()?, lender.read()?), (vec![Reason::SeveralGpus], 0));
+    Ok(())
+}
+
+fn a_window_that_meets_a_new_group_waits_for_the_program(fx: &Fixture) -> Outcome {
+    fx.only_once_per_runtime()?;
+    if delegated(fx)? {
+        return Ok(());
+    }
+    let lender = Lender::forced(fx)?;
+    lender.driver.once(Moment::AfterPin, || {
+        std::mem::forget(communicator());
+        // No collective runs this soon after its communicator was begun.
+        std::thread::sleep(Duration::from_millis(40));
+    });
+    assert!(lender.read()? > 0);
+    std::thread::sleep(Duration::from_millis(100));
+    assert!(lender.gpu.lent_bytes() > 0 && lender.driver.releases_begun() == 0);
+    lender.gpu.release_dropped_memory()?;
+    lender.lets_go()
 }
 
 fn lent_bytes_keep_to_their_limit(fx: &Fixture) -> Outcome {

@@ -54,7 +54,7 @@ impl Lent {
         require(session.file.takes_short_cuts(), Reason::NotLendable)?;
         // A job asks this anew for each window, and learns how fast the CPUs are as it goes.
         require(lot.occasion != Occasion::Explained || !self.cpus_suffice(), Reason::CpusSuffice)?;
-        self.objection().map_or(Ok(session), Err)
+        self.objection().or_else(|| self.gpu.collective_hazard()).map_or(Ok(session), Err)
     }
 }
 

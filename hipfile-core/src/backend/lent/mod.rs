@@ -25,16 +25,19 @@ const WINDOWS_UNDER_WAY: usize = 3;
 
 /// When a device lends the page cache to its GPU, which then reads cached files with no copy by
 /// a CPU. Only large blocking and background reads are lent.
+///
+/// Nothing is lent in a process that uses several GPUs or has an NCCL group, whatever the setting.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Lending {
-    /// On NVIDIA, while the GPU is idle and the CPUs alone are slower.
+    /// On NVIDIA, while the GPU is idle and the CPUs alone are slower. That leaves out GPUs that use
+    /// the host's page tables, such as Grace Hopper.
     #[default]
     Auto,
     /// Never.
     Off,
-    /// On any runtime, with any number of CPUs, and while the GPU is busy too. On AMD, a file that
-    /// is cut short during such a read may fault the GPU and end the process.
+    /// On any runtime, with any number of CPUs, and while the GPU is busy too. On AMD and on
+    /// Grace Hopper, a file that is cut short during such a read may fault the GPU and end the process.
     Always,
 }
 
@@ -44,7 +47,7 @@ pub(crate) struct LentSettings {
     pub(crate) lending: Lending,
     pub(crate) limit: usize,
     pub(crate) direct_mode: DirectMode,
-    /// Whether lending is known to pay on this runtime.
+    /// Whether lending is known to pay on this device, and to be safe there.
     pub(crate) is_proven: bool,
 }
 
