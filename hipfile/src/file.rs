@@ -49,9 +49,9 @@ use crate::{
 pub struct RegisteredFile {
     backing: Backing,
     /// The same file or object, with the requests that are pending on it.
-    store: Arc<SharedStore>,
+    pub(crate) store: Arc<SharedStore>,
     policy: CachePolicy,
-    priority: Priority,
+    pub(crate) priority: Priority,
     /// Whether it is an upload or an in-place draft's, which are written in the order of offsets.
     pub(crate) is_in_order: bool,
 }
@@ -87,14 +87,18 @@ impl RegisteredFile {
         Self { store, backing, policy, priority: Priority::Normal, is_in_order }
     }
 
+    /// The file, unless it is an object or is written in order.
+    pub(crate) fn local(&self) -> Option<&Arc<File>> {
+        match &self.backing {
+            Backing::Local(file) if !self.is_in_order => Some(file),
+            _ => None,
+        }
+    }
+
     /// Says that it belongs to a model of this size, whose files are read or saved together.
     #[cfg(feature = "safetensors")]
     pub(crate) fn set_model_bytes(&self, bytes: u64) {
-        if let Backing::Local(file) = &self.backing
-            && !self.is_in_order
-        {
-            file.set_model_bytes(bytes);
-        }
+        self.local().inspect(|file| file.set_model_bytes(bytes));
     }
 
     /// The object or the upload, unless it is a local file.

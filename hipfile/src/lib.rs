@@ -25,7 +25,8 @@
 //! A [`Device`] is an AMD GPU, an NVIDIA GPU, or host memory that stands in for one. It makes
 //! [`DeviceBuffer`]s, [`PinnedBuffer`]s, [`HostBuffer`]s, [`Stream`]s, [`Event`]s and [`Module`]s. A
 //! [`RegisteredFile`] reads into and writes from those buffers, at any offset and length. A
-//! [`ReadBatch`] or [`WriteBatch`] does so for many ranges at once. Each runs in one of three ways:
+//! [`ReadBatch`] or [`WriteBatch`] does so for many ranges at once, and a [`Table`] reads rows by
+//! their indices. Each runs in one of three ways:
 //!
 //! | Method ends in | It starts after | It gives | For |
 //! |---|---|---|---|
@@ -74,6 +75,7 @@ pub mod safetensors;
 mod settings;
 mod stream;
 mod stream_transfer;
+mod table;
 mod view;
 
 pub use bytemuck::Pod;
@@ -98,6 +100,7 @@ pub use self::pinned::{PinnedBuffer, PinnedSlice, PinnedSliceMut};
 pub use self::settings::{DeviceBuilder, Settings};
 pub use self::stream::{Stream, StreamBuilder};
 pub use self::stream_transfer::{Placement, StreamTransfer};
+pub use self::table::Table;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]

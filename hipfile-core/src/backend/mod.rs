@@ -19,7 +19,7 @@ pub use self::direct::DirectMode;
 pub(crate) use self::direct::{Direct, DirectSettings};
 pub(crate) use self::in_place::InPlace;
 pub use self::lent::Lending;
-pub(crate) use self::lent::{Frontier, Lent, LentSettings, Shape, Stamp, Window};
+pub(crate) use self::lent::{Frontier, Lent, LentSettings, Shape, Window};
 pub use self::queues::{Histogram, QueueStats};
 pub(crate) use self::queues::{QueueCounter, Queued};
 pub(crate) use self::staged::Staged;

@@ -20,6 +20,11 @@ impl SharedStore {
         Arc::new(Self { store, ledger: Arc::default() })
     }
 
+    /// Another store with the same bytes behind it, whose requests keep their order with this one's.
+    pub fn alias(&self, store: Arc<dyn Store>) -> Arc<Self> {
+        Arc::new(Self { store, ledger: Arc::clone(&self.ledger) })
+    }
+
     /// Waits for the requests so far that conflict with this use of the whole store.
     pub fn wait(&self, kind: Use) -> Result<()> {
         process::check()?;

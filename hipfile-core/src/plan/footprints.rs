@@ -108,7 +108,8 @@ impl Request {
     }
 
     fn add_store_footprints(&self, detail: Detail, footprints: &mut Vec<Footprint>) {
-        // A store is listed twice if it is named with two cache policies, and has one footprint.
+        // A store is listed twice if it is named with two cache policies, or has its rows chosen, and has
+        // one footprint.
         // One that is named by path is this request's alone, and has none.
         let mut numbering = Numbering::new();
         let mut ledgers = Vec::new();
@@ -119,7 +120,8 @@ impl Request {
                 ledgers.len() - 1
             };
             let is_shared = !shared.store.is_by_path();
-            let number = is_shared.then(|| numbering.number(Arc::as_ptr(shared) as usize, add));
+            let number =
+                is_shared.then(|| numbering.number(Arc::as_ptr(&shared.ledger) as usize, add));
             ledger_of_store.push(number);
         }
         if ledgers.is_empty() {
@@ -142,10 +144,9 @@ impl Request {
                 }
             }
         }
-        // Requests to a store that is written in order must not pass each other.
         for (used, ledger) in self.stores.iter().zip(&ledger_of_store) {
-            if let Some(ledger) = ledger.filter(|_| used.store().is_in_order()) {
-                gathered[ledger as usize] = vec![EVERYTHING];
+            if let Some((ledger, claim)) = ledger.zip(used.store().claim()) {
+                gathered[ledger as usize].push(claim);
             }
         }
         let kind = Use::of_store(self.direction);

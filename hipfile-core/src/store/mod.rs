@@ -72,6 +72,12 @@ pub trait Store: Any + fmt::Debug + Send + Sync {
         false
     }
 
+    /// The bytes of its file that any request on it may use, if its offsets do not tell that.
+    fn claim(&self) -> Option<Range<u64>> {
+        // Requests to a store that is written in order must not pass each other.
+        self.is_in_order().then_some(0..u64::MAX)
+    }
+
     /// Whether it is on a server.
     fn is_remote(&self) -> bool {
         false

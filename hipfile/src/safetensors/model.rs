@@ -13,7 +13,7 @@ use super::json::{Header, Index};
 use super::shard::{self, Shard};
 use super::source::{self, Source};
 use super::{Dtype, LoadOptions, names};
-use crate::{Direction, Error, Explanation, RegisteredFile, Result};
+use crate::{Direction, Error, Explanation, RegisteredFile, Result, Table};
 
 /// Each further attempt to open a model means that a whole save ended during the one before.
 const MOST_ATTEMPTS: usize = 100;
@@ -291,6 +291,22 @@ impl Model {
     /// The file of the shard with this index.
     pub(super) fn file(&self, shard: usize) -> Result<RegisteredFile> {
         self.shards[shard].file().inspect(|file| file.set_model_bytes(self.bytes))
+    }
+
+    /// A tensor as a table, whose rows are its entries along the first axis.
+    ///
+    /// # Errors
+    /// The model has no such tensor, it is a scalar, its rows are not whole bytes, or its shard
+    /// cannot be opened.
+    pub fn table(&self, name: &str) -> Result<Table> {
+        let info = self.get(name).ok_or_else(|| super::options::absence(self, name))?;
+        let refuse = |why| error::invalid("table", format!("{name:?} {why}"));
+        let rows = *info.shape.first().ok_or_else(|| refuse("is a scalar"))?;
+        if !info.bytes.is_multiple_of(rows) {
+            return Err(refuse("has rows that are not whole bytes"));
+        }
+        let row_bytes = info.bytes.checked_div(rows).unwrap_or(0);
+        Table::new(&self.file(info.shard)?, info.offset, rows as u64, row_bytes)
     }
 
     /// Says how a load with these options would be carried out now, as

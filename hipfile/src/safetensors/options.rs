@@ -94,8 +94,8 @@ impl<'a> LoadOptions<'a> {
 }
 
 /// Why `model` has no tensor with this name.
-fn absence(model: &Model, name: &String) -> Error {
-    let reason = if model.missing().contains(name) {
+pub(super) fn absence(model: &Model, name: &str) -> Error {
+    let reason = if model.missing().iter().any(|missing| missing == name) {
         format!("{name:?} is in a shard that is missing")
     } else if let Some(info) = model.unindexed().iter().find(|info| info.name() == name) {
         format!("the model's index omits {name:?}, which is in {:?}", info.path())

@@ -35,6 +35,7 @@ mod sharing;
 mod soak;
 mod support;
 mod system;
+mod tables;
 mod uploads;
 
 use support::Case;
@@ -56,6 +57,7 @@ const SUITE: &[&[Case]] = &[
     neighbours::CASES,
     dropping::CASES,
     batches::CASES,
+    tables::CASES,
     named_files::CASES,
     drafts::CASES,
     copy_kernel::CASES,

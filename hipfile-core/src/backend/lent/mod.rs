@@ -13,7 +13,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use self::pace::{Filler, Pace};
-pub(crate) use self::window::{Frontier, Shape, Stamp, Window};
+pub(crate) use self::window::{Frontier, Shape, Window};
 use super::{Carrier, DirectMode, Work};
 use crate::base::{Reason, cpus};
 use crate::device::{Gpu, Loan};

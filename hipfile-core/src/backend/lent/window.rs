@@ -10,7 +10,7 @@ use crate::base::DeviceAddress;
 use crate::base::mapping::Mapping;
 use crate::device::{LentCopy, Loan};
 use crate::plan::{Extent, Plan};
-use crate::store::file::{File, FileSession};
+use crate::store::file::FileSession;
 
 /// A larger window is no cheaper for each byte, and holds up other threads' driver calls for
 /// longer than this one's millisecond.
@@ -79,7 +79,7 @@ pub(crate) struct Shape {
     pub(crate) pieces: Range<usize>,
     /// An index of the request's stores.
     pub(crate) store: u32,
-    hull: Range<u64>,
+    pub(crate) hull: Range<u64>,
     pub(crate) copies: Vec<LentCopy>,
 }
 
@@ -144,26 +144,4 @@ fn join(work: &Work, extents: &[Extent]) -> Vec<LentCopy> {
         len: stretch.iter().map(|extent| extent.len as usize).sum(),
     };
     extents.chunk_by(are_neighbours).map(copy).collect()
-}
-
-/// Tells whether a file has changed. A cut can zero pages that are lent, and the copy then reports
-/// no failure. So a window's bytes only count if the file is the same before and after.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Stamp {
-    len: u64,
-    changed_seconds: i64,
-    changed_nanoseconds: u64,
-}
-
-impl Stamp {
-    /// The file's stamp now, unless it no longer holds all of the window.
-    pub(crate) fn of(file: &File, shape: &Shape) -> Option<Self> {
-        let status = rustix::fs::fstat(file.buffered()).ok()?;
-        let stamp = Self {
-            len: status.st_size as u64,
-            changed_seconds: status.st_ctime,
-            changed_nanoseconds: status.st_ctime_nsec,
-        };
-        (shape.hull.end <= stamp.len).then_some(stamp)
-    }
 }

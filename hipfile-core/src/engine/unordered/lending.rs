@@ -6,10 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::job::UnorderedJob;
-use crate::backend::{Lent, Shape, Stamp, Window};
+use crate::backend::{Lent, Shape, Window};
 use crate::base::Reason;
 use crate::engine::pump::{Lend, Lending};
-use crate::store::file::FileSession;
+use crate::store::file::{FileSession, Stamp};
 
 impl UnorderedJob {
     fn session_of(&self, shape: &Shape) -> &FileSession {
@@ -26,7 +26,8 @@ impl UnorderedJob {
         let Window { shape, mut loan, mapping } = window;
         let start = Instant::now();
         let session = self.session_of(&shape);
-        let Some((stamp, mapping)) = Stamp::of(&session.file, &shape).zip(mapping.get(session))
+        let Some((stamp, mapping)) =
+            Stamp::of(&session.file, shape.hull.end).zip(mapping.get(session))
         else {
             drop(loan);
             return self.stage_instead(&shape);
@@ -50,7 +51,7 @@ impl UnorderedJob {
     /// Ends a window that the pump has finished with.
     fn conclude(&self, shape: &Shape, stamp: Stamp, lending: Lending, mapping_time: Duration) {
         let common = &self.unordered.common;
-        let is_unchanged = Stamp::of(&self.session_of(shape).file, shape) == Some(stamp);
+        let is_unchanged = Stamp::of(&self.session_of(shape).file, shape.hull.end) == Some(stamp);
         match lending {
             Lending::Copied { pinning_time } if is_unchanged => {
                 let time = mapping_time + pinning_time;

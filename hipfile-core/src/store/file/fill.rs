@@ -30,23 +30,23 @@ impl Filler {
         Some(Self(mapping))
     }
 
-    /// Waits until the cache has the blocks that these ranges touch. They are in the file's order. If
-    /// this fails, the read that follows brings in the bytes, or finds out why it cannot.
+    /// Waits until the cache has the blocks that these ranges touch. If this fails, the read that
+    /// follows brings in the bytes, or finds out why it cannot.
     fn fetch(&self, ranges: impl Iterator<Item = Range<u64>>) {
-        let mut fetched_to = 0;
+        let mut last_block = None;
         for range in ranges {
-            let mut offset = range.start.max(fetched_to);
-            while offset < range.end {
-                self.0.advise(offset..offset + 1, Advice::LinuxPopulateRead);
-                fetched_to = (offset + 1).next_multiple_of(BLOCK);
-                offset = fetched_to;
+            for block in range.start / BLOCK..range.end.div_ceil(BLOCK) {
+                if last_block.replace(block) != Some(block) {
+                    let offset = range.start.max(block * BLOCK);
+                    self.0.advise(offset..offset + 1, Advice::LinuxPopulateRead);
+                }
             }
         }
     }
 }
 
 impl FileSession {
-    /// Fetches the blocks of these ranges, which are in the file's order.
+    /// Fetches the blocks of these ranges.
     pub(super) fn fill(&self, ranges: impl Iterator<Item = Range<u64>>) {
         let map = || Filler::new(&self.file, self.demand.hull.clone());
         let filler = self.file.takes_short_cuts().then(|| self.filler.get_or_init(map).as_ref());

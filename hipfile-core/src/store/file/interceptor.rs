@@ -12,7 +12,7 @@ pub enum Method {
     Plain,
     /// By io_uring. What this leaves undone is then read the plain way.
     Uring,
-    /// Through a mapping of the file. What this leaves undone is then written the plain way.
+    /// Through a mapping of the file. What this leaves undone is then moved the plain way.
     Mapped,
     /// Into the page cache only, in whole blocks. It is then read the plain way.
     Fill,

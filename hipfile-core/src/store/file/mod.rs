@@ -11,9 +11,12 @@ pub mod interceptor;
 mod mapped;
 pub mod mounts;
 mod residency;
+mod row_map;
+mod rows;
 mod scattered;
 mod session;
 mod spare;
+mod stamp;
 mod uring;
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -28,13 +31,16 @@ use rustix::io::{Errno, retry_on_intr};
 
 use self::attachments::Attachments;
 use self::interceptor::Interceptor;
+pub use self::rows::ChosenRows;
 pub(crate) use self::scattered::read_cold_runs;
 pub use self::session::FileSession;
 use self::spare::Spares;
+pub(crate) use self::stamp::Stamp;
 use super::{Demand, Session, Store, StoreId};
 use crate::base::Direction;
 use crate::base::descriptors::{Allowance, Permit};
 use crate::base::error::{self, Error, Result};
+use crate::base::mapping::Mapping;
 
 /// Network file systems report a transfer size of megabytes as their block. No real block is
 /// larger than this.
@@ -89,6 +95,8 @@ pub struct File {
     /// Whether `mincore` tells us the truth about this file, once that has been tried.
     shows_residency: OnceLock<bool>,
     model_bytes: OnceLock<u64>,
+    /// It is made when rows are first read by index.
+    row_mapping: Mutex<Option<Arc<Mapping>>>,
 }
 
 fn proc_path(fd: BorrowedFd<'_>) -> PathBuf {
@@ -186,6 +194,7 @@ impl File {
             interceptor: None,
             shows_residency: OnceLock::new(),
             model_bytes: OnceLock::new(),
+            row_mapping: Mutex::default(),
         })
     }
 

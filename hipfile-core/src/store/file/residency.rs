@@ -36,22 +36,31 @@ const SEQUENTIAL: u64 = 64 << 10;
 
 /// A mapping for `mincore`.
 #[derive(Debug)]
-pub(super) struct Window(Mapping);
+pub(super) struct Window(Arc<Mapping>);
 
 impl Window {
     fn map(file: &File, range: Range<u64>) -> Option<Self> {
-        Mapping::new(file.buffered(), range, ProtFlags::READ).ok().map(Self)
+        Mapping::new(file.buffered(), range, ProtFlags::READ).ok().map(Arc::new).map(Self)
     }
 
-    /// A window on `range`, unless `mincore` would lie. For a file that we may not write, it
-    /// calls every page resident, even one far past the end.
-    pub(super) fn new(file: &File, range: Range<u64>) -> Option<Self> {
-        let honest = file.shows_residency.get_or_init(|| {
+    /// Whether `mincore` tells the truth. For a file that we may not write, it calls every page
+    /// resident, even one far past the end.
+    fn is_honest(file: &File) -> bool {
+        *file.shows_residency.get_or_init(|| {
             let beyond = file.current_len().unwrap_or(0) + (1 << 30);
             Self::map(file, beyond..beyond + 1).and_then(|window| window.holds(beyond..beyond + 1))
                 == Some(false)
-        });
-        honest.then(|| Self::map(file, range))?
+        })
+    }
+
+    /// A window on `range`, unless `mincore` would lie.
+    pub(super) fn new(file: &File, range: Range<u64>) -> Option<Self> {
+        Self::is_honest(file).then(|| Self::map(file, range))?
+    }
+
+    /// The same through a mapping that the file has already.
+    pub(super) fn through(file: &File, mapping: &Arc<Mapping>) -> Option<Self> {
+        Self::is_honest(file).then(|| Self(Arc::clone(mapping)))
     }
 
     /// What the pages from the middle of `range` say of it, if they are in the window.

@@ -10,7 +10,7 @@ use crate::base::HostBytes;
 use crate::store::{CachePolicy, Run, Session};
 
 /// With fewer runs than this, a piece is large reads, which need no deep queue.
-const MANY_RUNS: usize = 8;
+pub(super) const MANY_RUNS: usize = 8;
 
 /// How many runs are looked up in the page cache, to speak for all of them.
 const SAMPLES: usize = 4;
@@ -42,12 +42,27 @@ pub(crate) fn read_cold_runs<'a>(
         session.fill(runs.iter().map(Run::range));
         return None;
     }
+    let warmth = if cold_samples == SAMPLES { Warmth::AllCold } else { Warmth::Mixed };
+    read_deep(runs, file_of, warmth)
+}
+
+/// The same for runs of one file that are known to be cold in part.
+pub(super) fn read_all_at_once<'a>(
+    runs: &[Run<'a>],
+    session: &'a FileSession,
+) -> Option<Vec<bool>> {
+    (runs.len() >= MANY_RUNS).then(|| read_deep(runs, |_| Some(session), Warmth::Mixed))?
+}
+
+fn read_deep<'a>(
+    runs: &[Run<'a>],
+    file_of: impl Fn(usize) -> Option<&'a FileSession>,
+    warmth: Warmth,
+) -> Option<Vec<bool>> {
     let gathers = |index| file_of(index).is_some_and(|session| session.is_kept_out(runs[index]));
     if (0..runs.len()).any(gathers) {
         return None;
     }
-    let warmth = if cold_samples == SAMPLES { Warmth::AllCold } else { Warmth::Mixed };
-
     let describe = |(index, run): (usize, &Run<'a>)| file_of(index)?.describe(*run, warmth);
     let reads: Vec<_> = runs.iter().enumerate().map(describe).collect::<Option<_>>()?;
     let is_done = |(index, count): (usize, usize)| {

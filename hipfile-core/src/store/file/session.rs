@@ -20,6 +20,7 @@ use super::mapped::Extension;
 use super::residency::{Prober, Residency, Window};
 use super::spare::Spare;
 use crate::base::error::{self, Error, Result};
+use crate::base::mapping::Mapping;
 use crate::base::region::Region;
 use crate::base::{Direction, HostBytes};
 use crate::store::{Caching, Demand, Run, Session, Stopped};
@@ -167,6 +168,11 @@ impl FileSession {
 
     pub(super) fn window(&self) -> Option<&Window> {
         self.window.get_or_init(|| Window::new(&self.file, self.demand.hull.clone())).as_ref()
+    }
+
+    /// Has the session ask what is cached through a mapping of all its ranges, and not make its own.
+    pub(super) fn look_through(&self, mapping: &Arc<Mapping>) {
+        let _ = self.window.set(Window::through(&self.file, mapping));
     }
 
     pub(super) fn residency(&self, range: Range<u64>) -> Residency {
