@@ -11,22 +11,28 @@ from ._file import File
 from ._future import Future
 from ._load import load_into
 from ._model import Model, TensorInfo
-from ._native import __version__, bytes_moved
+from ._native import __version__, bytes_moved, stats
+from ._options import Explanation, Options
 from ._raw import transfer_raw
 from ._save import SnapshotPool, save_async
+from ._table import Table
 from ._weights import iter_weights
 
 __all__ = [
+    "Explanation",
     "File",
     "Future",
     "Model",
+    "Options",
     "SnapshotPool",
+    "Table",
     "TensorInfo",
     "__version__",
     "bytes_moved",
     "iter_weights",
     "load_into",
     "save_async",
+    "stats",
     "transfer_raw",
     "transformers",
 ]

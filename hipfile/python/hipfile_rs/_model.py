@@ -1,15 +1,23 @@
 """A safetensors model on disk or at a URL, and requests for its tensors."""
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 from . import _native
+from ._frameworks import Torch
 from ._future import Future
+from ._memory import locate
+from ._options import Explanation, Options
+from ._table import Table
 from ._url import as_location, as_url
+
+# A read of this size is carried out as a whole load's would be.
+_EXPLAINED_BYTES = 64 << 20
 
 # The start and the end on each of a tensor's first axes. The other axes are whole.
 Bounds = Sequence[tuple[int, int]]
@@ -43,10 +51,19 @@ class Model:
 
     `path` is a `.safetensors` file, a sharded model's `.index.json`, or a folder with either.
     It may be the URL of one, and a load then fails if an object has been replaced since.
-    With `skip_missing_shards`, the tensors of shards that are not there are left out.
+    With `skip_missing_shards`, the tensors of shards that are not there are left out. The keywords
+    `cache` and `priority` are those of `Options`, for every read of it.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, skip_missing_shards: bool = False) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        skip_missing_shards: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        _native.Hints(**options)
+        self._options = options
         self._native = _native.Model(as_url(path) or path, skip_missing_shards)
 
     @cached_property
@@ -66,6 +83,30 @@ class Model:
         """The `__metadata__` of its files."""
         return self._native.metadata()
 
+    def table(self, name: str) -> Table:
+        """A tensor whose rows, its entries along the first axis, are read by their indices."""
+        return Table(*self._native.table(self._info(name).name), self._options)
+
+    def explain(self, device: Any = "cpu", **options: Unpack[Options]) -> Explanation:
+        """Says how a load to a PyTorch device would be carried out now. Nothing is moved."""
+        size = min(_EXPLAINED_BYTES, sum(info.nbytes for info in self._tensors.values()))
+        # The CPU needs no framework.
+        on_cpu = device == "cpu"
+        memory = locate(bytearray(size)).memory if on_cpu else Torch(device).empty("U8", (size,))[1]
+        return Explanation(**self._native.explain(memory, self._with(options)._hints()))
+
+    def _with(self, options: Options) -> "Model":
+        """The same open model, with `options` in place of its own."""
+        if not options:
+            return self
+        _native.Hints(**options)
+        model = copy.copy(self)
+        model._options = self._options | options
+        return model
+
+    def _hints(self) -> _native.Hints:
+        return _native.Hints(**self._options)
+
     def _info(self, name: str) -> TensorInfo:
         if name not in self._tensors:
             raise KeyError(f"the model has no tensor {name!r}")
@@ -73,7 +114,7 @@ class Model:
 
     def _start(self, reads: Sequence[Read], stream: int) -> Future[int]:
         """Starts filling memory of the host and of one GPU, after the work on `stream`."""
-        return Future([self._native.load(reads, stream)], int, is_write=False)
+        return Future([self._native.load(reads, stream, self._hints())], int, is_write=False)
 
 
 def open_models(paths: Sequence[str | os.PathLike[str]]) -> list[Model]:
@@ -84,6 +125,7 @@ def open_models(paths: Sequence[str | os.PathLike[str]]) -> list[Model]:
     for native in _native.Model.open_each([as_location(path) for path in paths]):
         model = Model.__new__(Model)
         model._native = native
+        model._options = {}
         models.append(model)
     return models
 

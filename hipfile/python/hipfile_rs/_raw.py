@@ -5,11 +5,12 @@ import sys
 from array import array
 from collections.abc import Iterable
 from itertools import chain
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Unpack
 
 from . import _native
 from ._future import Future
 from ._memory import DEFAULT_STREAM, current_stream, gpu_of_torch
+from ._options import Options
 from ._url import local_only
 
 _NOT_TRIPLES = "each range must be three integers: an address, a size and a file offset"
@@ -23,6 +24,7 @@ class _Description(NamedTuple):
     event: int | None
     stream: int
     keeper: _native.Memory
+    hints: _native.Hints
 
 
 def transfer_raw(
@@ -31,6 +33,7 @@ def transfer_raw(
     *,
     device: Any,
     after: Any = None,
+    **options: Unpack[Options],
 ) -> Future[int]:
     """Starts moving bytes between many files and raw addresses. The result is their count.
 
@@ -52,6 +55,8 @@ def transfer_raw(
         after: A recorded PyTorch event to start after, which must not be recorded again until the
             future is done. Without one, a GPU's transfer starts after the work on PyTorch's
             current stream, and the host's starts at once.
+        options: `cache` and `priority`, as in `Options`. By default the files stay out of the
+            page cache.
     """
     if direction not in ("read", "write"):
         raise ValueError(f'the direction {direction!r} is neither "read" nor "write"')
@@ -68,6 +73,7 @@ def transfer_raw(
         event=None if after is None else after.event_id,
         stream=current_stream(gpu) if after is None else DEFAULT_STREAM,
         keeper=_native.Memory(0, 0, None, after),
+        hints=_native.Hints(**options),
     )
     return Future([_native.transfer_raw(description)], int, is_write=is_write)
 

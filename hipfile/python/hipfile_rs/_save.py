@@ -2,18 +2,27 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple, Unpack
 
 from . import _native
 from ._frameworks import FORMAT_NAMES, saved_tensor
 from ._future import Future
 from ._memory import current_stream, gpu_of_torch, locate_torch
+from ._options import Options
 from ._pack import check_tensor, pack
 from ._room import check_sizes, default_device_bytes, default_pinned_bytes
 from ._url import as_location
 
 # Room beyond a snapshot's own size, so that it can lie in its pages as direct I/O needs.
 _PADDING_BYTES = 1 << 20
+
+
+class Destination(NamedTuple):
+    """Where to save, and how. With `shard_bytes`, the path is a folder."""
+
+    path: str | os.PathLike[str]
+    shard_bytes: int | None
+    hints: _native.Hints
 
 
 class SnapshotPool:
@@ -44,6 +53,7 @@ def save_async(
     metadata: Mapping[str, str] | None = None,
     shard_bytes: int | None = None,
     pool: SnapshotPool | None = None,
+    **options: Unpack[Options],
 ) -> Future[None]:
     """Saves PyTorch tensors as safetensors, as they are at this point of the current stream.
 
@@ -58,7 +68,11 @@ def save_async(
     With no `pool`, the snapshot takes at most half of the GPU's free memory and then a quarter of
     the host's, and gives them back when the save ends. What fits in neither is written before
     this returns.
+
+    The keywords `cache` and `priority` are those of `Options`. By default the checkpoint stays out
+    of the page cache.
     """
+    destination = Destination(path, shard_bytes, _native.Hints(**options))
     check_sizes(shard_bytes=shard_bytes)
     location = as_location(path)
     for name, tensor in state_dict.items():
@@ -77,9 +91,7 @@ def save_async(
     if not any(tensor.is_cuda for tensor in tensors.values()):
         gpu = None
     room = (pool or _default_pool(tensors, device))._on(gpu)
-    request = _native.save(
-        entries, dict(metadata or {}), path, shard_bytes, room, current_stream(gpu)
-    )
+    request = _native.save(entries, dict(metadata or {}), destination, room, current_stream(gpu))
     return Future([request], lambda _: None, is_write=True)
 
 

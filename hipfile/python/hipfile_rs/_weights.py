@@ -3,11 +3,12 @@
 import os
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 from ._frameworks import Framework, Torch
 from ._future import Future
 from ._model import Model, Read, TensorInfo, open_models
+from ._options import Options
 from ._progress import Requests
 
 # The engine lends the page cache only to a request of this size. Each later group is twice as
@@ -38,12 +39,14 @@ def iter_weights(
     budget: int = 1 << 30,
     names: Iterable[str] | None = None,
     progress: bool = False,
+    **options: Unpack[Options],
 ) -> Generator[tuple[str, Any], None, None]:
     """Yields each name with a new PyTorch tensor on `device`, in the order on disk.
 
     Each tensor owns its memory. Those that are being read or wait to be yielded take at most
     `budget` bytes, except that a larger tensor is read alone. `names` picks some of the tensors,
-    and one that no file has is a `KeyError`. Closing the iterator cancels the rest.
+    and one that no file has is a `KeyError`. Closing the iterator cancels the rest. The keywords
+    `cache` and `priority` are those of `Options`.
     """
     if budget <= 0:
         raise ValueError(f"the budget must be positive, and is {budget}")
@@ -62,7 +65,7 @@ def iter_weights(
     for model in models:
         infos = [info for info in model.tensors.values() if info.name in wanted]
         # With three groups in the budget, two are read while one is used.
-        groups += group(model, infos, budget // 3)
+        groups += group(model._with(options), infos, budget // 3)
     return read_ahead(groups, Torch(device), budget, progress=progress)
 
 

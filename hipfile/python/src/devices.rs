@@ -1,9 +1,7 @@
 //! The devices that requests have used, and the framework's streams on them.
 #![allow(unsafe_code)]
 
-use std::collections::HashMap;
-
-use hipfile::{Backend, Device, Direction, Event, Runtime, Stream};
+use hipfile::{Device, Event, Runtime, Stream};
 use parking_lot::Mutex;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -74,14 +72,8 @@ pub(crate) fn event_behind(device: &Device, handle: usize) -> hipfile::Result<Op
     Ok(Some(event))
 }
 
-/// The bytes that each backend has read and written, on all devices.
-#[pyfunction]
-pub(crate) fn bytes_moved() -> PyResult<HashMap<String, (u64, u64)>> {
+/// The devices that have been opened.
+pub(crate) fn opened() -> PyResult<Vec<(Option<Gpu>, Device)>> {
     hipfile::check_process().or_raise()?;
-    let all: Vec<_> = OPENED.lock().iter().map(|(_, device)| device.stats()).collect();
-    let sum = |backend, way| all.iter().map(|stats| stats.totals(backend, way).bytes).sum();
-    let of = |backend: Backend| {
-        (backend.to_string(), (sum(backend, Direction::Read), sum(backend, Direction::Write)))
-    };
-    Ok([Backend::Direct, Backend::InPlace, Backend::Lent, Backend::Staged].map(of).into())
+    Ok(OPENED.lock().clone())
 }

@@ -4,15 +4,21 @@
 use std::ops::Range;
 use std::path::PathBuf;
 
-use hipfile::{BatchResults, Completion, Device, Event, ReadBatch, RegisteredFile, WriteBatch};
+use hipfile::{
+    BatchResults, Completion, Device, Direction, Event, Priority, ReadBatch, RegisteredFile,
+    WriteBatch,
+};
 use pyo3::buffer::PyBuffer;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::devices;
 use crate::errors::OrRaise;
+use crate::hints::Hints;
 use crate::memory::{Memory, with_bytes};
+use crate::reports::{self, Explanation};
 use crate::request::{Request, duplicate};
+use crate::table::Table;
 use crate::waiting::interruptibly;
 
 /// A batch's ranges, as three arrays. One size alone is that of every range.
@@ -24,7 +30,9 @@ pub(crate) struct Ranges {
 }
 
 /// An array's items. Each is read once, so what is checked is what is used.
-fn integers(array: &PyBuffer<i64>) -> PyResult<impl ExactSizeIterator<Item = i64> + Clone> {
+pub(crate) fn integers(
+    array: &PyBuffer<i64>,
+) -> PyResult<impl ExactSizeIterator<Item = i64> + Clone> {
     let refusal = || PyValueError::new_err("the arrays of a batch must be contiguous");
     let items = array.as_slice_ptr().ok_or_else(refusal)?;
     // SAFETY: the buffer keeps this many aligned items for as long as it is borrowed.
@@ -65,7 +73,8 @@ fn out_of_bounds(index: usize, [start, offset, size]: [i64; 3], len: usize) -> P
 }
 
 /// What reads and writes have in common.
-trait Batch: Send {
+pub(crate) trait Batch: Send {
+    fn set_priority(&mut self, priority: Priority);
     fn start_after(&mut self, event: &Event) -> hipfile::Result<()>;
     fn run_unless(self, is_interrupted: impl FnMut() -> bool) -> hipfile::Result<BatchResults>;
     fn run_background(self) -> hipfile::Result<Completion<BatchResults>>;
@@ -74,6 +83,10 @@ trait Batch: Send {
 macro_rules! batch {
     ($type:ty) => {
         impl Batch for $type {
+            fn set_priority(&mut self, priority: Priority) {
+                self.set_priority(priority);
+            }
+
             fn start_after(&mut self, event: &Event) -> hipfile::Result<()> {
                 self.start_after(event)
             }
@@ -95,12 +108,13 @@ macro_rules! batch {
 batch!(ReadBatch<'_>);
 batch!(WriteBatch<'_>);
 
-/// When a batch starts, and who waits for it.
+/// When a batch starts, who waits for it, and what its caller has chosen.
 #[derive(Clone, Copy, FromPyObject)]
 pub(crate) struct Order {
     /// It starts after this stream's work.
     stream: usize,
     is_blocking: bool,
+    pub(crate) hints: Hints,
 }
 
 /// The count of bytes that a blocking batch has moved, or a request for another.
@@ -111,13 +125,14 @@ pub(crate) enum Submitted {
 }
 
 /// Runs or starts a batch, all of whose bytes are in `memory`.
-fn submit(
+pub(crate) fn submit(
     py: Python<'_>,
     mut batch: impl Batch,
     device: &Device,
     memory: Py<Memory>,
     order: Order,
 ) -> PyResult<Submitted> {
+    batch.set_priority(order.hints.priority);
     let event = py.detach(|| devices::event_behind(device, order.stream)).or_raise()?;
     event.iter().try_for_each(|event| batch.start_after(event)).or_raise()?;
     if !order.is_blocking {
@@ -165,16 +180,17 @@ impl File {
         let device = py.detach(|| devices::open(target.gpu)).or_raise()?;
         // SAFETY: it is writable, and `submit` keeps it until the batch has ended.
         let mut borrowed = unsafe { target.borrow(&device) }.or_raise()?;
+        let file = order.hints.for_file(&self.0);
         let mut batch = ReadBatch::new(&device);
         // No byte moves during this loop, which is faster with only one kind of read in it.
         with_bytes!(&mut borrowed, |bytes| if exact {
             ranges.each(target.nbytes, |range, offset| {
-                batch.read_exact_at(&self.0, bytes.slice(range)?, offset);
+                batch.read_exact_at(&file, bytes.slice(range)?, offset);
                 Ok(())
             })
         } else {
             ranges.each(target.nbytes, |range, offset| {
-                batch.read_at(&self.0, bytes.slice(range)?, offset);
+                batch.read_at(&file, bytes.slice(range)?, offset);
                 Ok(())
             })
         })?;
@@ -192,12 +208,38 @@ impl File {
         let device = py.detach(|| devices::open(source.gpu)).or_raise()?;
         // SAFETY: it is only read, and `submit` keeps it until the batch has ended.
         let mut borrowed = unsafe { source.borrow(&device) }.or_raise()?;
+        let file = order.hints.for_file(&self.0);
         let mut batch = WriteBatch::new(&device);
         with_bytes!(&mut borrowed, |bytes| ranges.each(source.nbytes, |range, offset| {
-            batch.write_at(&self.0, bytes.slice(range)?, offset);
+            batch.write_at(&file, bytes.slice(range)?, offset);
             Ok(())
         }))?;
         submit(py, batch, &device, memory, order)
+    }
+
+    fn table(&self, offset: u64, rows: u64, row_bytes: usize) -> PyResult<Table> {
+        hipfile::Table::new(&self.0, offset, rows, row_bytes).map(Table).or_raise()
+    }
+
+    fn size(&self, py: Python<'_>) -> PyResult<u64> {
+        py.detach(|| self.0.len()).or_raise()
+    }
+
+    fn explain(
+        &self,
+        py: Python<'_>,
+        memory: &Memory,
+        offset: u64,
+        is_write: bool,
+        hints: Hints,
+    ) -> PyResult<Explanation> {
+        let file = hints.for_file(&self.0);
+        let direction = if is_write { Direction::Write } else { Direction::Read };
+        py.detach(|| {
+            reports::explain(memory, |borrowed| {
+                with_bytes!(borrowed, |bytes| file.explain(direction, bytes, offset))
+            })
+        })
     }
 
     /// Starts making the writes so far durable.

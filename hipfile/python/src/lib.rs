@@ -4,12 +4,15 @@
 mod devices;
 mod errors;
 mod file;
+mod hints;
 mod memory;
 mod model;
 mod raw;
 mod remote;
+mod reports;
 mod request;
 mod save;
+mod table;
 mod waiting;
 
 use pyo3::prelude::*;
@@ -23,9 +26,11 @@ fn is_forked() -> bool {
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use super::devices::{Gpu, bytes_moved};
+    use super::devices::Gpu;
     #[pymodule_export]
     use super::file::File;
+    #[pymodule_export]
+    use super::hints::Hints;
     #[pymodule_export]
     use super::is_forked;
     #[pymodule_export]
@@ -39,9 +44,13 @@ mod _native {
         Upload, create_object, is_url, join, list_objects, redact, remove_objects,
     };
     #[pymodule_export]
+    use super::reports::{bytes_moved, stats};
+    #[pymodule_export]
     use super::request::Request;
     #[pymodule_export]
     use super::save::{PinnedMemory, SnapshotPool, save};
+    #[pymodule_export]
+    use super::table::Table;
 
     #[pymodule_export]
     #[allow(non_upper_case_globals)]

@@ -6,14 +6,17 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use hipfile::remote;
-use hipfile::safetensors::{self, LoadPlan, OpenOptions, TensorSlice};
+use hipfile::safetensors::{self, LoadOptions, LoadPlan, OpenOptions, TensorSlice};
 use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 
 use crate::devices;
 use crate::errors::OrRaise;
+use crate::hints::Hints;
 use crate::memory::{Memory, gpu_of, with_bytes};
+use crate::reports::{self, Explanation};
 use crate::request::Request;
+use crate::table::Table;
 use crate::waiting::{in_parallel, interruptibly};
 
 /// A tensor's name, type, shape, file, offset and size.
@@ -91,8 +94,30 @@ impl Model {
         self.0.metadata()
     }
 
+    /// A tensor's table, with its count of rows and their size.
+    fn table(&self, name: &str) -> PyResult<(Table, u64, usize)> {
+        let table = self.0.table(name).or_raise()?;
+        let (rows, row_bytes) = (table.rows(), table.row_bytes());
+        Ok((Table(table), rows, row_bytes))
+    }
+
+    fn explain(&self, py: Python<'_>, memory: &Memory, hints: Hints) -> PyResult<Explanation> {
+        let options = LoadOptions::new().cache_policy(hints.cache.unwrap_or_default());
+        py.detach(|| {
+            reports::explain(memory, |borrowed| {
+                with_bytes!(borrowed, |bytes| self.0.explain(bytes, &options))
+            })
+        })
+    }
+
     /// Starts reading slices into memory of the host and of one GPU, after the work on `stream`.
-    fn load(&self, py: Python<'_>, reads: Vec<Read>, stream: usize) -> PyResult<Request> {
+    fn load(
+        &self,
+        py: Python<'_>,
+        reads: Vec<Read>,
+        stream: usize,
+        hints: Hints,
+    ) -> PyResult<Request> {
         let start = || -> PyResult<_> {
             let gpu = gpu_of(reads.iter().map(|read| read.memory.get()))?;
             let device = devices::open(gpu).or_raise()?;
@@ -103,6 +128,8 @@ impl Model {
             };
             let mut destinations = reads.iter().map(borrow).collect::<PyResult<Vec<_>>>()?;
             let mut plan = LoadPlan::new(&self.0, &device);
+            plan.set_cache_policy(hints.cache.unwrap_or_default());
+            plan.set_priority(hints.priority);
             for (read, destination) in reads.iter().zip(&mut destinations) {
                 let slice = self.slice(read)?;
                 with_bytes!(destination, |bytes| match read.pitch {

@@ -13,6 +13,7 @@ use pyo3::pybacked::PyBackedBytes;
 
 use crate::devices::{self, Gpu};
 use crate::errors::OrRaise;
+use crate::hints::Hints;
 use crate::memory::Memory;
 use crate::request::Request;
 
@@ -30,6 +31,7 @@ pub(crate) struct Description {
     stream: usize,
     /// It has no bytes, and its owner keeps the event alive.
     keeper: Py<Memory>,
+    hints: Hints,
 }
 
 /// Some bytes of memory, and their place in a file. It is never empty.
@@ -113,6 +115,7 @@ struct Transfer {
     files: Vec<NamedFile>,
     is_write: bool,
     after: Option<Event>,
+    hints: Hints,
 }
 
 impl Transfer {
@@ -154,6 +157,8 @@ impl Transfer {
         };
         if self.is_write {
             let mut batch = WriteBatch::new(&self.device);
+            batch.set_priority(self.hints.priority);
+            self.hints.cache.into_iter().for_each(|policy| batch.set_cache_policy(policy));
             for file in &self.files {
                 batch.write_file(&file.path, entries(file)?);
             }
@@ -161,6 +166,8 @@ impl Transfer {
             batch.run_background()
         } else {
             let mut batch = ReadBatch::new(&self.device);
+            batch.set_priority(self.hints.priority);
+            self.hints.cache.into_iter().for_each(|policy| batch.set_cache_policy(policy));
             for file in &self.files {
                 batch.read_file(&file.path, entries(file)?);
             }
@@ -173,7 +180,8 @@ impl Transfer {
 /// Starts the transfer. Its caller has promised that the addresses stay valid until it ends.
 #[pyfunction]
 pub(crate) fn transfer_raw(py: Python<'_>, description: Description) -> PyResult<Request> {
-    let Description { files, is_write, gpu, is_host_memory, event, stream, keeper } = description;
+    let Description { files, is_write, gpu, is_host_memory, event, stream, keeper, hints } =
+        description;
     let files = files
         .into_iter()
         .map(|(path, packed)| NamedFile::new(path, &packed, is_write))
@@ -185,7 +193,7 @@ pub(crate) fn transfer_raw(py: Python<'_>, description: Description) -> PyResult
             Some(handle) => Some(unsafe { device.borrow_event(handle as *mut _) }?),
             None => devices::event_behind(&device, stream)?,
         };
-        let transfer = Transfer { device, files, is_write, after };
+        let transfer = Transfer { device, files, is_write, after, hints };
         // SAFETY: that the addresses stay valid is the contract of `hipfile_rs.transfer_raw`.
         let completion = unsafe {
             if is_host_memory { transfer.start_on_host() } else { transfer.start_on_gpu() }

@@ -10,6 +10,7 @@ use pyo3::prelude::*;
 
 use crate::devices::{self, Gpu};
 use crate::errors::OrRaise;
+use crate::hints::Hints;
 use crate::memory::{Memory, gpu_of, with_bytes};
 use crate::request::Request;
 
@@ -64,15 +65,35 @@ pub(crate) struct Tensor {
     memory: Py<Memory>,
 }
 
-/// Starts saving tensors of the host and of one GPU, as they are after the work on `stream`. With
-/// `shard_bytes`, the path is a folder.
+/// Where to save, and how.
+#[derive(FromPyObject)]
+pub(crate) struct Destination {
+    /// With `shard_bytes`, it is a folder.
+    path: PathBuf,
+    shard_bytes: Option<u64>,
+    hints: Hints,
+}
+
+impl Destination {
+    fn target(&self) -> Target {
+        let Self { path, shard_bytes, hints } = self;
+        let target =
+            shard_bytes.map_or_else(|| Target::file(path), |bytes| Target::shards(path, bytes));
+        let target = target.priority(hints.priority);
+        match hints.cache {
+            Some(policy) => target.cache_policy(policy),
+            None => target,
+        }
+    }
+}
+
+/// Starts saving tensors of the host and of one GPU, as they are after the work on `stream`.
 #[pyfunction]
 pub(crate) fn save(
     py: Python<'_>,
     tensors: Vec<Tensor>,
     metadata: BTreeMap<String, String>,
-    path: PathBuf,
-    shard_bytes: Option<u64>,
+    destination: Destination,
     pool: &SnapshotPool,
     stream: usize,
 ) -> PyResult<Request> {
@@ -93,9 +114,7 @@ pub(crate) fn save(
             ))?;
         }
         metadata.into_iter().for_each(|(key, value)| checkpoint.set_metadata(key, value));
-        let target =
-            shard_bytes.map_or_else(|| Target::file(&path), |bytes| Target::shards(&path, bytes));
-        checkpoint.save_async(&target, &pool.0, &devices::stream(&device, stream)?)
+        checkpoint.save_async(&destination.target(), &pool.0, &devices::stream(&device, stream)?)
     };
     let completion = py.detach(start).or_raise()?;
     Ok(Request::new(completion, None, tensors.into_iter().map(|tensor| tensor.memory).collect()))

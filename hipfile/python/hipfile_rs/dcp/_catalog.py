@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.metadata import (
 
 from .._frameworks import Torch, framework_shape
 from .._model import Model, TensorInfo
+from .._options import Options
 from .._url import Location, shown
 from . import _layout
 from ._folder import Folder
@@ -40,10 +41,10 @@ class Chunk(NamedTuple):
 class Catalog:
     """The open files of a checkpoint, whose chunks have been checked to fill their tensors."""
 
-    def __init__(self, path: Location) -> None:
+    def __init__(self, path: Location, options: Options) -> None:
         models, self.save_id = Folder(path).open_checkpoint()
         chunks = defaultdict(list)
-        for model in models:
+        for model in (opened._with(options) for opened in models):
             places = _layout.from_metadata(model.metadata)
             for name, info in model.tensors.items():
                 place = places.get(name, Place(offsets=(0,) * len(info.shape)))

@@ -6,7 +6,7 @@ import pickle
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
@@ -14,9 +14,11 @@ from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.distributed.checkpoint.storage import StorageReader
 
+from .. import _native
 from .._frameworks import PAIRED
 from .._load import NamedSlice, load_together
 from .._model import Model
+from .._options import Options
 from .._url import Location, as_url, is_path_or_known_url
 from ._catalog import Catalog, Chunk
 
@@ -30,11 +32,21 @@ class Reader(StorageReader):
 
     Values that are not tensors are pickles. Only those that `torch.load` finds safe are loaded,
     unless `weights_only` is false, which lets the checkpoint run any code.
+
+    The keywords `cache` and `priority` are those of `hipfile_rs.Options`. By default the checkpoint
+    is not brought into the page cache.
     """
 
     def __init__(
-        self, path: str | os.PathLike[str] | None = None, *, weights_only: bool = True
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        weights_only: bool = True,
+        **options: Unpack[Options],
     ) -> None:
+        # A checkpoint is read once, and its files together may be far larger than memory.
+        self._options = options | {"cache": options.get("cache") or "noreuse"}
+        _native.Hints(**self._options)
         self._weights_only = weights_only
         self._path: Location | None = None
         self._catalog: Catalog | None = None
@@ -97,7 +109,7 @@ class Reader(StorageReader):
         if self._path is None:
             raise ValueError("the reader has no folder: give it a path, or give a checkpoint_id")
         if self._catalog is None:
-            self._catalog = Catalog(self._path)
+            self._catalog = Catalog(self._path, self._options)
         return self._catalog
 
     def _checked(self, name: str, raw: bytearray) -> io.BytesIO:

@@ -5,13 +5,15 @@ import os
 import threading
 from collections import Counter, defaultdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import torch
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 
+from .. import _native
+from .._options import Options
 from .._save import SnapshotPool, save_async
 from .._url import Location, as_url, is_path_or_known_url
 from . import _layout
@@ -38,7 +40,8 @@ class Writer(Stager, StorageWriter):
     all, and the next good save there removes the shards of an unfinished one. Of saves to one
     prefix at once, the first to finish is kept, and the others fail.
 
-    The sizes are those of a `Stager`.
+    The sizes are those of a `Stager`. The keywords `cache` and `priority` are those of
+    `hipfile_rs.Options`. By default the checkpoint stays out of the page cache.
     """
 
     def __init__(
@@ -47,7 +50,10 @@ class Writer(Stager, StorageWriter):
         *,
         device_bytes: int | None = None,
         pinned_bytes: int | None = None,
+        **options: Unpack[Options],
     ) -> None:
+        _native.Hints(**options)
+        self._options = options
         super().__init__(device_bytes=device_bytes, pinned_bytes=pinned_bytes)
         self._path = None if path is None else _resolved(path)
         # Each asynchronous save runs on a thread of its own, and may have its own folder.
@@ -98,7 +104,11 @@ class Writer(Stager, StorageWriter):
             metadata = _layout.to_metadata(places)
             # Nothing changes the tensors meanwhile, so the pool is empty and no copy is made.
             save_async(
-                tensors, draft.location_of(name), metadata=metadata, pool=SnapshotPool()
+                tensors,
+                draft.location_of(name),
+                metadata=metadata,
+                pool=SnapshotPool(),
+                **self._options,
             ).result()
             results += [WriteResult(it.item.index, it.tensor.nbytes, name) for it in chunks]
         written: torch.futures.Future[list[WriteResult]] = torch.futures.Future()

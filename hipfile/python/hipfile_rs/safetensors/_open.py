@@ -3,9 +3,10 @@
 import os
 import re
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from .._frameworks import Framework, NumPy, Torch
+from .._options import Options
 from ._errors import SafetensorError
 from ._reader import Reader
 from ._slice import Slice
@@ -16,7 +17,8 @@ class safe_open:
 
     `framework` is "pt" or "np". `device` is "cpu", "cuda:N" or a GPU's number, and "cuda" is the
     first GPU. `backend` only chooses the rules for an index, as it does in `safetensors`: "pt" with
-    "mmap" has PyTorch's, and the rest have stricter ones.
+    "mmap" has PyTorch's, and the rest have stricter ones. The keywords `cache` and `priority` are
+    those of `hipfile_rs.Options`.
 
     In a forked process, such as a `DataLoader`'s worker, it reads CPU tensors by plain `pread`,
     whether it was opened before the fork or after.
@@ -32,12 +34,13 @@ class safe_open:
         device: str | int | None = "cpu",
         *,
         backend: str = "mmap",
+        **options: Unpack[Options],
     ) -> None:
         if backend not in ("mmap", "pread"):
             raise SafetensorError(f"the backend {backend!r} is not 'mmap' or 'pread'")
         self._framework = _framework(framework, device)
         self._has_torch_rules = isinstance(self._framework, Torch) and backend == "mmap"
-        self._reader: Reader | None = Reader(filename)
+        self._reader: Reader | None = Reader(filename, options)
 
     def keys(self) -> list[str]:
         """The tensors' names, sorted."""

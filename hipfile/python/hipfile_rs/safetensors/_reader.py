@@ -10,6 +10,7 @@ from .. import _native
 from .._file import File
 from .._frameworks import DTYPE_NAMES, Framework, Torch
 from .._model import Bounds, Model, Read, TensorInfo
+from .._options import Options
 from .._url import as_location, shown
 from .._weights import group, read_ahead
 from ._errors import SafetensorError
@@ -28,7 +29,9 @@ def _is_in_fork() -> bool:
 class Reader:
     """It keeps the file open, so a file that replaces it changes nothing."""
 
-    def __init__(self, filename: str | os.PathLike[str]) -> None:
+    def __init__(self, filename: str | os.PathLike[str], options: Options) -> None:
+        # A bad option is the caller's mistake, and not the file's.
+        _native.Hints(**options)
         self.path = as_location(filename)
         # An object has no descriptor, so only the engine can read it.
         self._file: File | None = None
@@ -37,10 +40,10 @@ class Reader:
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(self.path))
         try:
             if isinstance(self.path, Path):
-                self._file, self._model = _open(self.path)
+                self._file, self._model = _open(self.path, options)
                 self.header = read_header(self._file.fileno(), self.path)
             else:
-                self._model = Model(self.path)
+                self._model = Model(self.path, **options)
                 self.header = Header(dict(self._model.tensors), self._model.metadata or None)
         except ValueError as cause:
             raise SafetensorError(str(cause)) from None
@@ -83,6 +86,20 @@ class Reader:
         model._start([Read(info.name, bounds, memory)], framework.stream()).result()
         return tensor
 
+    def read_rows(self, info: TensorInfo, indices: Any, framework: Framework) -> Any:
+        """A new tensor with these entries of the first axis, which are in one dimension."""
+        _check_dtype(info)
+        model = self.engine(framework)
+        tensor, memory = framework.empty(info.dtype, (len(indices), *info.shape[1:]))
+        if model is not None:
+            model.table(info.name).read_rows(tensor, indices)
+            return tensor
+        assert self._file is not None
+        row_bytes = info.nbytes // info.shape[0]
+        offsets = range(info.offset, info.offset + info.nbytes, row_bytes)
+        self._file._pread_rows(offsets, memory, indices.tolist())
+        return tensor
+
     def _pread(self, info: TensorInfo, bounds: Bounds, framework: Framework) -> Any:
         """Reads whole rows of the first long axis with one call, and copies out what is wanted."""
         assert self._file is not None
@@ -103,13 +120,13 @@ class Reader:
         return tensor
 
 
-def _open(path: Path) -> tuple[File, Model | None]:
+def _open(path: Path, options: Options) -> tuple[File, Model | None]:
     """Opens one file twice. It tries again if a save has replaced the file between the two."""
     for _ in range(MOST_ATTEMPTS):
         file = File(path)
         if _native.is_forked():
             return file, None
-        model = Model(path)
+        model = Model(path, **options)
         if os.path.samestat(os.fstat(file.fileno()), path.stat()):
             return file, model
     raise ValueError(f"{str(path)!r} was replaced {MOST_ATTEMPTS} times while it was opened")

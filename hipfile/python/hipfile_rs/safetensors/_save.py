@@ -7,6 +7,8 @@ from .. import _native
 from .._frameworks import FORMAT_NAMES, SavedTensor, saved_tensor
 from .._future import Future
 from .._memory import current_stream
+from .._options import Options
+from .._save import Destination
 from .._url import as_url
 from ._errors import SafetensorError
 
@@ -22,13 +24,17 @@ def save(
     tensors: Sequence[SavedTensor],
     filename: str | os.PathLike[str],
     metadata: dict[str, str] | None,
+    options: Options,
 ) -> None:
     """Saves tensors of the CPU and of one GPU. The caller waits, so no snapshot is needed."""
+    # Such a file is usually loaded next, where an asynchronous checkpoint is not.
+    hints = _native.Hints(**(options | {"cache": options.get("cache") or "auto"}))
+    destination = Destination(filename, None, hints)
     is_url = as_url(filename) is not None
     gpu = next((tensor.memory.gpu for tensor in tensors if tensor.memory.gpu is not None), None)
     pool = _native.SnapshotPool(gpu, 0, 0)
     try:
-        request = _native.save(tensors, metadata or {}, filename, None, pool, current_stream(gpu))
+        request = _native.save(tensors, metadata or {}, destination, pool, current_stream(gpu))
         Future([request], int, is_write=True).result()
     except (OSError, ValueError) as cause:
         # `safetensors` has no URLs, so no caller of it expects their failures to lose their class.

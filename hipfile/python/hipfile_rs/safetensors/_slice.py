@@ -40,9 +40,7 @@ class Slice:
             assert isinstance(self.framework, Torch)
             parts = list(index) if isinstance(index, tuple) else [index]
             if not all(_is_basic(part) for part in parts):
-                # A GPU would not survive an index that is out of bounds.
-                whole = self.reader.read(self.info, (), Torch("cpu"))
-                return whole[index].to(self.framework.device)
+                return self._advanced(index, self.framework)
             # PyTorch refuses a bad index in its own words, on a tensor that takes no memory.
             sys.modules["torch"].empty((), device="cpu").expand(shape)[index]
         bounds, within = _split(_without_ellipsis(parts, len(shape)), shape)
@@ -54,6 +52,41 @@ class Slice:
         if isinstance(self.framework, Torch):
             return picked.contiguous()
         return picked if picked.flags.c_contiguous else picked.copy()
+
+    def _advanced(self, index: Any, framework: Torch) -> Any:
+        """PyTorch's advanced indexing. If it chooses rows, only those are read."""
+        torch = sys.modules["torch"]
+        first, *rest = index if isinstance(index, tuple) else (index,)
+        rows = (
+            _row_indices(first, self.info.shape[0])
+            if self.info.shape and self.info.nbytes
+            else None
+        )
+        if rows is not None and not rest:
+            picked = self.reader.read_rows(self.info, rows.reshape(-1), framework)
+            return picked.reshape(*rows.shape, *self.info.shape[1:]) if rows.ndim else picked[0]
+        # The rest is done on the CPU, since a GPU would not survive an index that is out of bounds.
+        if rows is None:
+            return self.reader.read(self.info, (), Torch("cpu"))[index].to(framework.device)
+        picked = self.reader.read_rows(self.info, rows.reshape(-1), Torch("cpu"))
+        positions = torch.arange(rows.numel(), device="cpu").reshape(rows.shape)
+        return picked[(positions, *rest)].to(framework.device)
+
+
+def _row_indices(part: Any, rows: int) -> Any:
+    """The rows that the first part of an index chooses, if it is a list or an array that does so."""
+    torch = sys.modules["torch"]
+    is_flat_list = isinstance(part, list | range) and all(isinstance(it, Integral) for it in part)
+    if not is_flat_list and not hasattr(part, "__dlpack__"):
+        return None
+    if is_flat_list and not part:
+        return torch.empty(0, dtype=torch.int64, device="cpu")
+    # PyTorch cannot wrap a NumPy array whose strides are negative.
+    part = part if isinstance(part, torch.Tensor) or is_flat_list else part.copy()
+    indices = torch.as_tensor(part, device="cpu")
+    if indices.dtype == torch.bool and indices.shape == (rows,):
+        return indices.nonzero().reshape(-1)
+    return indices if indices.dtype in (torch.int32, torch.int64) else None
 
 
 def _is_basic(part: Any) -> bool:

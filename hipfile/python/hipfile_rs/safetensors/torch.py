@@ -2,10 +2,12 @@
 
 import os
 from itertools import pairwise
+from typing import Unpack
 
 import torch
 
 from .._memory import locate_torch
+from .._options import Options
 from ._open import safe_open
 from ._save import describe, save
 
@@ -13,10 +15,14 @@ __all__ = ["load_file", "save_file"]
 
 
 def load_file(
-    filename: str | os.PathLike[str], device: str | int = "cpu", *, backend: str = "mmap"
+    filename: str | os.PathLike[str],
+    device: str | int = "cpu",
+    *,
+    backend: str = "mmap",
+    **options: Unpack[Options],
 ) -> dict[str, torch.Tensor]:
     """Reads every tensor of a file into a new tensor on `device`."""
-    with safe_open(filename, "pt", device, backend=backend) as file:
+    with safe_open(filename, "pt", device, backend=backend, **options) as file:
         return file.get_tensors()
 
 
@@ -24,8 +30,11 @@ def save_file(
     tensors: dict[str, torch.Tensor],
     filename: str | os.PathLike[str],
     metadata: dict[str, str] | None = None,
+    **options: Unpack[Options],
 ) -> None:
     """Saves tensors of any devices. The file appears whole and durable, or not at all.
+
+    It is left in the page cache if it fits, unless `cache` says otherwise.
 
     Tensors that share memory are a `RuntimeError`, and a sparse or non-contiguous one is a
     `ValueError`.
@@ -42,7 +51,7 @@ def save_file(
         memory = locate_torch(source.resolve_conj().resolve_neg()).memory
         dtype = str(tensor.dtype).removeprefix("torch.")
         described.append(describe(name, dtype, tensor.shape, memory))
-    save(described, filename, metadata)
+    save(described, filename, metadata, options)
 
 
 def _check_dense(tensors: object) -> None:

@@ -9,7 +9,6 @@ use hipfile_core::base::{Use, error};
 use super::Target;
 use super::folder::{Folder, NewIndex, ShardName};
 use super::output::{self, Output};
-use super::target::Form;
 use crate::Result;
 use crate::safetensors::header::{Content, malformed};
 use crate::safetensors::source::Source;
@@ -77,12 +76,7 @@ impl Rank {
     /// committed. It may start before an earlier step has been committed.
     pub fn target(&self, step: u64) -> Target {
         let shard = ShardName { generation: step, index: self.index, count: self.count };
-        Target {
-            path: self.folder.clone(),
-            form: Form::Rank(shard),
-            in_place: self.in_place,
-            policy: None,
-        }
+        Target::of_rank(&self.folder, shard).in_place(self.in_place)
     }
 
     /// Makes the shards of `step` the folder's checkpoint, durably, and deletes the older ones.

@@ -11,7 +11,7 @@ use super::output::{self, Output};
 use super::queue::Identity;
 use super::rank;
 use super::writer::Writer;
-use crate::{CachePolicy, Result};
+use crate::{CachePolicy, Priority, Result};
 
 /// Where a [`Checkpoint`](crate::safetensors::Checkpoint) is saved: one file, a folder of shards,
 /// or one [`Rank`](super::Rank)'s shard.
@@ -22,15 +22,16 @@ use crate::{CachePolicy, Result};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Target {
-    pub(super) path: Discreet,
-    pub(super) form: Form,
-    pub(super) in_place: bool,
+    path: Discreet,
+    form: Form,
+    in_place: bool,
     /// It is `None` unless the user has chosen one.
-    pub(super) policy: Option<CachePolicy>,
+    policy: Option<CachePolicy>,
+    priority: Priority,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Form {
+enum Form {
     File,
     Shards { limit: u64 },
     Rank(ShardName),
@@ -39,7 +40,13 @@ pub(super) enum Form {
 impl Target {
     /// One file, as [`Checkpoint::save`](crate::safetensors::Checkpoint::save) writes it.
     pub fn file(path: impl AsRef<Path>) -> Self {
-        Self { path: Discreet::new(path), form: Form::File, in_place: false, policy: None }
+        Self {
+            path: Discreet::new(path),
+            form: Form::File,
+            in_place: false,
+            policy: None,
+            priority: Priority::Normal,
+        }
     }
 
     /// Shards with up to `shard_bytes` of tensors each, and their `model.safetensors.index.json`.
@@ -57,6 +64,10 @@ impl Target {
         Self { form: Form::Shards { limit: shard_bytes }, ..Self::file(folder) }
     }
 
+    pub(super) fn of_rank(folder: &Path, shard: ShardName) -> Self {
+        Self { form: Form::Rank(shard), ..Self::file(folder) }
+    }
+
     /// Whether each file is written under its own name and in order, for a mount that cannot
     /// rename. A save that fails or is killed may then lose the old file, or the old index.
     pub fn in_place(self, in_place: bool) -> Self {
@@ -68,6 +79,11 @@ impl Target {
     /// have [`CachePolicy::NoReuse`]. The checkpoint is durable either way.
     pub fn cache_policy(self, policy: CachePolicy) -> Self {
         Self { policy: Some(policy), ..self }
+    }
+
+    /// The priority of the save's writes.
+    pub fn priority(self, priority: Priority) -> Self {
+        Self { priority, ..self }
     }
 
     pub(super) fn path(&self) -> &Path {
@@ -101,6 +117,7 @@ impl Target {
         let is_likely_read = writer.is_blocking() && !matches!(self.form, Form::Rank(_));
         let default = if is_likely_read { CachePolicy::Auto } else { CachePolicy::NoReuse };
         writer.policy = self.policy.unwrap_or(default);
+        writer.priority = self.priority;
         writer.model_bytes = images.iter().map(Image::data_bytes).sum();
         let output = match self.form {
             Form::Shards { .. } => return self.write_shards(images, &mut writer),

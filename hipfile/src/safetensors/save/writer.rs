@@ -10,7 +10,9 @@ use super::image::{Image, Piece};
 use super::output::Output;
 use super::private_copy;
 use crate::view::OwnedView;
-use crate::{CachePolicy, Device, DeviceSlice, Error, Event, RegisteredFile, Result, WriteBatch};
+use crate::{
+    CachePolicy, Device, DeviceSlice, Error, Event, Priority, RegisteredFile, Result, WriteBatch,
+};
 
 /// How long a cancellation may go unnoticed while a file is written.
 const CANCEL_PERIOD: Duration = Duration::from_millis(20);
@@ -25,6 +27,7 @@ pub(super) struct Writer<'a> {
     /// How many of the files that are still to be written have live pieces.
     live_files: usize,
     pub(super) policy: CachePolicy,
+    pub(super) priority: Priority,
     /// The size of all the files' tensors.
     pub(super) model_bytes: u64,
 }
@@ -45,6 +48,7 @@ impl<'a> Writer<'a> {
             caller: None,
             live_files: 0,
             policy: CachePolicy::NoReuse,
+            priority: Priority::Normal,
             model_bytes: 0,
         }
     }
@@ -118,6 +122,7 @@ impl<'a> Writer<'a> {
 
     fn run_batch(&self, file: &RegisteredFile, writes: &[Write<'_>]) -> Result<()> {
         let mut batch = WriteBatch::new(self.device);
+        batch.set_priority(self.priority);
         for write in writes {
             batch.write_at(file, DeviceSlice::<u8>::new(write.bytes.view()), write.offset as u64);
         }

@@ -1,0 +1,73 @@
+"""Rows of a table in a file, read by their indices."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Unpack
+
+from . import _native
+from ._future import Future
+from ._integers import integers
+from ._memory import locate
+from ._options import Options
+
+
+class Order(NamedTuple):
+    """The stream whose work comes first, whether the caller waits, and its choices."""
+
+    stream: int
+    is_blocking: bool
+    hints: _native.Hints
+
+
+class Table:
+    """Rows of equal size, from `File.table` or `Model.table`.
+
+    Any of them can be read into one tensor, in any order and with repeats. A negative index counts
+    from the end. An index outside the table is an `IndexError`, and a row that the file no longer
+    has is an `EOFError`.
+    """
+
+    def __init__(
+        self,
+        native: _native.Table | None,
+        rows: int,
+        row_bytes: int,
+        options: Options,
+        read_in_fork: Callable[[_native.Memory, list[int]], int] | None = None,
+    ) -> None:
+        self._native = native
+        self._rows = rows
+        self._options = options
+        self._hints = _native.Hints(**options)
+        self._read_in_fork = read_in_fork
+        self.row_bytes = row_bytes
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def read_rows(self, tensor: Any, indices: Any, **options: Unpack[Options]) -> int:
+        """Fills `tensor` with the rows, and returns the count of bytes.
+
+        `indices` is an array or a list of integers, and `tensor` has the size of that many rows.
+        """
+        if self._read_in_fork is not None and _native.is_forked():
+            return self._read_in_fork(locate(tensor).memory, integers(indices).tolist())
+        return int(self._read(tensor, indices, options, is_blocking=True))
+
+    def read_rows_async(self, tensor: Any, indices: Any, **options: Unpack[Options]) -> Future[int]:
+        """Starts a `read_rows`. The indices may be changed once this has returned."""
+        request = self._read(tensor, indices, options, is_blocking=False)
+        return Future([request], int, is_write=False)
+
+    def _read(self, tensor: Any, indices: Any, options: Options, *, is_blocking: bool) -> Any:
+        if self._native is None or _native.is_forked():
+            raise forked()
+        memory, stream = locate(tensor)
+        hints = _native.Hints(**(self._options | options)) if options else self._hints
+        return self._native.read_rows(memory, integers(indices), Order(stream, is_blocking, hints))
+
+
+def forked() -> RuntimeError:
+    return RuntimeError(
+        "this process was forked after a transfer, so it can only make blocking reads of local"
+        " files into CPU memory; start it with 'spawn' for more"
+    )
