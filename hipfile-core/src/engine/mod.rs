@@ -13,6 +13,7 @@ mod pending;
 mod pump;
 mod streams;
 mod transfer;
+mod tray;
 mod unordered;
 
 use std::sync::{Arc, Weak};

@@ -10,6 +10,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use super::tray::Tray;
 use crate::base::backoff::{self, Backoff};
 use crate::base::error::{Error, Result};
 use crate::base::{Priority, cpus, process, thread};
@@ -100,6 +101,8 @@ struct Wait {
 
 enum Command {
     Copy(Load),
+    /// Only wakes the pump, which then empties the tray.
+    Collect,
     Lend(Lend),
     After(Wait),
     Acquire(Then),
@@ -119,6 +122,7 @@ struct Tools {
     copier: Arc<Copier>,
     /// They are prodded whenever a slot comes back.
     workers: Arc<Workers>,
+    tray: Arc<Tray>,
 }
 
 impl Pump {
@@ -127,6 +131,7 @@ impl Pump {
             gpu: Arc::clone(gpu),
             copier: Arc::clone(copier),
             workers: Arc::clone(workers),
+            tray: Arc::default(),
         };
         Self { tools, commands: OnceLock::new() }
     }
@@ -156,7 +161,11 @@ impl Pump {
     }
 
     pub(super) fn copy(&self, load: Load) {
-        self.send(Command::Copy(load));
+        if !(load.is_followed && cpus::are_scarce()) {
+            self.send(Command::Copy(load));
+        } else if self.tools.tray.add(load) {
+            self.send(Command::Collect);
+        }
     }
 
     pub(super) fn lend(&self, lend: Lend) {
@@ -291,6 +300,9 @@ impl Running {
                 // Pending work keeps the sender alive.
                 Err(RecvTimeoutError::Disconnected) => return,
             }
+            let left = self.tools.tray.take();
+            has_progressed |= !left.is_empty();
+            left.into_iter().for_each(|load| self.obey(Command::Copy(load)));
             for track in 0..Track::COUNT {
                 while self.advance(track) {
                     has_progressed = true;
@@ -324,6 +336,7 @@ impl Running {
                 Err(RecvTimeoutError::Timeout)
             }
             (Err(TryRecvError::Empty), Some(time)) if is_busy => commands.recv_timeout(time),
+            _ if !self.tools.tray.unwatch_if_empty() => Err(RecvTimeoutError::Timeout),
             (Err(_), _) => commands.recv().map_err(Into::into),
         }
     }
@@ -336,6 +349,7 @@ impl Running {
             Command::Copy(load) => {
                 self.tracks[Track::number_for(load.priority, load.way)].held.push(load)
             }
+            Command::Collect => {}
             Command::Lend(lend) => self.lends.push_back(lend),
             Command::After(wait) => self.waits.push_back(wait),
             Command::Acquire(then) => match process::unless_exiting(|| self.acquire()) {
@@ -473,7 +487,8 @@ impl Running {
             in_flight.front().map(|oldest| process::unless_exiting(|| oldest.event.is_reached()));
         let ended = in_flight.pop_front_if(|_| !matches!(reached, Some(Ok(false))));
         // The link comes first: waking workers takes a while.
-        self.feed(track, AHEAD);
+        // A load that is held back would cost another wake-up, and few CPUs never outrun the link.
+        self.feed(track, if cpus::are_scarce() { usize::MAX } else { AHEAD });
         let Some(InFlight { event, shipment }) = ended else { return false };
         self.spare_events.push(event);
         match reached {

@@ -175,6 +175,8 @@ pub struct Request {
     pub priority: Priority,
     /// Counts the bytes that its stores have given or taken, for whoever watches.
     pub progress: Option<Arc<AtomicUsize>>,
+    /// Requests with the same number here are served oldest first, and not side by side.
+    pub sequence: Option<u64>,
     pub(crate) stores: SmallVec<[UsedStore; 1]>,
     pub(crate) buffers: SmallVec<[HeldBuffer; 1]>,
     pub(crate) entries: Entries,
@@ -208,6 +210,7 @@ impl Request {
             direction,
             priority: Priority::Normal,
             progress: None,
+            sequence: None,
             stores: SmallVec::new(),
             buffers: SmallVec::new(),
             entries: Entries::default(),

@@ -36,6 +36,12 @@ pub(crate) trait Job: Send + Sync {
     /// The request that it is a part of.
     fn request(&self) -> &Standing;
 
+    /// The sequence that it belongs to. The jobs of one get a single job's share of the workers, and
+    /// the oldest goes first.
+    fn sequence(&self) -> Option<u64> {
+        None
+    }
+
     /// Called when the job has been taken off the queue, because its request has been stopped.
     fn abandon(&self) {}
 }
@@ -85,6 +91,19 @@ struct Active {
     ticket: Ticket,
     job: Arc<dyn Job>,
     progress: Arc<Progress>,
+    sequence: Option<u64>,
+    /// The workers that it has, with the rest of its sequence, as of the last pick.
+    share: usize,
+}
+
+impl Active {
+    fn new(ticket: Ticket, job: Arc<dyn Job>) -> Self {
+        Self { ticket, sequence: job.sequence(), job, progress: Arc::default(), share: 0 }
+    }
+
+    fn workers(&self) -> usize {
+        self.progress.workers.load(Relaxed)
+    }
 }
 
 /// The jobs of one priority.
@@ -97,7 +116,7 @@ struct Class {
 impl Class {
     fn add(&mut self, ticket: Ticket, job: Arc<dyn Job>) {
         if job.request().waiter == Waiter::Stream {
-            self.active.push(Active { ticket, job, progress: Arc::default() });
+            self.active.push(Active::new(ticket, job));
         } else {
             self.waiting.insert(ticket, job);
             self.admit();
@@ -109,8 +128,22 @@ impl Class {
             self.active.iter().filter(|active| active.job.request().waiter != Waiter::Stream);
         for _ in sharing.count()..WINDOW {
             let Some((ticket, job)) = self.waiting.pop_first() else { break };
-            self.active.push(Active { ticket, job, progress: Arc::default() });
+            self.active.push(Active::new(ticket, job));
         }
+    }
+
+    /// Puts those with the fewest workers first. The sort is stable, so equals keep their order, and
+    /// that of a sequence's jobs never changes.
+    fn rank(&mut self) {
+        for index in 0..self.active.len() {
+            let own = &self.active[index];
+            let together = self.active.iter().filter(|other| other.sequence == own.sequence);
+            self.active[index].share = match own.sequence {
+                Some(_) => together.map(Active::workers).sum(),
+                None => own.workers(),
+            };
+        }
+        self.active.sort_by_key(|active| active.share);
     }
 
     /// Moves all the jobs of the request with this serial to `removed`.
@@ -177,8 +210,7 @@ impl Queue {
         let cpus = self.home.as_ref().map_or(room.cpus, |home| home.cpus.min(room.cpus));
         let mut admits = |need| room.admits(need, priority, &self.load_by_need, cpus);
         let class = &mut self.classes[priority as usize];
-        // Counts only change under the lock, and the sort is stable, so equals go oldest first.
-        class.active.sort_by_key(|active| active.progress.workers.load(Relaxed));
+        class.rank();
         for index in 0..class.active.len() {
             let Active { job, progress, .. } = &class.active[index];
             let known = progress.pace.lock().need(cpus);

@@ -188,11 +188,16 @@ mod tests {
         unended: AtomicUsize,
         running: AtomicUsize,
         most_running: AtomicUsize,
+        sequence: Option<u64>,
     }
 
     impl Job for Counted {
         fn request(&self) -> &Standing {
             &self.completion.standing
+        }
+
+        fn sequence(&self) -> Option<u64> {
+            self.sequence
         }
 
         fn offer(self: Arc<Self>, _: usize) -> Offer {
@@ -221,7 +226,18 @@ mod tests {
         pieces: usize,
         piece: impl Fn() + Send + Sync + 'static,
     ) -> Arc<Counted> {
+        submit_in(None, device, priority, pieces, piece)
+    }
+
+    fn submit_in(
+        sequence: Option<u64>,
+        device: &Arc<Workers>,
+        priority: Priority,
+        pieces: usize,
+        piece: impl Fn() + Send + Sync + 'static,
+    ) -> Arc<Counted> {
         let job = Arc::new(Counted {
+            sequence,
             piece: Box::new(piece),
             completion: Completion::new(priority, Waiter::NoStream),
             undealt: pieces.into(),
@@ -272,6 +288,20 @@ mod tests {
         let more = [(); 8].map(|()| Workers::new(Arc::clone(&pool), thread::default_workers()));
         more.iter().for_each(|device| device.start().unwrap());
         assert_eq!(pool.roster.lock().thread_count(), thread::default_workers());
+    }
+
+    #[test]
+    fn a_sequence_goes_oldest_first_and_has_one_jobs_share() {
+        let device = Workers::new(Pool::new("test"), 4);
+        let (first_gate, gate) = (Arc::new(RwLock::new(())), Arc::new(RwLock::new(())));
+        let (first_closed, _closed) = (first_gate.write(), gate.write());
+        submit(&device, Priority::High, 4, waits_for(&first_gate));
+        let jobs = [Some(7), Some(7), None]
+            .map(|sequence| submit_in(sequence, &device, Priority::High, 40, waits_for(&gate)));
+        drop(first_closed);
+        let running = || jobs.each_ref().map(|job| job.running.load(SeqCst));
+        eventually(|| running().iter().sum::<usize>() == 4);
+        assert_eq!(running(), [2, 0, 2]);
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use hipfile_core::base::error;
 
@@ -10,8 +11,19 @@ use super::reads::{Group, Reads, room_for};
 use super::{Dtype, LoadOptions, Model, TensorSlice, shard};
 use crate::{Device, DeviceBuffer, DeviceSlice, Error, Result, Runtime};
 
-/// Reading starts each time this much has been allocated, so that the two overlap.
-const GROUP_BYTES: usize = 128 << 20;
+/// Reading starts once this much has been allocated, so that the two overlap.
+const FIRST_GROUP_BYTES: usize = 64 << 20;
+
+/// Each later group is this many times as large. Each is a request with a mapping of its own, so there
+/// should be few.
+const GROUP_GROWTH: usize = 4;
+
+/// Small tensors take longer to allocate than to read, so no group has more of them than this.
+const MOST_TENSORS_IN_A_GROUP: usize = 256;
+
+/// A driver queues no copy while it allocates, and one allocation after another starves the link. So
+/// they are spread out to this many bytes a second, which still keeps a group ahead of any link.
+const ALLOCATION_RATE: f64 = 320e9;
 
 /// A tensor in device memory, in row-major order, at an address that is a multiple of 256.
 #[derive(Clone, Debug)]
@@ -48,6 +60,8 @@ struct Placer<'a> {
     used: usize,
     /// Allocations for the next slices.
     ready: VecDeque<DeviceBuffer<u8>>,
+    /// When the first group's read began.
+    reading_since: Option<Instant>,
 }
 
 impl<'a> Placer<'a> {
@@ -77,7 +91,8 @@ impl<'a> Placer<'a> {
             return Err(refusal());
         }
 
-        let mut placer = Self { device, shared: None, used: 0, ready: VecDeque::new() };
+        let mut placer =
+            Self { device, shared: None, used: 0, ready: VecDeque::new(), reading_since: None };
         if shares_one {
             placer.shared = Some(device.alloc_unfilled(needed as usize).map_err(or_refuse)?.into());
         } else if needed > free as u128 {
@@ -87,11 +102,22 @@ impl<'a> Placer<'a> {
         Ok(placer)
     }
 
+    /// Waits until the next allocation is due.
+    fn pace(&self) {
+        let Some(since) = self.reading_since else { return };
+        let ahead = self.used.saturating_sub(FIRST_GROUP_BYTES);
+        let due = Duration::from_secs_f64(ahead as f64 / ALLOCATION_RATE);
+        std::thread::sleep(due.saturating_sub(since.elapsed()));
+    }
+
     fn place(&mut self, slice: &TensorSlice<'_>) -> Result<Tensor> {
         let (buffer, start) = match (&self.shared, self.ready.pop_front()) {
             (Some(shared), _) => (Arc::clone(shared), self.used),
             (None, Some(ready)) => (Arc::new(ready), 0),
-            (None, None) => (Arc::new(self.device.alloc_unfilled(slice.bytes())?), 0),
+            (None, None) => {
+                self.pace();
+                (Arc::new(self.device.alloc_unfilled(slice.bytes())?), 0)
+            }
         };
         self.used += room_for(slice);
         Ok(Tensor {
@@ -128,8 +154,11 @@ impl Model {
         let mut reads = Reads::default();
         let most_reopened = shard::most_reopened();
         let mut rest = &slices[..];
+        let mut group_bytes = FIRST_GROUP_BYTES;
         while !rest.is_empty() {
-            let group = Group::first(self, rest, GROUP_BYTES, most_reopened);
+            let candidates = &rest[..rest.len().min(MOST_TENSORS_IN_A_GROUP)];
+            let group = Group::first(self, candidates, group_bytes, most_reopened);
+            group_bytes = group_bytes.saturating_mul(GROUP_GROWTH);
             rest = &rest[group.slices.len()..];
             while reads.reopened() + group.reopened > most_reopened {
                 reads.finish_oldest()?;
@@ -141,6 +170,7 @@ impl Model {
                 plan.read(slice.clone(), tensor.data())?;
             }
             reads.add(plan.run_background()?, &group);
+            placer.reading_since.get_or_insert_with(Instant::now);
             let names = group.slices.iter().map(|slice| slice.info().name().to_owned());
             tensors.extend(names.zip(placed));
         }

@@ -19,8 +19,13 @@ use crate::{
     RegisteredFile, Result, Stream, operand,
 };
 
+/// A model's plans of this size are served one after another. Side by side, the disk would seek among
+/// them, and their copies would be too short to fill the link.
+const LARGE_PLAN: usize = 32 << 20;
+
 /// Reads slices of a model's tensors into buffers that you have, and takes no device memory of its
-/// own. Only the slices' bytes cross the link. It keeps open each shard that it reads.
+/// own. Only the slices' bytes cross the link. It keeps open each shard that it reads. Of one
+/// model's plans of 32 MiB or more, at one priority, the oldest gets the workers first.
 ///
 /// ```
 /// use hipfile::safetensors::{Checkpoint, Dtype, LoadPlan, Model};
@@ -208,6 +213,9 @@ impl<'a> LoadPlan<'a> {
         self.ranges = ranges;
         self.tensors.push((self.batch.len(), info));
         self.progress.0.total.fetch_add(slice.bytes(), Relaxed);
+        if self.progress.total() >= LARGE_PLAN {
+            self.batch.request.sequence = Some(std::ptr::from_ref(self.model).addr() as u64);
+        }
         let mut entries = Entries {
             batch: &mut self.batch,
             file: &file.with_cache_policy(self.policy),

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::protocol::{Flow, Shape};
-use super::rings::{Lease, slot_size};
+use super::rings::{Lease, slot_count, slot_size};
 use super::turn::Turn;
 use crate::backend::{Backends, Carrier, Piece, Work};
 use crate::base::{Backend, Direction};
@@ -54,7 +54,7 @@ impl Cargo {
             },
             pieces: plan.piece_count(),
             per_chunk: slot / cut.piece_bytes,
-            slots: ring_size / slot,
+            slots: slot_count(ring_size, slot, request.direction),
         };
         Self { backend, ring, shape, plan, piece_bytes: cut.piece_bytes }
     }

@@ -29,6 +29,11 @@ impl Dealer {
         self.oldest == self.total
     }
 
+    /// The first piece that has not been dealt.
+    pub(super) fn oldest(&self) -> usize {
+        self.oldest
+    }
+
     fn place(&self, piece: usize) -> &Place {
         &self.places[piece % self.places.len()]
     }

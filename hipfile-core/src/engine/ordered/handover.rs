@@ -158,11 +158,12 @@ impl<L: Lock> Handover<L> {
         true
     }
 
-    /// Whether the stream, which has come to `reached`, has opened a chunk beyond the one that the
-    /// workers are finishing. They then need no prod before that one ends.
-    pub fn is_ahead_of_workers(&self, reached: u64) -> bool {
-        let next = self.books.with(|books| books.whole_chunks) + 1;
-        next < self.protocol.shape.chunks() && reached >= self.protocol.opens(next)
+    /// Whether the stream, which has come to `reached`, has opened a piece that no worker has been
+    /// given. The workers then go on without a prod.
+    pub fn has_open_piece(&self, reached: u64) -> bool {
+        let shape = self.protocol.shape;
+        let next = self.books.with(|books| books.dealer.oldest());
+        next < shape.pieces && reached >= self.protocol.opens(next / shape.per_chunk)
     }
 
     /// Whether the workers and the stream, which has come to `reached`, have both finished.

@@ -11,6 +11,7 @@ use super::protocol::Shape;
 use super::turn::Turn;
 use super::{Lane, Ordered, Poker};
 use crate::backend::{Backends, Tie};
+use crate::base::cpus;
 use crate::base::thread::contain;
 use crate::engine::transfer::{Part, Transfer};
 use crate::order::Standing;
@@ -98,7 +99,11 @@ impl OrderedJob {
             self.transfer.void(&panic);
         }
         let settle = || self.part.lock().take().into_iter().for_each(Part::finish);
-        if self.handover.end_piece(&self.lane.words(), piece, settle) {
+        let words = self.lane.words();
+        let has_released = self.handover.end_piece(&words, piece, settle);
+        // Where CPUs are scarce, each wake-up of the watcher takes one from a worker.
+        let needs_watcher = !cpus::are_scarce() || !self.handover.has_open_piece(words.progress());
+        if has_released && needs_watcher {
             self.watcher.poke();
         }
     }

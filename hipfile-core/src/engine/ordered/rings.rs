@@ -11,6 +11,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::Lane;
 use crate::base::error::Result;
+use crate::base::{Direction, cpus};
 use crate::device::{EventHandle, EventKind, Gpu, LiveStream};
 use crate::plan::MIN_PIECE;
 use crate::pool::{Block, Blocks, Budget, RING_CLASSES};
@@ -27,6 +28,16 @@ pub(super) fn slot_size(ring: usize, bytes: usize) -> usize {
         return ring.min(MIN_PIECE);
     }
     (bytes / 8).next_power_of_two().max(MIN_PIECE).min(ring / SLOTS)
+}
+
+/// How many slots of `slot` bytes a job uses in a ring of `ring` bytes.
+pub(super) fn slot_count(ring: usize, slot: usize, direction: Direction) -> usize {
+    /// Two CPUs fill a ring of this size as fast as a few slots, and one of 64 MiB a quarter slower.
+    const CACHED: usize = 16 << 20;
+    // Few CPUs never outrun the link, so one slot is always free while the other is copied.
+    let keeps_to_cache = cpus::are_scarce() && direction == Direction::Read;
+    let used = if keeps_to_cache { ring.min(CACHED.max(2 * slot)) } else { ring };
+    used / slot
 }
 
 #[derive(Debug)]

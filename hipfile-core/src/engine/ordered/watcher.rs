@@ -117,7 +117,7 @@ impl Duty {
 impl Line {
     /// Whether the workers have enough to do until they next poke the watcher.
     fn can_wait(&self) -> bool {
-        self.has_first_started && self.jobs[0].handover.is_ahead_of_workers(self.last_seen)
+        self.has_first_started && self.jobs[0].handover.has_open_piece(self.last_seen)
     }
 
     /// Adds what is to be done for this lane, and says whether it has jobs left.

@@ -262,6 +262,10 @@ impl Job for UnorderedJob {
         &self.part().completion.standing
     }
 
+    fn sequence(&self) -> Option<u64> {
+        self.work().request.sequence
+    }
+
     fn abandon(&self) {
         let mut backlog = self.backlog.lock();
         backlog.is_abandoned = true;
