@@ -100,6 +100,7 @@ cases! {
     around: {
         TooLarge: "the model or the file would take over half of the available memory",
         FastStorage: "the storage is faster than the CPUs can fill the cache",
+        Fuse: "a FUSE mount fills the cache at a fraction of its rate, and may empty it at each open",
         Partial: "the read is of neither a model nor a whole file",
         LargeWrite: "the write is large, and not a model's",
         NoReuse: "the bytes are not expected to be read again",

@@ -15,6 +15,7 @@ use hipfile::{
 };
 
 use crate::support::cache::{Counted, bytes_from_disk, cached_percent, needs_a_disk};
+use crate::support::object_mount::{ObjectMount, Refuses};
 use crate::support::*;
 
 cases![
@@ -26,6 +27,7 @@ cases![
     a_model_is_left_cached_by_any_way_to_load_it,
     a_model_that_does_not_fit_stays_out,
     storage_that_outruns_the_cpus_is_read_around_the_cache,
+    a_fuse_mount_is_read_around_the_cache,
     ranks_that_load_together_read_the_disk_once,
     only_a_blocking_save_is_left_cached_unless_asked,
     files_by_path_stay_out_unless_asked,
@@ -255,6 +257,18 @@ fn storage_that_outruns_the_cpus_is_read_around_the_cache(fx: &Fixture) -> Outco
     assert_eq!(caching_of_load(&gpu, &path)?, Some(Caching::FastStorage));
     load(&gpu, &path)?;
     assert_cold(&path);
+    Ok(())
+}
+
+fn a_fuse_mount_is_read_around_the_cache(fx: &Fixture) -> Outcome {
+    let buffer = device(fx, CachePolicy::Auto)?.alloc::<u8>(LEN)?;
+    let mount = ObjectMount::new(fx, Refuses::NothingMore)?;
+    let path = mount.folder().join("file");
+    fs::write(&path, pattern(21, LEN))?;
+    let file = RegisteredFile::open(&path)?;
+    assert_eq!(caching_of_read(&file, &buffer)?, Some(Caching::Fuse));
+    file.read_exact_at(&buffer, 0)?;
+    assert_same(&buffer.to_vec()?, &pattern(21, LEN));
     Ok(())
 }
 

@@ -66,6 +66,7 @@ impl FileSession {
     fn weigh_reuse(&self, direction: Direction) -> Caching {
         match (direction, self.file.model_bytes()) {
             (Direction::Write, None) => Caching::LargeWrite,
+            _ if self.file.is_on_fuse() => Caching::Fuse,
             (Direction::Write, Some(bytes)) => if_it_fits(bytes),
             (Direction::Read, Some(bytes)) if self.is_large_and_dense() => if_it_fits(bytes),
             (Direction::Read, _) => match self.file.current_len() {
@@ -77,7 +78,9 @@ impl FileSession {
 
     /// Whether the request's cold reads fetch whole blocks into the cache.
     pub(super) fn fills(&self) -> bool {
-        self.is_large_and_dense() && self.when_cold(Direction::Read).uses_cache()
+        self.is_large_and_dense()
+            && self.when_cold(Direction::Read).uses_cache()
+            && !self.file.is_on_fuse()
     }
 
     /// The way of one run.

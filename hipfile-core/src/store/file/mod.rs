@@ -94,6 +94,7 @@ pub struct File {
     interceptor: Option<Arc<dyn Interceptor>>,
     /// Whether `mincore` tells us the truth about this file, once that has been tried.
     shows_residency: OnceLock<bool>,
+    is_on_fuse: OnceLock<bool>,
     model_bytes: OnceLock<u64>,
     /// It is made when rows are first read by index.
     row_mapping: Mutex<Option<Arc<Mapping>>>,
@@ -193,6 +194,7 @@ impl File {
             spares: Spares::default(),
             interceptor: None,
             shows_residency: OnceLock::new(),
+            is_on_fuse: OnceLock::new(),
             model_bytes: OnceLock::new(),
             row_mapping: Mutex::default(),
         })
@@ -246,6 +248,13 @@ impl File {
     /// The file system that it is on, if `/proc` says.
     pub fn mount(&self) -> Option<mounts::Mount> {
         mounts::describe(self.id.device)
+    }
+
+    /// Whether a process serves its file system. `statfs` would have to ask that process.
+    fn is_on_fuse(&self) -> bool {
+        let is_fuse =
+            |mount: mounts::Mount| mount.kind.starts_with("fuse") || mount.kind == "virtiofs";
+        *self.is_on_fuse.get_or_init(|| self.mount().is_some_and(is_fuse))
     }
 
     pub(crate) fn buffered(&self) -> BorrowedFd<'_> {
