@@ -1,6 +1,7 @@
 """One run of one peer: what it is to do, its clock, and the checks of its bytes."""
 
 import ctypes
+import json
 import mmap
 import os
 import time
@@ -44,6 +45,16 @@ class Job:
         self.seconds = time.perf_counter() - start
         self.cpu_seconds = time.process_time() - cpu_start
 
+    def tensor_ends(self) -> dict[str, int]:
+        """The offset in the input at which each tensor ends."""
+        return tensor_ends(self.path)
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """The input's tensors, on the GPU."""
+        from safetensors.torch import load_file
+
+        return load_file(self.path, DEVICE)
+
     def check(self, found: bytes, offset: int) -> None:
         """Checks that `found` are the input's bytes from `offset` on."""
         if not found or found != read_at(self.path, offset, len(found)):
@@ -63,6 +74,14 @@ def unmap_pages(path: Path) -> None:
 def read_at(path: Path, offset: int, length: int) -> bytes:
     with open(path, "rb") as file:
         return os.pread(file.fileno(), length, offset)
+
+
+def tensor_ends(path: Path) -> dict[str, int]:
+    """The offset in the file at which each tensor ends."""
+    length = int.from_bytes(read_at(path, 0, 8), "little")
+    header = json.loads(read_at(path, 8, length))
+    header.pop("__metadata__", None)
+    return {name: 8 + length + entry["data_offsets"][1] for name, entry in header.items()}
 
 
 def sync(path: Path) -> None:

@@ -3,24 +3,15 @@
 Each `load_` or `save_` function times one run, and returns the bytes that it moved.
 """
 
-import json
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from job import DEVICE, PAGE, Job, read_at
+from job import DEVICE, PAGE, Job, read_at, sync, tensor_ends
 
 Tensors = dict[str, Any]
-
-
-def tensor_ends(path: Path) -> dict[str, int]:
-    """The offset in the file at which each tensor ends."""
-    length = int.from_bytes(read_at(path, 0, 8), "little")
-    header = json.loads(read_at(path, 8, length))
-    header.pop("__metadata__", None)
-    return {name: 8 + length + entry["data_offsets"][1] for name, entry in header.items()}
 
 
 def timed_load(job: Job, load: Callable[[], Tensors]) -> int:
@@ -29,7 +20,7 @@ def timed_load(job: Job, load: Callable[[], Tensors]) -> int:
         for _ in range(job.repeats):
             tensors.clear()
             tensors.update(load())
-    for name, end in tensor_ends(job.path).items():
+    for name, end in job.tensor_ends().items():
         tail = tensors[name].reshape(-1).view(torch.uint8)[-PAGE:]
         job.check(tail.cpu().numpy().tobytes(), end - len(tail))
         # The allocator keeps these bytes, which a later load could pass for its own.
@@ -42,6 +33,12 @@ def load_safetensors(job: Job) -> int:
     from safetensors.torch import load_file
 
     return timed_load(job, lambda: load_file(str(job.path), device=DEVICE))
+
+
+def load_hipfile(job: Job) -> int:
+    from hipfile_rs.safetensors.torch import load_file
+
+    return timed_load(job, lambda: load_file(job.path, DEVICE))
 
 
 def load_prefetch(job: Job, threads: int) -> int:
@@ -107,10 +104,30 @@ def load_runai(job: Job, device: str) -> int:
     return timed_load(job, load)
 
 
+def save_safetensors(job: Job) -> int:
+    """Saves to the job's path, and syncs that as ours does. The load that follows checks it."""
+    from safetensors.torch import save_file
+
+    tensors = job.tensors()
+    with job.clock():
+        save_file(tensors, str(job.path))
+        sync(job.path)
+    return job.path.stat().st_size
+
+
+def save_hipfile(job: Job) -> int:
+    from hipfile_rs.safetensors.torch import save_file
+
+    tensors = job.tensors()
+    with job.clock():
+        save_file(tensors, job.path)
+    return job.path.stat().st_size
+
+
 def save_fastsafetensors(job: Job) -> int:
     from fastsafetensors import ParallelSaver
 
-    tensors = fast_loader(job.path, threads=16, direct=False)()
+    tensors = job.tensors()
     with job.clock():
         shards = ParallelSaver(fsync=True).save(tensors, str(job.output / "model"))
     unchecked = tensor_ends(job.path)

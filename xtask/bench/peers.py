@@ -7,6 +7,7 @@ Each line of standard input is a question in JSON, and gets one line in answer: 
     {"ask": "ready"}                              null, once PyTorch has a context
     {"ask": "peers", "task": TASK}                [PEER], each with its library, tuning and own
     {"ask": "run", "task": TASK, "peer": PEER}    its peer, bytes, seconds and cpu_seconds
+    {"ask": "step", "step": STEP, "peer": PEER}   the seconds and disk_bytes of each new process
 
 The workload "first" is a library's first transfer. It has one tuning, whichever is asked for.
 """
@@ -19,12 +20,14 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import life
 import torch
 from job import DEVICE, Job, sync, unmap_pages
-from tunings import OWN, Peer, peers_of
+from tunings import OWN, WHEEL, Peer, peers_of
 
 # For some milliseconds after gigabytes have been freed, copies are slower.
 SECONDS_AFTER_FREEING = 0.02
@@ -44,7 +47,7 @@ def collect_garbage() -> None:
 
 
 def describe(peer: Peer) -> dict[str, object]:
-    return {"library": peer.library, "tuning": peer.tuning, "own": peer.library == OWN}
+    return {"library": peer.library, "tuning": peer.tuning, "own": peer.library in (OWN, WHEEL)}
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,10 @@ class Server:
     path: Path
     size: int
     folder: Path
+
+    @cached_property
+    def input(self) -> life.Input:
+        return life.Input.of(self.path, self.size)
 
     def run(self, task: dict[str, Any], peer: Peer) -> dict[str, object]:
         cpus = task["cpus"]
@@ -83,6 +90,8 @@ class Server:
     def answer(self, question: dict[str, Any]) -> object:
         if question["ask"] == "ready":
             return None
+        if question["ask"] == "step":
+            return life.take(self.input, question["peer"], question["step"])
         task = question["task"]
         peers = peers_of(task["workload"], len(task["cpus"]))
         if question["ask"] == "peers":

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Times what PyTorch users wait for, beside the stock way: pytorch.py FOLDER [PART]...
 
-The parts are load_file, from_pretrained, dcp and batch. The model is a Llama of 4.45 GB.
+The parts are load_file, from_pretrained, dcp, batch and rows. The model is a Llama of 4.45 GB.
 """
 
 import gc
@@ -33,6 +33,7 @@ from tunings import tuned_loaders
 
 ROUNDS = 3
 RANGES = 262_144
+ROW_BYTES = 256
 
 # A process's first load. Its imports and its GPU context are off the clock.
 FIRST_LOAD = """
@@ -63,9 +64,9 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
 
 
 def report(workload: str, seconds: float, beside: dict[str, float]) -> None:
-    print(f"{workload:52}{seconds * 1e3:9.1f} ms", flush=True)
+    print(f"{workload:52}{seconds * 1e3:9.3f} ms", flush=True)
     for name, theirs in beside.items():
-        print(f"  {name:50}{theirs * 1e3:9.1f} ms; we are {theirs / seconds:.2f} x as fast")
+        print(f"  {name:50}{theirs * 1e3:9.3f} ms; we are {theirs / seconds:.2f} x as fast")
 
 
 class Bench:
@@ -205,12 +206,41 @@ class Bench:
         rust = next(row for row in json.loads(output)["rows"] if row["id"] == "pages")
         report(f"A batch of {RANGES} ranges", ours, {"from Rust": RANGES / 1e3 / rust["hipfile"]})
 
+    def rows(self) -> None:
+        """Random rows of the cached file, beside NumPy's `take` from a mapping and one copy."""
+        count = self.path.stat().st_size // ROW_BYTES
+        mapping = numpy.memmap(self.path, numpy.uint8, "r", shape=(count, ROW_BYTES))
+        table = hipfile_rs.File(self.path).table(ROW_BYTES, rows=count)
+        random = numpy.random.default_rng(21)
+
+        def by_numpy(pinned: torch.Tensor, rows: torch.Tensor, indices: Any) -> None:
+            numpy.take(mapping, indices, 0, pinned.numpy(), "clip")
+            rows.copy_(pinned)
+
+        def seconds(read: Callable[[torch.Tensor, Any], Any], rows: torch.Tensor) -> float:
+            indices = random.integers(0, count, len(rows))
+            start = time.perf_counter()
+            read(rows, indices)
+            elapsed = time.perf_counter() - start
+            if not numpy.array_equal(rows.cpu().numpy(), mapping[indices]):
+                raise ValueError("WRONG BYTES in the rows")
+            return elapsed
+
+        for wanted in (16, 1024, 32_768, 1 << 20):
+            pinned = torch.empty(wanted, ROW_BYTES, dtype=torch.uint8, pin_memory=True)
+            rows = torch.empty_like(pinned, device=DEVICE)
+            ways: list[Callable[..., Any]] = [table.read_rows, partial(by_numpy, pinned)]
+            rounds = max(ROUNDS, min(300, (1 << 20) // wanted))
+            ours, theirs = (median(seconds(way, rows) for _ in range(rounds)) for way in ways)
+            report(f"{wanted} cached rows of {ROW_BYTES} bytes", ours, {"NumPy": theirs})
+
 
 def main() -> None:
     parts = {
         "load_file": Bench.load_file,
         "from_pretrained": Bench.from_pretrained,
         "batch": Bench.batch,
+        "rows": Bench.rows,
         "dcp": Bench.dcp,
     }
     if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(parts):

@@ -12,8 +12,9 @@ from job import DEVICE, PAGE, Job
 # Times one run, and returns the bytes that it moved.
 Work = Callable[[Job], int]
 
-# Our own C library, which is compared with the Rust API.
+# Our own C library and our wheel, which are compared with the Rust API.
 OWN = "libhipfile"
+WHEEL = "hipfile_rs"
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ def own(is_ordered: bool) -> Peer:
     return Peer(OWN, "C ABI", partial(buffers.own_read, is_ordered=is_ordered))
 
 
+STOCK_LOADER = Peer("safetensors", "default", models.load_safetensors)
+WHEEL_LOADER = Peer(WHEEL, "default", models.load_hipfile)
 RUNAI = Peer("Run:ai", "to the GPU", partial(models.load_runai, device=DEVICE))
 
 
@@ -95,6 +98,11 @@ def file_readers(cpus: int) -> list[Peer]:
     ]
 
 
+def life_loaders(cpus: int) -> list[Peer]:
+    tuned = [peer for peer in first_calls(cpus) if peer.library != OWN]
+    return [WHEEL_LOADER, STOCK_LOADER, *tuned]
+
+
 def peers_of(workload: str, cpus: int) -> list[Peer]:
     match workload:
         case "first":
@@ -106,8 +114,7 @@ def peers_of(workload: str, cpus: int) -> list[Peer]:
         case "ordered":
             return [kvikio(buffers.kvikio_ordered, Pool(cpus)), own(True)]
         case "model":
-            default = Peer("safetensors", "default", models.load_safetensors)
-            return [*tuned_loaders(cpus), default, RUNAI]
+            return [*tuned_loaders(cpus), STOCK_LOADER, RUNAI]
         case "blocks":
             return scattered(cpus, block=144 << 10, count=23_829)
         case "pages":
@@ -118,6 +125,13 @@ def peers_of(workload: str, cpus: int) -> list[Peer]:
         case "write":
             saver = Peer("fastsafetensors", "ParallelSaver", models.save_fastsafetensors)
             return [kvikio(buffers.kvikio_write, Pool(16, direct=True)), saver]
+        case "life_load":
+            return life_loaders(cpus)
+        case "life_ours":
+            return [WHEEL_LOADER]
+        case "life_save":
+            stock = Peer("safetensors", "default", models.save_safetensors)
+            return [Peer(WHEEL, "default", models.save_hipfile), stock]
         case "kv_files":
             return file_readers(cpus)
     raise ValueError(f"no workload is called {workload!r}")

@@ -39,8 +39,10 @@ pub struct Gpu {
 
 /// A physical GPU has one reaper however often it is opened, since a release affects all of its
 /// streams. Each host device is a thing of its own.
-static REAPERS: LazyLock<Mutex<HashMap<(Runtime, usize), Arc<Reaper>>>> =
-    LazyLock::new(Mutex::default);
+static REAPERS: LazyLock<Mutex<ReaperOfGpu>> = LazyLock::new(Mutex::default);
+
+/// A GPU is known by its runtime and its index.
+type ReaperOfGpu = HashMap<(Runtime, usize), Arc<Reaper>>;
 
 /// Why unpinning could deadlock with a collective in this process, if it could. This calls the driver.
 pub(super) fn collective_hazard(driver: &dyn Driver) -> Option<Reason> {

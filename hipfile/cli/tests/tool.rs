@@ -131,8 +131,12 @@ fn bench_runs_every_workload_and_writes_over_nothing() {
         serde_json::from_str(&works(folder.path(), "hipfile bench . --size 8M --rounds 1 --json"))
             .unwrap();
     let rows = json["rows"].as_array().unwrap();
-    let on_all_cpus = rows.iter().filter(|row| row["cpus"].is_null()).count();
-    assert_eq!((&json["runtime"], on_all_cpus), (&"host".into(), 32));
+    let is_of_life = |row: &&Value| row["id"].as_str().unwrap().starts_with("life_");
+    let others = rows.iter().filter(|row| row["cpus"].is_null() && !is_of_life(row)).count();
+    assert_eq!((&json["runtime"], others), (&"host".into(), 36));
+    for id in ["first", "second", "ranks", "save", "saved", "large", "large_cached", "pread"] {
+        row(&json, &format!("life_{id}"));
+    }
     assert_eq!(row(&json, "cpus_file")["cpus"], 1);
     assert!(rows.iter().all(|row| row["hipfile"].as_f64().is_some_and(f64::is_finite)));
     fails(folder.path(), "hipfile bench model.safetensors", "never written over");

@@ -116,8 +116,8 @@ impl Confined {
         let mut loads = Vec::new();
         let run = time(&self.default, times * self.data.len, || work(&mut loads))?;
         for tensors in loads {
-            for (name, offset) in &self.data.tensors {
-                self.data.check_samples(tensors[name].data(), *offset)?;
+            for tensor in &self.data.tensors {
+                self.data.check_samples(tensors[&tensor.name].data(), tensor.offset)?;
             }
             model::discard(&self.default, tensors)?;
         }

@@ -21,7 +21,7 @@ use super::{Bench, affinity, median};
 const COUNTS: [usize; 5] = [1, 2, 4, 8, 16];
 
 /// What a rank often has. Long transfers, and staging alone, are measured on this many CPUs.
-const FEW: usize = 2;
+pub(super) const FEW: usize = 2;
 
 /// How many CPUs read while as many others stream through memory, if the machine has enough.
 const CONTENDED: usize = 8;
@@ -45,7 +45,7 @@ fn link_target(turn: Turn, count: usize) -> Option<Target> {
     match (turn, count) {
         (_, FEW) => Some(AtLeast(0.5)),
         (_, 4) => Some(AtLeast(0.6)),
-        (Turn::Model, 16) => Some(AtLeast(0.9)),
+        (Turn::Model, 16) => Some(AtLeast(0.93)),
         (_, 16) => Some(AtLeast(0.95)),
         _ => None,
     }
@@ -119,7 +119,7 @@ impl Figures {
         for (turn, id, workload) in staged {
             if let Some(probe) = self.ours.get(&Turn::Probe) {
                 let row = self.row(turn, id, workload);
-                let row = row.against_runs("pread into two slots a thread", probe, AtLeast(0.9));
+                let row = row.against_runs("pread into two slots a thread", probe, AtLeast(0.95));
                 rows.push(row.against_peers(self.fastest_peer(), AtLeast(1.0)));
             } else if self.ours.contains_key(&turn) {
                 rows.push(self.row(turn, id, workload));

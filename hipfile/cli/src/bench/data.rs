@@ -1,15 +1,15 @@
 //! The benchmark's one input: a safetensors file in which every word follows from its offset.
 
 use std::fs::File;
-use std::io::IoSliceMut;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::ptr::null_mut;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use anyhow::{Context, Result, ensure};
 use hipfile::DeviceSlice;
 use rustix::fs::{Advice, fadvise};
-use rustix::io::{ReadWriteFlags, preadv2};
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use serde_json::json;
 
 /// One layer of a model with 8 billion parameters, in two-byte elements. Ten make 4.36 GB.
@@ -67,12 +67,24 @@ fn word(index: u64) -> u64 {
     mixed ^ mixed >> 27
 }
 
+pub(super) struct Tensor {
+    pub(super) name: String,
+    /// In the file.
+    pub(super) offset: usize,
+    pub(super) shape: [usize; 2],
+}
+
+impl Tensor {
+    pub(super) fn bytes(&self) -> usize {
+        self.shape[0] * self.shape[1] * 2
+    }
+}
+
 pub(super) struct Data {
     path: PathBuf,
     /// A multiple of 8 bytes, as real ones are, and not of a page.
     header: Vec<u8>,
-    /// Each tensor's name and offset in the file.
-    pub(super) tensors: Vec<(String, usize)>,
+    pub(super) tensors: Vec<Tensor>,
     pub(super) len: usize,
 }
 
@@ -90,13 +102,13 @@ impl Data {
                 name.clone(),
                 json!({"dtype": "BF16", "shape": [rows, columns], "data_offsets": offsets}),
             );
-            tensors.push((name, end));
+            tensors.push(Tensor { name, offset: end, shape: [rows, columns] });
             end = offsets[1];
         }
         let mut json = serde_json::Value::Object(entries).to_string().into_bytes();
         json.resize(json.len().next_multiple_of(8), b' ');
         let header = [&(json.len() as u64).to_le_bytes()[..], &json].concat();
-        tensors.iter_mut().for_each(|(_, offset)| *offset += header.len());
+        tensors.iter_mut().for_each(|tensor| tensor.offset += header.len());
         Self { path: path.into(), len: header.len() + end, header, tensors }
     }
 
@@ -162,6 +174,14 @@ impl Data {
         Ok(())
     }
 
+    /// Fills device memory with the file's bytes from `offset` on, and does not read the file.
+    pub(super) fn upload(&self, slice: DeviceSlice<'_, u8>, offset: usize) -> Result<()> {
+        self.each_block(slice.len(), |block, at| {
+            self.fill(offset + at, block);
+            Ok(slice.slice(at..at + block.len())?.upload(block)?)
+        })
+    }
+
     /// Checks that device memory holds the file's bytes from `offset` on.
     pub(super) fn check(&self, slice: DeviceSlice<'_, u8>, offset: usize) -> Result<()> {
         self.each_block(slice.len(), |block, at| {
@@ -209,14 +229,23 @@ impl Data {
         const TMPFS: u64 = 0x0102_1994;
         let file = File::open(&self.path)?;
         fadvise(&file, 0, None, Advice::DontNeed)?;
-        // With this advice, a probe that misses has only its own page read.
-        fadvise(&file, 0, None, Advice::Random)?;
-        let is_cached = |eighth: u64| {
-            let offset = self.len as u64 / 8 * eighth;
-            preadv2(&file, &mut [IoSliceMut::new(&mut [0])], offset, ReadWriteFlags::NOWAIT).is_ok()
-        };
         let has_no_disk = rustix::fs::fstatfs(&file)?.f_type as u64 == TMPFS;
-        ensure!(has_no_disk || !(1..8).all(is_cached), "the input stays in the page cache");
+        ensure!(has_no_disk || self.cached_share()? < 0.5, "the input stays in the page cache");
         Ok(())
+    }
+
+    /// The share of the file that the page cache has. Asking changes nothing.
+    #[allow(unsafe_code)]
+    pub(super) fn cached_share(&self) -> Result<f64> {
+        let file = File::open(&self.path)?;
+        let mut states = vec![0u8; self.len.div_ceil(rustix::param::page_size())];
+        // SAFETY: the mapping is new and never touched, and there is a state for each of its pages.
+        unsafe {
+            let mapping = mmap(null_mut(), self.len, ProtFlags::READ, MapFlags::SHARED, file, 0)?;
+            let status = libc::mincore(mapping, self.len, states.as_mut_ptr());
+            munmap(mapping, self.len)?;
+            ensure!(status == 0, "cannot ask what the page cache has");
+        }
+        Ok(states.iter().filter(|state| *state & 1 != 0).count() as f64 / states.len() as f64)
     }
 }

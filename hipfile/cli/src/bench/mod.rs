@@ -9,6 +9,7 @@ mod cpus;
 mod data;
 mod driver;
 mod kv;
+mod life;
 mod limits;
 mod model;
 mod peers;
@@ -16,9 +17,11 @@ mod plans;
 mod probe;
 mod ranges;
 mod report;
+mod rows;
 mod runs;
 mod save;
 mod server;
+mod step;
 mod units;
 mod whole;
 
@@ -76,6 +79,9 @@ pub(crate) struct Args {
     /// Keep to these CPUs, and time transfers from PATH for the process that started this one
     #[arg(long, hide = true, value_delimiter = ',')]
     confined: Vec<usize>,
+    /// Take one step in the life of a model, for the process that started this one
+    #[arg(long, hide = true)]
+    step: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -84,7 +90,7 @@ enum Group {
     Cached,
     /// The cost of a copy, a launch and a plan
     Calls,
-    /// Batches of cached ranges
+    /// Batches of cached ranges, and rows by index
     Ranges,
     /// Loading a cached model
     Model,
@@ -100,6 +106,8 @@ enum Group {
     Save,
     /// A KV cache: many small files by path, and urgent reads beside other work
     Kv,
+    /// A model's first load, its second, eight at once and a save, each in a new process
+    Life,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -181,21 +189,28 @@ impl Bench<'_> {
         mut publish: impl FnMut(Vec<Row>) -> Result<()>,
     ) -> Result<()> {
         crate::tell(format_args!("measuring {}", name(group)));
-        self.data.warm()?;
+        if group != Group::Life {
+            self.data.warm()?;
+        }
         match group {
             Group::Cached => publish(self.cached()?),
             Group::Calls => publish(self.calls()?),
-            Group::Ranges => publish(self.cached_ranges()?),
+            Group::Ranges => {
+                publish(self.cached_ranges()?)?;
+                publish(self.cached_rows()?)
+            }
             Group::Model => publish(self.cached_model()?),
             Group::Plans => publish(self.plans()?),
             Group::Cpus => cpu_counts.iter().try_for_each(|count| publish(self.on_cpus(*count)?)),
             Group::Cold => {
                 publish(self.cold_reads()?)?;
-                publish(self.cold_ranges()?)
+                publish(self.cold_ranges()?)?;
+                publish(self.cold_rows()?)
             }
             Group::Write => publish(self.writes()?),
             Group::Save => publish(self.saves()?),
             Group::Kv => publish(self.kv_cache()?),
+            Group::Life => self.life(publish),
         }
     }
 }
@@ -252,6 +267,9 @@ pub(crate) fn run(index: usize, args: &Args) -> Result<()> {
     let size = args.size >> 20 << 20;
     if !args.confined.is_empty() {
         return confined::serve(index, Data::describe(&args.path, size), size, &args.confined);
+    }
+    if args.step {
+        return step::serve(index, &Data::describe(&args.path, size));
     }
     if let Some(what) = args.first {
         let (gpu, data) = (crate::open(index)?, Data::describe(&args.path, size));

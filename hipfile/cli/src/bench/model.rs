@@ -16,7 +16,9 @@ use super::{Bench, CACHED_FACTOR, First, gigabytes, medians, time};
 pub(super) type Tensors = BTreeMap<String, Tensor>;
 
 fn check(data: &Data, tensors: &Tensors) -> Result<()> {
-    data.tensors.iter().try_for_each(|(name, offset)| data.check(tensors[name].data(), *offset))
+    data.tensors
+        .iter()
+        .try_for_each(|tensor| data.check(tensors[&tensor.name].data(), tensor.offset))
 }
 
 /// The seconds from the path to one allocation for each tensor.
@@ -67,7 +69,7 @@ impl Bench<'_> {
         let [first] = medians(self.rounds, || Ok([size / self.first(First::Model)?]))?;
         Ok(vec![
             Row::new("model", "Cached model, one allocation for each tensor", later, "GB/s")
-                .against("link", link, AtLeast(0.9))
+                .against("link", link, AtLeast(0.93))
                 .against_peers(&race.standings(), AtLeast(1.0)),
             Row::new("model_first", "The same, as a process's first load", first, "GB/s")
                 .against_peers(&race.firsts(), AtLeast(1.0)),

@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use super::affinity;
 use super::child::{Answer, Child};
 use super::runs::{Run, Runs};
+use super::step::{Step, Taken};
 
 /// A tuning stays in a race while it reaches this share of the leader's rate.
 const CLOSE: f64 = 0.85;
@@ -32,7 +33,7 @@ const START_FACTOR: u32 = 3;
 pub(super) struct Peer {
     pub(super) library: String,
     pub(super) tuning: String,
-    /// It is our own C library, which should keep up with the Rust API.
+    /// It is our own C library or wheel, which should keep up with the Rust API.
     #[serde(default)]
     pub(super) own: bool,
 }
@@ -53,6 +54,11 @@ pub(super) struct Standing {
 }
 
 impl Standing {
+    /// From a single run, whose CPU time was not taken.
+    pub(super) fn of_one(peer: &Peer, value: f64) -> Self {
+        Self { peer: peer.clone(), value, cpu_ms_per_gb: 0.0, runs: 1 }
+    }
+
     fn new(peer: &Peer, runs: &Runs) -> Self {
         Self {
             peer: peer.clone(),
@@ -78,6 +84,7 @@ enum Question<'a> {
     Ready,
     Peers { task: &'a Task },
     Run { task: &'a Task, peer: &'a Peer },
+    Step { step: &'a Step, peer: &'a Peer },
 }
 
 /// A run, with who made it. A first transfer has a tuning of the process's own choice.
@@ -176,16 +183,25 @@ impl State {
         peers.unwrap_or_default()
     }
 
-    fn run(&mut self, task: &Task, peer: &Peer) -> Option<PeerRun> {
+    fn ask_library<T: DeserializeOwned>(
+        &mut self,
+        peer: &Peer,
+        who: &str,
+        question: &Question<'_>,
+    ) -> Option<T> {
         if self.barred.contains(&peer.library) || !self.get_ready() {
             return None;
         }
-        let who = format!("{} in {}", peer.name(), task.workload);
-        let run = self.ask(&who, &Question::Run { task, peer });
+        let answer = self.ask(who, question);
         if !self.is_ready {
             self.barred.insert(peer.library.clone());
         }
-        run
+        answer
+    }
+
+    fn run(&mut self, task: &Task, peer: &Peer) -> Option<PeerRun> {
+        let who = format!("{} in {}", peer.name(), task.workload);
+        self.ask_library(peer, &who, &Question::Run { task, peer })
     }
 
     /// A library's first transfer pins memory and starts threads, so no race counts it.
@@ -224,6 +240,17 @@ impl Peers {
 
     pub(super) fn failures(&self) -> Vec<String> {
         self.state().failures.clone()
+    }
+
+    /// The libraries that run a workload on these CPUs.
+    pub(super) fn of(&self, workload: &'static str, cpus: &[usize]) -> Vec<Peer> {
+        self.state().peers(&Task { workload, cpus: cpus.to_vec(), repeats: 1 })
+    }
+
+    /// Has a library take a step in new processes. If it fails, that has been reported.
+    pub(super) fn take(&self, peer: &Peer, step: &Step) -> Option<Vec<Taken>> {
+        let who = format!("{} in life", peer.name());
+        self.state().ask_library(peer, &who, &Question::Step { step, peer })
     }
 
     /// A race on every CPU. The input should be cached when it is made.

@@ -27,11 +27,12 @@ impl Bench<'_> {
     /// The input's tensors, as far as they lie in the buffer. They are as aligned there as a
     /// framework's would be, whatever the length of the input's header.
     fn buffered_tensors(&self) -> impl Iterator<Item = (&str, Range<usize>)> {
-        let first = self.data.tensors[0].1;
-        let starts = self.data.tensors.iter().map(|(_, offset)| offset - first).chain([self.size]);
+        let first = self.data.tensors[0].offset;
+        let starts =
+            self.data.tensors.iter().map(|tensor| tensor.offset - first).chain([self.size]);
         let bounds: Vec<_> = starts.map(|start| start.min(self.size)).collect();
         let tensors = self.data.tensors.iter().enumerate();
-        tensors.map(move |(index, (name, _))| (name.as_str(), bounds[index]..bounds[index + 1]))
+        tensors.map(move |(index, tensor)| (tensor.name.as_str(), bounds[index]..bounds[index + 1]))
     }
 
     /// Saves the buffer, and clears it as soon as the stream is free.

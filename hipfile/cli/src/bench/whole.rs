@@ -22,10 +22,16 @@ pub(super) fn first_read(gpu: &Device, data: &Data, size: usize) -> Result<f64> 
     data.check(buffer.as_bytes(), 0).map(|()| seconds)
 }
 
+/// The share of the disk's rate that a transfer around the page cache should reach.
+const AROUND_CACHE: Target = AtLeast(0.97);
+
+/// The same for a read, and for a save, that is left cached.
+const CACHING_READ: Target = AtLeast(0.92);
+const CACHING_SAVE: Target = AtLeast(0.95);
+
 /// Sets a row that waits for the disk against the better of the disk's limit and the fastest peer.
-fn beside_disk(row: Row, disk: f64, race: &Race) -> Row {
-    const TARGET: Target = AtLeast(0.97);
-    row.against("disk", disk, TARGET).against_peers(&race.standings(), TARGET)
+fn beside_disk(row: Row, disk: f64, race: &Race, target: Target) -> Row {
+    row.against("disk", disk, target).against_peers(&race.standings(), target)
 }
 
 impl Bench<'_> {
@@ -137,8 +143,18 @@ impl Bench<'_> {
             ])
         })?;
         Ok(vec![
-            beside_disk(Row::new("cold", "Cold file to GPU", file, "GB/s"), few.max(many), &race),
-            beside_disk(Row::new("model_cold", "Cold model", model, "GB/s"), few.max(many), &race),
+            beside_disk(
+                Row::new("cold", "Cold file to GPU", file, "GB/s"),
+                few.max(many),
+                &race,
+                CACHING_READ,
+            ),
+            beside_disk(
+                Row::new("model_cold", "Cold model", model, "GB/s"),
+                few.max(many),
+                &race,
+                CACHING_READ,
+            ),
         ])
     }
 
@@ -148,11 +164,13 @@ impl Bench<'_> {
         write: impl FnOnce(&std::path::Path) -> Result<T>,
     ) -> Result<T> {
         let path = self.folder.join("output");
-        let result = write(&path)?;
-        fs::remove_file(path)?;
+        let result = write(&path);
+        if path.exists() {
+            fs::remove_file(path)?;
+        }
         // Freeing the blocks is work for the disk, which must not fall in the next run.
         File::open(self.folder)?.sync_all()?;
-        Ok(result)
+        result
     }
 
     pub(super) fn writes(&self) -> Result<Vec<Row>> {
@@ -205,11 +223,13 @@ impl Bench<'_> {
                 Row::new("write", "GPU to file, synced", file, "GB/s"),
                 few.max(many),
                 &race,
+                AROUND_CACHE,
             ),
             beside_disk(
                 Row::new("checkpoint", "Checkpoint, synced", saved, "GB/s"),
                 few.max(many),
                 &race,
+                CACHING_SAVE,
             ),
             Row::new(
                 "stall",
