@@ -14,8 +14,8 @@ const STABLE_FEATURES: [&str; 2] = ["cudarc", "safetensors"];
 /// It must understand the JSON of the toolchain's rustdoc, so a new Rust may need a new version.
 const SEMVER_CHECKS_VERSION: &str = "0.51.0";
 
-const CLIENT: &str = "compat/client.rs";
-const EXPORTS: &str = "compat/exports.txt";
+const CLIENT: &str = "dev/compat/client.rs";
+const EXPORTS: &str = "dev/compat/exports.txt";
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Check {

@@ -49,7 +49,7 @@ pub(crate) fn run(shell: &Shell, Args { out, python, chart }: Args) -> Result<()
     for name in ["hipfile", "libhipfile.so"] {
         cmd!(shell, "strip target/release/{name} -o {out}/{name}").run()?;
     }
-    for script in shell.read_dir("xtask/bench")? {
+    for script in shell.read_dir("dev/bench/peers")? {
         if script.is_file() {
             shell.copy_file(script, &out)?;
         }

@@ -6,7 +6,7 @@ use xshell::Shell;
 const PAGE: &str = "docs/guarantees.md";
 
 /// The test `file::name` is in `file.rs` of one of these folders.
-const FOLDERS: [&str; 3] = ["hipfile/tests/conformance", "hipfile/tests", "hipfile/cli/tests"];
+const FOLDERS: [&str; 3] = ["dev/conformance/suite", "dev/conformance/tests", "hipfile/cli/tests"];
 
 /// What a guarantee says in place of a test's name.
 const UNTESTED: &str = "No test";

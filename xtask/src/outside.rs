@@ -97,5 +97,5 @@ pub(crate) fn models(shell: &Shell) -> Result<()> {
         shell.create_temp_dir()?,
     );
     let scratch = scratch.path();
-    Ok(cmd!(shell, "{python} hipfile/tests/real_models.py target/release/examples/checkpoint target/release/hipfile {scratch}").run()?)
+    Ok(cmd!(shell, "{python} dev/conformance/tests/real_models.py target/release/examples/checkpoint target/release/hipfile {scratch}").run()?)
 }

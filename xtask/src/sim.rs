@@ -1,4 +1,4 @@
-//! Runs programs on AMD's real runtime, over the simulated driver in `hip-sys/sim`.
+//! Runs programs on AMD's real runtime, over the simulated driver in `dev/hip-sim`.
 
 use std::ffi::OsString;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -14,7 +14,7 @@ use crate::install::symlink;
 use crate::rocm::{self, Extent};
 use crate::{kernels, outside};
 
-const SOURCES: &str = "hip-sys/sim";
+const SOURCES: &str = "dev/hip-sim";
 
 /// Each example, with its arguments. The pipeline's default work would take a CPU hours.
 const EXAMPLES: [(&str, &[&str]); 4] = [

@@ -1,7 +1,7 @@
 //! `cp` and `check` with URLs, as a user runs them on the host device. The ignored tests need the
 //! real S3 server of `cargo xtask s3`, and the others have one that misbehaves on request.
 
-#[path = "../../tests/s3/seaweed.rs"]
+#[path = "../../../dev/conformance/tests/s3/seaweed.rs"]
 mod seaweed;
 
 use std::collections::{BTreeMap, BTreeSet};

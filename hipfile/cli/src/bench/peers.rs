@@ -1,5 +1,5 @@
 //! Other libraries, timed turn about with ours. They live in one process, so that its imports and
-//! its GPU context are paid for once. xtask/bench/peers.py is that program, and has the protocol.
+//! its GPU context are paid for once. dev/bench/peers/peers.py is that program, and has the protocol.
 //!
 //! A peer that fails is reported and left out. It never ends the benchmark.
 

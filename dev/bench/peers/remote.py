@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 import torch
 
-# As in xtask/remote/src/content.rs.
+# As in dev/bench/remote/src/content.rs.
 MULTIPLIER = 0x5851_F42D_4C95_7F2D
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda:0" if ON_GPU else "cpu"

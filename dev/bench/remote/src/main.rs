@@ -56,7 +56,7 @@ struct Options {
     #[arg(long, default_value = "python3")]
     python: PathBuf,
     /// The script that runs the peers
-    #[arg(long, default_value = "xtask/bench/remote.py")]
+    #[arg(long, default_value = "dev/bench/peers/remote.py")]
     peers: PathBuf,
 }
 
