@@ -11,7 +11,7 @@
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{self, Acquire, Release};
 
-use hipfile_core::engine::ordered::handover::{Atomic, Books, Handover, Lock, Words};
+use hipfile_core::engine::ordered::handover::{Atomic, Handover, HandoverState, Lock, Words};
 use hipfile_core::engine::ordered::protocol::{Flow, Protocol, Shape, Step, Values};
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::AtomicU64;
@@ -19,7 +19,7 @@ use loom::sync::{Arc, Mutex};
 use loom::thread;
 
 /// How often a thread polls in vain before it gives up.
-const PATIENCE: usize = 2;
+const MAX_TRIES: usize = 2;
 
 #[derive(Default)]
 struct Word(AtomicU64);
@@ -34,14 +34,14 @@ impl Atomic for Word {
     }
 }
 
-struct Guarded(Mutex<Books>);
+struct Guarded(Mutex<HandoverState>);
 
 impl Lock for Guarded {
-    fn new(books: Books) -> Self {
-        Self(Mutex::new(books))
+    fn new(state: HandoverState) -> Self {
+        Self(Mutex::new(state))
     }
 
-    fn with<T>(&self, change: impl FnOnce(&mut Books) -> T) -> T {
+    fn with<T>(&self, change: impl FnOnce(&mut HandoverState) -> T) -> T {
         change(&mut self.0.lock().unwrap())
     }
 }
@@ -128,15 +128,17 @@ impl World {
     /// Runs a piece of a job, if one is open, and says whether it has.
     fn run_piece(&self, index: usize, worker: usize) -> bool {
         let job = &self.jobs[index];
-        let Some(dealt) = job.handover.deal(&self.words(), worker, |_| true) else { return false };
-        let label = Label { job: index, piece: dealt.piece };
+        let Some(assigned) = job.handover.assign(&self.words(), worker, |_| true) else {
+            return false;
+        };
+        let label = Label { job: index, piece: assigned.piece };
         match job.handover.protocol.shape.flow {
             Flow::Read => self.fill(label, Some(label)),
             Flow::Write => self.drain(label),
         }
         // SAFETY: loom checks the access.
         let settle = || job.is_settled.with_mut(|cell| unsafe { *cell = true });
-        job.handover.end_piece(&self.words(), dealt.piece, settle);
+        job.handover.end_piece(&self.words(), assigned.piece, settle);
         true
     }
 
@@ -145,9 +147,9 @@ impl World {
     }
 }
 
-/// Calls `advance` until it has failed [`PATIENCE`] times.
+/// Calls `advance` until it has failed [`MAX_TRIES`] times.
 fn poll(mut advance: impl FnMut() -> bool) {
-    for _ in 0..PATIENCE {
+    for _ in 0..MAX_TRIES {
         while advance() {}
         thread::yield_now();
     }

@@ -20,42 +20,42 @@ const METADATA_PATHS: [&str; 4] =
     ["/latest/api/token", "/latest/meta-data", "/computeMetadata/", "/metadata/identity"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Remedy {
-    /// Nothing that we can do.
+pub(crate) enum RetryAction {
+    /// A retry would not help.
     None,
-    /// Another attempt, after a pause.
+    /// Another attempt, after a backoff.
     Retry,
     /// The same, with fewer requests at once.
     SlowDown,
     /// The same, unless the server has never answered. Its address is then most likely wrong.
     Reconnect,
-    /// Another attempt at once, with more patience.
+    /// Another attempt at once, with a longer timeout.
     Restart,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Failure {
     pub(crate) error: Error,
-    pub(crate) remedy: Remedy,
+    pub(crate) action: RetryAction,
 }
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self { error, remedy: Remedy::None }
+        Self { error, action: RetryAction::None }
     }
 }
 
 impl Failure {
-    fn new(kind: ErrorKind, reason: impl Into<String>, remedy: Remedy) -> Self {
-        Self { error: error::remote(kind, None, reason), remedy }
+    fn new(kind: ErrorKind, reason: impl Into<String>, action: RetryAction) -> Self {
+        Self { error: error::remote(kind, None, reason), action }
     }
 
     pub(crate) fn unsupported(reason: &str) -> Self {
-        Self::new(ErrorKind::Unsupported, reason, Remedy::None)
+        Self::new(ErrorKind::Unsupported, reason, RetryAction::None)
     }
 
     pub(crate) fn wrong_answer(reason: impl Into<String>) -> Self {
-        Self::new(ErrorKind::InvalidData, reason, Remedy::None)
+        Self::new(ErrorKind::InvalidData, reason, RetryAction::None)
     }
 
     pub(crate) fn ignores_range() -> Self {
@@ -64,13 +64,13 @@ impl Failure {
         )
     }
 
-    pub(crate) fn stalled(patience: Duration) -> Self {
-        let reason = format!("the request stalled for {patience:.1?}");
-        Self::new(ErrorKind::TimedOut, reason, Remedy::Restart)
+    pub(crate) fn stalled(timeout: Duration) -> Self {
+        let reason = format!("the request stalled for {timeout:.1?}");
+        Self::new(ErrorKind::TimedOut, reason, RetryAction::Restart)
     }
 
     pub(crate) fn cut_short() -> Self {
-        Self::new(ErrorKind::ConnectionAborted, "the answer ended too soon", Remedy::Retry)
+        Self::new(ErrorKind::ConnectionAborted, "the answer ended too soon", RetryAction::Retry)
     }
 
     pub(crate) fn status(&self) -> Option<u16> {
@@ -80,11 +80,11 @@ impl Failure {
     /// For an answer with this status and this page.
     pub(crate) fn of_status(status: u16, page: &str) -> Self {
         let code = service_code(page);
-        let (kind, meaning, remedy) = meaning(status, code.unwrap_or_default());
+        let (kind, meaning, action) = meaning(status, code.unwrap_or_default());
         let name = StatusCode::from_u16(status).ok().and_then(|status| status.canonical_reason());
         let name = code.or(name).unwrap_or("unknown");
         let reason = format!("{meaning} (status {status}, {name})");
-        Self { error: error::remote(kind, Some(status), reason), remedy }
+        Self { error: error::remote(kind, Some(status), reason), action }
     }
 
     /// For a request that got no answer, or only a part of one.
@@ -104,10 +104,10 @@ impl Failure {
         if is_any(reqwest::Error::is_connect) || ours.any(|it| it.kind() == HttpErrorKind::Connect)
         {
             let reason = format!("the server cannot be reached: {detail}");
-            return Self::new(ErrorKind::ConnectionRefused, reason, Remedy::Reconnect);
+            return Self::new(ErrorKind::ConnectionRefused, reason, RetryAction::Reconnect);
         }
         let reason = format!("the connection was cut: {detail}");
-        Self::new(ErrorKind::ConnectionAborted, reason, Remedy::Retry)
+        Self::new(ErrorKind::ConnectionAborted, reason, RetryAction::Retry)
     }
 }
 
@@ -119,7 +119,7 @@ impl From<object_store::Error> for Failure {
         if METADATA_PATHS.iter().any(|path| request.contains(path)) {
             let reason = "no keys are set, and this machine's metadata service gave none; set the \
                           cloud's variables, or AWS_SKIP_SIGNATURE=true for a public bucket";
-            return Self::new(ErrorKind::PermissionDenied, reason, Remedy::Reconnect);
+            return Self::new(ErrorKind::PermissionDenied, reason, RetryAction::Reconnect);
         }
         if let Some((_, answer)) = text.split_once(BEFORE_STATUS)
             && let Some(status) = answer.get(..3).and_then(|digits| digits.parse().ok())
@@ -132,11 +132,11 @@ impl From<object_store::Error> for Failure {
         match error {
             // The rest are not from a server's status, or are from a user's store.
             Theirs::NotFound { .. } => {
-                Self::new(ErrorKind::NotFound, "there is no such object", Remedy::None)
+                Self::new(ErrorKind::NotFound, "there is no such object", RetryAction::None)
             }
             Theirs::Precondition { .. } | Theirs::AlreadyExists { .. } => Error::Replaced.into(),
             Theirs::PermissionDenied { .. } | Theirs::Unauthenticated { .. } => {
-                Self::new(ErrorKind::PermissionDenied, "access is denied", Remedy::None)
+                Self::new(ErrorKind::PermissionDenied, "access is denied", RetryAction::None)
             }
             Theirs::NotSupported { .. } | Theirs::NotImplemented { .. } => {
                 Self::unsupported(&scrub(&text))
@@ -152,7 +152,7 @@ impl From<object_store::Error> for Failure {
                 let ranges = text.split("Requested ").last().unwrap_or_default();
                 Self::wrong_answer(format!("the server sent another range: we asked for {ranges}"))
             }
-            _ => Self::new(ErrorKind::Other, scrub(&text), Remedy::None),
+            _ => Self::new(ErrorKind::Other, scrub(&text), RetryAction::None),
         }
     }
 }
@@ -181,31 +181,31 @@ fn service_code(page: &str) -> Option<&str> {
     is_word.then_some(code)
 }
 
-fn meaning(status: u16, code: &str) -> (ErrorKind, &'static str, Remedy) {
+fn meaning(status: u16, code: &str) -> (ErrorKind, &'static str, RetryAction) {
     use ErrorKind::{NotFound, Other, PermissionDenied, Unsupported};
-    let denied = |meaning| (PermissionDenied, meaning, Remedy::None);
+    let denied = |meaning| (PermissionDenied, meaning, RetryAction::None);
     match (status, code) {
         (_, "NoSuchBucket" | "ContainerNotFound") => {
-            (NotFound, "there is no such bucket", Remedy::None)
+            (NotFound, "there is no such bucket", RetryAction::None)
         }
-        (_, "NoSuchUpload") => (Other, "the server no longer knows the upload", Remedy::None),
+        (_, "NoSuchUpload") => (Other, "the server no longer knows the upload", RetryAction::None),
         (_, "InvalidAccessKeyId") => denied("the server does not know the access key"),
         (_, "SignatureDoesNotMatch") => denied("the secret key or the URL's signature is wrong"),
         (_, "ExpiredToken" | "InvalidToken") => denied("the session token is wrong or has expired"),
         (_, "RequestTimeTooSkewed") => denied("this machine's clock is wrong"),
         (301, _) | (_, "AuthorizationHeaderMalformed") => {
-            (Other, "the bucket is elsewhere; check its region", Remedy::None)
+            (Other, "the bucket is elsewhere; check its region", RetryAction::None)
         }
         (401 | 403, _) => {
             denied("access is denied; check the keys, or whether the URL has expired")
         }
-        (404 | 410, _) => (NotFound, "there is no such object", Remedy::None),
-        (429 | 503, _) => (Other, "the server is too busy", Remedy::SlowDown),
-        (501, _) => (Unsupported, "the server cannot do this", Remedy::None),
+        (404 | 410, _) => (NotFound, "there is no such object", RetryAction::None),
+        (429 | 503, _) => (Other, "the server is too busy", RetryAction::SlowDown),
+        (501, _) => (Unsupported, "the server cannot do this", RetryAction::None),
         (408 | 500..=599, _) | (_, "RequestTimeout" | "ConditionalRequestConflict") => {
-            (Other, "the server failed", Remedy::Retry)
+            (Other, "the server failed", RetryAction::Retry)
         }
-        _ => (Other, "the server refused the request", Remedy::None),
+        _ => (Other, "the server refused the request", RetryAction::None),
     }
 }
 

@@ -5,7 +5,7 @@
 //! | `location`, `settings` | what a URL names, and the keys for it |
 //! | `client` | one attempt at one request |
 //! | `failure`, `retry` | what went wrong, and whether to try again |
-//! | `origin`, `level` | one bucket or host, and how many requests it is sent at once |
+//! | `origin`, `concurrency` | one bucket or host, and how many requests it is sent at once |
 //! | `network` | the threads that all of this runs on |
 //! | `object`, `read` | reading |
 //! | `upload`, `stamp`, `listing` | writing, listing and deleting |
@@ -14,8 +14,8 @@
 //! re-exports is stable.
 
 mod client;
+mod concurrency;
 mod failure;
-mod level;
 mod listing;
 mod location;
 mod network;

@@ -39,8 +39,8 @@ pub fn list(prefix: &Path, depth: Depth) -> Result<Vec<Listed>> {
     origin.network.run(async move {
         let store = origin.client.store()?;
         let prefix = location.key()?;
-        let attempt = |patience| list_once(&**store, prefix, depth, patience);
-        let found = Attempts::new(&origin).run(origin.errand_patience(), attempt).await?;
+        let attempt = |timeout| list_once(&**store, prefix, depth, timeout);
+        let found = Attempts::new(&origin).run(origin.metadata_timeout(), attempt).await?;
         let listed = |meta: ObjectMeta| {
             let parts: Vec<_> = meta.location.prefix_match(prefix)?.collect();
             let name = parts.iter().map(AsRef::as_ref).collect::<Vec<&str>>().join("/");
@@ -57,15 +57,15 @@ async fn list_once(
     store: &dyn ObjectStore,
     prefix: &Key,
     depth: Depth,
-    patience: Duration,
+    timeout: Duration,
 ) -> Result<Vec<ObjectMeta>, Failure> {
     let prefix = Some(prefix).filter(|prefix| !prefix.is_root());
     if let Depth::Top = depth {
-        return Ok(within(patience, store.list_with_delimiter(prefix)).await?.objects);
+        return Ok(within(timeout, store.list_with_delimiter(prefix)).await?.objects);
     }
     let mut pages = store.list(prefix);
     let mut found = Vec::new();
-    while let Some(meta) = within(patience, pages.try_next()).await? {
+    while let Some(meta) = within(timeout, pages.try_next()).await? {
         found.push(meta);
     }
     Ok(found)
@@ -78,8 +78,8 @@ pub fn remove(url: &Path) -> Result<()> {
     origin.network.run(async move {
         let store = origin.client.store()?;
         let key = location.key()?;
-        let attempt = |patience| within(patience, store.delete(key));
-        match Attempts::new(&origin).run(origin.errand_patience(), attempt).await {
+        let attempt = |timeout| within(timeout, store.delete(key));
+        match Attempts::new(&origin).run(origin.metadata_timeout(), attempt).await {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             result => result,
         }

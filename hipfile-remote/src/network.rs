@@ -14,7 +14,7 @@ use tokio::sync::Semaphore;
 
 use crate::origin::Origin;
 use crate::read::Dispatcher;
-use crate::upload::UPLOAD_ROOM;
+use crate::upload::UPLOAD_BUDGET;
 
 /// Sixteen threads take in more than a link of 200 Gbit/s brings.
 const MOST_THREADS: usize = 16;
@@ -27,7 +27,7 @@ pub(crate) struct Network {
     pub(crate) origins: Mutex<HashMap<String, Arc<Origin>>>,
     pub(crate) dispatcher: Dispatcher,
     /// A permit for each byte that uploads may have under way.
-    pub(crate) upload_room: Semaphore,
+    pub(crate) upload_budget: Semaphore,
 }
 
 impl Network {
@@ -44,7 +44,7 @@ impl Network {
             dispatcher: Dispatcher::new(runtime.handle().clone()),
             runtime,
             origins: Mutex::default(),
-            upload_room: Semaphore::new(UPLOAD_ROOM),
+            upload_budget: Semaphore::new(UPLOAD_BUDGET),
         }));
         Ok(*current.insert(network))
     }

@@ -12,7 +12,7 @@ use hipfile_core::base::{Direction, HostBytes, url};
 use hipfile_core::store::supply::Supplier;
 use hipfile_core::store::{Demand, Run, Session, Stopped, Store, StoreId, check_reach};
 
-use crate::client::{Answer, Ask, Shortcut, Version};
+use crate::client::{Answer, Get, Shortcut, Version};
 use crate::failure::Failure;
 use crate::location::Location;
 use crate::origin::Origin;
@@ -52,10 +52,10 @@ impl Object {
             let shortcut = Shortcut::default();
             // A HEAD would not do: its errors name no cause, and a signature holds for one method.
             let range = 0..start_len.max(1) as u64;
-            let ask = Ask { location: &location, range, version: None, shortcut: &shortcut };
-            let attempt = |patience| open_soon(&origin, &ask, patience);
+            let get = Get { location: &location, range, version: None, shortcut: &shortcut };
+            let attempt = |timeout| open_soon(&origin, &get, timeout);
             let Opening { version, start } =
-                Attempts::new(&origin).run(origin.errand_patience(), attempt).await?;
+                Attempts::new(&origin).run(origin.metadata_timeout(), attempt).await?;
             let id = StoreId::unique();
             Ok((Arc::new(Self { name, id, location, origin, version, shortcut }), start))
         })
@@ -76,26 +76,26 @@ impl Object {
     }
 }
 
-/// Nothing else can start before an open has ended, and little may be known of how long it should
-/// take. So one that is slow is not given up, but raced by a second.
-async fn open_soon(origin: &Origin, ask: &Ask<'_>, patience: Duration) -> Result<Opening, Failure> {
-    let head_start = origin.level.lock().known_patience().unwrap_or(FIRST_HEAD_START);
-    let first = pin!(open_once(origin, ask, patience));
+/// Nothing can be read until the open has ended, and its usual time may not be known yet. So a slow
+/// open is hedged with a second request, and not cancelled.
+async fn open_soon(origin: &Origin, get: &Get<'_>, timeout: Duration) -> Result<Opening, Failure> {
+    let head_start = origin.limit.lock().known_timeout().unwrap_or(FIRST_HEAD_START);
+    let first = pin!(open_once(origin, get, timeout));
     let second = pin!(async {
         tokio::time::sleep(head_start).await;
-        open_once(origin, ask, patience).await
+        open_once(origin, get, timeout).await
     });
     future::select(first, second).await.factor_first().0
 }
 
-async fn open_once(origin: &Origin, ask: &Ask<'_>, patience: Duration) -> Result<Opening, Failure> {
+async fn open_once(origin: &Origin, get: &Get<'_>, timeout: Duration) -> Result<Opening, Failure> {
     let asked_at = Instant::now();
-    let Answer { version, range, mut body } = within(patience, origin.client.get(ask)).await?;
-    origin.level.lock().note_wait(asked_at.elapsed());
+    let Answer { version, range, mut body } = within(timeout, origin.client.get(get)).await?;
+    origin.limit.lock().note_wait(asked_at.elapsed());
     if range.start > 0 {
-        return Err(read::another_range(&ask.range, &range));
+        return Err(read::another_range(&get.range, &range));
     }
-    if range.end > ask.range.end && version.len > MOST_SKIPPED {
+    if range.end > get.range.end && version.len > MOST_SKIPPED {
         return Err(Failure::ignores_range());
     }
     if !version.can_be_told() && version.len > 0 {
@@ -106,14 +106,14 @@ async fn open_once(origin: &Origin, ask: &Ask<'_>, patience: Duration) -> Result
     let mut start = Vec::new();
     // Reading to the end leaves the connection fit for the next request.
     while start.len() as u64 <= range.end
-        && let Some(chunk) = within(patience, body.try_next()).await?
+        && let Some(chunk) = within(timeout, body.try_next()).await?
     {
         start.extend_from_slice(&chunk);
     }
     if (start.len() as u64) < range.end {
         return Err(Failure::cut_short());
     }
-    start.truncate(range.end.min(ask.range.end) as usize);
+    start.truncate(range.end.min(get.range.end) as usize);
     Ok(Opening { version, start })
 }
 
@@ -151,15 +151,15 @@ impl Store for Object {
     }
 
     fn open_session(self: Arc<Self>, _: Demand) -> Box<dyn Session> {
-        Box::new(Waiting(self))
+        Box::new(BlockingSession(self))
     }
 }
 
-/// Reads for those who wait for the network themselves: the reader of a header, and a late request.
+/// Blocking reads, for the reader of a header and for a late request.
 #[derive(Debug)]
-struct Waiting(Arc<Object>);
+struct BlockingSession(Arc<Object>);
 
-impl Session for Waiting {
+impl Session for BlockingSession {
     fn transfer(&self, run: Run<'_>) -> Result<usize, Stopped> {
         let stopped = |cause| Stopped { done: 0, cause };
         let HostBytes::Destination(destination) = run.bytes else {

@@ -11,7 +11,7 @@ use hipfile_core::base::{descriptors, next_serial};
 use parking_lot::Mutex;
 
 use crate::client::Client;
-use crate::level::Level;
+use crate::concurrency::ConcurrencyLimit;
 use crate::location::Location;
 use crate::network::Network;
 use crate::settings::Settings;
@@ -22,8 +22,8 @@ const MOST_KEPT: usize = 64;
 /// An origin's connections take at most one in this many of the descriptors that the process may have.
 const DESCRIPTOR_SHARE: usize = 4;
 
-/// Requests that are not for ranges may have to fetch keys first, or make the server search.
-const LEAST_ERRAND_PATIENCE: Duration = Duration::from_secs(2);
+/// A metadata request may have to fetch credentials first, or make the server search.
+const MIN_METADATA_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Origin {
     pub(crate) serial: u64,
@@ -32,7 +32,7 @@ pub(crate) struct Origin {
     pub(crate) network: &'static Network,
     pub(crate) settings: Settings,
     pub(crate) client: Client,
-    pub(crate) level: Mutex<Level>,
+    pub(crate) limit: Mutex<ConcurrencyLimit>,
     has_answered: AtomicBool,
     /// When attempts began to fail, unless one has got anywhere since.
     failing_since: Mutex<Option<Instant>>,
@@ -56,7 +56,7 @@ impl Origin {
             network,
             client: Client::new(location, &settings)?,
             settings,
-            level: Mutex::new(Level::new(descriptors::limit() / DESCRIPTOR_SHARE)),
+            limit: Mutex::new(ConcurrencyLimit::new(descriptors::limit() / DESCRIPTOR_SHARE)),
             has_answered: AtomicBool::new(false),
             failing_since: Mutex::default(),
         });
@@ -82,8 +82,8 @@ impl Origin {
         *self.failing_since.lock()
     }
 
-    /// How long an open, a listing or a deletion may be silent at first.
-    pub(crate) fn errand_patience(&self) -> Duration {
-        self.level.lock().patience().max(LEAST_ERRAND_PATIENCE).min(self.settings.deadline / 2)
+    /// The first timeout of a metadata request: an open, a listing or a deletion.
+    pub(crate) fn metadata_timeout(&self) -> Duration {
+        self.limit.lock().timeout().max(MIN_METADATA_TIMEOUT).min(self.settings.deadline / 2)
     }
 }

@@ -5,17 +5,17 @@ use std::time::{Duration, Instant};
 
 use hipfile_core::base::error::{Error, Result};
 
-use crate::failure::{Failure, Remedy, reword};
+use crate::failure::{Failure, RetryAction, reword};
 use crate::origin::Origin;
 
-const FIRST_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+const INITIAL_BACKOFF: Duration = Duration::from_millis(50);
+const MAX_BACKOFF: Duration = Duration::from_secs(5);
 
 /// How often to try a server that has never answered.
 const TRIES_WITH_NO_CONTACT: u32 = 3;
 
-/// How often a silent request looks at its origin's patience again.
-const REVIEW: Duration = Duration::from_millis(25);
+/// How often a waiting request reads its origin's timeout again.
+const RECHECK: Duration = Duration::from_millis(25);
 
 /// The attempts at one request.
 pub(crate) struct Attempts<'a> {
@@ -27,7 +27,7 @@ pub(crate) struct Attempts<'a> {
     failures: u32,
     /// How many have stalled, progress or not.
     pub(crate) stalls: u32,
-    /// The one of those that says most: the last with a status, or else the last that was no stall.
+    /// The error to report: the last with an HTTP status, or else the last that was not a stall.
     most_telling: Option<Error>,
 }
 
@@ -52,56 +52,56 @@ impl<'a> Attempts<'a> {
         self.deadline.saturating_sub(self.since.elapsed())
     }
 
-    /// Patience doubles with each stall, so that a server which is merely slow is waited for in the end.
+    /// The timeout doubles with each stall, so that a slow server gets enough time in the end.
     fn doubled(&self, usual: Duration) -> Duration {
         usual.saturating_mul(1 << self.stalls.min(16))
     }
 
     /// How long the next attempt may be silent.
-    pub(crate) fn patience(&self, usual: Duration) -> Duration {
+    pub(crate) fn timeout(&self, usual: Duration) -> Duration {
         // A last attempt needs a fair chance too.
         self.doubled(usual).min(self.time_left().max(usual.min(self.deadline / 4)))
     }
 
-    /// The patience that the origin deserves at this moment, whatever the deadline.
-    pub(crate) fn latest_patience(&self) -> Duration {
-        self.doubled(self.origin.level.lock().patience())
+    /// The timeout from the origin's latest measurements, ignoring the deadline.
+    pub(crate) fn latest_timeout(&self) -> Duration {
+        self.doubled(self.origin.limit.lock().timeout())
     }
 
     /// Waits until the next attempt is due, or gives the request's error.
     pub(crate) async fn after(&mut self, failure: Failure) -> Result<()> {
-        let Failure { error, remedy } = failure;
+        let Failure { error, action } = failure;
         self.failures += 1;
-        match remedy {
-            Remedy::None => return Err(error),
-            Remedy::Reconnect
+        match action {
+            RetryAction::None => return Err(error),
+            RetryAction::Reconnect
                 if self.failures >= TRIES_WITH_NO_CONTACT && !self.origin.has_answered() =>
             {
                 return Err(error);
             }
-            Remedy::SlowDown => self.origin.level.lock().note_plea(),
-            Remedy::Restart => self.stalls += 1,
-            Remedy::Retry | Remedy::Reconnect => {}
+            RetryAction::SlowDown => self.origin.limit.lock().note_throttle(),
+            RetryAction::Restart => self.stalls += 1,
+            RetryAction::Retry | RetryAction::Reconnect => {}
         }
         self.origin.note_failure();
-        let pause = if remedy == Remedy::Restart { Duration::ZERO } else { self.pause() };
+        let backoff = if action == RetryAction::Restart { Duration::ZERO } else { self.backoff() };
         let hides_status =
             !has_status(&error) && self.most_telling.as_ref().is_some_and(has_status);
-        if remedy != Remedy::Restart && !hides_status {
+        if action != RetryAction::Restart && !hides_status {
             self.most_telling = Some(error.clone());
         }
         if self.time_left().is_zero() {
             return Err(self.final_error(error));
         }
-        tracing::debug!(origin = self.origin.name, %error, ?pause, "a request is tried again");
-        tokio::time::sleep(pause.min(self.time_left())).await;
+        tracing::debug!(origin = self.origin.name, %error, ?backoff, "a request is tried again");
+        tokio::time::sleep(backoff.min(self.time_left())).await;
         Ok(())
     }
 
-    /// It is spread at random, so that requests which failed together do not come back together.
-    fn pause(&self) -> Duration {
-        let longest = FIRST_PAUSE.saturating_mul(1 << (self.failures - 1).min(16));
-        longest.min(LONGEST_PAUSE).mul_f64(0.5 + fastrand::f64() / 2.0)
+    /// Exponential backoff with jitter, so that requests which failed together do not retry together.
+    fn backoff(&self) -> Duration {
+        let longest = INITIAL_BACKOFF.saturating_mul(1 << (self.failures - 1).min(16));
+        longest.min(MAX_BACKOFF).mul_f64(0.5 + fastrand::f64() / 2.0)
     }
 
     /// The last attempt may only have been cut off by the deadline.
@@ -116,14 +116,14 @@ impl<'a> Attempts<'a> {
     /// Repeats `attempt`, which is told how long it may be silent, until it succeeds.
     pub(crate) async fn run<T, F>(
         mut self,
-        usual_patience: Duration,
+        usual_timeout: Duration,
         mut attempt: impl FnMut(Duration) -> F,
     ) -> Result<T>
     where
         F: Future<Output = Result<T, Failure>>,
     {
         loop {
-            match attempt(self.patience(usual_patience)).await {
+            match attempt(self.timeout(usual_timeout)).await {
                 Ok(value) => {
                     self.origin.note_answer();
                     return Ok(value);
@@ -138,30 +138,31 @@ fn has_status(error: &Error) -> bool {
     matches!(error, Error::Remote { status: Some(_), .. })
 }
 
-/// Gives up on `step` if it takes longer than `patience`.
+/// Gives up on `step` if it takes longer than `timeout`.
 pub(crate) async fn within<T, E: Into<Failure>>(
-    patience: Duration,
+    timeout: Duration,
     step: impl Future<Output = Result<T, E>>,
 ) -> Result<T, Failure> {
-    let timed = tokio::time::timeout(patience, step).await;
-    timed.map_err(|_| Failure::stalled(patience))?.map_err(Into::into)
+    let timed = tokio::time::timeout(timeout, step).await;
+    timed.map_err(|_| Failure::stalled(timeout))?.map_err(Into::into)
 }
 
-/// As [`within`], but gives up sooner if the `latest` patience is less. While our CPUs are full, answers
-/// are seen late, and a request that began then would otherwise wait for seconds.
+/// As [`within`], but gives up sooner if the `latest` timeout is shorter. While our CPUs are busy,
+/// answers are seen late and the timeout grows, so a request that began then would otherwise wait for
+/// seconds.
 pub(crate) async fn within_falling<T>(
-    mut patience: Duration,
+    mut timeout: Duration,
     latest: impl Fn() -> Duration,
     step: impl Future<Output = Result<T, Failure>>,
 ) -> Result<T, Failure> {
     let since = Instant::now();
     let mut step = pin!(step);
     loop {
-        let time_left = patience.saturating_sub(since.elapsed());
-        match tokio::time::timeout(time_left.min(REVIEW), &mut step).await {
+        let time_left = timeout.saturating_sub(since.elapsed());
+        match tokio::time::timeout(time_left.min(RECHECK), &mut step).await {
             Ok(result) => return result,
-            Err(_) if time_left <= REVIEW => return Err(Failure::stalled(patience)),
-            Err(_) => patience = patience.min(latest()),
+            Err(_) if time_left <= RECHECK => return Err(Failure::stalled(timeout)),
+            Err(_) => timeout = timeout.min(latest()),
         }
     }
 }
@@ -176,7 +177,7 @@ mod tests {
     const SHORT: Duration = Duration::from_millis(60);
 
     #[tokio::test]
-    async fn a_silent_request_gets_the_least_patience_of_its_time() {
+    async fn a_silent_request_gets_the_shorter_of_its_first_and_latest_timeouts() {
         for (first, latest) in [(LONG, SHORT), (SHORT, LONG)] {
             let failure = within_falling::<()>(first, || latest, pending()).await.unwrap_err();
             assert_eq!(failure.error.to_string(), Failure::stalled(SHORT).error.to_string());
@@ -184,9 +185,9 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_review_does_not_end_a_request() {
+    async fn a_recheck_does_not_end_a_request() {
         let slow = async {
-            tokio::time::sleep(3 * REVIEW).await;
+            tokio::time::sleep(3 * RECHECK).await;
             Ok(7)
         };
         assert_eq!(within_falling(LONG, || LONG, slow).await.unwrap(), 7);

@@ -15,7 +15,7 @@ use crate::location::{Location, Service};
 
 const DEADLINE_VARIABLE: &str = "HIPFILE_REMOTE_DEADLINE";
 
-/// Long enough to outlast a server's restart, and short enough that somebody still waits.
+/// Long enough to outlast a server's restart, and short enough for a person to wait out.
 const DEFAULT_DEADLINE: Duration = Duration::from_secs(60);
 
 /// A longer deadline counts as this one, which a clock can still add.

@@ -39,8 +39,8 @@ impl Stamp {
 
     async fn look(&self) -> Result<Option<UpdateVersion>> {
         let store = self.origin.client.store()?;
-        let attempt = |patience| within(patience, store.head(&self.key));
-        match Attempts::new(&self.origin).run(self.origin.errand_patience(), attempt).await {
+        let attempt = |timeout| within(timeout, store.head(&self.key));
+        match Attempts::new(&self.origin).run(self.origin.metadata_timeout(), attempt).await {
             Ok(meta) => Ok(Some(UpdateVersion { e_tag: meta.e_tag, version: meta.version })),
             Err(error) if error.kind() == NotFound => Ok(None),
             Err(error) => Err(error),
@@ -67,8 +67,8 @@ impl Stamp {
 
     async fn put(&self, payload: &PutPayload, mode: PutMode) -> Result<()> {
         let store = self.origin.client.store()?;
-        let attempt = |patience| {
-            within(patience, store.put_opts(&self.key, payload.clone(), mode.clone().into()))
+        let attempt = |timeout| {
+            within(timeout, store.put_opts(&self.key, payload.clone(), mode.clone().into()))
         };
         Attempts::new(&self.origin).run(self.origin.settings.deadline / 2, attempt).await.map(drop)
     }

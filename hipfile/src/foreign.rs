@@ -5,7 +5,9 @@
 use std::ffi::c_void;
 
 use hipfile_core::base::error;
-use hipfile_core::device::{EventHandle, Memory, OpenStream, Place, RawEvent, RawStream, Tenure};
+use hipfile_core::device::{
+    EventHandle, Memory, OpenStream, Ownership, Place, RawEvent, RawStream,
+};
 use hipfile_core::order;
 
 use crate::{Device, DeviceBuffer, Event, Pod, PointerInfo, Result, Stream, operand};
@@ -78,7 +80,7 @@ impl Device {
     pub unsafe fn borrow_stream(&self, raw: *mut c_void) -> Result<Stream> {
         // SAFETY: the caller keeps the stream live until the last clone of the result is dropped.
         let open = unsafe {
-            OpenStream::borrow(self.engine.gpu(), RawStream(raw as usize), Tenure::Borrowed)
+            OpenStream::borrow(self.engine.gpu(), RawStream(raw as usize), Ownership::Borrowed)
         }?;
         Ok(Stream { inner: self.engine.streams.adopt(open), device: self.clone() })
     }
@@ -96,7 +98,7 @@ impl Device {
     pub unsafe fn borrow_stream_per_call(&self, raw: *mut c_void) -> Result<Stream> {
         // SAFETY: the caller keeps the stream live during each call that is given the result.
         let open = unsafe {
-            OpenStream::borrow(self.engine.gpu(), RawStream(raw as usize), Tenure::PerCall)
+            OpenStream::borrow(self.engine.gpu(), RawStream(raw as usize), Ownership::PerCall)
         }?;
         Ok(Stream { inner: self.engine.streams.adopt(open), device: self.clone() })
     }

@@ -124,12 +124,7 @@ impl Backends {
         work: &'a Work,
         store_len: &'a dyn Fn(u32) -> u64,
     ) -> Router<'a, dyn Carrier> {
-        Router {
-            bidders: &self.carriers,
-            request: &work.request,
-            occasion: work.occasion,
-            store_len,
-        }
+        Router { bidders: &self.carriers, request: &work.request, mode: work.mode, store_len }
     }
 
     /// Routes the bytes that still count. `lengths` is empty if the stores' are not known.

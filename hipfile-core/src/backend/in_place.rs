@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Carrier;
 use crate::base::{Backend, Reason};
 use crate::device::Place;
-use crate::plan::{Bid, Bidder, Lot, Terms};
+use crate::plan::{Bid, Bidder, RangeGroup, Terms};
 use crate::pool::Workers;
 
 const SCORE: u8 = 50;
@@ -20,8 +20,8 @@ impl Bidder for InPlace {
         Backend::InPlace
     }
 
-    fn bid<'a>(&'a self, lot: Lot<'a>) -> Bid<'a> {
-        let terms = match lot.place {
+    fn bid<'a>(&'a self, group: RangeGroup<'a>) -> Bid<'a> {
+        let terms = match group.place {
             Place::Host => Terms::TakesAll,
             Place::Device | Place::Managed => Terms::Refuses(Reason::NotHostMemory.into()),
         };

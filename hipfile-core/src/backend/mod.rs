@@ -25,6 +25,6 @@ pub(crate) use self::queues::{QueueCounter, Queued};
 pub(crate) use self::staged::Staged;
 pub(crate) use self::stats::Counters;
 pub use self::stats::{Stats, Totals};
-pub(crate) use self::supplied::Tie;
+pub(crate) use self::supplied::SupplyHandle;
 pub use self::work::Placement;
 pub(crate) use self::work::Work;

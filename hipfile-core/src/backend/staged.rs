@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{Carrier, DirectMode};
 use crate::base::{Backend, Reason};
 use crate::device::Place;
-use crate::plan::{Bid, Bidder, Lot, Offered, Pick, Picker, Terms};
+use crate::plan::{Bid, Bidder, Offered, Pick, Picker, RangeGroup, Terms};
 use crate::pool::Workers;
 
 const SCORE: u8 = 10;
@@ -22,13 +22,13 @@ impl Bidder for Staged {
         Backend::Staged
     }
 
-    fn bid<'a>(&'a self, lot: Lot<'a>) -> Bid<'a> {
+    fn bid<'a>(&'a self, group: RangeGroup<'a>) -> Bid<'a> {
         let is_strict = self.direct_mode == DirectMode::Strict;
-        let terms = if lot.place == Place::Host {
+        let terms = if group.place == Place::Host {
             Terms::Refuses(Reason::HostMemory.into())
-        } else if is_strict && (lot.is_by_path() || lot.is_remote()) {
+        } else if is_strict && (group.is_by_path() || group.is_remote()) {
             Terms::Refuses(Reason::Strict.into())
-        } else if is_strict && lot.file().is_some() {
+        } else if is_strict && group.file().is_some() {
             Terms::TakesSome(Box::new(OnlyTheEnd))
         } else {
             Terms::TakesAll
@@ -37,7 +37,7 @@ impl Bidder for Staged {
     }
 }
 
-/// No direct call can read a file's last, partial block, so strict mode lets that alone by.
+/// No direct call can read a file's last, partial block, so that is all that strict mode lets us stage.
 struct OnlyTheEnd;
 
 impl Picker for OnlyTheEnd {

@@ -5,14 +5,14 @@ use std::sync::{Arc, Weak};
 
 use super::{Piece, Work};
 use crate::base::{Direction, HostBytes};
-use crate::order::{Runner, Standing};
-use crate::plan::{Extent, Occasion, Plan, Request, Span};
-use crate::store::supply::{Customer, Delivery, Manifest, Supplier, Supply, Uptake, Wanted};
+use crate::order::{Precedence, Runner};
+use crate::plan::{Extent, Plan, Request, RouteMode, Span};
+use crate::store::supply::{Consumer, Delivery, Manifest, PieceOrder, Supplier, Supply, Wanted};
 
-/// A request's hold on the fetching for one of its jobs.
-pub(crate) struct Tie(Weak<dyn Supply>);
+/// A request's handle on the fetching for one of its jobs.
+pub(crate) struct SupplyHandle(Weak<dyn Supply>);
 
-impl Tie {
+impl SupplyHandle {
     pub(crate) fn make_due(&self) {
         self.0.upgrade().into_iter().for_each(Supply::make_due);
     }
@@ -22,18 +22,18 @@ impl Tie {
     }
 }
 
-impl Runner for Tie {
-    fn promote(&self, _: &Standing) {
+impl Runner for SupplyHandle {
+    fn promote(&self, _: &Precedence) {
         self.0.upgrade().into_iter().for_each(Supply::reconsider);
     }
 
     /// Stopping the work has stopped the supply already.
-    fn withdraw(&self, _: &Standing) {}
+    fn withdraw(&self, _: &Precedence) {}
 }
 
-impl fmt::Debug for Tie {
+impl fmt::Debug for SupplyHandle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Tie").finish_non_exhaustive()
+        f.debug_struct("SupplyHandle").finish_non_exhaustive()
     }
 }
 
@@ -74,7 +74,7 @@ impl Work {
     pub(crate) fn supplier_for(&self, spans: &[Span]) -> Option<&'static dyn Supplier> {
         let request = &self.request;
         let may_need_one = request.direction == Direction::Read
-            && self.occasion != Occasion::Late
+            && self.mode != RouteMode::Late
             && request.has_remote_store();
         may_need_one.then(|| spans.iter().find_map(|span| supplier_of(request, span.store)))?
     }
@@ -84,10 +84,10 @@ impl Work {
         &self,
         supplier: &'static dyn Supplier,
         plan: &Plan,
-        uptake: Uptake,
-        standing: &Standing,
-        customer: Arc<dyn Customer>,
-    ) -> Arc<Tie> {
+        order: PieceOrder,
+        precedence: &Precedence,
+        consumer: Arc<dyn Consumer>,
+    ) -> Arc<SupplyHandle> {
         let request = &self.request;
         let mut wanted = Vec::new();
         for index in 0..plan.piece_count() {
@@ -97,16 +97,16 @@ impl Work {
             wanted.append(&mut packer.ranges);
         }
         let stores = request.stores.iter().map(|used| Arc::clone(&used.shared.store)).collect();
-        let manifest = Manifest { stores, wanted, pieces: plan.piece_count(), uptake, customer };
-        let tie = Arc::new(Tie(supplier.start(manifest)));
-        standing.add_runner(Arc::downgrade(&tie) as _);
-        self.ties.lock().push(Arc::clone(&tie));
-        // Either may have happened before the tie was there to hear of it.
-        tie.promote(standing);
+        let manifest = Manifest { stores, wanted, pieces: plan.piece_count(), order, consumer };
+        let supply = Arc::new(SupplyHandle(supplier.start(manifest)));
+        precedence.add_runner(Arc::downgrade(&supply) as _);
+        self.supplies.lock().push(Arc::clone(&supply));
+        // The request may have been promoted or stopped before the handle was registered.
+        supply.promote(precedence);
         if self.stopped().is_some() {
-            tie.stop();
+            supply.stop();
         }
-        tie
+        supply
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use super::Tie;
+use super::SupplyHandle;
 use super::stats::Counted;
 use super::tally::Tally;
 use crate::base::error::{self, Error, Result};
@@ -15,7 +15,7 @@ use crate::base::trace::Trace;
 use crate::base::{DeviceAddress, Direction};
 use crate::device::{Segment, Segments};
 use crate::order::Outcome;
-use crate::plan::{Extent, Lengths, Occasion, Request, Span};
+use crate::plan::{Extent, Lengths, Request, RouteMode, Span};
 
 /// Where a late request's bytes are, once its turn has come.
 #[derive(Clone, Copy, Debug)]
@@ -38,7 +38,7 @@ pub(crate) struct Shift {
 #[derive(Debug)]
 pub(crate) struct Work {
     pub(crate) request: Request,
-    pub(crate) occasion: Occasion,
+    pub(crate) mode: RouteMode,
     pub(super) trace: Trace,
     pub(super) counted: Counted,
     tally: Tally,
@@ -47,13 +47,13 @@ pub(crate) struct Work {
     stopped: OnceLock<Box<Error>>,
     shift: OnceLock<Shift>,
     /// One for each job that is supplied.
-    pub(super) ties: Mutex<Vec<Arc<Tie>>>,
+    pub(super) supplies: Mutex<Vec<Arc<SupplyHandle>>>,
 }
 
 impl Work {
     /// Up to `threads` threads will share it.
     #[inline]
-    pub(crate) fn new(mut request: Request, occasion: Occasion, threads: usize) -> Self {
+    pub(crate) fn new(mut request: Request, mode: RouteMode, threads: usize) -> Self {
         request.share_among(threads);
         request.forget_buffer_ranges();
         let trace = Trace::new(|| {
@@ -62,7 +62,7 @@ impl Work {
                 direction = %request.direction,
                 entries = request.entries.len(),
                 bytes = request.entries.iter().map(|entry| entry.len).sum::<usize>(),
-                ordered = occasion != Occasion::Unordered,
+                ordered = mode != RouteMode::Unordered,
             )
         });
         Self {
@@ -71,9 +71,9 @@ impl Work {
             is_measured: AtomicBool::new(false),
             stopped: OnceLock::new(),
             shift: OnceLock::new(),
-            ties: Mutex::default(),
+            supplies: Mutex::default(),
             request,
-            occasion,
+            mode,
             trace,
         }
     }
@@ -250,7 +250,7 @@ impl Work {
         if self.request.direction == Direction::Write {
             self.request.stores.iter().for_each(|used| used.store().note_failed_write(cause));
         }
-        self.ties.lock().iter().for_each(|tie| tie.stop());
+        self.supplies.lock().iter().for_each(|supply| supply.stop());
     }
 
     #[inline]

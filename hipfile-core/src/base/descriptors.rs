@@ -24,7 +24,7 @@ impl Allowance {
         Self { share_of, held: AtomicUsize::new(0) }
     }
 
-    /// Leave to keep one more descriptor, unless the share is used up.
+    /// A permit to keep one more descriptor, unless the share is used up.
     pub fn take(&'static self) -> Option<Permit> {
         let share = (self.share_of)(limit());
         self.held.fetch_update(Relaxed, Relaxed, |held| (held < share).then_some(held + 1)).ok()?;

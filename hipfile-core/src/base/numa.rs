@@ -102,7 +102,7 @@ impl Node {
 
 /// Where the thread that owns this runs.
 #[derive(Debug, Default)]
-pub(crate) struct Placement {
+pub(crate) struct Affinity {
     node: Option<usize>,
     narrowed: Option<Narrowed>,
 }
@@ -114,7 +114,7 @@ struct Narrowed {
     to: CpuSet,
 }
 
-impl Placement {
+impl Affinity {
     /// Keeps the thread to those of the node's CPUs that it is allowed. With no node, or no such
     /// CPU, it may use all that it is allowed. This makes no system call if the node is the same.
     pub(crate) fn move_to(&mut self, node: Option<&Node>) {
@@ -202,9 +202,9 @@ pub(crate) mod tests {
         let [first, .., last] = allowed[..] else { return skip("this needs two CPUs") };
         let forbidden = CpuSet::MAX_CPU - 1;
         let moves = move || {
-            let mut placement = Placement::default();
+            let mut thread_affinity = Affinity::default();
             let mut affinity_on = |node: Option<Node>| {
-                placement.move_to(node.as_ref());
+                thread_affinity.move_to(node.as_ref());
                 affinity()
             };
             assert_eq!(affinity_on(Some(node(0, &[first, forbidden]))), [first]);

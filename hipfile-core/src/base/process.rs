@@ -12,7 +12,7 @@ use super::backoff::Backoff;
 use crate::base::error::{Error, Result};
 
 /// How long exit waits for a driver call. Freeing can wait for a stream that never moves.
-const EXIT_PATIENCE: Duration = Duration::from_secs(1);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 
 static FORKED: AtomicBool = AtomicBool::new(false);
 static EXITING: AtomicBool = AtomicBool::new(false);
@@ -26,7 +26,7 @@ pub(crate) fn watch(runtime: Runtime) {
     extern "C" fn at_exit() {
         EXITING.store(true, SeqCst);
         let backoff = Backoff::new();
-        while !forked() && IN_DRIVER.load(SeqCst) > 0 && backoff.stalled_for() < EXIT_PATIENCE {
+        while !forked() && IN_DRIVER.load(SeqCst) > 0 && backoff.stalled_for() < EXIT_TIMEOUT {
             std::thread::sleep(Duration::from_micros(200));
         }
     }

@@ -20,7 +20,7 @@ use crate::base::backoff;
 
 /// A release that takes longer than this is behind a stream that we cannot see, and nobody waits
 /// for it any more.
-pub(super) const RELEASE_PATIENCE: Duration = Duration::from_millis(20);
+pub(super) const RELEASE_TIMEOUT: Duration = Duration::from_millis(20);
 
 /// A stream that can say whether it has unfinished work.
 pub(crate) trait Watched: Send + Sync {
@@ -76,7 +76,7 @@ impl Activity {
     #[cold]
     fn wait_for_release(&self, count: u64) {
         let began = *self.release_began.lock();
-        let is_overdue = || began.is_none_or(|began| began.elapsed() > RELEASE_PATIENCE);
+        let is_overdue = || began.is_none_or(|began| began.elapsed() > RELEASE_TIMEOUT);
         backoff::poll(|| self.release_count.load(SeqCst) != count || is_overdue());
     }
 

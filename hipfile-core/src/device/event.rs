@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::reaper::Resource;
 use super::stream::StreamHandle;
 use super::timeline::Coverage;
-use super::{EventKind, Gpu, LiveStream, RawEvent, Tenure};
+use super::{EventKind, Gpu, LiveStream, Ownership, RawEvent};
 use crate::base::backoff::Backoff;
 use crate::base::error::{self, Error, Result};
 
@@ -29,8 +29,8 @@ pub struct EventHandle {
 }
 
 impl EventHandle {
-    fn new(gpu: &Arc<Gpu>, raw: RawEvent, tenure: Tenure) -> Self {
-        let is_owned = tenure == Tenure::Owned;
+    fn new(gpu: &Arc<Gpu>, raw: RawEvent, ownership: Ownership) -> Self {
+        let is_owned = ownership == Ownership::Owned;
         Self {
             gpu: Arc::clone(gpu),
             raw,
@@ -43,7 +43,7 @@ impl EventHandle {
 
     pub(crate) fn create(gpu: &Arc<Gpu>, kind: EventKind) -> Result<Self> {
         let raw = gpu.driver().create_event(kind)?;
-        Ok(Self::new(gpu, raw, Tenure::Owned))
+        Ok(Self::new(gpu, raw, Ownership::Owned))
     }
 
     /// Borrows another library's event.
@@ -54,7 +54,7 @@ impl EventHandle {
         if raw.0 == 0 {
             return Err(error::invalid("event", "the handle is null"));
         }
-        Ok(Self::new(gpu, raw, Tenure::Borrowed))
+        Ok(Self::new(gpu, raw, Ownership::Borrowed))
     }
 
     pub(crate) fn gpu(&self) -> &Arc<Gpu> {

@@ -30,7 +30,7 @@ const QUIRKS: Quirks = Quirks {
     releases_wait_for_streams: true,
     event_waits_block_queries: true,
     event_queries_end_captures: true,
-    // Nobody has measured it.
+    // Whether this helps on AMD has not been measured.
     words_tell_sooner: false,
     copy_kernel_needs_test: true,
 };

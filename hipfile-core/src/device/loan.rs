@@ -1,8 +1,8 @@
-//! Windows on the page cache that a GPU reads for itself, and the account that bounds them.
+//! Windows on the page cache that a GPU reads for itself, and the budget that bounds them.
 //!
-//! A [`Loan`] has room in the account from when it is planned until the driver has let go of its
-//! pages. That release waits for every copy and kernel, so it is the reaper's, and is put off while
-//! other loans are being read, unless their room is needed.
+//! A [`Loan`] counts against the budget from when it is planned until the driver has unpinned its
+//! pages. Unpinning waits for every copy and kernel, so the reaper does it, and defers it while other
+//! loans are being read, unless the budget has run out.
 #![allow(unsafe_code)]
 
 use std::mem;
@@ -22,11 +22,11 @@ use crate::base::{DeviceAddress, HostAddress, Reason};
 /// A release that takes this long has waited for work on a stream that we cannot see.
 const SLOW_RELEASE: Duration = Duration::from_millis(50);
 
-/// How long lending rests after a slow release, or after the driver has refused a window.
-const REST: Duration = Duration::from_secs(30);
+/// How long lending backs off after a slow release, or after the driver has refused a window.
+const BACKOFF: Duration = Duration::from_secs(30);
 
-/// A full account lends again once this share of it is free. Each change from releasing to lending
-/// drains the link, so they should be few.
+/// Once the budget has run out, lending resumes when this share of it is free. Each change from
+/// releasing to lending drains the link, so there should be few.
 const FREED_SHARE: usize = 4;
 
 #[derive(Debug, Default)]
@@ -34,13 +34,13 @@ struct State {
     bytes: usize,
     /// How many loans have not been handed to the reaper yet.
     in_use: usize,
-    /// Set when a loan found no room: no more are made until the bytes have fallen to this.
+    /// Set when a loan did not fit: no more are made until the bytes have fallen to this.
     draining_to: Option<usize>,
-    /// Until when lending rests, and why.
-    rest: Option<(Instant, Reason)>,
+    /// Until when lending backs off, and why.
+    backoff: Option<(Instant, Reason)>,
 }
 
-/// The account of one device's loans.
+/// The budget of one device's loans.
 #[derive(Debug, Default)]
 pub(crate) struct Loans(Mutex<State>);
 
@@ -55,18 +55,18 @@ impl Loans {
         self.0.lock().in_use
     }
 
-    /// Advises against lending for a while.
-    pub(crate) fn rest(&self, reason: Reason) {
-        self.0.lock().rest = Some((Instant::now() + REST, reason));
+    /// Backs off from lending for a while.
+    pub(crate) fn back_off(&self, reason: Reason) {
+        self.0.lock().backoff = Some((Instant::now() + BACKOFF, reason));
     }
 
-    /// Why lending rests, if it does.
-    pub(crate) fn reason_to_rest(&self) -> Option<Reason> {
-        self.0.lock().rest.filter(|(until, _)| Instant::now() < *until).map(|(_, reason)| reason)
+    /// Why lending is backing off, if it is.
+    pub(crate) fn backoff_reason(&self) -> Option<Reason> {
+        self.0.lock().backoff.filter(|(until, _)| Instant::now() < *until).map(|(_, reason)| reason)
     }
 
-    /// Takes room for a loan of `len` bytes, unless the account would then pass `limit`.
-    fn take_room(self: &Arc<Self>, len: usize, limit: usize) -> Option<Room> {
+    /// Reserves `len` bytes for a loan, unless the total would then pass `limit`.
+    fn reserve(self: &Arc<Self>, len: usize, limit: usize) -> Option<Reservation> {
         let mut state = self.0.lock();
         if state.draining_to.is_some() || len > limit {
             return None;
@@ -77,18 +77,18 @@ impl Loans {
         }
         state.bytes += len;
         state.in_use += 1;
-        Some(Room { loans: Arc::clone(self), len })
+        Some(Reservation { loans: Arc::clone(self), len })
     }
 }
 
-/// Bytes that count against an account until this is dropped.
+/// Bytes that count against the budget until this is dropped.
 #[derive(Debug)]
-struct Room {
+struct Reservation {
     loans: Arc<Loans>,
     len: usize,
 }
 
-impl Drop for Room {
+impl Drop for Reservation {
     fn drop(&mut self) {
         let state = &mut *self.loans.0.lock();
         state.bytes -= self.len;
@@ -101,14 +101,14 @@ impl Drop for Room {
 struct Pages {
     mapping: Arc<Mapping>,
     start: HostAddress,
-    room: Room,
+    reservation: Reservation,
 }
 
 impl Pages {
     fn advise(&self, advice: Advice) {
         // SAFETY: the range lies in a shared mapping of a file, whose content no advice that we
         // give changes.
-        let _ = unsafe { mm::madvise(self.start.0 as *mut _, self.room.len, advice) };
+        let _ = unsafe { mm::madvise(self.start.0 as *mut _, self.reservation.len, advice) };
     }
 }
 
@@ -126,7 +126,7 @@ pub(crate) struct PinnedWindow(Pages);
 impl PinnedWindow {
     /// Whether to release it now, if the GPU is idle.
     pub(super) fn is_due(&self) -> bool {
-        let state = self.0.room.loans.0.lock();
+        let state = self.0.reservation.loans.0.lock();
         state.in_use == 0 || state.draining_to.is_some()
     }
 
@@ -140,7 +140,7 @@ impl PinnedWindow {
         let unpin = || unsafe { driver.unpin(self.0.start) };
         let result = unpin().or_else(|_| unpin());
         if start.elapsed() > SLOW_RELEASE {
-            self.0.room.loans.rest(Reason::GpuBusy);
+            self.0.reservation.loans.back_off(Reason::GpuBusy);
         }
         // If the driver still held these addresses, it would take their next user's memory for
         // these pages. They also go on counting.
@@ -159,7 +159,7 @@ pub(crate) struct LentCopy {
 
 #[derive(Debug)]
 enum Stage {
-    Planned(Room),
+    Planned(Reservation),
     Mapped(Pages),
     Pinned(PinnedWindow),
     Ended,
@@ -176,19 +176,19 @@ pub(crate) struct Loan {
 }
 
 impl Loan {
-    /// Plans a loan of whole `pages` of a file, if the device's account has room under `limit`.
+    /// Plans a loan of whole `pages` of a file, if the device's loans then stay within `limit`.
     pub(crate) fn plan(gpu: &Arc<Gpu>, pages: Range<u64>, limit: usize) -> Option<Self> {
-        let room = gpu.loans().take_room((pages.end - pages.start) as usize, limit)?;
-        Some(Self { gpu: Arc::clone(gpu), pages, stage: Stage::Planned(room) })
+        let reservation = gpu.loans().reserve((pages.end - pages.start) as usize, limit)?;
+        Some(Self { gpu: Arc::clone(gpu), pages, stage: Stage::Planned(reservation) })
     }
 
     /// Faults its pages into `mapping`, where no other loan has any of them. This calls no driver.
     pub(crate) fn map(&mut self, mapping: Arc<Mapping>) {
-        let Stage::Planned(room) = mem::replace(&mut self.stage, Stage::Ended) else {
+        let Stage::Planned(reservation) = mem::replace(&mut self.stage, Stage::Ended) else {
             unreachable!("a loan is mapped once")
         };
         let start = mapping.address_of(self.pages.clone()).expect("a loan lies in its mapping");
-        let pages = Pages { mapping, start: HostAddress(start), room };
+        let pages = Pages { mapping, start: HostAddress(start), reservation };
         // This spares the driver the faults. If it fails, the driver finds out why.
         pages.advise(Advice::LinuxPopulateRead);
         self.stage = Stage::Mapped(pages);
@@ -200,7 +200,7 @@ impl Loan {
             unreachable!("a loan is mapped before it is pinned")
         };
         // SAFETY: the pages keep their mapping until the reaper has unpinned them.
-        unsafe { self.gpu.driver().pin_read_only(pages.start, pages.room.len) }?;
+        unsafe { self.gpu.driver().pin_read_only(pages.start, pages.reservation.len) }?;
         self.stage = Stage::Pinned(PinnedWindow(pages));
         Ok(())
     }
@@ -231,13 +231,13 @@ impl Drop for Loan {
 
 #[cfg(test)]
 #[test]
-fn a_full_account_lends_again_once_a_quarter_of_it_is_free() {
+fn lending_resumes_once_a_quarter_of_the_budget_is_free() {
     let loans = Arc::new(Loans::default());
-    let mut rooms: Vec<_> = std::iter::from_fn(|| loans.take_room(10, 100)).collect();
+    let mut reservations: Vec<_> = std::iter::from_fn(|| loans.reserve(10, 100)).collect();
     assert_eq!(loans.bytes(), 100);
-    rooms.truncate(8);
-    assert!(loans.take_room(10, 100).is_none());
-    rooms.truncate(7);
-    assert!(loans.take_room(101, 100).is_none());
-    assert!(loans.take_room(10, 100).is_some());
+    reservations.truncate(8);
+    assert!(loans.reserve(10, 100).is_none());
+    reservations.truncate(7);
+    assert!(loans.reserve(101, 100).is_none());
+    assert!(loans.reserve(10, 100).is_some());
 }

@@ -36,6 +36,6 @@ pub use self::module::{Function, MAX_ARGUMENT_BYTES, Module};
 pub use self::open::*;
 pub(crate) use self::staging::{Staging, Word};
 pub(crate) use self::stream::{LiveStream, SideStreams};
-pub use self::stream::{OpenStream, Tenure};
+pub use self::stream::{OpenStream, Ownership};
 pub(crate) use self::timeline::{Fence, Timeline};
 pub use self::types::*;

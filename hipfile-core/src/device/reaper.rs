@@ -15,7 +15,7 @@ use std::{fmt, mem};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::activity::{Activity, RELEASE_PATIENCE};
+use super::activity::{Activity, RELEASE_TIMEOUT};
 use super::gpu::collective_hazard;
 use super::loan::PinnedWindow;
 use crate::base::DeviceAddress;
@@ -253,7 +253,7 @@ impl Reaper {
     /// Keeps a thread that allocates and drops in a loop from outrunning the reaper.
     pub(super) fn help(&self) {
         while self.state.lock().unused.len() > MAX_BACKLOG {
-            let Some(_turn) = self.releasing.try_lock_for(RELEASE_PATIENCE) else { return };
+            let Some(_turn) = self.releasing.try_lock_for(RELEASE_TIMEOUT) else { return };
             let Some(key) = self.state.lock().unused.keys().next().copied() else { return };
             if !self.release_if_idle(key) {
                 return;

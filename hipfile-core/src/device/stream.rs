@@ -20,7 +20,7 @@ use crate::base::{Priority, backoff, process};
 
 /// Who keeps a stream alive, and so when we may use its handle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tenure {
+pub enum Ownership {
     /// We do, and we destroy it.
     Owned,
     /// Its owner does, until our borrow ends.
@@ -34,7 +34,7 @@ pub enum Tenure {
 pub(super) struct StreamHandle {
     gpu: Arc<Gpu>,
     raw: RawStream,
-    pub(super) tenure: Tenure,
+    pub(super) ownership: Ownership,
     /// Whether the handle may be used outside a call that names the stream.
     is_live: RwLock<bool>,
 }
@@ -65,7 +65,7 @@ impl StreamHandle {
 
 impl Drop for StreamHandle {
     fn drop(&mut self) {
-        if self.tenure == Tenure::Owned {
+        if self.ownership == Ownership::Owned {
             self.gpu.reap(Resource::Stream(self.raw));
         }
     }
@@ -76,13 +76,13 @@ impl Drop for StreamHandle {
 pub struct OpenStream(Arc<StreamHandle>);
 
 impl OpenStream {
-    fn new(gpu: &Arc<Gpu>, raw: RawStream, tenure: Tenure) -> Self {
-        let is_live = RwLock::new(tenure != Tenure::PerCall);
-        Self(Arc::new(StreamHandle { gpu: Arc::clone(gpu), raw, tenure, is_live }))
+    fn new(gpu: &Arc<Gpu>, raw: RawStream, ownership: Ownership) -> Self {
+        let is_live = RwLock::new(ownership != Ownership::PerCall);
+        Self(Arc::new(StreamHandle { gpu: Arc::clone(gpu), raw, ownership, is_live }))
     }
 
     pub(crate) fn create(gpu: &Arc<Gpu>, kind: StreamKind) -> Result<Self> {
-        Ok(Self::new(gpu, gpu.driver().create_stream(kind)?, Tenure::Owned))
+        Ok(Self::new(gpu, gpu.driver().create_stream(kind)?, Ownership::Owned))
     }
 
     /// A high-priority stream. Drivers give those their own hardware queues, where users' ordinary
@@ -92,25 +92,27 @@ impl OpenStream {
     }
 
     pub(crate) fn default_of(gpu: &Arc<Gpu>) -> Self {
-        Self::new(gpu, RawStream::DEFAULT, Tenure::Borrowed)
+        Self::new(gpu, RawStream::DEFAULT, Ownership::Borrowed)
     }
 
     /// Borrows another library's stream, after checking that it is this device's.
     ///
     /// # Safety
-    /// The handle is a stream of this runtime, and is kept alive as `tenure` says. That is not
-    /// [`Tenure::Owned`].
-    pub unsafe fn borrow(gpu: &Arc<Gpu>, raw: RawStream, tenure: Tenure) -> Result<Self> {
+    /// The handle is a stream of this runtime, and is kept alive as `ownership` says. That is not
+    /// [`Ownership::Owned`].
+    pub unsafe fn borrow(gpu: &Arc<Gpu>, raw: RawStream, ownership: Ownership) -> Result<Self> {
         process::check()?;
         match raw {
             RawStream::DEFAULT | RawStream::LEGACY => Ok(Self::default_of(gpu)),
-            RawStream::PER_THREAD if tenure == Tenure::PerCall => Ok(Self::new(gpu, raw, tenure)),
+            RawStream::PER_THREAD if ownership == Ownership::PerCall => {
+                Ok(Self::new(gpu, raw, ownership))
+            }
             RawStream::PER_THREAD => Err(error::invalid(
                 "stream",
                 "the per-thread handle names a different stream on each thread",
             )),
             // SAFETY: the caller vouches for the handle.
-            _ if unsafe { gpu.driver().owns_stream(raw) }? => Ok(Self::new(gpu, raw, tenure)),
+            _ if unsafe { gpu.driver().owns_stream(raw) }? => Ok(Self::new(gpu, raw, ownership)),
             _ => Err(Error::DeviceMismatch("stream and the device given")),
         }
     }
@@ -120,8 +122,8 @@ impl OpenStream {
         &self.0.gpu
     }
 
-    pub(crate) fn tenure(&self) -> Tenure {
-        self.0.tenure
+    pub(crate) fn ownership(&self) -> Ownership {
+        self.0.ownership
     }
 
     pub(super) fn handle(&self) -> &Arc<StreamHandle> {
@@ -178,10 +180,10 @@ impl OpenStream {
 
 /// Spins for a few times as long as a small copy takes, and says whether `word` has left zero.
 fn is_raised_soon(word: Word<'_>) -> bool {
-    const PATIENCE: Duration = Duration::from_micros(30);
+    const TIMEOUT: Duration = Duration::from_micros(30);
     let start = Instant::now();
     while word.atomic.load(Acquire) == 0 {
-        if start.elapsed() > PATIENCE {
+        if start.elapsed() > TIMEOUT {
             return false;
         }
         std::hint::spin_loop();
@@ -191,7 +193,8 @@ fn is_raised_soon(word: Word<'_>) -> bool {
 
 impl Drop for OpenStream {
     fn drop(&mut self) {
-        let ends_borrow = self.0.tenure == Tenure::Borrowed && self.0.raw != RawStream::DEFAULT;
+        let ends_borrow =
+            self.0.ownership == Ownership::Borrowed && self.0.raw != RawStream::DEFAULT;
         if ends_borrow && !process::forked() {
             // This waits for any use of the handle that is under way.
             *self.0.is_live.write() = false;

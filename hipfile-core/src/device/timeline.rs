@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::activity::Watched;
 use super::stream::StreamHandle;
-use super::{EventHandle, EventKind, Gpu, LiveStream, OpenStream, Tenure};
+use super::{EventHandle, EventKind, Gpu, LiveStream, OpenStream, Ownership};
 use crate::base::backoff::Backoff;
 use crate::base::error::{Error, Result};
 
@@ -52,7 +52,7 @@ struct UserEvent {
 
 /// How the end of the work so far can be found out.
 #[derive(Clone, Debug)]
-enum Source {
+enum Tracking {
     /// By recording an event on the stream.
     Stream(Arc<StreamHandle>),
     /// The borrow has ended, and this event follows the stream's last work.
@@ -68,7 +68,7 @@ enum Source {
 #[derive(Debug)]
 pub(crate) struct Timeline {
     gpu: Arc<Gpu>,
-    source: Mutex<Source>,
+    tracking: Mutex<Tracking>,
     /// The epoch of work that is queued now.
     epoch: AtomicU64,
     /// Work of this epoch or an earlier one has ended.
@@ -112,7 +112,7 @@ impl Timeline {
         let gpu = stream.gpu();
         let timeline = Arc::new(Self {
             gpu: Arc::clone(gpu),
-            source: Mutex::new(Source::Stream(Arc::clone(stream.handle()))),
+            tracking: Mutex::new(Tracking::Stream(Arc::clone(stream.handle()))),
             epoch: 1.into(),
             settled: 0.into(),
             marked: 0.into(),
@@ -186,16 +186,16 @@ impl Timeline {
     /// borrowed one is not touched after this returns.
     pub(crate) fn close(self: &Arc<Self>, stream: &OpenStream) {
         let stream = stream.handle();
-        if stream.tenure != Tenure::Owned {
+        if stream.ownership != Ownership::Owned {
             // With no pending mark, nobody will ask about its work.
             let has_marks = !self.is_settled(self.marked.load(SeqCst));
-            let source = match has_marks.then(|| self.record(stream)) {
-                None => Source::Ended,
-                Some(Ok(Some(event))) => Source::LastEvent(event),
-                Some(_) => Source::Untracked(self.gpu.note_untracked_work()),
+            let tracking = match has_marks.then(|| self.record(stream)) {
+                None => Tracking::Ended,
+                Some(Ok(Some(event))) => Tracking::LastEvent(event),
+                Some(_) => Tracking::Untracked(self.gpu.note_untracked_work()),
             };
-            let has_event = matches!(source, Source::LastEvent(_));
-            *self.source.lock() = source;
+            let has_event = matches!(tracking, Tracking::LastEvent(_));
+            *self.tracking.lock() = tracking;
             if !has_event {
                 return;
             }
@@ -206,7 +206,7 @@ impl Timeline {
             let has_ended = timeline.poll(epoch);
             if has_ended {
                 timeline.settle(LAST_EPOCH);
-                *timeline.source.lock() = Source::Ended;
+                *timeline.tracking.lock() = Tracking::Ended;
                 *timeline.polled.lock() = None;
             }
             has_ended
@@ -231,17 +231,17 @@ impl Timeline {
     /// The end of the work so far, or `None` if only a wait for the whole device will tell.
     fn point(&self) -> Result<Option<Point>> {
         let epoch = self.epoch.fetch_add(1, SeqCst);
-        let source = self.source.lock().clone();
-        let event = match source {
-            Source::Stream(stream) => match self.record(&stream)? {
+        let tracking = self.tracking.lock().clone();
+        let event = match tracking {
+            Tracking::Stream(stream) => match self.record(&stream)? {
                 Some(event) => Some(event),
-                None if matches!(*self.source.lock(), Source::Stream(_)) => return Ok(None),
-                // The borrow has just ended, and left another source.
+                None if matches!(*self.tracking.lock(), Tracking::Stream(_)) => return Ok(None),
+                // The borrow has just ended, which has changed how the stream is tracked.
                 None => return self.point(),
             },
-            Source::LastEvent(event) => Some(event),
-            Source::Untracked(number) if !self.gpu.has_synchronized(number) => return Ok(None),
-            Source::Untracked(_) | Source::Ended => None,
+            Tracking::LastEvent(event) => Some(event),
+            Tracking::Untracked(number) if !self.gpu.has_synchronized(number) => return Ok(None),
+            Tracking::Untracked(_) | Tracking::Ended => None,
         };
         Ok(Some(Point { epoch, event }))
     }
@@ -288,11 +288,11 @@ impl Timeline {
 
 impl Watched for Timeline {
     fn is_busy(&self) -> bool {
-        let source = self.source.lock().clone();
-        match source {
-            Source::Stream(stream) => stream.is_busy(),
-            Source::LastEvent(event) => matches!(event.is_reached(), Ok(false)),
-            Source::Untracked(_) | Source::Ended => false,
+        let tracking = self.tracking.lock().clone();
+        match tracking {
+            Tracking::Stream(stream) => stream.is_busy(),
+            Tracking::LastEvent(event) => matches!(event.is_reached(), Ok(false)),
+            Tracking::Untracked(_) | Tracking::Ended => false,
         }
     }
 }

@@ -37,7 +37,7 @@ pub struct Quirks {
 /// How a stream behaves.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct StreamKind {
-    /// Its standing among the device's streams.
+    /// Its priority among the device's streams.
     pub priority: Priority,
     /// Its work and the default stream's wait for each other.
     pub synchronizes_with_default: bool,

@@ -40,7 +40,7 @@ pub struct Config {
     pub lending: Lending,
     /// The most bytes that are lent at once, or `None` to follow the process's memory.
     pub lent_limit: Option<usize>,
-    /// What takes the place of our own judgement of the page cache's use.
+    /// The cache policy that replaces `Auto`.
     pub cache: CachePolicy,
     /// Keep counters.
     pub stats: bool,

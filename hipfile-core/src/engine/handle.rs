@@ -22,7 +22,7 @@ pub struct Handle {
     transfer: Weak<Transfer>,
     /// It is `None` for a blocking request, and for one on a stream.
     background: Option<Background>,
-    /// Tells an errand that has a thread of its own to give up.
+    /// Tells a task that has a thread of its own to give up.
     is_cancelled: Option<Arc<AtomicBool>>,
 }
 
@@ -33,7 +33,7 @@ impl Handle {
     }
 
     /// For something that moves no bytes.
-    pub(super) fn of_errand(completion: Arc<Completion>, background: Background) -> Self {
+    pub(super) fn of_task(completion: Arc<Completion>, background: Background) -> Self {
         Self { completion, transfer: Weak::new(), background: Some(background), is_cancelled: None }
     }
 
@@ -58,14 +58,14 @@ impl Handle {
         if let Some(transfer) = self.transfer.upgrade() {
             transfer.work.stop(Error::Cancelled);
         }
-        let standing = &self.completion.standing;
+        let precedence = &self.completion.precedence;
         match &self.background {
             Some(background) => {
                 background.fail_if_waiting();
-                standing.withdraw();
+                precedence.withdraw();
             }
             // A stream, or the caller, waits for each piece. They do nothing now, so they can go first.
-            None => _ = standing.raise_alone(Priority::High),
+            None => _ = precedence.raise_alone(Priority::High),
         }
     }
 

@@ -8,12 +8,12 @@
 mod config;
 mod copies;
 mod handle;
+mod load_queue;
 pub mod ordered;
 mod pending;
 mod pump;
 mod streams;
 mod transfer;
-mod tray;
 mod unordered;
 
 use std::sync::{Arc, Weak};
@@ -33,7 +33,7 @@ use crate::backend::{Backends, Carrier, Counters, Direct, InPlace, Lent, Staged,
 use crate::base::error::Result;
 use crate::base::process;
 use crate::device::{Copier, Driver, Gpu, SideStreams};
-use crate::plan::{Explanation, Occasion, Request};
+use crate::plan::{Explanation, Request, RouteMode};
 use crate::pool::{Budget, Pool, Workers};
 use crate::store::CachePolicy;
 
@@ -53,9 +53,9 @@ struct Common {
 impl Common {
     /// A request as this device carries it.
     #[inline]
-    fn work(&self, mut request: Request, occasion: Occasion) -> Work {
+    fn work(&self, mut request: Request, mode: RouteMode) -> Work {
         request.put_under(self.cache);
-        Work::new(request, occasion, self.workers.cap())
+        Work::new(request, mode, self.workers.cap())
     }
 }
 
@@ -142,7 +142,7 @@ impl Engine {
             let ordered = Arc::new(Ordered::new(common.clone(), &budget, config.direct));
             Self {
                 copies: Copies::new(side_streams, &unordered, &ordered),
-                streams: Streams::new(&common.gpu, &common.pending, ordered.poker()),
+                streams: Streams::new(&common.gpu, &common.pending, ordered.waker()),
                 unordered,
                 ordered,
                 config,

@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use super::tray::Tray;
+use super::load_queue::LoadQueue;
 use crate::base::backoff::{self, Backoff};
 use crate::base::error::{Error, Result};
 use crate::base::{Priority, cpus, process, thread};
@@ -56,11 +56,11 @@ pub(super) struct Lend {
     /// Asked on the pump, just before the loan is pinned.
     pub(super) is_wanted: Box<dyn Fn() -> bool + Send>,
     /// Runs on the pump once the device has finished with the loan.
-    pub(super) done: Box<dyn FnOnce(Lending) + Send>,
+    pub(super) done: Box<dyn FnOnce(LendOutcome) + Send>,
 }
 
 /// What became of a [`Lend`].
-pub(super) enum Lending {
+pub(super) enum LendOutcome {
     Copied {
         pinning_time: Duration,
     },
@@ -101,7 +101,7 @@ struct Wait {
 
 enum Command {
     Copy(Load),
-    /// Only wakes the pump, which then empties the tray.
+    /// Only wakes the pump, which then empties the load queue.
     Collect,
     Lend(Lend),
     After(Wait),
@@ -120,9 +120,9 @@ pub(super) struct Pump {
 struct Tools {
     gpu: Arc<Gpu>,
     copier: Arc<Copier>,
-    /// They are prodded whenever a slot comes back.
+    /// They are woken whenever a slot comes back.
     workers: Arc<Workers>,
-    tray: Arc<Tray>,
+    load_queue: Arc<LoadQueue>,
 }
 
 impl Pump {
@@ -131,7 +131,7 @@ impl Pump {
             gpu: Arc::clone(gpu),
             copier: Arc::clone(copier),
             workers: Arc::clone(workers),
-            tray: Arc::default(),
+            load_queue: Arc::default(),
         };
         Self { tools, commands: OnceLock::new() }
     }
@@ -163,7 +163,7 @@ impl Pump {
     pub(super) fn copy(&self, load: Load) {
         if !(load.is_followed && cpus::are_scarce()) {
             self.send(Command::Copy(load));
-        } else if self.tools.tray.add(load) {
+        } else if self.tools.load_queue.add(load) {
             self.send(Command::Collect);
         }
     }
@@ -300,7 +300,7 @@ impl Running {
                 // Pending work keeps the sender alive.
                 Err(RecvTimeoutError::Disconnected) => return,
             }
-            let left = self.tools.tray.take();
+            let left = self.tools.load_queue.take();
             has_progressed |= !left.is_empty();
             left.into_iter().for_each(|load| self.obey(Command::Copy(load)));
             for track in 0..Track::COUNT {
@@ -336,7 +336,7 @@ impl Running {
                 Err(RecvTimeoutError::Timeout)
             }
             (Err(TryRecvError::Empty), Some(time)) if is_busy => commands.recv_timeout(time),
-            _ if !self.tools.tray.unwatch_if_empty() => Err(RecvTimeoutError::Timeout),
+            _ if !self.tools.load_queue.unwatch_if_empty() => Err(RecvTimeoutError::Timeout),
             (Err(_), _) => commands.recv().map_err(Into::into),
         }
     }
@@ -443,28 +443,28 @@ impl Running {
                 for Load { slot, done, .. } in loads {
                     let _ = thread::contain(|| done(slot, result.clone()));
                 }
-                self.tools.workers.prod();
+                self.tools.workers.wake();
             }
             Shipment::Window { lend, pinning_time } if result.is_ok() => {
-                self.end_lend(lend, Lending::Copied { pinning_time });
+                self.end_lend(lend, LendOutcome::Copied { pinning_time });
             }
-            Shipment::Window { lend, .. } => self.end_lend(lend, Lending::Failed),
+            Shipment::Window { lend, .. } => self.end_lend(lend, LendOutcome::Failed),
         }
     }
 
-    fn end_lend(&self, lend: Lend, lending: Lending) {
+    fn end_lend(&self, lend: Lend, lending: LendOutcome) {
         let Lend { loan, is_wanted, done, .. } = lend;
         // The request may end with `done`, and must not be seen to end before its loan has.
         drop((loan, is_wanted));
         let _ = thread::contain(|| done(lending));
-        self.tools.workers.prod();
+        self.tools.workers.wake();
     }
 
     /// Pins and ships the oldest window, and says whether there was one.
     fn pin_next(&mut self) -> bool {
         let Some(mut lend) = self.lends.pop_front() else { return false };
         if !(lend.is_wanted)() {
-            self.end_lend(lend, Lending::NotWanted);
+            self.end_lend(lend, LendOutcome::NotWanted);
             return true;
         }
         // No copy can be queued while the driver pins, so the link first gets all that there is.
@@ -475,7 +475,7 @@ impl Running {
                 let track = Track::number_for(lend.priority, Way::ToDevice);
                 self.ship(track, Shipment::Window { lend, pinning_time: start.elapsed() });
             }
-            Err(_) => self.end_lend(lend, Lending::Refused),
+            Err(_) => self.end_lend(lend, LendOutcome::Refused),
         }
         true
     }

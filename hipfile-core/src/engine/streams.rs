@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use super::ordered::{Lane, Poker};
+use super::ordered::{Lane, WatcherWaker};
 use super::pending::Pending;
 use crate::base::error::{Error, Result};
 use crate::base::{cpus, process};
@@ -42,7 +42,7 @@ impl Deref for Stream {
 pub struct Streams {
     gpu: Arc<Gpu>,
     pending: Arc<Pending>,
-    watcher: Poker,
+    watcher: WatcherWaker,
     default: Arc<Stream>,
     /// By handle, so that two borrows of one stream share what is known of it.
     known: Mutex<HashMap<RawStream, Weak<Stream>>>,
@@ -56,7 +56,7 @@ fn wrap(open: OpenStream, pending: &Pending) -> Arc<Stream> {
 }
 
 impl Streams {
-    pub(super) fn new(gpu: &Arc<Gpu>, pending: &Arc<Pending>, watcher: Poker) -> Self {
+    pub(super) fn new(gpu: &Arc<Gpu>, pending: &Arc<Pending>, watcher: WatcherWaker) -> Self {
         Self {
             gpu: Arc::clone(gpu),
             pending: Arc::clone(pending),
@@ -109,7 +109,7 @@ impl Streams {
             stream.ledger.wait_all();
         }
         stream.wait_for_driver()?;
-        self.watcher.poke();
+        self.watcher.wake();
         stream.ledger.wait_all();
         stream.faults.report().map_or(Ok(()), Err)
     }
@@ -120,7 +120,7 @@ impl Streams {
         process::check()?;
         self.refuse_known_captures()?;
         self.gpu.synchronize()?;
-        self.watcher.poke();
+        self.watcher.wake();
         self.pending.wait_all();
         self.pending.unreported.report().map_or(Ok(()), Err)
     }

@@ -27,11 +27,11 @@ pub type Hook = Box<dyn FnOnce(&Outcome) + Send>;
 pub(super) struct Ties {
     /// They make later blocking and background work wait for it.
     pub(super) claims: Vec<Footprint>,
-    /// Its stream's.
+    /// The failures of its stream.
     pub(super) faults: Option<Arc<Faults>>,
     pub(super) hook: Option<Hook>,
     /// Dropped just before the outcome is published.
-    pub(super) ticket: Option<Box<dyn Send + Sync>>,
+    pub(super) permit: Option<Box<dyn Send + Sync>>,
     pub(super) queued: Option<Queued>,
     pub(super) engine: Option<KeepAlive>,
 }
@@ -48,7 +48,7 @@ pub(super) struct Transfer {
     faults: Option<Arc<Faults>>,
     open_parts: AtomicUsize,
     settlement: Mutex<Settlement>,
-    ticket: Option<Box<dyn Send + Sync>>,
+    permit: Option<Box<dyn Send + Sync>>,
     queued: Option<Queued>,
     _engine: Option<KeepAlive>,
 }
@@ -56,14 +56,14 @@ pub(super) struct Transfer {
 impl Transfer {
     /// Submits `work`, and gives the submitter's part.
     pub(super) fn begin(work: Work, ties: Ties) -> Part {
-        let Ties { mut claims, faults, hook, ticket, queued, engine } = ties;
+        let Ties { mut claims, faults, hook, permit, queued, engine } = ties;
         let waiter = if faults.is_some() { Waiter::Stream } else { Waiter::NoStream };
         let completion = Completion::new(work.request.priority, waiter);
         claims.retain(|claim| !claim.ranges.is_empty());
         claims.iter().for_each(|claim| claim.claim(&completion));
         if let Some(faults) = faults.as_ref().filter(|_| work.request.direction == Direction::Read)
         {
-            faults.read_queued(completion.standing.serial);
+            faults.read_queued(completion.precedence.serial);
         }
         let transfer = Self {
             work,
@@ -72,7 +72,7 @@ impl Transfer {
             faults,
             open_parts: AtomicUsize::new(1),
             settlement: Mutex::new(Settlement::Open(hook)),
-            ticket,
+            permit,
             queued,
             _engine: engine,
         };
@@ -96,7 +96,7 @@ impl Transfer {
         if let Some(faults) = &self.faults {
             match (self.work.request.direction, outcome.first_error()) {
                 (Direction::Read, error) => {
-                    faults.read_ended(self.completion.standing.serial, error)
+                    faults.read_ended(self.completion.precedence.serial, error)
                 }
                 (Direction::Write, Some(error)) => faults.write_failed(error),
                 (Direction::Write, None) => {}
@@ -127,7 +127,7 @@ impl Drop for Transfer {
         };
         // Whoever sees the outcome and drops a buffer or a file must be its last owner.
         self.work.request.release();
-        self.ticket = None;
+        self.permit = None;
         if let Some(queued) = self.queued.take() {
             queued.end(outcome.first_error());
         }

@@ -10,7 +10,7 @@ use parking_lot::{Condvar, Mutex};
 use smallvec::SmallVec;
 
 use super::Unreported;
-use super::standing::{Standing, Waiter};
+use super::precedence::{Precedence, Waiter};
 use crate::base::Priority;
 use crate::base::error::{Error, Result};
 use crate::base::thread::{Task, contain};
@@ -49,7 +49,7 @@ struct Waiters {
 
 /// Where a request's outcome appears.
 pub struct Completion {
-    pub(crate) standing: Standing,
+    pub(crate) precedence: Precedence,
     outcome: OnceLock<Outcome>,
     waiters: Mutex<Waiters>,
     finished: Condvar,
@@ -59,7 +59,7 @@ impl Completion {
     /// For a request that is submitted now.
     pub(crate) fn new(priority: Priority, waiter: Waiter) -> Arc<Self> {
         Arc::new(Self {
-            standing: Standing::new(priority, waiter),
+            precedence: Precedence::new(priority, waiter),
             outcome: OnceLock::new(),
             waiters: Mutex::default(),
             finished: Condvar::new(),

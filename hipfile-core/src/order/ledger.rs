@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use parking_lot::Mutex;
 
 use super::Completion;
-use super::standing::Waiter;
+use super::precedence::Waiter;
 use crate::base::{Priority, Use, intersect, next_serial, sort_by_key};
 
 /// Every byte there could be.
@@ -38,9 +38,9 @@ impl Earlier {
     }
 
     fn admits(self, request: &Completion) -> bool {
-        let standing = &request.standing;
+        let precedence = &request.precedence;
         let is_excused =
-            standing.waiter == Waiter::Stream && standing.serial >= self.on_streams_than;
+            precedence.waiter == Waiter::Stream && precedence.serial >= self.on_streams_than;
         !is_excused && request.outcome().is_none()
     }
 }
@@ -169,7 +169,7 @@ impl Ledger {
     /// Blocks until no earlier request conflicts with this use. Each inherits `priority` meanwhile.
     fn wait_for(&self, ranges: &[Range<u64>], kind: Use, earlier: Earlier, priority: Priority) {
         while let Some(blocker) = self.blocker(ranges, kind, earlier) {
-            blocker.standing.raise(priority);
+            blocker.precedence.raise(priority);
             blocker.wait();
         }
     }
@@ -213,7 +213,7 @@ impl Footprint {
         for bytes in covers(&self.ranges) {
             let claim =
                 Claim { ranges: Arc::clone(&self.ranges), completion: Arc::clone(completion) };
-            claims.0.insert(Key::new(&bytes, completion.standing.serial), claim);
+            claims.0.insert(Key::new(&bytes, completion.precedence.serial), claim);
         }
         self.ledger.count.fetch_add(1, Release);
     }
@@ -221,7 +221,7 @@ impl Footprint {
     pub(crate) fn release(&self, completion: &Completion) {
         let claims = &mut self.ledger.claims.lock()[self.kind as usize];
         for bytes in covers(&self.ranges) {
-            claims.0.remove(&Key::new(&bytes, completion.standing.serial));
+            claims.0.remove(&Key::new(&bytes, completion.precedence.serial));
         }
         self.ledger.count.fetch_sub(1, Release);
     }
@@ -239,7 +239,7 @@ mod tests {
         let completion = Completion::new(Priority::Normal, Waiter::NoStream);
         Footprint { ledger: Arc::clone(ledger), ranges: normalize(ranges), kind }
             .claim(&completion);
-        completion.standing.serial
+        completion.precedence.serial
     }
 
     fn ranges() -> impl Strategy<Value = Vec<Range<u64>>> {

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::route::{Offered, Ranked, Terms};
-use super::{Bidder, Occasion, Request, Router, Routes, total_len};
+use super::{Bidder, Request, RouteMode, Router, Routes, total_len};
 use crate::base::error::Result;
 use crate::base::{Backend, ByBackend, Reason, Reasons};
 use crate::store::Caching;
@@ -81,8 +81,7 @@ pub(crate) fn explain<B: Bidder + ?Sized>(
     request: &Request,
 ) -> Result<Explanation> {
     let store_len = request.lengths().swap_remove(0).map_err(|cause| request.refusal(cause))?;
-    let router =
-        Router { bidders, request, occasion: Occasion::Explained, store_len: &|_| store_len };
+    let router = Router { bidders, request, mode: RouteMode::Explained, store_len: &|_| store_len };
     let entry = &request.entries[0];
     let mut ranking = router.rank(entry.store, entry.place);
 
@@ -90,7 +89,7 @@ pub(crate) fn explain<B: Bidder + ?Sized>(
     let counted = entry.available(store_len);
     let offered = Offered { span: entry.first_row(0), counted, declined: ByBackend::default() };
     let mut routes = Routes::default();
-    if let Err(declined) = routes.deal(&mut ranking, offered) {
+    if let Err(declined) = routes.assign(&mut ranking, offered) {
         routes.refuse(0, declined);
     }
     let assessments = Backend::ALL.map(|backend| {

@@ -18,5 +18,5 @@ pub(crate) use self::pieces::{Cut, Extent, MAX_EXTENTS, MIN_PIECE, Plan, Span, t
 pub(crate) use self::request::{Entry, Lengths};
 pub use self::request::{Item, MAX_RANGES, Request, Rows};
 pub(crate) use self::route::{
-    Bid, Bidder, Lot, Occasion, Offered, Pick, Picker, Router, Routes, Terms,
+    Bid, Bidder, Offered, Pick, Picker, RangeGroup, RouteMode, Router, Routes, Terms,
 };

@@ -131,15 +131,15 @@ impl Cut {
 }
 
 /// Asking for a plan's memory costs two system calls, so it is done once in this many ranges.
-pub(super) const ROOM_STEP: usize = 1 << 16;
+pub(super) const MEMORY_CHECK_STEP: usize = 1 << 16;
 
 /// Refuses to let a request grow from `ranges` by `more`, if its plan would not fit in memory.
 #[inline]
-pub(super) fn check_room_for_plan(ranges: usize, more: usize) -> Result<()> {
+pub(super) fn check_memory_for_plan(ranges: usize, more: usize) -> Result<()> {
     /// A range is a span and an extent, and a list that has grown may be half empty.
     const BYTES_PER_RANGE: usize = 2 * (size_of::<Span>() + size_of::<Extent>());
     let total = ranges + more;
-    if total / ROOM_STEP == ranges / ROOM_STEP {
+    if total / MEMORY_CHECK_STEP == ranges / MEMORY_CHECK_STEP {
         return Ok(());
     }
     heap::check_room(total * BYTES_PER_RANGE, "plan so many ranges or rows")

@@ -14,7 +14,7 @@ use super::entries::Entries;
 use super::footprints::Ranges;
 use super::grid::Grain;
 use super::numbering::Numbering;
-use super::pieces::{ROOM_STEP, check_room_for_plan};
+use super::pieces::{MEMORY_CHECK_STEP, check_memory_for_plan};
 use crate::base::error::{self, Error, Result};
 use crate::base::{Direction, Priority};
 use crate::device::{Gpu, Place};
@@ -171,7 +171,7 @@ impl UsedStore {
 pub struct Request {
     pub(crate) gpu: Arc<Gpu>,
     pub(crate) direction: Direction,
-    /// Its standing among other requests.
+    /// Its priority among other requests.
     pub priority: Priority,
     /// Counts the bytes that its stores have given or taken, for whoever watches.
     pub progress: Option<Arc<AtomicUsize>>,
@@ -270,7 +270,8 @@ impl Request {
         let is_plain = rows.is_none() && len > 0;
         let is_inside =
             demand.hull.start <= offset && offset.checked_add(len as u64)? <= demand.hull.end;
-        let has_room = !(self.ranges + 1).is_multiple_of(ROOM_STEP) && self.ranges < MAX_RANGES;
+        let has_room =
+            !(self.ranges + 1).is_multiple_of(MEMORY_CHECK_STEP) && self.ranges < MAX_RANGES;
         let rows = Rows { len, pitch: len as u64 };
         (has_same_ends && is_plain && is_inside && has_room).then_some(Entry {
             offset,
@@ -364,7 +365,7 @@ impl Request {
             let reason = format!("it has more than {MAX_RANGES} ranges or rows");
             return Err(error::invalid("request", reason));
         }
-        check_room_for_plan(self.ranges, rows)?;
+        check_memory_for_plan(self.ranges, rows)?;
         self.ranges += rows;
         Ok(())
     }

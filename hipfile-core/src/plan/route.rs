@@ -1,6 +1,6 @@
 //! The one router. Each backend bids, and each byte goes to the highest score that will take it.
 //!
-//! A bid is for a [`Lot`] of ranges, so that a million of them cost one bid and not a million.
+//! A bid is for a whole [`RangeGroup`], so that a million ranges cost one bid and not a million.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -15,7 +15,7 @@ use crate::store::file::FileSession;
 
 /// Why a request is being routed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Occasion {
+pub(crate) enum RouteMode {
     /// It is to run, and no stream waits for it.
     Unordered,
     /// A stream will wait for it, so a backend that fails has nothing to fall back on.
@@ -28,9 +28,9 @@ pub(crate) enum Occasion {
 
 /// All of a request's ranges that pair one store with one kind of memory.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Lot<'a> {
+pub(crate) struct RangeGroup<'a> {
     pub(crate) request: &'a Request,
-    pub(crate) occasion: Occasion,
+    pub(crate) mode: RouteMode,
     /// An index of the request's stores.
     pub(crate) store: u32,
     /// The store's length, or `u64::MAX` if that is no limit or is not known.
@@ -38,7 +38,7 @@ pub(crate) struct Lot<'a> {
     pub(crate) place: Place,
 }
 
-impl<'a> Lot<'a> {
+impl<'a> RangeGroup<'a> {
     /// The request's session with the store, if that is a file.
     #[inline]
     pub(crate) fn file(&self) -> Option<&'a FileSession> {
@@ -62,7 +62,7 @@ impl<'a> Lot<'a> {
 pub(crate) trait Bidder {
     fn backend(&self) -> Backend;
 
-    fn bid<'a>(&'a self, lot: Lot<'a>) -> Bid<'a>;
+    fn bid<'a>(&'a self, group: RangeGroup<'a>) -> Bid<'a>;
 }
 
 pub(crate) struct Bid<'a> {
@@ -71,7 +71,7 @@ pub(crate) struct Bid<'a> {
     pub(crate) terms: Terms<'a>,
 }
 
-/// Which of a lot's bytes a backend will carry.
+/// Which of a group's bytes a backend will carry.
 pub(crate) enum Terms<'a> {
     Refuses(Reasons),
     TakesAll,
@@ -135,14 +135,14 @@ impl Routes {
         all.filter(|(_, spans)| !spans.is_empty())
     }
 
-    /// Deals out the bytes of an entry, which has this index, up to its `limit`.
+    /// Routes the bytes of an entry, which has this index, up to its `limit`.
     #[inline]
-    fn deal_entry(&mut self, bids: &mut [Ranked<'_>], index: usize, entry: &Entry, limit: usize) {
-        let dealt = entry.rows(index, limit).try_for_each(|span| {
+    fn assign_entry(&mut self, bids: &mut [Ranked<'_>], index: usize, entry: &Entry, limit: usize) {
+        let assigned = entry.rows(index, limit).try_for_each(|span| {
             let counted = span.len.min(entry.address + limit - span.address);
-            self.deal(bids, Offered { span, counted, declined: ByBackend::default() })
+            self.assign(bids, Offered { span, counted, declined: ByBackend::default() })
         });
-        if let Err(declined) = dealt {
+        if let Err(declined) = assigned {
             self.refuse(index, declined);
         }
     }
@@ -150,7 +150,7 @@ impl Routes {
     /// Gives `offered` to the best of `bids`, and what that leaves to the next best. If some of it
     /// finds no taker, returns why.
     #[inline]
-    pub(super) fn deal(
+    pub(super) fn assign(
         &mut self,
         bids: &mut [Ranked<'_>],
         mut offered: Offered,
@@ -167,7 +167,7 @@ impl Routes {
                 Terms::TakesSome(picker) => {
                     let pick = picker.pick(&offered);
                     if !pick.parts.is_empty() || offered.counted == 0 {
-                        return self.deal_around(*backend, pick, worse, offered);
+                        return self.assign_around(*backend, pick, worse, offered);
                     }
                     // All of it is left, as each small range of a batch is.
                     self.note_declined(*backend, pick.reasons, &mut offered);
@@ -177,8 +177,8 @@ impl Routes {
         Err(offered.declined)
     }
 
-    /// Gives `backend` what it picked, and deals the gaps out to the `worse` bids.
-    fn deal_around(
+    /// Gives `backend` what it picked, and offers the gaps to the `worse` bids.
+    fn assign_around(
         &mut self,
         backend: Backend,
         pick: Pick,
@@ -190,7 +190,7 @@ impl Routes {
         let mut gap_start = 0;
         for part in pick.parts.into_iter().chain(std::iter::once(end..end)) {
             if let Some(gap) = offered.part(gap_start..part.start) {
-                self.deal(worse, gap)?;
+                self.assign(worse, gap)?;
             }
             gap_start = part.end;
             if let Some(taken) = offered.part(part) {
@@ -228,7 +228,7 @@ impl Routes {
         self.unrouted.clear();
     }
 
-    /// Takes back the spans of the entry that was dealt last.
+    /// Takes back the spans of the entry that was assigned last.
     pub(super) fn refuse(&mut self, entry: usize, declined: ByBackend<Reasons>) {
         for spans in &mut self.spans.0 {
             let kept = spans.partition_point(|span| (span.entry as usize) < entry);
@@ -254,10 +254,10 @@ pub(super) struct Ranked<'a> {
     pub(super) bid: Bid<'a>,
 }
 
-/// The bids for one lot, the best first.
+/// The bids for one group, the best first.
 pub(super) type Ranking<'a> = SmallVec<[Ranked<'a>; Backend::ALL.len()]>;
 
-/// The bids for each of a request's lots, which are asked for when an entry first needs them.
+/// The bids for each of a request's groups, which are asked for when an entry first needs them.
 struct Rankings<'r, 'a, B: ?Sized> {
     router: &'r Router<'a, B>,
     by_store: Vec<[Option<Ranking<'a>>; Place::COUNT]>,
@@ -280,19 +280,19 @@ impl<'r, 'a, B: Bidder + ?Sized> Rankings<'r, 'a, B> {
 pub(crate) struct Router<'a, B: ?Sized> {
     pub(crate) bidders: &'a [Box<B>],
     pub(crate) request: &'a Request,
-    pub(crate) occasion: Occasion,
-    /// The length of each store, as in [`Lot::store_len`].
+    pub(crate) mode: RouteMode,
+    /// The length of each store, as in [`RangeGroup::store_len`].
     pub(crate) store_len: &'a dyn Fn(u32) -> u64,
 }
 
 impl<'a, B: Bidder + ?Sized> Router<'a, B> {
     #[inline]
     pub(super) fn rank(&self, store: u32, place: Place) -> Ranking<'a> {
-        let Self { request, occasion, .. } = *self;
-        let lot = Lot { request, occasion, store, store_len: (self.store_len)(store), place };
+        let Self { request, mode, .. } = *self;
+        let group = RangeGroup { request, mode, store, store_len: (self.store_len)(store), place };
         let mut ranking = Ranking::new();
         for bidder in self.bidders {
-            ranking.push(Ranked { backend: bidder.backend(), bid: bidder.bid(lot) });
+            ranking.push(Ranked { backend: bidder.backend(), bid: bidder.bid(group) });
         }
         ranking.sort_by_key(|ranked| Reverse(ranked.bid.score));
         ranking
@@ -304,7 +304,7 @@ impl<'a, B: Bidder + ?Sized> Router<'a, B> {
         let mut routes = Routes::default();
         // A small call cannot spare the time to set up a table.
         if let [only] = &self.request.entries[..] {
-            routes.deal_entry(&mut self.rank(only.store, only.place), 0, only, limit(0));
+            routes.assign_entry(&mut self.rank(only.store, only.place), 0, only, limit(0));
             return routes;
         }
         let mut rankings = Rankings::new(self);
@@ -312,13 +312,13 @@ impl<'a, B: Bidder + ?Sized> Router<'a, B> {
             if count == 1 {
                 routes.expect_more(self.request.entries.len());
             }
-            routes.deal_entry(rankings.of(entry), index, entry, limit(index));
+            routes.assign_entry(rankings.of(entry), index, entry, limit(index));
         }
         routes.sort();
         routes
     }
 
-    /// The same, but gives `start` the routes of each stretch as soon as they are known. Each lot is
+    /// The same, but gives `start` the routes of each stretch as soon as they are known. Each group is
     /// still bid for only once.
     pub(crate) fn route_by_stretches(
         &self,
@@ -338,7 +338,7 @@ impl<'a, B: Bidder + ?Sized> Router<'a, B> {
                 fetched.clear();
                 fetched.extend(indexes.iter().map(|index| self.request.entries[*index as usize]));
                 for (index, entry) in indexes.iter().map(|index| *index as usize).zip(&fetched) {
-                    routes.deal_entry(rankings.of(entry), index, entry, limit(index));
+                    routes.assign_entry(rankings.of(entry), index, entry, limit(index));
                 }
             }
             routes.sort();
@@ -356,7 +356,7 @@ impl<'a, B: Bidder + ?Sized> Router<'a, B> {
         }
         let mut routes = Routes::default();
         let offered = Offered { span, counted: span.len, declined: ByBackend::default() };
-        if let Err(declined) = routes.deal(&mut ranking, offered) {
+        if let Err(declined) = routes.assign(&mut ranking, offered) {
             routes.refuse(index, declined);
         }
         routes
@@ -394,7 +394,7 @@ mod tests {
             self.backend
         }
 
-        fn bid<'a>(&'a self, _: Lot<'a>) -> Bid<'a> {
+        fn bid<'a>(&'a self, _: RangeGroup<'a>) -> Bid<'a> {
             let terms =
                 self.only.clone().map_or(Terms::TakesAll, |part| Terms::TakesSome(Box::new(part)));
             Bid { score: self.score, terms }
@@ -423,7 +423,7 @@ mod tests {
         let router = Router {
             bidders: &bidders,
             request: &request,
-            occasion: Occasion::Unordered,
+            mode: RouteMode::Unordered,
             store_len: &|_| u64::MAX,
         };
         let routes = router.route(|_| 100);
@@ -452,7 +452,7 @@ mod tests {
         let router = Router {
             bidders: &bidders.map(Box::new),
             request: &request,
-            occasion: Occasion::Unordered,
+            mode: RouteMode::Unordered,
             store_len: &|_| u64::MAX,
         };
         let mut stretches = Vec::new();

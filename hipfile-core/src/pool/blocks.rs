@@ -41,7 +41,7 @@ impl Stock {
 
 /// Which block a lease should get.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Wish {
+pub(super) enum BlockChoice {
     /// This free one, which is made if it does not exist yet.
     Exactly(usize),
     /// The first free one from this number on, in a circle. One is only made if none is free.
@@ -75,20 +75,20 @@ impl Blocks {
     /// A block, or `None` until one comes back. It is an error if none can be mapped at all.
     #[inline]
     pub(crate) fn lease(&self) -> Result<Option<Block>> {
-        self.lease_by(|_| Some(Wish::From(0)))
+        self.lease_by(|_| Some(BlockChoice::From(0)))
     }
 
     /// The same, where `choose` says which block, or that there is none for this caller.
     pub(super) fn lease_by(
         &self,
-        choose: impl FnOnce(&Stock) -> Option<Wish>,
+        choose: impl FnOnce(&Stock) -> Option<BlockChoice>,
     ) -> Result<Option<Block>> {
         let mut stock = self.stock.lock();
-        let wish = choose(&stock).filter(|_| stock.leased < self.share.count);
-        let (first, needed) = match wish {
+        let choice = choose(&stock).filter(|_| stock.leased < self.share.count);
+        let (first, needed) = match choice {
             None => return Ok(None),
-            Some(Wish::Exactly(number)) => (number, number + 1),
-            Some(Wish::From(number)) => (number, stock.leased + 1),
+            Some(BlockChoice::Exactly(number)) => (number, number + 1),
+            Some(BlockChoice::From(number)) => (number, stock.leased + 1),
         };
         // With no more memory to be had, the blocks that exist must do.
         if let Err(cause) = self.grow_to(&mut stock, needed)

@@ -24,13 +24,13 @@ fn one_kept_in(priority: Priority, traffic: Traffic) -> usize {
 
 /// How many workers are busy.
 #[derive(Debug, Default)]
-pub(super) struct Load {
+pub(super) struct WorkerLoad {
     pub(super) busy: usize,
     /// Those of them whose piece is not of high priority.
     ordinary: usize,
 }
 
-impl Load {
+impl WorkerLoad {
     /// Whether another piece of this priority may start, if no more than `limit` may ever run.
     pub(super) fn has_room(&self, limit: usize, priority: Priority, traffic: Traffic) -> bool {
         // A lone worker cannot be kept for urgent requests.
@@ -56,8 +56,8 @@ impl Load {
 /// Busy workers, by what their pieces need.
 #[derive(Debug, Default)]
 pub(super) struct LoadByNeed {
-    on_cpus: Load,
-    on_storage: Load,
+    on_cpus: WorkerLoad,
+    on_storage: WorkerLoad,
 }
 
 impl LoadByNeed {
@@ -66,7 +66,7 @@ impl LoadByNeed {
         self.on_storage.busy
     }
 
-    pub(super) fn of(&mut self, need: Need) -> &mut Load {
+    pub(super) fn of(&mut self, need: Need) -> &mut WorkerLoad {
         match need {
             Need::Cpu => &mut self.on_cpus,
             Need::Storage { .. } => &mut self.on_storage,
@@ -100,8 +100,8 @@ impl LoadByNeed {
     }
 }
 
-/// What a pool has room for, while it looks for one piece.
-pub(super) struct Room<'a> {
+/// A pool's limits and present load, while it looks for one piece.
+pub(super) struct Capacity<'a> {
     /// It is `None` if the pool does not ask what its pieces need.
     pub(super) load: Option<&'a LoadByNeed>,
     pub(super) cpus: usize,
@@ -112,7 +112,7 @@ pub(super) struct Room<'a> {
     pub(super) lacked_a_cpu: bool,
 }
 
-impl Room<'_> {
+impl Capacity<'_> {
     /// Whether a piece may start for a device that has `device_load`, and `device_cpus` to run on.
     pub(super) fn admits(
         &mut self,
@@ -150,7 +150,7 @@ mod tests {
     fn other_work_leaves_more_workers_free_while_urgent_requests_come() {
         let most = |limit, traffic| {
             Priority::ALL.map(|priority| {
-                let mut load = Load::default();
+                let mut load = WorkerLoad::default();
                 while load.has_room(limit, priority, traffic) {
                     load.begin(priority);
                 }

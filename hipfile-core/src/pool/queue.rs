@@ -7,12 +7,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
-use super::load::{Load, LoadByNeed, Room};
+use super::load::{Capacity, LoadByNeed, WorkerLoad};
 use super::pace::{Need, Pace};
 use crate::base::Priority;
 use crate::base::numa::Node;
 use crate::base::thread::Task;
-use crate::order::{Standing, Waiter};
+use crate::order::{Precedence, Waiter};
 
 /// How many jobs of one priority share the workers at once. Later ones wait in line, which keeps
 /// choosing cheap however many there are. Jobs that hold a stream never wait in line.
@@ -23,7 +23,7 @@ pub(crate) enum Offer {
     Piece(Task),
     /// The job's last piece. The scheduler lets go of the job.
     Last(Task),
-    /// Nothing can start until the workers are prodded again.
+    /// Nothing can start until the workers are woken again.
     Later,
 }
 
@@ -34,7 +34,7 @@ pub(crate) trait Job: Send + Sync {
     fn offer(self: Arc<Self>, worker: usize) -> Offer;
 
     /// The request that it is a part of.
-    fn request(&self) -> &Standing;
+    fn request(&self) -> &Precedence;
 
     /// The sequence that it belongs to. The jobs of one get a single job's share of the workers, and
     /// the oldest goes first.
@@ -72,7 +72,7 @@ pub(super) struct Quota {
 
 /// Finds a job in a queue, and orders those that wait in line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Ticket {
+struct JobKey {
     /// Its request's serial.
     request: u64,
     /// Tells it from the request's other jobs.
@@ -88,7 +88,7 @@ pub(super) struct Home {
 }
 
 struct Active {
-    ticket: Ticket,
+    key: JobKey,
     job: Arc<dyn Job>,
     progress: Arc<Progress>,
     sequence: Option<u64>,
@@ -97,8 +97,8 @@ struct Active {
 }
 
 impl Active {
-    fn new(ticket: Ticket, job: Arc<dyn Job>) -> Self {
-        Self { ticket, sequence: job.sequence(), job, progress: Arc::default(), share: 0 }
+    fn new(key: JobKey, job: Arc<dyn Job>) -> Self {
+        Self { key, sequence: job.sequence(), job, progress: Arc::default(), share: 0 }
     }
 
     fn workers(&self) -> usize {
@@ -110,15 +110,15 @@ impl Active {
 #[derive(Default)]
 struct Class {
     active: Vec<Active>,
-    waiting: BTreeMap<Ticket, Arc<dyn Job>>,
+    waiting: BTreeMap<JobKey, Arc<dyn Job>>,
 }
 
 impl Class {
-    fn add(&mut self, ticket: Ticket, job: Arc<dyn Job>) {
+    fn add(&mut self, key: JobKey, job: Arc<dyn Job>) {
         if job.request().waiter == Waiter::Stream {
-            self.active.push(Active::new(ticket, job));
+            self.active.push(Active::new(key, job));
         } else {
-            self.waiting.insert(ticket, job);
+            self.waiting.insert(key, job);
             self.admit();
         }
     }
@@ -127,8 +127,8 @@ impl Class {
         let sharing =
             self.active.iter().filter(|active| active.job.request().waiter != Waiter::Stream);
         for _ in sharing.count()..WINDOW {
-            let Some((ticket, job)) = self.waiting.pop_first() else { break };
-            self.active.push(Active::new(ticket, job));
+            let Some((key, job)) = self.waiting.pop_first() else { break };
+            self.active.push(Active::new(key, job));
         }
     }
 
@@ -148,9 +148,9 @@ impl Class {
 
     /// Moves all the jobs of the request with this serial to `removed`.
     fn remove(&mut self, request: u64, removed: &mut Vec<Arc<dyn Job>>) {
-        let tickets = Ticket { request, number: 0 }..=Ticket { request, number: u64::MAX };
-        removed.extend(self.waiting.extract_if(tickets, |_, _| true).map(|(_, job)| job));
-        let active = self.active.extract_if(.., |active| active.ticket.request == request);
+        let keys = JobKey { request, number: 0 }..=JobKey { request, number: u64::MAX };
+        removed.extend(self.waiting.extract_if(keys, |_, _| true).map(|(_, job)| job));
+        let active = self.active.extract_if(.., |active| active.key.request == request);
         removed.extend(active.map(|active| active.job));
         self.admit();
     }
@@ -161,9 +161,9 @@ pub(super) struct Queue {
     pub(super) id: u64,
     pub(super) quota: Quota,
     pub(super) home: Option<Home>,
-    pub(super) load: Load,
+    pub(super) load: WorkerLoad,
     pub(super) load_by_need: LoadByNeed,
-    /// That of all its jobs together. It speaks for a job until one of the job's own pieces has.
+    /// The pace of all its jobs together. It is the estimate for a job that has not run a piece yet.
     pub(super) pace: Pace,
     classes: [Class; Priority::ALL.len()],
     jobs_added: u64,
@@ -175,7 +175,7 @@ impl Queue {
             id,
             quota,
             home,
-            load: Load::default(),
+            load: WorkerLoad::default(),
             load_by_need: LoadByNeed::default(),
             pace: Pace::default(),
             classes: Default::default(),
@@ -186,12 +186,12 @@ impl Queue {
     /// Adds a job at its request's present priority.
     pub(super) fn add(&mut self, job: Arc<dyn Job>) {
         self.jobs_added += 1;
-        let ticket = Ticket { request: job.request().serial, number: self.jobs_added };
-        self.classes[job.request().priority() as usize].add(ticket, job);
+        let key = JobKey { request: job.request().serial, number: self.jobs_added };
+        self.classes[job.request().priority() as usize].add(key, job);
     }
 
     /// Takes out all of a request's jobs.
-    pub(super) fn remove(&mut self, request: &Standing) -> Vec<Arc<dyn Job>> {
+    pub(super) fn remove(&mut self, request: &Precedence) -> Vec<Arc<dyn Job>> {
         let mut removed = Vec::new();
         self.classes.iter_mut().for_each(|class| class.remove(request.serial, &mut removed));
         removed
@@ -204,11 +204,11 @@ impl Queue {
         &mut self,
         priority: Priority,
         worker: usize,
-        room: &mut Room<'_>,
+        capacity: &mut Capacity<'_>,
         retired: &mut Vec<Arc<dyn Job>>,
     ) -> Option<Picked> {
-        let cpus = self.home.as_ref().map_or(room.cpus, |home| home.cpus.min(room.cpus));
-        let mut admits = |need| room.admits(need, priority, &self.load_by_need, cpus);
+        let cpus = self.home.as_ref().map_or(capacity.cpus, |home| home.cpus.min(capacity.cpus));
+        let mut admits = |need| capacity.admits(need, priority, &self.load_by_need, cpus);
         let class = &mut self.classes[priority as usize];
         class.rank();
         for index in 0..class.active.len() {
@@ -216,7 +216,7 @@ impl Queue {
             let known = progress.pace.lock().need(cpus);
             let need = match known {
                 Some(need) => admits(need).then_some(need),
-                // Other jobs may be of other files. So their word is good for a few workers only,
+                // Other jobs may be for other files. So their pace is trusted for a few workers only,
                 // and never keeps this job from a free CPU.
                 None => {
                     let has_few_workers = progress.workers.load(Relaxed) < self.quota.usual;

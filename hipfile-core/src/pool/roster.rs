@@ -1,4 +1,4 @@
-//! A pool's books, all under one lock: its devices' queues, its workers, and who runs what.
+//! A pool's state, all under one lock: its devices' queues, its workers, and who runs what.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use rustix::process::Pid;
 
 use super::depth::{Depth, FIRST_DEPTH, MOST_DEPTH};
-use super::load::{Load, LoadByNeed, Room, Traffic};
+use super::load::{Capacity, LoadByNeed, Traffic, WorkerLoad};
 use super::pace::{Need, Timing};
 use super::queue::{Job, Picked, Progress, Queue, Quota};
 use crate::base::Priority;
@@ -80,7 +80,7 @@ pub(super) struct Roster {
     workers: Vec<Worker>,
     /// The last goes first.
     idle: Vec<Idle>,
-    load: Load,
+    load: WorkerLoad,
     load_by_need: LoadByNeed,
     depth: Depth,
     /// When an urgent piece last started, if that was lately.
@@ -103,7 +103,7 @@ impl Roster {
             quota: Quota { usual: 0, most: 0 },
             workers: Vec::new(),
             idle: Vec::new(),
-            load: Load::default(),
+            load: WorkerLoad::default(),
             load_by_need: LoadByNeed::default(),
             depth: Depth::default(),
             last_urgent: None,
@@ -182,15 +182,15 @@ impl Roster {
         }
     }
 
-    /// Finds a piece for an idle worker, and books it.
+    /// Finds a piece for an idle worker, and records it as running.
     fn pick(&mut self, worker: usize, retired: &mut Vec<Arc<dyn Job>>) -> Option<Assignment> {
         self.queues.sort_by_key(|queue| queue.load.busy);
         self.last_urgent.take_if(|last| last.elapsed() > URGENT_MEMORY);
         let traffic = self.last_urgent.map_or(Traffic::Ordinary, |_| Traffic::Urgent);
-        let mut room = Room {
+        let mut capacity = Capacity {
             load: (self.sizing != Sizing::Fixed).then_some(&self.load_by_need),
             cpus: self.cpus(),
-            // A user who has asked for more workers need not wait for the storage to earn them.
+            // Workers that the user has asked for run whatever depth has been measured.
             depth: self.depth.get().max(self.quota.usual),
             traffic,
             lacked_a_cpu: false,
@@ -202,7 +202,7 @@ impl Roster {
             }
             for queue in &mut self.queues {
                 if queue.load.has_room(queue.quota.most, priority, traffic)
-                    && let Some(picked) = queue.pick(priority, worker, &mut room, retired)
+                    && let Some(picked) = queue.pick(priority, worker, &mut capacity, retired)
                 {
                     let Picked { task, job, need } = picked;
                     let since = Instant::now();
@@ -214,7 +214,7 @@ impl Roster {
                 }
             }
         }
-        self.lacks_a_cpu = room.lacked_a_cpu;
+        self.lacks_a_cpu = capacity.lacked_a_cpu;
         None
     }
 

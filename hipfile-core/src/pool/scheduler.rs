@@ -18,7 +18,7 @@ use super::threads;
 use crate::base::error::Result;
 use crate::base::numa::Node;
 use crate::base::{cpus, next_serial, process, thread};
-use crate::order::{Runner, Standing};
+use crate::order::{Precedence, Runner};
 
 /// Threads, which start when a device first needs them and end with the last device.
 pub(crate) struct Pool {
@@ -126,13 +126,13 @@ impl Workers {
     }
 
     /// Says that a job which had nothing to offer may have something now.
-    pub(crate) fn prod(&self) {
+    pub(crate) fn wake(&self) {
         change(&self.pool.roster, |_| {});
     }
 }
 
 impl Runner for Workers {
-    fn promote(&self, request: &Standing) {
+    fn promote(&self, request: &Precedence) {
         change(&self.pool.roster, |roster| {
             if let Some(queue) = roster.queue(self.id) {
                 queue.remove(request).into_iter().for_each(|job| queue.add(job));
@@ -140,11 +140,11 @@ impl Runner for Workers {
         });
     }
 
-    fn withdraw(&self, request: &Standing) {
+    fn withdraw(&self, request: &Precedence) {
         let removed = self.pool.roster.lock().queue(self.id).map(|queue| queue.remove(request));
         removed.into_iter().flatten().for_each(|job| job.abandon());
         // Other jobs may have moved up in line, or may now have a slot.
-        self.prod();
+        self.wake();
     }
 }
 
@@ -184,7 +184,7 @@ mod tests {
     struct Counted {
         piece: Box<dyn Fn() + Send + Sync>,
         completion: Arc<Completion>,
-        undealt: AtomicUsize,
+        unassigned: AtomicUsize,
         unended: AtomicUsize,
         running: AtomicUsize,
         most_running: AtomicUsize,
@@ -192,8 +192,8 @@ mod tests {
     }
 
     impl Job for Counted {
-        fn request(&self) -> &Standing {
-            &self.completion.standing
+        fn request(&self) -> &Precedence {
+            &self.completion.precedence
         }
 
         fn sequence(&self) -> Option<u64> {
@@ -201,7 +201,7 @@ mod tests {
         }
 
         fn offer(self: Arc<Self>, _: usize) -> Offer {
-            let is_last = self.undealt.fetch_sub(1, SeqCst) == 1;
+            let is_last = self.unassigned.fetch_sub(1, SeqCst) == 1;
             self.most_running.fetch_max(self.running.fetch_add(1, SeqCst) + 1, SeqCst);
             let task = Box::new(move || {
                 (self.piece)();
@@ -240,7 +240,7 @@ mod tests {
             sequence,
             piece: Box::new(piece),
             completion: Completion::new(priority, Waiter::NoStream),
-            undealt: pieces.into(),
+            unassigned: pieces.into(),
             unended: pieces.into(),
             running: 0.into(),
             most_running: 0.into(),

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::blocks::{Stock, Wish};
+use super::blocks::{BlockChoice, Stock};
 use super::{Block, Blocks, Budget};
 use crate::base::Priority;
 use crate::base::error::Result;
@@ -39,10 +39,10 @@ impl Slots {
         self.blocks.size()
     }
 
-    /// A slot, or `None` until one comes back. Whoever drops it then prods the workers.
+    /// A slot, or `None` until one comes back. Whoever drops it then wakes the workers.
     ///
-    /// `filler` is the worker that will fill it, if one will. `cursor` is the request's own, and
-    /// is kept at the number after its last slot.
+    /// `filler` is the worker that will fill it, if one will. `cursor` belongs to the request, and is
+    /// kept at the number after its last slot.
     pub(crate) fn lease(
         &self,
         priority: Priority,
@@ -53,8 +53,8 @@ impl Slots {
         let reserved = if priority == Priority::High { 0 } else { count / RESERVED_SHARE };
         let slot = self.blocks.lease_by(|stock| {
             let home = filler.and_then(|worker| self.home(worker, stock));
-            let wish = home.map_or(Wish::From(cursor.load(Relaxed)), Wish::Exactly);
-            (stock.leased() + reserved < count).then_some(wish)
+            let choice = home.map_or(BlockChoice::From(cursor.load(Relaxed)), BlockChoice::Exactly);
+            (stock.leased() + reserved < count).then_some(choice)
         })?;
         Ok(slot.inspect(|slot| cursor.store(slot.number + 1, Relaxed)))
     }

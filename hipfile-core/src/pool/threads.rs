@@ -14,7 +14,7 @@ use super::pace::Timing;
 use super::roster::{Assignment, Roster, Sizing, change};
 use crate::base::backoff::Backoff;
 use crate::base::error::Result;
-use crate::base::numa::Placement;
+use crate::base::numa::Affinity;
 use crate::base::{thread, usage};
 
 /// A piece that is asleep after this long has stalled. One from the page cache takes a tenth of it.
@@ -58,9 +58,9 @@ fn serve(shared: &Mutex<Roster>, number: usize, mut inbox: Receiver<Assignment>)
     roster.identify(number, rustix::thread::gettid());
     let is_timed = roster.sizing != Sizing::Fixed;
     drop(roster);
-    let mut placement = Placement::default();
+    let mut affinity = Affinity::default();
     while let Some(Assignment { task, node }) = receive(&inbox) {
-        placement.move_to(node.as_deref());
+        affinity.move_to(node.as_deref());
         let run = || _ = thread::contain(task);
         let timing = if is_timed {
             Some(Timing::of(run))

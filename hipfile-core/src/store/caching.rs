@@ -24,7 +24,7 @@ pub enum CachePolicy {
 }
 
 impl CachePolicy {
-    /// What it comes to on a device with this setting, which replaces only our own judgement.
+    /// The policy in effect on a device with this setting, which replaces only `Auto`.
     #[inline]
     pub(crate) fn under(self, setting: Self) -> Self {
         match (self, setting) {

@@ -10,8 +10,8 @@ use super::Store;
 use crate::base::Priority;
 use crate::base::error::Error;
 
-/// The most bytes in a piece that is supplied. Each connection has one in part, so they are small.
-/// At half of this, the cost of each piece outweighs that.
+/// The most bytes in a piece that is supplied. Each connection holds a partly filled piece, so they are
+/// small. At half of this size, the fixed cost of each piece outweighs the memory saved.
 pub const SUPPLIED_PIECE: usize = 512 << 10;
 
 /// Fetches the bytes of remote stores. A process has one.
@@ -31,9 +31,9 @@ pub struct Manifest {
     /// How many pieces the job has.
     pub pieces: usize,
     /// How the job takes them.
-    pub uptake: Uptake,
+    pub order: PieceOrder,
     /// Who gets them. It is let go of with the last.
-    pub customer: Arc<dyn Customer>,
+    pub consumer: Arc<dyn Consumer>,
 }
 
 /// Bytes that are contiguous in a store and in one piece's delivery.
@@ -60,7 +60,7 @@ impl Wanted {
 
 /// How a job takes the pieces that have been delivered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Uptake {
+pub enum PieceOrder {
     /// At once, in any order.
     AnyOrder,
     /// In order, and not before it is [due](Supply::make_due).
@@ -68,7 +68,7 @@ pub enum Uptake {
 }
 
 /// A job, as its supplier sees it.
-pub trait Customer: Send + Sync {
+pub trait Consumer: Send + Sync {
     /// Its priority now. This must take no lock.
     fn priority(&self) -> Priority;
 

@@ -16,8 +16,8 @@ use object_store::{
 };
 
 use super::lean::{ForReads, Lean, Scheme};
-use super::{Answer, Ask, Client, IDLE_TIME, Version, refuse_encoding};
-use crate::failure::{Failure, Remedy, scrub};
+use super::{Answer, Client, Get, IDLE_TIME, Version, refuse_encoding};
+use crate::failure::{Failure, RetryAction, scrub};
 use crate::location::{Location, Service};
 
 pub(crate) fn has_option(service: Service, name: &str) -> bool {
@@ -112,17 +112,17 @@ fn version_of(meta: &ObjectMeta) -> Version {
     Version { len: meta.size, tag: meta.e_tag.clone(), modified: modified.map(|it| it.to_string()) }
 }
 
-pub(super) async fn get(store: &dyn ObjectStore, ask: &Ask<'_>) -> Result<Answer, Failure> {
-    let key = ask.location.key()?;
+pub(super) async fn get(store: &dyn ObjectStore, get: &Get<'_>) -> Result<Answer, Failure> {
+    let key = get.location.key()?;
     let options = GetOptions {
-        range: Some(ask.range.clone().into()),
-        if_match: ask.version.and_then(Version::strong_tag).cloned(),
+        range: Some(get.range.clone().into()),
+        if_match: get.version.and_then(Version::strong_tag).cloned(),
         ..GetOptions::default()
     };
     let result = match store.get_opts(key, options).await.map_err(Failure::from) {
         Ok(result) => result,
         // An empty object has no range to give, and each store refuses in a way of its own.
-        Err(failure) if ask.version.is_none() && may_mean_empty(&failure) => {
+        Err(failure) if get.version.is_none() && may_mean_empty(&failure) => {
             let meta = store.head(key).await.map_err(Failure::from)?;
             let (version, body) = (version_of(&meta), stream::empty().boxed());
             return if meta.size == 0 {
@@ -144,6 +144,6 @@ pub(super) async fn get(store: &dyn ObjectStore, ask: &Ask<'_>) -> Result<Answer
 fn may_mean_empty(failure: &Failure) -> bool {
     use std::io::ErrorKind::{Other, Unsupported};
     let is_from_the_client =
-        failure.remedy == Remedy::None && matches!(failure.error.kind(), Other | Unsupported);
+        failure.action == RetryAction::None && matches!(failure.error.kind(), Other | Unsupported);
     failure.status().map_or(is_from_the_client, |status| status == 416)
 }

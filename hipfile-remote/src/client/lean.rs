@@ -30,12 +30,12 @@ use object_store::client::{
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::{ClientConfig, RootCertStore};
 
-use super::{CONNECT_PATIENCE, IDLE_TIME, USER_AGENT};
+use super::{CONNECT_TIMEOUT, IDLE_TIME, USER_AGENT};
 
 /// The most bytes that one read of a socket takes.
 const BUFFER_BYTES: usize = 128 << 10;
 
-/// Which of the two a client's connections are.
+/// Whether a client's connections use TLS.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Scheme {
     Http,
@@ -69,7 +69,7 @@ impl Lean {
         let mut tcp = TcpConnector::new_with_resolver(Shuffled);
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
-        tcp.set_connect_timeout(Some(CONNECT_PATIENCE));
+        tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
         let client = Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(IDLE_TIME)

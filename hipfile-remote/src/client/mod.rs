@@ -25,7 +25,7 @@ use crate::settings::Settings;
 /// An idle connection is closed after this long, which is before S3 would close it.
 const IDLE_TIME: Duration = Duration::from_secs(15);
 
-const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 const USER_AGENT: &str = concat!("hipfile/", env!("CARGO_PKG_VERSION"));
 
@@ -66,7 +66,7 @@ impl Version {
 }
 
 /// A request for bytes.
-pub(crate) struct Ask<'a> {
+pub(crate) struct Get<'a> {
     pub(crate) location: &'a Location,
     /// It is not empty. It may pass the end of an object whose version is not known.
     pub(crate) range: Range<u64>,
@@ -105,12 +105,12 @@ impl Client {
     }
 
     /// Gives an answer only if it is of the version that was asked for.
-    pub(crate) async fn get(&self, ask: &Ask<'_>) -> Result<Answer, Failure> {
+    pub(crate) async fn get(&self, get: &Get<'_>) -> Result<Answer, Failure> {
         let answer = match self {
-            Self::Cloud { store, .. } | Self::Custom(store) => cloud::get(&**store, ask).await,
-            Self::Web(web) => web.get(ask).await,
+            Self::Cloud { store, .. } | Self::Custom(store) => cloud::get(&**store, get).await,
+            Self::Web(web) => web.get(get).await,
         };
-        let Some(version) = ask.version else { return answer };
+        let Some(version) = get.version else { return answer };
         // Some servers ignore the condition, so each answer is compared too.
         let is_replaced = match &answer {
             Ok(answer) => !version.is_same_as(&answer.version),

@@ -12,8 +12,8 @@ use reqwest::header::{self, HeaderName};
 use reqwest::{Response, StatusCode, Url};
 
 use super::lean::{Lean, Scheme};
-use super::{Answer, Ask, CONNECT_PATIENCE, IDLE_TIME, USER_AGENT, Version, refuse_encoding};
-use crate::failure::{Failure, Remedy, scrub};
+use super::{Answer, CONNECT_TIMEOUT, Get, IDLE_TIME, USER_AGENT, Version, refuse_encoding};
+use crate::failure::{Failure, RetryAction, scrub};
 use crate::location::Location;
 
 /// Where an object's address has redirected to. A hub would otherwise be asked once for each range.
@@ -37,7 +37,7 @@ impl Web {
                 .https_only(scheme == Scheme::Https)
                 // The referrer would hand our signature to the next host.
                 .referer(false)
-                .connect_timeout(CONNECT_PATIENCE)
+                .connect_timeout(CONNECT_TIMEOUT)
                 .pool_idle_timeout(IDLE_TIME)
                 // Another crate of the program may have turned these on.
                 .no_gzip()
@@ -51,28 +51,28 @@ impl Web {
         Ok(Self { usual, lean: Lean::new(scheme) })
     }
 
-    pub(super) async fn get(&self, ask: &Ask<'_>) -> Result<Answer, Failure> {
-        let shortcut = ask.shortcut.0.lock().clone();
+    pub(super) async fn get(&self, get: &Get<'_>) -> Result<Answer, Failure> {
+        let shortcut = get.shortcut.0.lock().clone();
         if let Some(shortcut) = shortcut {
-            let result = self.get_from(&shortcut, ask).await;
+            let result = self.get_from(&shortcut, get).await;
             if result.is_err() {
                 // It may have expired, or its host may be down.
-                *ask.shortcut.0.lock() = None;
+                *get.shortcut.0.lock() = None;
             }
-            if !matches!(result, Err(Failure { remedy: Remedy::None, .. })) {
+            if !matches!(result, Err(Failure { action: RetryAction::None, .. })) {
                 return result;
             }
         }
-        let address = ask.location.address.as_ref().expect("the web's client gets web addresses");
-        self.get_from(address, ask).await
+        let address = get.location.address.as_ref().expect("the web's client gets web addresses");
+        self.get_from(address, get).await
     }
 
-    async fn get_from(&self, address: &Url, ask: &Ask<'_>) -> Result<Answer, Failure> {
-        let mut response = self.send(address, ask).await?;
+    async fn get_from(&self, address: &Url, get: &Get<'_>) -> Result<Answer, Failure> {
+        let mut response = self.send(address, get).await?;
         match response.status() {
             StatusCode::OK | StatusCode::PARTIAL_CONTENT => answer(response),
             // Only an empty object lacks a first byte.
-            StatusCode::RANGE_NOT_SATISFIABLE if ask.version.is_none() => answer(response),
+            StatusCode::RANGE_NOT_SATISFIABLE if get.version.is_none() => answer(response),
             status => {
                 let page = response.chunk().await.ok().flatten().unwrap_or_default();
                 Err(Failure::of_status(status.as_u16(), &String::from_utf8_lossy(&page)))
@@ -81,14 +81,14 @@ impl Web {
     }
 
     /// Follows redirects, and keeps where they have led.
-    async fn send(&self, address: &Url, ask: &Ask<'_>) -> Result<Response, Failure> {
+    async fn send(&self, address: &Url, get: &Get<'_>) -> Result<Response, Failure> {
         let transport = |cause: reqwest::Error| Failure::of_transport(&cause);
         let mut request = self
             .usual
             .get(address.clone())
-            .header(header::RANGE, format!("bytes={}-{}", ask.range.start, ask.range.end - 1))
+            .header(header::RANGE, format!("bytes={}-{}", get.range.start, get.range.end - 1))
             .header(header::ACCEPT_ENCODING, "identity");
-        if let Some(tag) = ask.version.and_then(Version::strong_tag) {
+        if let Some(tag) = get.version.and_then(Version::strong_tag) {
             request = request.header(header::IF_MATCH, tag);
         }
         // This moves a user and a password from the address to a header.
@@ -103,7 +103,7 @@ impl Web {
         let response = self.usual.execute(request).await.map_err(transport)?;
         // A password would not go along.
         if response.url() != address && !has_password {
-            *ask.shortcut.0.lock() = Some(response.url().clone());
+            *get.shortcut.0.lock() = Some(response.url().clone());
         }
         Ok(response)
     }

@@ -13,13 +13,13 @@ use std::time::Instant;
 use hipfile_core::base::error::{Error, Result};
 use hipfile_core::base::{Priority, next_serial};
 use hipfile_core::store::supply::{
-    Customer, Delivery, Manifest, StoreFailure, Supply, Uptake, Wanted,
+    Consumer, Delivery, Manifest, PieceOrder, StoreFailure, Supply, Wanted,
 };
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::Dispatcher;
-use super::room::Room;
+use super::buffer::PieceBuffer;
 use crate::object::Object;
 
 /// Ranges this close are fetched together. A request's wait would bring ten times as many bytes, but
@@ -37,14 +37,14 @@ pub(super) fn gap_before(wanted: &[Wanted], range: usize) -> Option<u64> {
 struct Piece {
     /// How many of its ranges have not ended.
     unended: u32,
-    room: Option<Room>,
+    buffer: Option<PieceBuffer>,
     failures: Vec<StoreFailure>,
 }
 
 pub(super) struct Feed {
     pub(super) serial: u64,
     pub(super) dispatcher: &'static Dispatcher,
-    pub(super) uptake: Uptake,
+    pub(super) order: PieceOrder,
     pub(super) started_at: Instant,
     /// By their indexes among the request's stores.
     objects: Vec<Option<Arc<Object>>>,
@@ -57,13 +57,13 @@ pub(super) struct Feed {
     pieces: Vec<Mutex<Piece>>,
     /// How many pieces have been delivered.
     delivered: AtomicUsize,
-    customer: Mutex<Option<Arc<dyn Customer>>>,
+    consumer: Mutex<Option<Arc<dyn Consumer>>>,
     pub(super) is_stopped: watch::Sender<bool>,
 }
 
 impl Feed {
     pub(super) fn new(dispatcher: &'static Dispatcher, manifest: Manifest) -> Self {
-        let Manifest { stores, mut wanted, pieces, uptake, customer } = manifest;
+        let Manifest { stores, mut wanted, pieces, order, consumer } = manifest;
         let as_object = |store| Arc::<dyn Any + Send + Sync>::downcast::<Object>(store).ok();
         let objects: Vec<_> = stores.into_iter().map(|store| as_object(store as _)).collect();
         wanted.retain_mut(|range| {
@@ -84,20 +84,20 @@ impl Feed {
             traffic: wanted.iter().enumerate().map(traffic_of).sum(),
             serial: next_serial(),
             dispatcher,
-            uptake,
+            order,
             started_at: Instant::now(),
             objects,
             wanted,
             piece_lens,
             pieces,
             delivered: AtomicUsize::new(0),
-            customer: Mutex::new(Some(customer)),
+            consumer: Mutex::new(Some(consumer)),
             is_stopped: watch::Sender::new(false),
         }
     }
 
     pub(super) fn priority(&self) -> Priority {
-        self.customer.lock().as_ref().map_or(Priority::Low, |customer| customer.priority())
+        self.consumer.lock().as_ref().map_or(Priority::Low, |consumer| consumer.priority())
     }
 
     pub(super) fn delivered(&self) -> usize {
@@ -110,19 +110,19 @@ impl Feed {
         object.as_ref().expect("only an object has ranges that are not empty")
     }
 
-    /// Stores bytes of a range, from `offset` of its object on. Its piece must have been granted room.
+    /// Stores bytes of a range, from `offset` of its object on. Its piece must have been reserved.
     pub(super) fn fill(&self, range: usize, offset: u64, bytes: &[u8]) -> Result<()> {
         let range = self.wanted[range];
         let mut piece = self.pieces[range.piece as usize].lock();
-        let room = match &mut piece.room {
-            Some(room) => room,
+        let buffer = match &mut piece.buffer {
+            Some(buffer) => buffer,
             none => {
                 let len = self.piece_lens[range.piece as usize] as usize;
-                none.insert(Room::new(len, || self.dispatcher.take_spare())?)
+                none.insert(PieceBuffer::new(len, || self.dispatcher.take_spare())?)
             }
         };
         let start = range.position as usize + (offset - range.offset) as usize;
-        room.bytes_mut()[start..start + bytes.len()].copy_from_slice(bytes);
+        buffer.bytes_mut()[start..start + bytes.len()].copy_from_slice(bytes);
         Ok(())
     }
 
@@ -154,15 +154,15 @@ impl Feed {
     }
 
     fn deliver(&self, index: usize, piece: Piece) {
-        let mut slot = self.customer.lock();
+        let mut slot = self.consumer.lock();
         let is_last = self.delivered.fetch_add(1, AcqRel) + 1 == self.pieces.len();
-        // The customer's request ends only once we have let go of it.
-        let customer = if is_last { slot.take() } else { slot.clone() };
+        // The consumer's request ends only once we have let go of it.
+        let consumer = if is_last { slot.take() } else { slot.clone() };
         drop(slot);
-        let Piece { room, failures, .. } = piece;
-        let lease = Lease { dispatcher: self.dispatcher, feed: self.serial, piece: index, room };
-        if let Some(customer) = customer {
-            customer.deliver(index, Delivery { bytes: Box::new(lease), failures });
+        let Piece { buffer, failures, .. } = piece;
+        let lease = Lease { dispatcher: self.dispatcher, feed: self.serial, piece: index, buffer };
+        if let Some(consumer) = consumer {
+            consumer.deliver(index, Delivery { bytes: Box::new(lease), failures });
         }
     }
 }
@@ -185,22 +185,22 @@ impl Supply for Feed {
     }
 }
 
-/// A delivered piece's room, which goes back to the dispatcher when this is dropped.
+/// A delivered piece's buffer, which goes back to the dispatcher when this is dropped.
 struct Lease {
     dispatcher: &'static Dispatcher,
     feed: u64,
     piece: usize,
-    room: Option<Room>,
+    buffer: Option<PieceBuffer>,
 }
 
 impl AsRef<[u8]> for Lease {
     fn as_ref(&self) -> &[u8] {
-        self.room.as_ref().map_or(&[], Room::bytes)
+        self.buffer.as_ref().map_or(&[], PieceBuffer::bytes)
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.dispatcher.release(self.feed, self.piece, self.room.take());
+        self.dispatcher.release(self.feed, self.piece, self.buffer.take());
     }
 }

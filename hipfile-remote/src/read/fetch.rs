@@ -10,11 +10,11 @@ use futures_util::future::{self, Either};
 use futures_util::{FutureExt, TryStreamExt};
 use hipfile_core::base::error::{Error, Result};
 
-use super::books::SHORTEST_FETCH;
 use super::feed::Feed;
-use crate::client::{Answer, Ask};
-use crate::failure::{Failure, Remedy, reword};
-use crate::level::Sample;
+use super::scheduler::SHORTEST_FETCH;
+use crate::client::{Answer, Get};
+use crate::concurrency::Sample;
+use crate::failure::{Failure, RetryAction, reword};
 use crate::network::panicked;
 use crate::object::Object;
 use crate::retry::{Attempts, within, within_falling};
@@ -26,7 +26,7 @@ pub(crate) const MOST_SKIPPED: u64 = 1 << 20;
 /// A body's speed is noted each time it has brought this much.
 const SAMPLE_BYTES: u64 = 1 << 20;
 
-/// After this many slow attempts the fault is not a connection's, and any speed will do.
+/// After this many slow attempts the connection is not to blame, so any speed is accepted.
 const MOST_RESTARTS_FOR_SPEED: u32 = 3;
 
 /// The rest of a stalled fetch is divided among this many, and so ends about when it would have.
@@ -34,7 +34,7 @@ const SHARES_AFTER_STALL: usize = 4;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
-    /// Its first piece has been granted room.
+    /// Its first piece's memory has been reserved.
     Dispatched,
     /// It has a share of one that has stalled, and is not divided again.
     Relief,
@@ -55,8 +55,8 @@ pub(super) struct Fetch {
     rest: Range<usize>,
     /// The offset of the next byte that is wanted.
     next: u64,
-    /// The last piece that is known to have room.
-    granted: Option<u32>,
+    /// The last piece whose memory is known to be reserved.
+    reserved: Option<u32>,
     kind: Kind,
 }
 
@@ -78,7 +78,7 @@ impl Fetch {
         Self {
             object: Arc::clone(feed.object_of(first)),
             next: feed.wanted[first].offset,
-            granted: (kind == Kind::Dispatched).then_some(feed.wanted[first].piece),
+            reserved: (kind == Kind::Dispatched).then_some(feed.wanted[first].piece),
             kind,
             feed: Arc::clone(feed),
             first,
@@ -128,14 +128,16 @@ impl Fetch {
                 origin.note_answer();
             }
             match &result {
-                Ok(()) => origin.level.lock().note_success(),
-                Err(Failure { remedy: Remedy::Restart, .. }) => origin.level.lock().note_stall(),
+                Ok(()) => origin.limit.lock().note_success(),
+                Err(Failure { action: RetryAction::Restart, .. }) => {
+                    origin.limit.lock().note_stall()
+                }
                 Err(_) => {}
             }
             if let Err(failure) = result
                 && !self.rest.is_empty()
             {
-                let has_stalled = failure.remedy == Remedy::Restart;
+                let has_stalled = failure.action == RetryAction::Restart;
                 attempts.after(failure).await.map_err(|error| naming_range(error, self.span()))?;
                 if has_stalled && attempts.stalls == 1 && self.kind == Kind::Dispatched {
                     self.divide();
@@ -163,22 +165,22 @@ impl Fetch {
     async fn attempt(&mut self, attempts: &Attempts<'_>) -> Result<(), Failure> {
         let object = Arc::clone(&self.object);
         let Object { location, origin, version, shortcut, .. } = &*object;
-        let usual_patience = origin.level.lock().patience();
-        let patience = attempts.patience(usual_patience);
-        let latest = || attempts.latest_patience();
-        let ask = Ask { location, range: self.span(), version: Some(version), shortcut };
+        let usual_timeout = origin.limit.lock().timeout();
+        let timeout = attempts.timeout(usual_timeout);
+        let latest = || attempts.latest_timeout();
+        let get = Get { location, range: self.span(), version: Some(version), shortcut };
         let asked_at = Instant::now();
-        let answer = within_falling(patience, latest, origin.client.get(&ask));
+        let answer = within_falling(timeout, latest, origin.client.get(&get));
         let Answer { range, mut body, .. } = answer.await?;
         let wait = asked_at.elapsed();
-        origin.level.lock().note_wait(wait);
+        origin.limit.lock().note_wait(wait);
         self.feed.dispatcher.dispatch();
         if !range.contains(&self.next) || self.next - range.start > MOST_SKIPPED {
             let is_whole = range == (0..version.len);
             return Err(if is_whole {
                 Failure::ignores_range()
             } else {
-                another_range(&ask.range, &range)
+                another_range(&get.range, &range)
             });
         }
 
@@ -186,8 +188,8 @@ impl Fetch {
         let head_at = Instant::now();
         let mut has_waited = false;
         let mut period = Tally::new();
-        while offset < range.end.min(ask.range.end) {
-            let chunk = within_falling(patience, latest, body.try_next()).await?;
+        while offset < range.end.min(get.range.end) {
+            let chunk = within_falling(timeout, latest, body.try_next()).await?;
             let chunk = chunk.ok_or_else(Failure::cut_short)?;
             if offset + chunk.len() as u64 > range.end {
                 return Err(Failure::wrong_answer("the answer is longer than its Content-Range"));
@@ -200,13 +202,13 @@ impl Fetch {
             offset += chunk.len() as u64;
             let bytes = offset - range.start;
             if !has_waited && bytes / SAMPLE_BYTES > (bytes - chunk.len() as u64) / SAMPLE_BYTES {
-                origin.level.lock().note_body(Sample { wait, body: head_at.elapsed(), bytes });
+                origin.limit.lock().note_body(Sample { wait, body: head_at.elapsed(), bytes });
             }
             period.bytes += chunk.len();
-            if period.since.elapsed() > patience {
-                let fewest = origin.level.lock().fewest_bytes_in(usual_patience);
+            if period.since.elapsed() > timeout {
+                let fewest = origin.limit.lock().fewest_bytes_in(usual_timeout);
                 if period.bytes < fewest && attempts.stalls < MOST_RESTARTS_FOR_SPEED {
-                    return Err(Failure::stalled(patience));
+                    return Err(Failure::stalled(timeout));
                 }
                 period = Tally::new();
             }
@@ -218,17 +220,17 @@ impl Fetch {
         Ok(())
     }
 
-    /// Keeps the wanted bytes of a chunk that starts at `offset`. Says whether it had to wait for room.
+    /// Keeps the wanted bytes of a chunk that starts at `offset`. Says whether it had to wait for memory.
     async fn store(&mut self, offset: u64, chunk: &[u8]) -> Result<bool> {
         let chunk_end = offset + chunk.len() as u64;
         let mut has_waited = false;
         while !self.rest.is_empty() && self.next < chunk_end {
             let index = self.rest.start;
             let range = self.feed.wanted[index];
-            if Some(range.piece) != self.granted {
+            if Some(range.piece) != self.reserved {
                 let Feed { dispatcher, serial, .. } = *self.feed;
-                has_waited |= dispatcher.wait_for_room(serial, self.first, range.piece).await;
-                self.granted = Some(range.piece);
+                has_waited |= dispatcher.wait_for_memory(serial, self.first, range.piece).await;
+                self.reserved = Some(range.piece);
             }
             let end = range.end().min(chunk_end);
             let bytes = &chunk[(self.next - offset) as usize..(end - offset) as usize];

@@ -4,11 +4,11 @@
 //! may start and take memory. A fetch is one ranged request, with its further attempts. It copies its
 //! body into the pieces, and each of those is delivered as soon as it is whole.
 
-mod books;
+mod buffer;
 mod dispatcher;
 mod feed;
 mod fetch;
-mod room;
+mod scheduler;
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
@@ -16,7 +16,7 @@ use std::sync::mpsc::{self, Sender};
 use hipfile_core::base::Priority;
 use hipfile_core::base::error::Result;
 use hipfile_core::store::supply::{
-    Customer, Delivery, Manifest, SUPPLIED_PIECE, Supplier, Uptake, Wanted,
+    Consumer, Delivery, Manifest, PieceOrder, SUPPLIED_PIECE, Supplier, Wanted,
 };
 
 pub(crate) use self::dispatcher::Dispatcher;
@@ -27,7 +27,7 @@ use crate::object::Object;
 /// A thread that is blocked until its bytes have come.
 struct Caller(Sender<(usize, Delivery)>);
 
-impl Customer for Caller {
+impl Consumer for Caller {
     fn priority(&self) -> Priority {
         Priority::Normal
     }
@@ -55,9 +55,9 @@ pub(crate) fn read_exact(object: &Arc<Object>, bytes: &mut [u8], offset: u64) ->
         stores: vec![Arc::clone(object) as _],
         wanted: wanted.collect(),
         pieces: pieces.len(),
-        // The caller may be a worker whom other feeds wait for. A feed that is due never waits for those.
-        uptake: Uptake::InOrder,
-        customer: Arc::new(Caller(sender)),
+        // Other feeds may be waiting for this caller, so the feed is made due and never waits for them.
+        order: PieceOrder::InOrder,
+        consumer: Arc::new(Caller(sender)),
     });
     supply.upgrade().into_iter().for_each(|supply| supply.make_due());
     for _ in 0..pieces.len() {

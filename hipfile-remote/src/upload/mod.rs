@@ -15,7 +15,7 @@ use hipfile_core::store::{Demand, Run, Session, Stopped, Store, StoreId, check_r
 use object_store::{ObjectStoreExt, PutPayload};
 use parking_lot::Mutex;
 
-pub(crate) use self::multipart::UPLOAD_ROOM;
+pub(crate) use self::multipart::UPLOAD_BUDGET;
 use self::multipart::{Multipart, Stop};
 use self::part::{Part, Spares};
 use crate::location::{Key, Location};
@@ -138,7 +138,7 @@ impl Upload {
         self.origin.network.run(async move {
             let store = origin.client.store()?;
             let payload = PutPayload::from(bytes);
-            let attempt = |patience| within(patience, store.put(&key, payload.clone()));
+            let attempt = |timeout| within(timeout, store.put(&key, payload.clone()));
             Attempts::new(&origin).run(origin.settings.deadline / 2, attempt).await.map(drop)
         })
     }

@@ -14,15 +14,15 @@ use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit, watch};
 
 use crate::client::Client;
+use crate::concurrency::MovingAverage;
 use crate::failure::{Failure, reword};
-use crate::level::Trend;
 use crate::location::Key;
 use crate::network::Pending;
 use crate::origin::Origin;
 use crate::retry::{Attempts, within};
 
 /// The bytes that all uploads together may have under way.
-pub(crate) const UPLOAD_ROOM: usize = 256 << 20;
+pub(crate) const UPLOAD_BUDGET: usize = 256 << 20;
 
 /// How many parts are sent at once to begin with. Each quick one allows another.
 const FIRST_WINDOW: usize = 8;
@@ -30,9 +30,9 @@ const FIRST_WINDOW: usize = 8;
 /// A part that takes longer shares a full link, and more of them would only time out together.
 const QUICK: Duration = Duration::from_secs(3);
 
-const LEAST_PATIENCE: Duration = Duration::from_secs(1);
+const MIN_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Whoever drops an upload waits for its abort, and has other things to do.
+/// Dropping an upload blocks until its abort has ended, so the abort must be brief.
 const LONGEST_ABORT: Duration = Duration::from_secs(10);
 
 /// Why an upload takes no more bytes, once it does not. The first cause stays.
@@ -75,7 +75,7 @@ struct Shared {
     stop: Stop,
     /// A permit for each part that may be under way.
     window: Semaphore,
-    part_time: Mutex<Trend>,
+    part_time: Mutex<MovingAverage>,
 }
 
 pub(super) struct Multipart {
@@ -89,17 +89,17 @@ impl Multipart {
         // This is not given up when the upload stops, since nobody could then abort it.
         origin.network.run(async move {
             let attempts = Attempts::new(&origin);
-            let patience = origin.settings.deadline / 2;
+            let timeout = origin.settings.deadline / 2;
             let remote = if let Client::Cloud { multipart: store, .. } = &origin.client {
-                let attempt = |patience| within(patience, store.create_multipart(&key));
+                let attempt = |timeout| within(timeout, store.create_multipart(&key));
                 Remote::Cloud {
-                    id: attempts.run(patience, attempt).await?,
+                    id: attempts.run(timeout, attempt).await?,
                     store: Arc::clone(store),
                 }
             } else {
                 let store = origin.client.store()?;
-                let attempt = |patience| within(patience, store.put_multipart(&key));
-                Remote::Custom(Arc::new(attempts.run(patience, attempt).await?.into()))
+                let attempt = |timeout| within(timeout, store.put_multipart(&key));
+                Remote::Custom(Arc::new(attempts.run(timeout, attempt).await?.into()))
             };
             let window = Semaphore::new(FIRST_WINDOW);
             let shared = Shared { origin, key, remote, stop, window, part_time: Mutex::default() };
@@ -117,7 +117,7 @@ impl Multipart {
         let network = shared.origin.network;
         let index = self.parts.len();
         let part = network.run(async move {
-            let room = shared.stop.guard(shared.wait_for_room(bytes.len())).await?;
+            let permit = shared.stop.guard(shared.acquire(bytes.len())).await?;
             // A user's store must be given its parts in order, so that is done before this returns.
             let sent = match shared.remote.clone() {
                 Remote::Cloud { store, id } => {
@@ -134,7 +134,7 @@ impl Multipart {
                 let sent = sent.map(|result| result.map_err(|error| naming_part(error, index)));
                 let result = shared.stop.guard(sent).await;
                 shared.window.add_permits(if started_at.elapsed() < QUICK { 2 } else { 1 });
-                drop(room);
+                drop(permit);
                 result
             }))
         })?;
@@ -151,15 +151,15 @@ impl Multipart {
         self.shared.origin.network.run(async move {
             let Shared { origin, key, remote, .. } = &*shared;
             // Joining takes a server long, and a second attempt would find the upload gone.
-            let patience = origin.settings.deadline;
+            let timeout = origin.settings.deadline;
             match remote {
                 Remote::Cloud { store, id } => {
                     let attempt =
-                        |patience| within(patience, store.complete_multipart(key, id, ids.clone()));
-                    Attempts::new(origin).run(patience, attempt).await.map(drop)
+                        |timeout| within(timeout, store.complete_multipart(key, id, ids.clone()));
+                    Attempts::new(origin).run(timeout, attempt).await.map(drop)
                 }
                 Remote::Custom(upload) => {
-                    let joined = within(patience, upload.lock().await.complete()).await;
+                    let joined = within(timeout, upload.lock().await.complete()).await;
                     joined.map(drop).map_err(|failure| failure.error)
                 }
             }
@@ -176,15 +176,15 @@ impl Multipart {
             let Shared { origin, key, remote, .. } = &*shared;
             let mut attempts = Attempts::new(origin);
             attempts.deadline = attempts.deadline.min(LONGEST_ABORT);
-            let attempt = |patience| async move {
+            let attempt = |timeout| async move {
                 match remote {
                     Remote::Cloud { store, id } => {
-                        within(patience, store.abort_multipart(key, id)).await
+                        within(timeout, store.abort_multipart(key, id)).await
                     }
-                    Remote::Custom(upload) => within(patience, upload.lock().await.abort()).await,
+                    Remote::Custom(upload) => within(timeout, upload.lock().await.abort()).await,
                 }
             };
-            attempts.run(origin.errand_patience(), attempt).await
+            attempts.run(origin.metadata_timeout(), attempt).await
         });
         if let Err(error) = aborted {
             tracing::warn!(%error, "an upload could not be aborted, and its parts stay on the server");
@@ -193,12 +193,12 @@ impl Multipart {
 }
 
 impl Shared {
-    /// Takes a place in the window, which the part gives back, and room among all uploads.
-    async fn wait_for_room(&self, len: usize) -> Result<SemaphorePermit<'static>> {
+    /// Takes one of this upload's permits, which the part gives back, and `len` bytes of the budget.
+    async fn acquire(&self, len: usize) -> Result<SemaphorePermit<'static>> {
         let closed = |_| Error::Internal("an upload's semaphore was closed".into());
         self.window.acquire().await.map_err(closed)?.forget();
         let network = self.origin.network;
-        network.upload_room.acquire_many(len.min(UPLOAD_ROOM) as u32).await.map_err(closed)
+        network.upload_budget.acquire_many(len.min(UPLOAD_BUDGET) as u32).await.map_err(closed)
     }
 
     async fn put_part(
@@ -210,9 +210,9 @@ impl Shared {
     ) -> Result<Option<PartId>> {
         let longest = self.origin.settings.deadline / 2;
         let usual = self.part_time.lock().bound();
-        let patience = usual.map_or(longest, |usual| (2 * usual).max(LEAST_PATIENCE).min(longest));
-        let attempt = |patience| {
-            let sent = within(patience, store.put_part(&self.key, &id, index, payload.clone()));
+        let timeout = usual.map_or(longest, |usual| (2 * usual).max(MIN_TIMEOUT).min(longest));
+        let attempt = |timeout| {
+            let sent = within(timeout, store.put_part(&self.key, &id, index, payload.clone()));
             let part_time = &self.part_time;
             async move {
                 let started_at = Instant::now();
@@ -221,7 +221,7 @@ impl Shared {
                 Ok::<_, Failure>(Some(part))
             }
         };
-        Attempts::new(&self.origin).run(patience, attempt).await
+        Attempts::new(&self.origin).run(timeout, attempt).await
     }
 }
 

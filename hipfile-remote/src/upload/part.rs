@@ -1,4 +1,4 @@
-//! One part's bytes, and the memory that parts take turns in.
+//! One part's bytes, and the buffers that parts reuse.
 
 use std::sync::{Arc, Weak};
 
@@ -31,12 +31,12 @@ pub(super) struct Part {
 }
 
 impl Part {
-    fn room(&self) -> &[u8] {
+    fn buffer(&self) -> &[u8] {
         self.pages.as_ref().map_or(&[], AsRef::as_ref)
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.len == self.room().len()
+        self.len == self.buffer().len()
     }
 
     /// Adds as many of `bytes` from `start` on as fit, and says how many that was.
@@ -52,7 +52,7 @@ impl Part {
 
 impl AsRef<[u8]> for Part {
     fn as_ref(&self) -> &[u8] {
-        &self.room()[..self.len]
+        &self.buffer()[..self.len]
     }
 }
 

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use hipfile::Stream;
 use hipfile::internals::core::base::Use;
-use hipfile::internals::core::device::{Memory, OpenStream, RawStream, Tenure};
+use hipfile::internals::core::device::{Memory, OpenStream, Ownership, RawStream};
 use hipfile::internals::core::order::{Buffer, View};
 use hipfile::internals::core::store::Run;
 use hipfile::internals::core::store::file::interceptor::{Admission, Interceptor, Method};
@@ -52,7 +52,7 @@ impl Gate {
                 driver.call_host(raw, wait_for_word, address as _)?;
             }
             let stream =
-                engine.streams.adopt(OpenStream::borrow(engine.gpu(), raw, Tenure::Borrowed)?);
+                engine.streams.adopt(OpenStream::borrow(engine.gpu(), raw, Ownership::Borrowed)?);
             View::new(&word).mark(&stream, Use::Shared);
         }
         let (open, opened) = mpsc::channel();

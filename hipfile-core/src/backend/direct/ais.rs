@@ -7,7 +7,7 @@ use std::sync::Arc;
 use hip_sys::ais::{Ais, AisError, DeviceRange};
 use hip_sys::hip::Hip;
 
-use super::vendor::{Call, Setback, Vendor};
+use super::vendor::{Call, DirectError, Vendor};
 use crate::base::Direction;
 use crate::base::error::Error;
 use crate::store::file::mounts::Mount;
@@ -26,7 +26,7 @@ pub(super) fn open() -> Option<Box<dyn Vendor>> {
 }
 
 impl Vendor for Amd {
-    fn transfer(&self, call: Call<'_>, fd: &Arc<DirectFd>) -> Result<usize, Setback> {
+    fn transfer(&self, call: Call<'_>, fd: &Arc<DirectFd>) -> Result<usize, DirectError> {
         // SAFETY: the type proves that the range is inside one live allocation.
         let range = unsafe { DeviceRange::new(call.bytes.address().0, call.bytes.size()) };
         let offset = call.offset as i64;
@@ -38,12 +38,12 @@ impl Vendor for Amd {
             // SAFETY: it has no arguments. It clears what the caller's own checks would find.
             let _ = unsafe { self.hip.hipGetLastError() };
             match cause {
-                AisError::Unsupported | AisError::Os(libc::ENOTTY) => Setback::Unsupported,
+                AisError::Unsupported | AisError::Os(libc::ENOTTY) => DirectError::Unsupported,
                 // No disk with a peer-to-peer route is behind the file.
-                AisError::Os(libc::ENODEV | libc::EREMOTEIO) => Setback::FileRefused,
+                AisError::Os(libc::ENODEV | libc::EREMOTEIO) => DirectError::FileRefused,
                 // The driver, or the runtime before it, has no handle for the memory.
-                AisError::Os(libc::EINVAL) | AisError::Runtime(_) => Setback::BufferRefused,
-                AisError::Os(errno) => Setback::Failed(Error::Os { call: name, errno }),
+                AisError::Os(libc::EINVAL) | AisError::Runtime(_) => DirectError::BufferRefused,
+                AisError::Os(errno) => DirectError::Failed(Error::Os { call: name, errno }),
             }
         })
     }

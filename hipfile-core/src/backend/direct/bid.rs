@@ -10,7 +10,7 @@ use super::verdicts::Verdict;
 use super::{Direct, DirectMode, alignment};
 use crate::base::{Backend, Direction, Reason, Reasons};
 use crate::device::Place;
-use crate::plan::{Bid, Bidder, Lot, Occasion, Offered, Pick, Picker, Span, Terms};
+use crate::plan::{Bid, Bidder, Offered, Pick, Picker, RangeGroup, RouteMode, Span, Terms};
 use crate::store::CachePolicy;
 use crate::store::file::{File, FileSession};
 
@@ -21,41 +21,41 @@ impl Bidder for Direct {
         Backend::Direct
     }
 
-    fn bid<'a>(&'a self, lot: Lot<'a>) -> Bid<'a> {
-        Bid { score: SCORE, terms: self.terms(lot) }
+    fn bid<'a>(&'a self, group: RangeGroup<'a>) -> Bid<'a> {
+        Bid { score: SCORE, terms: self.terms(group) }
     }
 }
 
 impl Direct {
-    fn terms<'a>(&'a self, lot: Lot<'a>) -> Terms<'a> {
-        if lot.is_by_path() {
+    fn terms<'a>(&'a self, group: RangeGroup<'a>) -> Terms<'a> {
+        if group.is_by_path() {
             return Terms::Refuses(Reason::ByPath.into());
         }
-        if lot.is_remote() {
+        if group.is_remote() {
             return Terms::Refuses(Reason::Remote.into());
         }
-        let Some(session) = lot.file() else {
+        let Some(session) = group.file() else {
             return Terms::Refuses(Reason::NoDirectDescriptor.into());
         };
         let policy = session.demand.policy;
         let obstacles = self
-            .obstacles(&session.file, lot.occasion)
-            .with(Reason::NotDeviceMemory, lot.place != Place::Device)
+            .obstacles(&session.file, group.mode)
+            .with(Reason::NotDeviceMemory, group.place != Place::Device)
             .with(Reason::CacheRequested, policy == CachePolicy::Use)
-            .with(Reason::Late, lot.occasion == Occasion::Late);
-        if !obstacles.is_empty() && lot.occasion != Occasion::Explained {
+            .with(Reason::Late, group.mode == RouteMode::Late);
+        if !obstacles.is_empty() && group.mode != RouteMode::Explained {
             return Terms::Refuses(obstacles);
         }
-        let obstacles = obstacles.with(Reason::SizeLimit, passes_size_limit(lot, session));
+        let obstacles = obstacles.with(Reason::SizeLimit, passes_size_limit(group, session));
         let rules = Rules {
             obstacles,
             align: alignment(&session.file),
             weighs_cache: policy.is_adaptive() && self.settings.mode != DirectMode::Strict,
-            file_len: lot.store_len,
+            file_len: group.store_len,
         };
         Terms::TakesSome(Box::new(Middles {
             direct: self,
-            lot,
+            group,
             session,
             rules,
             buffers: HashMap::new(),
@@ -64,14 +64,14 @@ impl Direct {
 
     /// What rules out the direct path between `file` and this device.
     #[inline]
-    fn obstacles(&self, file: &File, occasion: Occasion) -> Reasons {
+    fn obstacles(&self, file: &File, mode: RouteMode) -> Reasons {
         if self.settings.mode == DirectMode::Off {
             return Reason::DirectDisabled.into();
         }
         let Some(vendor) = self.vendor() else { return Reason::NoDirectIo.into() };
         // A request opens the descriptor only once it has a range that would go direct.
-        let lacks_descriptor = match occasion {
-            Occasion::Explained => !self.has_descriptor(file),
+        let lacks_descriptor = match mode {
+            RouteMode::Explained => !self.has_descriptor(file),
             _ => file.refuses_direct(),
         };
         self.verdicts
@@ -102,15 +102,15 @@ impl Direct {
 
 /// The kernel cuts such a write to a length that may not be whole blocks, and then refuses it as it
 /// would refuse the buffer. Staging writes up to the limit, and names the real cause.
-fn passes_size_limit(lot: Lot<'_>, session: &FileSession) -> bool {
-    lot.request.direction == Direction::Write
+fn passes_size_limit(group: RangeGroup<'_>, session: &FileSession) -> bool {
+    group.request.direction == Direction::Write
         && getrlimit(Resource::Fsize).current.is_some_and(|limit| session.demand.hull.end > limit)
 }
 
 /// Picks the aligned middles of one file's ranges, except where the page cache is faster.
 struct Middles<'a> {
     direct: &'a Direct,
-    lot: Lot<'a>,
+    group: RangeGroup<'a>,
     session: &'a FileSession,
     rules: Rules,
     /// What rules out each buffer, by its index in the request, once that has mattered.
@@ -120,21 +120,21 @@ struct Middles<'a> {
 impl Middles<'_> {
     /// What rules out a range that would otherwise go direct. `blocks` is its middle.
     fn last_obstacles(&mut self, blocks: Span) -> Reasons {
-        let Self { direct, lot, session, .. } = *self;
+        let Self { direct, group, session, .. } = *self;
         if !direct.has_descriptor(&session.file) {
             return Reason::NoDirectDescriptor.into();
         }
         // A stream that waits for a direct transfer has nothing to fall back on.
-        let needs_proof = lot.occasion == Occasion::Ordered;
+        let needs_proof = group.mode == RouteMode::Ordered;
         if needs_proof {
             self.rules.obstacles = direct.prove_file(&session.file);
             if !self.rules.obstacles.is_empty() {
                 return self.rules.obstacles;
             }
         }
-        let entry = &lot.request.entries[blocks.entry as usize];
+        let entry = &group.request.entries[blocks.entry as usize];
         *self.buffers.entry(entry.buffer).or_insert_with(|| {
-            let memory = &lot.request.buffer_of(blocks.entry).memory;
+            let memory = &group.request.buffer_of(blocks.entry).memory;
             let allocation = direct.allocation_of(entry.address);
             if needs_proof && memory.is_foreign() {
                 let block = memory.device_bytes(blocks.address..blocks.address + self.rules.align);
@@ -162,7 +162,7 @@ impl Picker for Middles<'_> {
             return pick;
         }
         let prefers_cache =
-            self.rules.weighs_cache && self.lot.request.direction == Direction::Read;
+            self.rules.weighs_cache && self.group.request.direction == Direction::Read;
         for call in
             self.rules.calls(bytes, self.direct.workers.cap(), self.direct.settings.largest_call)
         {

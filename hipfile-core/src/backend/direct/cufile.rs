@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 
 use hip_sys::cufile::{self as sys, CUfileOpError as Code};
 
-use super::vendor::{Call, Setback, Vendor, while_current};
+use super::vendor::{Call, DirectError, Vendor, while_current};
 use crate::base::thread::Serial;
 use crate::base::{Direction, Runtime, error, process};
 use crate::device::Gpu;
@@ -76,10 +76,10 @@ impl Drop for Registration {
 }
 
 impl Vendor for Nvidia {
-    fn transfer(&self, call: Call<'_>, fd: &Arc<DirectFd>) -> Result<usize, Setback> {
+    fn transfer(&self, call: Call<'_>, fd: &Arc<DirectFd>) -> Result<usize, DirectError> {
         let cell = call.file.attachments.get::<OnceLock<Option<Registration>>>(ALL_DEVICES);
         let registration = cell.get_or_init(|| Registration::new(self.api, fd));
-        let handle = registration.as_ref().ok_or(Setback::FileRefused)?.handle as _;
+        let handle = registration.as_ref().ok_or(DirectError::FileRefused)?.handle as _;
         let address = call.bytes.address().0;
         let len = call.bytes.size();
         let offset = call.offset as _;
@@ -96,10 +96,10 @@ impl Vendor for Nvidia {
             }
         };
         let errno = io::Error::last_os_error();
-        match returned.map_err(|_| Setback::Unsupported)? {
+        match returned.map_err(|_| DirectError::Unsupported)? {
             count @ 0.. => Ok(count as usize),
-            -1 => Err(setback_for_errno(name, errno)),
-            status => Err(setback_for_status(name, Code(status.unsigned_abs() as u32))),
+            -1 => Err(failure_for_errno(name, errno)),
+            status => Err(failure_for_status(name, Code(status.unsigned_abs() as u32))),
         }
     }
 
@@ -114,24 +114,24 @@ impl Vendor for Nvidia {
     }
 }
 
-fn setback_for_errno(call: &'static str, errno: io::Error) -> Setback {
+fn failure_for_errno(call: &'static str, errno: io::Error) -> DirectError {
     match errno.raw_os_error() {
-        Some(libc::ENODEV | libc::EREMOTEIO | libc::EOPNOTSUPP) => Setback::FileRefused,
-        _ => Setback::Failed(error::os(call, errno)),
+        Some(libc::ENODEV | libc::EREMOTEIO | libc::EOPNOTSUPP) => DirectError::FileRefused,
+        _ => DirectError::Failed(error::os(call, errno)),
     }
 }
 
-fn setback_for_status(call: &'static str, status: Code) -> Setback {
+fn failure_for_status(call: &'static str, status: Code) -> DirectError {
     match status {
         Code::CU_FILE_PLATFORM_NOT_SUPPORTED
         | Code::CU_FILE_DEVICE_NOT_SUPPORTED
-        | Code::CU_FILE_IO_DISABLED => Setback::Unsupported,
-        Code::CU_FILE_IO_NOT_SUPPORTED => Setback::FileRefused,
+        | Code::CU_FILE_IO_DISABLED => DirectError::Unsupported,
+        Code::CU_FILE_IO_NOT_SUPPORTED => DirectError::FileRefused,
         Code::CU_FILE_CUDA_MEMORY_TYPE_INVALID | Code::CU_FILE_CUDA_POINTER_INVALID => {
-            Setback::BufferRefused
+            DirectError::BufferRefused
         }
         Code(code) => {
-            Setback::Failed(error::driver(Runtime::Cuda, call, code, Some("a cuFile status")))
+            DirectError::Failed(error::driver(Runtime::Cuda, call, code, Some("a cuFile status")))
         }
     }
 }

@@ -17,7 +17,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use self::vendor::{Call, Setback, Vendor, while_current};
+use self::vendor::{Call, DirectError, Vendor, while_current};
 use self::verdicts::{Verdict, Verdicts};
 use super::carrier::Carried;
 use super::{Carrier, Leftover, Piece, Work};
@@ -106,12 +106,12 @@ impl Direct {
         self.vendor.get_or_init(open).as_deref()
     }
 
-    fn call(&self, call: Call<'_>) -> Result<usize, Setback> {
+    fn call(&self, call: Call<'_>) -> Result<usize, DirectError> {
         let (Some(vendor), Some(fd)) = (self.vendor(), call.file.required_direct()) else {
-            return Err(Setback::FileRefused);
+            return Err(DirectError::FileRefused);
         };
         let transfer = || Ok(while_current(&self.gpu, || vendor.transfer(call, fd)));
-        process::unless_exiting(transfer).map_err(Setback::Failed)??
+        process::unless_exiting(transfer).map_err(DirectError::Failed)??
     }
 
     /// Tells the allocation at `address` from every other, if the driver can.
@@ -182,13 +182,15 @@ impl Direct {
                 }
                 Ok(count) => *rest = rest.part(count.min(rest.len)..rest.len),
                 // This is how an early driver says that the file has been cut short.
-                Err(Setback::Failed(_)) if has_shrunk() => {
+                Err(DirectError::Failed(_)) if has_shrunk() => {
                     return Err(Halt::Failed(Error::FileShrank));
                 }
-                Err(Setback::Failed(cause)) => return Err(Halt::Failed(cause)),
-                Err(Setback::BufferRefused) => return Err(Halt::Refused(Reason::BufferRefused)),
-                // The verdicts have these now, and the next round finds them.
-                Err(Setback::FileRefused | Setback::Unsupported) => {}
+                Err(DirectError::Failed(cause)) => return Err(Halt::Failed(cause)),
+                Err(DirectError::BufferRefused) => {
+                    return Err(Halt::Refused(Reason::BufferRefused));
+                }
+                // These refusals have been recorded, and the next round of the loop sees them.
+                Err(DirectError::FileRefused | DirectError::Unsupported) => {}
             }
         }
         Ok(())

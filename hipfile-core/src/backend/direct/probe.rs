@@ -1,7 +1,7 @@
 //! Tries the direct path before a stream relies on it. A stream that waits for a direct transfer
 //! has no copies queued to fall back on. A probe changes nothing of the user's.
 
-use super::vendor::{Call, Setback};
+use super::vendor::{Call, DirectError};
 use super::verdicts::Verdict;
 use super::{Direct, DirectMode, alignment};
 use crate::base::{Direction, Reason, Reasons};
@@ -10,7 +10,7 @@ use crate::store::Store;
 use crate::store::file::File;
 
 /// The size of the probes' own buffer.
-const ROOM: usize = 256 << 10;
+const BUFFER_BYTES: usize = 256 << 10;
 
 impl Direct {
     /// What keeps a stream from relying on the direct path for `file`. This tries a direct transfer,
@@ -60,9 +60,9 @@ impl Direct {
     /// Reads the file's first block. If it has none, or cannot be read, writes one to a nameless
     /// file beside it.
     fn probe_file(&self, file: &File) -> Option<()> {
-        let len = Some(alignment(file)).filter(|block| 2 * block <= ROOM)?;
+        let len = Some(alignment(file)).filter(|block| 2 * block <= BUFFER_BYTES)?;
         if self.probe_buffer.get().is_none() {
-            let _ = self.probe_buffer.set(Memory::device(&self.gpu, ROOM).ok()?);
+            let _ = self.probe_buffer.set(Memory::device(&self.gpu, BUFFER_BYTES).ok()?);
         }
         let buffer = self.probe_buffer.get()?;
         let start = buffer.addresses().start.next_multiple_of(len);
@@ -77,9 +77,9 @@ impl Direct {
                 bytes,
             })
         };
-        // No memory is plainer than the probe's own, so a refusal is the file's.
-        let result = result.map_err(|setback| match setback {
-            Setback::BufferRefused => Setback::FileRefused,
+        // The probe's buffer is ordinary device memory, so a refusal must be about the file.
+        let result = result.map_err(|failure| match failure {
+            DirectError::BufferRefused => DirectError::FileRefused,
             other => other,
         });
         self.verdicts.learn(file, None, result).ok().map(drop)

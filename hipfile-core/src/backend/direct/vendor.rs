@@ -20,7 +20,7 @@ pub(super) struct Call<'a> {
 
 /// Why a direct call moved nothing that can be relied on.
 #[derive(Debug)]
-pub(super) enum Setback {
+pub(super) enum DirectError {
     /// This system has no direct path after all.
     Unsupported,
     /// This file and this device have none between them.
@@ -34,7 +34,7 @@ pub(super) enum Setback {
 /// A vendor's direct storage calls. Any thread may make them, with the device current.
 pub(super) trait Vendor: fmt::Debug + Send + Sync {
     /// Makes one blocking transfer through the file's `O_DIRECT` descriptor. Returns the bytes moved.
-    fn transfer(&self, call: Call<'_>, fd: &Arc<DirectFd>) -> Result<usize, Setback>;
+    fn transfer(&self, call: Call<'_>, fd: &Arc<DirectFd>) -> Result<usize, DirectError>;
 
     /// Whether the kernel is known to have no direct path, without trying a transfer.
     fn is_denied_by_kernel(&self) -> bool {
@@ -52,10 +52,10 @@ pub(super) trait Vendor: fmt::Debug + Send + Sync {
 }
 
 /// Runs `work` with the device current on this thread.
-pub(super) fn while_current<T>(gpu: &Gpu, work: impl FnOnce() -> T) -> Result<T, Setback> {
+pub(super) fn while_current<T>(gpu: &Gpu, work: impl FnOnce() -> T) -> Result<T, DirectError> {
     let mut work = Some(work);
     let mut result = None;
     let mut run_once = || result = work.take().map(|work| work());
-    gpu.driver().while_current(&mut run_once).map_err(Setback::Failed)?;
-    result.ok_or(Setback::Unsupported)
+    gpu.driver().while_current(&mut run_once).map_err(DirectError::Failed)?;
+    result.ok_or(DirectError::Unsupported)
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
-use super::vendor::Setback;
+use super::vendor::DirectError;
 use crate::base::{Reason, Reasons, next_serial};
 use crate::store::file::File;
 
@@ -89,24 +89,24 @@ impl Verdicts {
         &self,
         file: &File,
         allocation: Option<u64>,
-        result: Result<usize, Setback>,
-    ) -> Result<usize, Setback> {
+        result: Result<usize, DirectError>,
+    ) -> Result<usize, DirectError> {
         let result = match result {
-            Ok(0) | Err(Setback::Failed(_)) if !self.is_proven.load(Relaxed) => {
-                Err(Setback::FileRefused)
+            Ok(0) | Err(DirectError::Failed(_)) if !self.is_proven.load(Relaxed) => {
+                Err(DirectError::FileRefused)
             }
             other => other,
         };
         match &result {
-            Ok(0) | Err(Setback::Failed(_)) => {}
+            Ok(0) | Err(DirectError::Failed(_)) => {}
             Ok(_) => {
                 self.is_proven.store(true, Relaxed);
                 self.note_file(file, Verdict::Works);
                 self.note_buffer(allocation, Verdict::Works);
             }
-            Err(Setback::Unsupported) => self.note_unsupported(),
-            Err(Setback::FileRefused) => self.note_file(file, Verdict::Refused),
-            Err(Setback::BufferRefused) => self.note_buffer(allocation, Verdict::Refused),
+            Err(DirectError::Unsupported) => self.note_unsupported(),
+            Err(DirectError::FileRefused) => self.note_file(file, Verdict::Refused),
+            Err(DirectError::BufferRefused) => self.note_buffer(allocation, Verdict::Refused),
         }
         result
     }

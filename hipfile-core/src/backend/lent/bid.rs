@@ -5,7 +5,7 @@ use super::{Lending, Lent};
 use crate::backend::DirectMode;
 use crate::base::{Backend, Direction, Reason, Reasons};
 use crate::device::Place;
-use crate::plan::{Bid, Bidder, Lot, Occasion, Offered, Pick, Picker, Terms};
+use crate::plan::{Bid, Bidder, Offered, Pick, Picker, RangeGroup, RouteMode, Terms};
 use crate::store::CachePolicy;
 use crate::store::file::FileSession;
 
@@ -21,8 +21,8 @@ impl Bidder for Lent {
     }
 
     #[inline]
-    fn bid<'a>(&'a self, lot: Lot<'a>) -> Bid<'a> {
-        let terms = match self.lendable(lot) {
+    fn bid<'a>(&'a self, group: RangeGroup<'a>) -> Bid<'a> {
+        let terms = match self.lendable(group) {
             Ok(session) => Terms::TakesSome(Box::new(CachedParts(session))),
             Err(reason) => Terms::Refuses(reason.into()),
         };
@@ -31,29 +31,29 @@ impl Bidder for Lent {
 }
 
 impl Lent {
-    /// The lot's file, or the first thing that rules lending out. The cheapest questions come first.
+    /// The group's file, or the first thing that rules lending out. The cheapest questions come first.
     #[inline]
-    fn lendable<'a>(&self, lot: Lot<'a>) -> Result<&'a FileSession, Reason> {
+    fn lendable<'a>(&self, group: RangeGroup<'a>) -> Result<&'a FileSession, Reason> {
         let require = |holds: bool, otherwise| if holds { Ok(()) } else { Err(otherwise) };
         let settings = &self.settings;
         require(settings.lending != Lending::Off, Reason::LendingOff)?;
         require(settings.is_proven || !self.is_automatic(), Reason::LendingOff)?;
         require(settings.direct_mode != DirectMode::Strict, Reason::Strict)?;
-        require(lot.place == Place::Device, Reason::NotDeviceMemory)?;
-        require(lot.request.direction == Direction::Read, Reason::NotLendable)?;
-        let holds_no_stream = matches!(lot.occasion, Occasion::Unordered | Occasion::Explained);
+        require(group.place == Place::Device, Reason::NotDeviceMemory)?;
+        require(group.request.direction == Direction::Read, Reason::NotLendable)?;
+        let holds_no_stream = matches!(group.mode, RouteMode::Unordered | RouteMode::Explained);
         require(holds_no_stream, Reason::NotLendable)?;
-        require(!lot.is_by_path(), Reason::ByPath)?;
-        require(!lot.is_remote(), Reason::Remote)?;
-        let session = lot.file().ok_or(Reason::NotLendable)?;
+        require(!group.is_by_path(), Reason::ByPath)?;
+        require(!group.is_remote(), Reason::Remote)?;
+        let session = group.file().ok_or(Reason::NotLendable)?;
         let smallest = if self.is_automatic() { SMALLEST_DEMAND } else { SMALLEST as u64 };
         require(session.demand.bytes >= smallest, Reason::Short)?;
-        require(lot.request.longest_range >= SMALLEST, Reason::Short)?;
+        require(group.request.longest_range >= SMALLEST, Reason::Short)?;
         require(session.demand.policy != CachePolicy::Bypass, Reason::NotLendable)?;
         require(!session.file.is_block_device, Reason::NotLendable)?;
         require(session.file.takes_short_cuts(), Reason::NotLendable)?;
         // A job asks this anew for each window, and learns how fast the CPUs are as it goes.
-        require(lot.occasion != Occasion::Explained || !self.cpus_suffice(), Reason::CpusSuffice)?;
+        require(group.mode != RouteMode::Explained || !self.cpus_suffice(), Reason::CpusSuffice)?;
         self.objection().or_else(|| self.gpu.collective_hazard()).map_or(Ok(session), Err)
     }
 }

@@ -12,7 +12,7 @@ mod window;
 use std::ops::Range;
 use std::sync::Arc;
 
-use self::pace::{Filler, Pace};
+use self::pace::{StagingPermit, StagingRate};
 pub(crate) use self::window::{Frontier, Shape, Window};
 use super::{Carrier, DirectMode, Work};
 use crate::base::{Reason, cpus};
@@ -56,7 +56,7 @@ pub(crate) struct Lent {
     gpu: Arc<Gpu>,
     workers: Arc<Workers>,
     settings: LentSettings,
-    pace: Arc<Pace>,
+    pace: Arc<StagingRate>,
 }
 
 impl Lent {
@@ -64,7 +64,7 @@ impl Lent {
         Self { gpu: Arc::clone(gpu), workers: Arc::clone(workers), settings, pace: Arc::default() }
     }
 
-    /// Whether lending is left to our judgement.
+    /// Whether the setting is `Auto`.
     fn is_automatic(&self) -> bool {
         self.settings.lending != Lending::Always
     }
@@ -73,13 +73,13 @@ impl Lent {
         self.is_automatic() && self.pace.suffices(self.workers.cap().min(cpus::available()))
     }
 
-    /// What speaks against pinning a window now, if anything. This calls the driver.
+    /// The reason not to pin a window now, if there is one. This calls the driver.
     pub(crate) fn objection(&self) -> Option<Reason> {
         if !self.is_automatic() {
             return None;
         }
         let is_busy = || (!self.gpu.is_idle()).then_some(Reason::GpuBusy);
-        self.gpu.loans().reason_to_rest().or_else(is_busy)
+        self.gpu.loans().backoff_reason().or_else(is_busy)
     }
 
     /// A window on the first of these `pieces`, if one should be lent now. This does not block.
@@ -101,8 +101,8 @@ impl Lent {
         Some(Window { mapping: frontier.pass(&shape), shape, loan })
     }
 
-    /// Leave for a worker to stage a piece, unless it would take the CPU that pins windows.
-    pub(crate) fn admit_filler(&self) -> Option<Filler> {
+    /// A permit for a worker to stage a piece, unless it would take the CPU that pins windows.
+    pub(crate) fn admit_filler(&self) -> Option<StagingPermit> {
         let is_pinning = self.gpu.loans().in_use() > 0;
         self.pace.admit(if is_pinning { cpus::available() - 1 } else { usize::MAX })
     }

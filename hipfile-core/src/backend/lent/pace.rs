@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 /// copies, which keeps the two ways together to about four fifths of a PCIe 5 link.
 const ENOUGH: f64 = 40e9;
 
-/// What one worker is taken to stage in a second, until it has been seen to.
+/// The bytes a second that a worker is assumed to stage, until that has been measured.
 const USUAL_RATE: f64 = 5e9;
 
 /// The rate is that of about this many of the latest bytes. A first read faults its slots in,
@@ -19,18 +19,18 @@ const USUAL_RATE: f64 = 5e9;
 const MEMORY: f64 = 1e9;
 
 #[derive(Debug)]
-pub(super) struct Pace {
+pub(super) struct StagingRate {
     seconds_per_byte: Mutex<f64>,
-    fillers: AtomicUsize,
+    permits: AtomicUsize,
 }
 
-impl Default for Pace {
+impl Default for StagingRate {
     fn default() -> Self {
-        Self { seconds_per_byte: Mutex::new(1.0 / USUAL_RATE), fillers: AtomicUsize::new(0) }
+        Self { seconds_per_byte: Mutex::new(1.0 / USUAL_RATE), permits: AtomicUsize::new(0) }
     }
 }
 
-impl Pace {
+impl StagingRate {
     /// Whether this many workers stage so fast that lending would gain nothing.
     pub(super) fn suffices(&self, workers: usize) -> bool {
         workers as f64 / *self.seconds_per_byte.lock() >= ENOUGH
@@ -42,18 +42,18 @@ impl Pace {
     }
 
     /// Counts one more worker as staging, unless `most` are.
-    pub(super) fn admit(self: &Arc<Self>, most: usize) -> Option<Filler> {
+    pub(super) fn admit(self: &Arc<Self>, most: usize) -> Option<StagingPermit> {
         let one_more = |count| (count < most).then_some(count + 1);
-        self.fillers.fetch_update(Relaxed, Relaxed, one_more).ok()?;
-        Some(Filler(Arc::clone(self)))
+        self.permits.fetch_update(Relaxed, Relaxed, one_more).ok()?;
+        Some(StagingPermit(Arc::clone(self)))
     }
 }
 
-/// A worker's leave to stage one piece of a lent job.
+/// A permit for one worker to stage one piece of a lent job.
 #[derive(Debug)]
-pub(crate) struct Filler(Arc<Pace>);
+pub(crate) struct StagingPermit(Arc<StagingRate>);
 
-impl Filler {
+impl StagingPermit {
     /// Runs `fill`, which stages `bytes` bytes, and learns from its time.
     pub(crate) fn time(self, bytes: usize, fill: impl FnOnce()) {
         let start = Instant::now();
@@ -62,16 +62,16 @@ impl Filler {
     }
 }
 
-impl Drop for Filler {
+impl Drop for StagingPermit {
     fn drop(&mut self) {
-        self.0.fillers.fetch_sub(1, Relaxed);
+        self.0.permits.fetch_sub(1, Relaxed);
     }
 }
 
 #[cfg(test)]
 #[test]
 fn many_workers_suffice_unless_they_prove_slow() {
-    let pace = Pace::default();
+    let pace = StagingRate::default();
     assert!(pace.suffices(16) && !pace.suffices(6));
     let stage_a_gigabyte = |rate: f64| (0..500).for_each(|_| pace.note(2_000_000, 2e6 / rate));
     stage_a_gigabyte(1.5e9);

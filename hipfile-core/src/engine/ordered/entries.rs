@@ -57,7 +57,7 @@ struct Entries<'a> {
 
 impl Entries<'_> {
     fn lease(&self) -> Option<&Lease> {
-        self.job.cargo.as_ref()?.ring.as_ref()
+        self.job.payload.as_ref()?.ring.as_ref()
     }
 
     fn enqueue_all(&self) -> Result<()> {
@@ -96,15 +96,15 @@ impl Entries<'_> {
         self.job.transfer.work.request.direction == Direction::Read
             && self
                 .job
-                .cargo
+                .payload
                 .as_ref()
-                .is_some_and(|cargo| backends.get(cargo.backend).reaches_device())
+                .is_some_and(|payload| backends.get(payload.backend).reaches_device())
     }
 
     /// Queues the copies of the extents of a chunk that `include` picks, if the job is staged.
     fn copy(&self, way: Way, chunk: usize, include: impl Fn(&Extent) -> bool) -> Result<()> {
-        let (Some(cargo), Some(lease)) = (&self.job.cargo, self.lease()) else { return Ok(()) };
-        let segments = cargo.segments(&self.job.transfer.work, chunk, include);
+        let (Some(payload), Some(lease)) = (&self.job.payload, self.lease()) else { return Ok(()) };
+        let segments = payload.segments(&self.job.transfer.work, chunk, include);
         let copier = &self.ordered.common.copier;
         let ring = lease.ring.block.slab();
         if self.job.turn.is_late() {

@@ -6,7 +6,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{self, AcqRel, Acquire};
 
-use super::dealer::Dealer;
+use super::assigner::Assigner;
 use super::protocol::{Flow, Protocol};
 
 /// An atomic `u64`.
@@ -26,19 +26,19 @@ impl Atomic for AtomicU64 {
     }
 }
 
-/// A mutex around a job's [`Books`].
+/// A mutex around a job's [`HandoverState`].
 #[allow(missing_docs)]
 pub trait Lock {
-    fn new(books: Books) -> Self;
-    fn with<T>(&self, change: impl FnOnce(&mut Books) -> T) -> T;
+    fn new(state: HandoverState) -> Self;
+    fn with<T>(&self, change: impl FnOnce(&mut HandoverState) -> T) -> T;
 }
 
-impl Lock for parking_lot::Mutex<Books> {
-    fn new(books: Books) -> Self {
-        Self::new(books)
+impl Lock for parking_lot::Mutex<HandoverState> {
+    fn new(state: HandoverState) -> Self {
+        Self::new(state)
     }
 
-    fn with<T>(&self, change: impl FnOnce(&mut Books) -> T) -> T {
+    fn with<T>(&self, change: impl FnOnce(&mut HandoverState) -> T) -> T {
         change(&mut self.lock())
     }
 }
@@ -66,10 +66,10 @@ impl<A: Atomic> Words<'_, A> {
     }
 }
 
-/// Which of a job's pieces have been dealt, and which have ended.
+/// Which of a job's pieces have been assigned, and which have ended.
 #[derive(Debug)]
-pub struct Books {
-    dealer: Dealer,
+pub struct HandoverState {
+    assigner: Assigner,
     /// For each chunk, its pieces that have not ended.
     unended: Vec<u32>,
     /// How many chunks, from the first on, have ended whole.
@@ -79,10 +79,10 @@ pub struct Books {
 
 /// A piece that a worker may run.
 #[derive(Clone, Copy, Debug)]
-pub struct Dealt {
+pub struct Assigned {
     /// Its index.
     pub piece: usize,
-    /// Whether the job has no more to deal.
+    /// Whether the job has no more to assign.
     pub is_last: bool,
 }
 
@@ -91,7 +91,7 @@ pub struct Dealt {
 pub struct Handover<L> {
     /// The values that the job's words take.
     pub protocol: Protocol,
-    books: L,
+    state: L,
 }
 
 impl<L: Lock> Handover<L> {
@@ -100,33 +100,33 @@ impl<L: Lock> Handover<L> {
         let shape = protocol.shape;
         // A file is written best from its start to its end.
         let places = if shape.flow == Flow::Read { shape.places() } else { 1 };
-        let books = Books {
-            dealer: Dealer::new(shape.pieces, places),
+        let state = HandoverState {
+            assigner: Assigner::new(shape.pieces, places),
             unended: (0..shape.chunks()).map(|chunk| shape.pieces_of(chunk).len() as u32).collect(),
             whole_chunks: 0,
             is_settled: false,
         };
-        Self { protocol, books: L::new(books) }
+        Self { protocol, state: L::new(state) }
     }
 
     /// A piece for `worker`, if the stream has opened one that is ready to run.
-    pub fn deal(
+    pub fn assign(
         &self,
         words: &Words<'_, impl Atomic>,
         worker: usize,
         is_ready: impl Fn(usize) -> bool,
-    ) -> Option<Dealt> {
+    ) -> Option<Assigned> {
         let shape = self.protocol.shape;
         let reached = words.progress();
-        self.books.with(|books| {
+        self.state.with(|state| {
             // This limit only matters once a failed stream's signals have been skipped.
-            let chunks_with_a_slot = books.whole_chunks + shape.slots;
+            let chunks_with_a_slot = state.whole_chunks + shape.slots;
             let is_open = |piece| {
                 let chunk = piece / shape.per_chunk;
                 reached >= self.protocol.opens(chunk) && chunk < chunks_with_a_slot
             };
-            let piece = books.dealer.deal(worker, is_open, is_ready)?;
-            Some(Dealt { piece, is_last: books.dealer.is_done() })
+            let piece = state.assigner.assign(worker, is_open, is_ready)?;
+            Some(Assigned { piece, is_last: state.assigner.is_done() })
         })
     }
 
@@ -142,32 +142,32 @@ impl<L: Lock> Handover<L> {
         settle: impl FnOnce(),
     ) -> bool {
         let shape = self.protocol.shape;
-        let risen_to = self.books.with(|books| {
-            books.unended[piece / shape.per_chunk] -= 1;
+        let risen_to = self.state.with(|state| {
+            state.unended[piece / shape.per_chunk] -= 1;
             let more =
-                books.unended[books.whole_chunks..].iter().take_while(|left| **left == 0).count();
-            books.whole_chunks += more;
-            (more > 0).then_some(books.whole_chunks)
+                state.unended[state.whole_chunks..].iter().take_while(|left| **left == 0).count();
+            state.whole_chunks += more;
+            (more > 0).then_some(state.whole_chunks)
         });
         let Some(whole_chunks) = risen_to else { return false };
         if whole_chunks == shape.chunks() {
             settle();
-            self.books.with(|books| books.is_settled = true);
+            self.state.with(|state| state.is_settled = true);
         }
         words.released.fetch_max(self.protocol.released(whole_chunks), AcqRel);
         true
     }
 
     /// Whether the stream, which has come to `reached`, has opened a piece that no worker has been
-    /// given. The workers then go on without a prod.
+    /// given. The workers then go on without a wake-up.
     pub fn has_open_piece(&self, reached: u64) -> bool {
         let shape = self.protocol.shape;
-        let next = self.books.with(|books| books.dealer.oldest());
+        let next = self.state.with(|state| state.assigner.oldest());
         next < shape.pieces && reached >= self.protocol.opens(next / shape.per_chunk)
     }
 
     /// Whether the workers and the stream, which has come to `reached`, have both finished.
     pub fn has_ended(&self, reached: u64) -> bool {
-        reached >= self.protocol.end() && self.books.with(|books| books.is_settled)
+        reached >= self.protocol.end() && self.state.with(|state| state.is_settled)
     }
 }

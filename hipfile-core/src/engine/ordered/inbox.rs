@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use crate::base::Priority;
 use crate::order::Completion;
 use crate::pool::Workers;
-use crate::store::supply::{Customer, Delivery};
+use crate::store::supply::{Consumer, Delivery};
 
 pub(super) struct Inbox {
     completion: Arc<Completion>,
@@ -35,13 +35,13 @@ impl Inbox {
     }
 }
 
-impl Customer for Inbox {
+impl Consumer for Inbox {
     fn priority(&self) -> Priority {
-        self.completion.standing.priority()
+        self.completion.precedence.priority()
     }
 
     fn deliver(self: Arc<Self>, piece: usize, delivery: Delivery) {
         self.deliveries.lock().insert(piece, delivery);
-        self.workers.prod();
+        self.workers.wake();
     }
 }

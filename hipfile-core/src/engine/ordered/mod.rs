@@ -2,13 +2,13 @@
 //! submitted, between waits that the workers release. No side stream is involved, so a stream only
 //! ever waits for the disk.
 
-mod cargo;
-mod dealer;
+mod assigner;
 mod entries;
 pub mod handover;
 mod inbox;
 mod job;
 mod lane;
+mod payload;
 pub mod protocol;
 mod rings;
 mod turn;
@@ -17,14 +17,14 @@ mod watcher;
 use std::mem;
 use std::sync::{Arc, OnceLock, Weak};
 
-use self::cargo::Cargo;
 use self::job::OrderedJob;
 pub(super) use self::lane::Lane;
+use self::payload::Payload;
 use self::rings::Rings;
 pub use self::turn::Resolver;
 use self::turn::Turn;
-pub(super) use self::watcher::Poker;
 use self::watcher::Watcher;
+pub(super) use self::watcher::WatcherWaker;
 use super::transfer::{Hook, Part, Ties, Transfer};
 use super::{Common, Handle, Stream};
 use crate::backend::{DirectMode, Queued};
@@ -34,7 +34,7 @@ use crate::base::error::Result;
 use crate::base::thread::contain;
 use crate::device::{EventHandle, Place};
 use crate::order::Footprint;
-use crate::plan::{Detail, Occasion, Request, total_len};
+use crate::plan::{Detail, Request, RouteMode, total_len};
 use crate::pool::{Blocks, Budget};
 use crate::store::supply::SUPPLIED_PIECE;
 
@@ -65,8 +65,8 @@ impl Ordered {
         }
     }
 
-    pub(super) fn poker(&self) -> Poker {
-        self.watcher.poker()
+    pub(super) fn waker(&self) -> WatcherWaker {
+        self.watcher.waker()
     }
 
     /// Makes the ring that a request of `len` bytes would want.
@@ -118,12 +118,12 @@ impl Ordered {
             claims,
             faults: Some(Arc::clone(&stream.faults)),
             hook,
-            ticket: None,
+            permit: None,
             queued: self.common.backends.queue_counter(&request).map(Queued::begin),
             engine: self.common.pending.keep_engine(),
         };
-        let occasion = if resolver.is_some() { Occasion::Late } else { Occasion::Ordered };
-        let work = self.common.work(request, occasion);
+        let mode = if resolver.is_some() { RouteMode::Late } else { RouteMode::Ordered };
+        let work = self.common.work(request, mode);
 
         // The serial is taken under this lock, so that serials follow the stream's order. Our own
         // part ends under it too, so that the next request finds a failure of this one.
@@ -133,7 +133,7 @@ impl Ordered {
         if let Some(ahead) =
             mem::replace(&mut tail.last_request, Arc::downgrade(&part.completion)).upgrade()
         {
-            part.completion.standing.wait_behind(&ahead);
+            part.completion.precedence.wait_behind(&ahead);
         }
         let queued = contain(|| self.enqueue_jobs(&part, &turn, stream, &mut tail.lane)).flatten();
         let result = match queued {
@@ -165,8 +165,8 @@ impl Ordered {
         }
         // All of the jobs share one lane, even if the first has ended before the next is queued.
         let lane = self.lane(lane)?;
-        let enqueue = |cargo, supplier| {
-            self.enqueue_job(&OrderedJob::new(self, part, turn, &lane, cargo, supplier), stream)
+        let enqueue = |payload, supplier| {
+            self.enqueue_job(&OrderedJob::new(self, part, turn, &lane, payload, supplier), stream)
         };
         for (backend, spans) in routes.parts() {
             let carrier = backends.get(backend);
@@ -174,7 +174,7 @@ impl Ordered {
             let is_staged = carrier.needs_staging();
             // A staged write starts with a copy, which must know its place by then.
             if is_staged
-                && work.occasion == Occasion::Late
+                && work.mode == RouteMode::Late
                 && work.request.direction == Direction::Write
             {
                 enqueue(None, None)?;
@@ -182,7 +182,7 @@ impl Ordered {
             let ring = is_staged.then(|| self.rings.lease(&lane, total_len(spans))).transpose()?;
             let supplier = work.supplier_for(spans);
             let largest = self.largest_piece.min(supplier.map_or(usize::MAX, |_| SUPPLIED_PIECE));
-            enqueue(Some(Cargo::new(carrier, &work.request, spans, ring, largest)), supplier)?;
+            enqueue(Some(Payload::new(carrier, &work.request, spans, ring, largest)), supplier)?;
         }
         Ok(())
     }

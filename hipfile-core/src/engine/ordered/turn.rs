@@ -12,7 +12,7 @@ use crate::backend::{Placement, Work};
 use crate::base::Direction;
 use crate::base::error::{Error, Result};
 use crate::base::thread::contain;
-use crate::device::{Busy, Tenure};
+use crate::device::{Busy, Ownership};
 use crate::engine::Stream;
 use crate::order::Upstream;
 use crate::plan::{Extent, Lengths, Request};
@@ -39,7 +39,7 @@ impl Turn {
         let is_stored = request.direction == Direction::Write && !request.is_copy();
         Self {
             _busy: stream.gpu().hold_busy(),
-            _stream: (stream.open.tenure() == Tenure::PerCall).then(|| Arc::clone(stream)),
+            _stream: (stream.open.ownership() == Ownership::PerCall).then(|| Arc::clone(stream)),
             lengths: request.lengths(),
             upstream: if is_stored { stream.faults.upstream() } else { Upstream::default() },
             resolver,

@@ -1,4 +1,4 @@
-//! The one thread that polls the streams' words. It starts each job at its turn, prods the workers
+//! The one thread that polls the streams' words. It starts each job at its turn, wakes the workers
 //! when a slot opens, and retires what has ended. With nothing in flight, it sleeps.
 
 use std::collections::VecDeque;
@@ -31,7 +31,7 @@ struct Line {
 struct Shared {
     lines: Mutex<Vec<Line>>,
     thread: OnceLock<Thread>,
-    is_poked: AtomicBool,
+    is_woken: AtomicBool,
     is_closed: AtomicBool,
 }
 
@@ -43,12 +43,12 @@ impl fmt::Debug for Shared {
 
 /// Wakes the watcher.
 #[derive(Clone, Debug)]
-pub(in crate::engine) struct Poker(Arc<Shared>);
+pub(in crate::engine) struct WatcherWaker(Arc<Shared>);
 
-impl Poker {
+impl WatcherWaker {
     /// Says that a word is about to change.
-    pub(in crate::engine) fn poke(&self) {
-        self.0.poke();
+    pub(in crate::engine) fn wake(&self) {
+        self.0.wake();
     }
 }
 
@@ -71,8 +71,8 @@ impl Watcher {
         Ok(())
     }
 
-    pub(super) fn poker(&self) -> Poker {
-        Poker(Arc::clone(&self.shared))
+    pub(super) fn waker(&self) -> WatcherWaker {
+        WatcherWaker(Arc::clone(&self.shared))
     }
 
     /// Adds a job, before any of its entries is queued: queueing may block until it runs.
@@ -83,7 +83,7 @@ impl Watcher {
             None => {
                 lines.push(Line { jobs: [job].into(), has_first_started: false, last_seen: 0 });
                 drop(lines);
-                self.shared.poke();
+                self.shared.wake();
             }
         }
     }
@@ -93,14 +93,14 @@ impl Drop for Watcher {
     fn drop(&mut self) {
         // Each job keeps the engine, so none is left.
         self.shared.is_closed.store(true, Release);
-        self.shared.poke();
+        self.shared.wake();
     }
 }
 
 /// What a scan finds to do, once the lines are unlocked.
 enum Duty {
     Start(Arc<OrderedJob>),
-    Prod(Arc<OrderedJob>),
+    Wake(Arc<OrderedJob>),
     Retire(Arc<OrderedJob>),
 }
 
@@ -108,14 +108,14 @@ impl Duty {
     fn perform(self) {
         match self {
             Self::Start(job) => job.start(),
-            Self::Prod(job) => job.workers.prod(),
+            Self::Wake(job) => job.workers.wake(),
             Self::Retire(job) => drop(job),
         }
     }
 }
 
 impl Line {
-    /// Whether the workers have enough to do until they next poke the watcher.
+    /// Whether the workers have enough to do until they next wake the watcher.
     fn can_wait(&self) -> bool {
         self.has_first_started && self.jobs[0].handover.has_open_piece(self.last_seen)
     }
@@ -132,7 +132,7 @@ impl Line {
             duties.push(Duty::Start(Arc::clone(first)));
             self.has_first_started = true;
         } else if reached != self.last_seen {
-            duties.push(Duty::Prod(Arc::clone(first)));
+            duties.push(Duty::Wake(Arc::clone(first)));
         }
         self.last_seen = reached;
         true
@@ -140,9 +140,9 @@ impl Line {
 }
 
 impl Shared {
-    fn poke(&self) {
+    fn wake(&self) {
         if let Some(thread) = self.thread.get() {
-            self.is_poked.store(true, Release);
+            self.is_woken.store(true, Release);
             thread.unpark();
         }
     }
@@ -152,9 +152,9 @@ impl Shared {
         let mut last_sign_of_life = Instant::now();
         let mut duties = Vec::new();
         while !self.is_closed.load(Acquire) {
-            let was_poked = self.is_poked.swap(false, AcqRel);
+            let was_woken = self.is_woken.swap(false, AcqRel);
             self.lines.lock().retain_mut(|line| line.scan(&mut duties));
-            if was_poked || !duties.is_empty() {
+            if was_woken || !duties.is_empty() {
                 backoff = Backoff::new();
                 last_sign_of_life = Instant::now();
             }

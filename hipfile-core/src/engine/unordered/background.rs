@@ -14,15 +14,15 @@ use crate::engine::Handle;
 use crate::engine::pump::Awaited;
 use crate::engine::transfer::{Ties, Transfer};
 use crate::order::{Completion, Footprint, Record, Unreported};
-use crate::plan::{Detail, Occasion, Request};
+use crate::plan::{Detail, Request, RouteMode};
 
 /// The most unfinished background requests on a device. Each costs about a kilobyte.
 pub const MAX_BACKGROUND: usize = 1 << 16;
 
 /// Counts a request against that limit until it is dropped.
-struct Ticket(Arc<AtomicUsize>);
+struct BackgroundPermit(Arc<AtomicUsize>);
 
-impl Ticket {
+impl BackgroundPermit {
     fn take(count: &Arc<AtomicUsize>) -> Result<Self> {
         let one_more = |count| (count < MAX_BACKGROUND).then_some(count + 1);
         count.fetch_update(Relaxed, Relaxed, one_more).map_err(|limit| Error::Busy { limit })?;
@@ -30,7 +30,7 @@ impl Ticket {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for BackgroundPermit {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Relaxed);
     }
@@ -63,21 +63,21 @@ impl Unordered {
     /// place of the copies and kernels on its bytes.
     pub fn spawn(self: &Arc<Self>, request: Request, after: Option<Record>) -> Result<Handle> {
         let after = after.map(Arc::new);
-        let Admitted { footprints, awaited, ticket } =
+        let Admitted { footprints, awaited, permit } =
             self.admit(&request, after.as_ref()).map_err(|cause| request.refusal(cause))?;
         let is_large = request.range_count() > LARGE_REQUEST;
         let ties = Ties {
             claims: footprints.iter().cloned().chain([self.common.pending.footprint()]).collect(),
-            ticket: Some(Box::new(ticket)),
+            permit: Some(Box::new(permit)),
             queued: self.common.backends.queue_counter(&request).map(Queued::begin),
             engine: self.common.pending.keep_engine(),
             ..Ties::default()
         };
-        let work = self.common.work(request, Occasion::Unordered);
+        let work = self.common.work(request, RouteMode::Unordered);
         let part = Transfer::begin(work, ties);
         let transfer = Arc::clone(&part);
 
-        let earlier = earlier(transfer.completion.standing.serial, after.as_deref());
+        let earlier = earlier(transfer.completion.precedence.serial, after.as_deref());
         let unordered = Arc::clone(self);
         let action = move |clear: Result<()>| match clear
             .and_then(|()| super::check_upstream(&part.work.request, after.as_deref()))
@@ -122,7 +122,8 @@ impl Unordered {
             Some(record) => Awaited::before(record)?,
             None => fences(request, &footprints)?.into_iter().map(Awaited::Fence).collect(),
         };
-        Ok(Admitted { footprints, awaited, ticket: Ticket::take(&self.background_count)? })
+        let permit = BackgroundPermit::take(&self.background_count)?;
+        Ok(Admitted { footprints, awaited, permit })
     }
 }
 
@@ -130,5 +131,5 @@ impl Unordered {
 struct Admitted {
     footprints: Vec<Footprint>,
     awaited: Vec<Awaited>,
-    ticket: Ticket,
+    permit: BackgroundPermit,
 }

@@ -20,7 +20,7 @@ use crate::base::{Backend, Direction, Priority, Writable};
 use crate::device::Way;
 use crate::engine::pump::Load;
 use crate::engine::transfer::Part;
-use crate::order::Standing;
+use crate::order::Precedence;
 use crate::plan::Plan;
 use crate::pool::{Block, Job, Offer};
 use crate::store::supply::Delivery;
@@ -258,8 +258,8 @@ impl UnorderedJob {
 }
 
 impl Job for UnorderedJob {
-    fn request(&self) -> &Standing {
-        &self.part().completion.standing
+    fn request(&self) -> &Precedence {
+        &self.part().completion.precedence
     }
 
     fn sequence(&self) -> Option<u64> {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::job::UnorderedJob;
 use crate::backend::{Lent, Shape, Window};
 use crate::base::Reason;
-use crate::engine::pump::{Lend, Lending};
+use crate::engine::pump::{Lend, LendOutcome};
 use crate::store::file::{FileSession, Stamp};
 
 impl UnorderedJob {
@@ -49,16 +49,18 @@ impl UnorderedJob {
     }
 
     /// Ends a window that the pump has finished with.
-    fn conclude(&self, shape: &Shape, stamp: Stamp, lending: Lending, mapping_time: Duration) {
+    fn conclude(&self, shape: &Shape, stamp: Stamp, lending: LendOutcome, mapping_time: Duration) {
         let common = &self.unordered.common;
         let is_unchanged = Stamp::of(&self.session_of(shape).file, shape.hull.end) == Some(stamp);
         match lending {
-            Lending::Copied { pinning_time } if is_unchanged => {
+            LendOutcome::Copied { pinning_time } if is_unchanged => {
                 let time = mapping_time + pinning_time;
                 common.backends.count_lent(self.work(), shape.bytes(), time);
                 return self.end_pieces(shape.pieces.len());
             }
-            Lending::Refused if is_unchanged => common.gpu.loans().rest(Reason::LendingRefused),
+            LendOutcome::Refused if is_unchanged => {
+                common.gpu.loans().back_off(Reason::LendingRefused)
+            }
             _ => {}
         }
         self.stage_instead(shape);

@@ -2,12 +2,12 @@
 //! handed to the workers as one job for each backend.
 
 mod background;
-mod errand;
 mod job;
 mod lending;
 mod series;
 mod small;
 mod supplied;
+mod task;
 mod waiting;
 
 use std::sync::Arc;
@@ -24,7 +24,7 @@ use crate::base::thread::contain;
 use crate::base::{ByBackend, Direction, next_serial, process};
 use crate::device::{Fence, SideStreams};
 use crate::order::{Earlier, Footprint, Outcome, Record};
-use crate::plan::{Cut, Detail, Lengths, Occasion, Request, Routes};
+use crate::plan::{Cut, Detail, Lengths, Request, RouteMode, Routes};
 use crate::pool::{Blocks, Budget, Pool, Slots, Workers};
 use crate::store::supply::SUPPLIED_PIECE;
 
@@ -102,7 +102,7 @@ impl Unordered {
         wait: impl FnOnce(Handle) -> Outcome,
     ) -> Result<Outcome> {
         wait_for_conflicts(&request, after).map_err(|cause| request.refusal(cause))?;
-        let work = self.common.work(request, Occasion::Unordered);
+        let work = self.common.work(request, RouteMode::Unordered);
         if !work.request.has_bytes() || self.run_if_small(&work) {
             return Ok(work.outcome());
         }
@@ -190,7 +190,7 @@ impl Unordered {
 /// A cancellation that came while a request was planned found no jobs to withdraw.
 fn withdraw_if_stopped(part: &Part) {
     if part.work.stopped().is_some() {
-        part.completion.standing.withdraw();
+        part.completion.precedence.withdraw();
     }
 }
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::order::{Completion, Standing};
+use crate::order::{Completion, Precedence};
 use crate::pool::{Job, Offer, Workers};
 
 #[derive(Default)]
@@ -29,8 +29,8 @@ struct Series {
 }
 
 impl Job for Series {
-    fn request(&self) -> &Standing {
-        &self.completion.standing
+    fn request(&self) -> &Precedence {
+        &self.completion.precedence
     }
 
     fn offer(self: Arc<Self>, worker: usize) -> Offer {
@@ -84,13 +84,13 @@ impl OpenSeries {
         }
         line.jobs.push_back(job);
         drop(line);
-        self.0.workers.prod();
+        self.0.workers.wake();
     }
 }
 
 impl Drop for OpenSeries {
     fn drop(&mut self) {
         self.0.line.lock().is_closed = true;
-        self.0.workers.prod();
+        self.0.workers.wake();
     }
 }

@@ -15,9 +15,9 @@ use crate::base::Priority;
 use crate::base::error::Result;
 use crate::device::{Segments, Way};
 use crate::engine::pump::Load;
-use crate::order::Standing;
+use crate::order::Precedence;
 use crate::pool::{Block, Job, Offer, Workers};
-use crate::store::supply::{Customer, Delivery, Supplier, Uptake};
+use crate::store::supply::{Consumer, Delivery, PieceOrder, Supplier};
 
 struct Arrival {
     piece: usize,
@@ -43,14 +43,14 @@ impl SuppliedJob {
         supplier: &'static dyn Supplier,
     ) {
         let job = Arc::new(job);
-        let customer = Arc::new(Self {
+        let consumer = Arc::new(Self {
             job: Arc::clone(&job),
             workers: Arc::clone(workers),
             piece_bytes,
             only_copies: job.needs_staging && job.work().request.has_only_remote_stores(),
             arrivals: Mutex::default(),
         });
-        job.work().start_supply(supplier, &job.plan, Uptake::AnyOrder, job.request(), customer);
+        job.work().start_supply(supplier, &job.plan, PieceOrder::AnyOrder, job.request(), consumer);
     }
 
     /// Runs pieces that need no slot.
@@ -99,7 +99,7 @@ impl SuppliedJob {
     }
 }
 
-impl Customer for SuppliedJob {
+impl Consumer for SuppliedJob {
     fn priority(&self) -> Priority {
         self.job.work_priority()
     }
@@ -128,7 +128,7 @@ impl Customer for SuppliedJob {
 }
 
 impl Job for SuppliedJob {
-    fn request(&self) -> &Standing {
+    fn request(&self) -> &Precedence {
         self.job.request()
     }
 

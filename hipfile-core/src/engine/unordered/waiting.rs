@@ -1,4 +1,4 @@
-//! Waiting without a thread: an action that is put off until its way is clear.
+//! Waiting without a thread: an action that is deferred until the work that it depends on has ended.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use super::Unordered;
 use crate::base::error::{Error, Result};
 use crate::engine::pump::Awaited;
 use crate::engine::transfer::Part;
-use crate::order::{Completion, Earlier, Footprint, Standing};
+use crate::order::{Completion, Earlier, Footprint, Precedence};
 use crate::plan::Plan;
 use crate::pool::{Job, Offer};
 
@@ -67,7 +67,7 @@ impl Waiting {
         // Requests come first, so that they inherit the priority while a stream catches up too.
         if let Some(blocker) = next_blocker(obstacles) {
             drop(unstarted);
-            self.completion.standing.wait_behind(&blocker);
+            self.completion.precedence.wait_behind(&blocker);
             return blocker.then(move || self.advance_on_planner());
         }
         let awaited = std::mem::take(&mut obstacles.awaited);
@@ -114,8 +114,8 @@ fn next_blocker(obstacles: &mut Obstacles) -> Option<Arc<Completion>> {
 }
 
 impl Job for Waiting {
-    fn request(&self) -> &Standing {
-        &self.completion.standing
+    fn request(&self) -> &Precedence {
+        &self.completion.precedence
     }
 
     fn offer(self: Arc<Self>, _: usize) -> Offer {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 pub use self::record::Record;
-use self::record::{Proxy, Source};
+use self::record::{Proxy, Recorder};
 pub use self::shared::HANDLE_BYTES;
 use self::shared::{Exporter, Importer};
 use super::watch::Watch;
@@ -145,16 +145,16 @@ impl Event {
             return Err(Error::DeviceMismatch("event and batch"));
         }
         let mut latest = self.latest.lock();
-        let (source, serial) = match self.native() {
-            Err(importer) => (Source::OtherProcess(importer.latest_record()), None),
+        let (recorder, serial) = match self.native() {
+            Err(importer) => (Recorder::OtherProcess(importer.latest_record()), None),
             // We cannot know when someone else last recorded an event that they have.
             Ok(event) => (
-                Source::Driver(latest.add_proxy(event)),
+                Recorder::Driver(latest.add_proxy(event)),
                 latest.serial.filter(|_| !event.is_lent()),
             ),
         };
         let serial = serial.unwrap_or_else(next_serial);
-        Ok(Record { source, serial, upstream: Upstream::of(&latest.watches) })
+        Ok(Record { recorder, serial, upstream: Upstream::of(&latest.watches) })
     }
 
     /// Holds `stream` until the latest record.

@@ -89,7 +89,7 @@ fn wait_until(is_reached: impl Fn() -> Result<bool>) -> Result<()> {
 }
 
 #[derive(Debug)]
-pub(super) enum Source {
+pub(super) enum Recorder {
     Driver(Arc<Proxy>),
     OtherProcess(SharedRecord),
 }
@@ -97,7 +97,7 @@ pub(super) enum Source {
 /// What an event stood for at one moment.
 #[derive(Debug)]
 pub struct Record {
-    pub(super) source: Source,
+    pub(super) recorder: Recorder,
     /// A request on a stream that has this serial or a higher one was queued after the record.
     pub(crate) serial: u64,
     /// The reads ahead of the record.
@@ -106,9 +106,9 @@ pub struct Record {
 
 impl Record {
     pub(crate) fn is_reached(&self) -> Result<bool> {
-        match &self.source {
-            Source::Driver(proxy) => proxy.is_reached(),
-            Source::OtherProcess(record) => record.is_reached(),
+        match &self.recorder {
+            Recorder::Driver(proxy) => proxy.is_reached(),
+            Recorder::OtherProcess(record) => record.is_reached(),
         }
     }
 

@@ -219,16 +219,16 @@ impl Importer {
 
         let mut holds = self.holds.lock();
         *holds += 1;
-        let ticket = *holds;
-        self.open_gate_after(record, ticket, stream);
+        let value = *holds;
+        self.open_gate_after(record, value, stream);
         // SAFETY: the stream is live, and the mark keeps the word until the stream has passed it.
-        let queued = unsafe { stream.gpu().driver().wait_word(stream.raw(), word.view, ticket) };
+        let queued = unsafe { stream.gpu().driver().wait_word(stream.raw(), word.view, value) };
         View::new(&self.gate).mark(stream, Use::Shared);
         queued.or_else(|_| self.mapping.wait(record))
     }
 
-    /// Has the gatekeeper raise the gate's word to `ticket` once `record` is reached or never will be.
-    fn open_gate_after(&self, record: u64, ticket: u64, stream: &Stream) {
+    /// Has the gatekeeper raise the gate's word to `value` once `record` is reached or never will be.
+    fn open_gate_after(&self, record: u64, value: u64, stream: &Stream) {
         let mapping = Arc::clone(&self.mapping);
         let gate = Arc::clone(&self.gate);
         let faults = Arc::clone(&stream.faults);
@@ -238,7 +238,7 @@ impl Importer {
         let keep_gate = Box::new(move || {
             faults.read_ended(serial, mapping.wait(record).err().as_ref());
             if let Some(word) = gate.memory.first_word() {
-                word.atomic.store(ticket, Release);
+                word.atomic.store(value, Release);
             }
         });
         if let Err(keep_gate) = self.gatekeeper.run(keep_gate) {

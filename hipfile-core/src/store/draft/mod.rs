@@ -43,7 +43,7 @@ impl Default for DraftOptions {
 
 /// Whether a batch can keep a draft open from its first byte to its last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Tenure {
+pub(super) enum OpenPolicy {
     StaysOpen,
     /// Its lock would not last, so it gets a name that no other writer looks at.
     MayClose,
@@ -66,9 +66,9 @@ enum Place {
 pub struct Draft {
     target: Target,
     place: Place,
-    /// That of the file which it replaces.
+    /// The access of the file that it replaces.
     access: Option<Access>,
-    /// It holds the draft's lock. There is none if the draft [may close](Tenure::MayClose).
+    /// It holds the draft's lock. There is none if the draft [may close](OpenPolicy::MayClose).
     held: Option<Arc<File>>,
     /// A forked child must not remove its parent's draft.
     process: u32,
@@ -101,7 +101,10 @@ impl Draft {
 
     /// Makes a draft for one of a batch's many files, and any folders that are missing. It looks at
     /// each mount only once, and for dead writers' drafts only under the name that it wants.
-    pub(super) fn create_in_batch(path: &Path, tenure: Tenure) -> Result<(Self, Arc<File>)> {
+    pub(super) fn create_in_batch(
+        path: &Path,
+        open_policy: OpenPolicy,
+    ) -> Result<(Self, Arc<File>)> {
         let target = Target::new(path)?;
         let access = match target.occupant() {
             // A batch's callers tell its failures apart by their kinds.
@@ -117,13 +120,13 @@ impl Draft {
         }?;
         let names = Names::new(&target, volume);
         let mode = access.as_ref().map_or(DraftOptions::default().new_mode, Access::first_mode);
-        let (fd, path) = match tenure {
-            Tenure::StaysOpen => names.create(OFlags::WRONLY, mode)?,
+        let (fd, path) = match open_policy {
+            OpenPolicy::StaysOpen => names.create(OFlags::WRONLY, mode)?,
             // Its owner must be able to open it again.
-            Tenure::MayClose => names.create_unlocked(OFlags::WRONLY, mode | libc::S_IWUSR)?,
+            OpenPolicy::MayClose => names.create_unlocked(OFlags::WRONLY, mode | libc::S_IWUSR)?,
         };
         let (mut draft, file) = Self::holding(fd, target, Place::Beside(path), access)?;
-        if tenure == Tenure::MayClose {
+        if open_policy == OpenPolicy::MayClose {
             draft.held = None;
         }
         Ok((draft, file))

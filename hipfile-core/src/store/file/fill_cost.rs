@@ -20,7 +20,7 @@ const SATURATED: f64 = 0.9;
 /// If it went around the cache, each of them would have to read everything.
 const OWN_SHARE: f64 = 0.75;
 
-/// How long a verdict stands. Nothing is filled meanwhile, so nothing could overturn it.
+/// How long a verdict is kept. Nothing is filled meanwhile, so nothing new is measured.
 const VERDICT_LIFE: Duration = Duration::from_secs(60);
 
 /// By each file system's device number.

@@ -21,14 +21,14 @@ use crate::base::mapping::Mapping;
 use crate::base::usage;
 use crate::store::Store;
 
-/// The most pages from the middle of a range that speak for all of it.
+/// The most pages from the middle of a range that are sampled to judge all of it.
 const SAMPLE: usize = 16;
 
 /// How many probes must hit for a range to count as cached. One can hit a cold page, if the disk
 /// fills it before the call has returned.
 const PROBES: u64 = 3;
 
-/// A probe that has to wait for storage is slow, so its miss also speaks for this much of what follows.
+/// A probe that waits for storage is slow, so this many bytes after its miss count as cold too.
 const MISS_REACH: u64 = 1 << 30;
 
 /// That goes only for ranges of this size or more. Smaller ones are taken to be scattered.
@@ -103,7 +103,7 @@ pub(super) struct Prober {
     missed: Mutex<BTreeSet<u64>>,
     /// Whether the file system has refused `RWF_NOWAIT`, as overlays and most network ones do.
     must_wait: AtomicBool,
-    /// What the last probe that waited speaks for.
+    /// The range that the last slow probe is assumed to hold for.
     presumed_cold: Mutex<Range<u64>>,
 }
 

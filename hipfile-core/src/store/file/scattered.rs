@@ -12,7 +12,7 @@ use crate::store::{CachePolicy, Run, Session};
 /// With fewer runs than this, a piece is large reads, which need no deep queue.
 pub(super) const MANY_RUNS: usize = 8;
 
-/// How many runs are looked up in the page cache, to speak for all of them.
+/// How many runs are looked up in the page cache, as a sample of all of them.
 const SAMPLES: usize = 4;
 
 /// Reads the runs all at once, if they are many cold reads of files. `session_of` gives the session

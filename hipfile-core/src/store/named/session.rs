@@ -13,7 +13,7 @@ use super::original::Original;
 use super::permit::Permit;
 use crate::base::Direction;
 use crate::base::error::{Error, Result};
-use crate::store::draft::{Draft, Tenure};
+use crate::store::draft::{Draft, OpenPolicy};
 use crate::store::file::File;
 use crate::store::{Demand, Run, Session, Stopped, Store};
 
@@ -40,12 +40,12 @@ enum Backing {
 }
 
 impl Backing {
-    fn open(&mut self, path: &Path, tenure: Tenure) -> Result<Arc<File>> {
+    fn open(&mut self, path: &Path, open_policy: OpenPolicy) -> Result<Arc<File>> {
         match self {
             Self::Original(original) => original.open(path).map(Arc::new),
             Self::Draft(Some(draft)) => draft.reopen(),
             Self::Draft(none) => {
-                let (draft, file) = Draft::create_in_batch(path, tenure)?;
+                let (draft, file) = Draft::create_in_batch(path, open_policy)?;
                 *none = Some(Box::new(draft));
                 Ok(file)
             }
@@ -113,8 +113,8 @@ impl NamedSession {
         }
         let permit = Permit::take();
         let stays_open = permit.is_some() || bytes as u64 == state.bytes_left;
-        let tenure = if stays_open { Tenure::StaysOpen } else { Tenure::MayClose };
-        let file = state.backing.open(&self.named.path, tenure);
+        let open_policy = if stays_open { OpenPolicy::StaysOpen } else { OpenPolicy::MayClose };
+        let file = state.backing.open(&self.named.path, open_policy);
         let file = file.map_err(|cause| state.give_up(&cause))?;
         let session = Arc::clone(&file).open_session(self.demand.clone());
         let opened = Arc::new(Opened { file, session });

@@ -16,25 +16,25 @@ use crate::engine::Handle;
 use crate::engine::pending::KeepAlive;
 use crate::engine::pump::Awaited;
 use crate::order::{
-    Completion, Earlier, Footprint, Outcome, Record, SharedStore, Standing, Waiter,
+    Completion, Earlier, Footprint, Outcome, Precedence, Record, SharedStore, Waiter,
 };
 use crate::pool::{Job, Offer};
 
 type Call = Box<dyn FnOnce() -> Result<()> + Send>;
 
 /// Publishes its result when it is dropped.
-struct Errand {
+struct BackgroundTask {
     gpu: Arc<Gpu>,
     completion: Arc<Completion>,
     result: Mutex<Result<()>>,
-    /// It lists the errand as pending, if the device's `synchronize` should wait for it.
+    /// It lists the task as pending, if the device's `synchronize` should wait for it.
     claim: Option<Footprint>,
     /// What a disk worker is to do.
     call: Mutex<Option<Call>>,
     _engine: Option<KeepAlive>,
 }
 
-impl Drop for Errand {
+impl Drop for BackgroundTask {
     fn drop(&mut self) {
         // The call may own a file, which must be closed by the time that anyone sees the outcome.
         self.call.get_mut().take();
@@ -45,9 +45,9 @@ impl Drop for Errand {
     }
 }
 
-impl Job for Errand {
-    fn request(&self) -> &Standing {
-        &self.completion.standing
+impl Job for BackgroundTask {
+    fn request(&self) -> &Precedence {
+        &self.completion.precedence
     }
 
     fn offer(self: Arc<Self>, _: usize) -> Offer {
@@ -59,18 +59,18 @@ impl Job for Errand {
 }
 
 impl Unordered {
-    fn errand(
+    fn task(
         &self,
         priority: Priority,
         claim: Option<Footprint>,
         call: Option<Call>,
-    ) -> Arc<Errand> {
+    ) -> Arc<BackgroundTask> {
         let completion = Completion::new(priority, Waiter::NoStream);
         claim.iter().for_each(|claim| claim.claim(&completion));
-        Arc::new(Errand {
+        Arc::new(BackgroundTask {
             gpu: Arc::clone(&self.common.gpu),
             completion,
-            // Only being withdrawn keeps an errand from being given another result.
+            // This result stays only if the task is withdrawn before it runs.
             result: Mutex::new(Err(Error::Cancelled)),
             claim,
             call: Mutex::new(call),
@@ -78,15 +78,15 @@ impl Unordered {
         })
     }
 
-    /// Runs `action` once the way is clear, and gives the errand's handle.
-    fn start_errand(
+    /// Runs `action` once the way is clear, and gives the task's handle.
+    fn start_task(
         self: &Arc<Self>,
         completion: Arc<Completion>,
         obstacles: Obstacles,
         action: Action,
     ) -> Handle {
         let waiting = Waiting::new(self, &completion, obstacles, action);
-        let handle = Handle::of_errand(completion, self.background(&waiting));
+        let handle = Handle::of_task(completion, self.background(&waiting));
         waiting.advance();
         handle
     }
@@ -100,20 +100,19 @@ impl Unordered {
     ) -> Result<Handle> {
         process::check()?;
         self.common.workers.start()?;
-        let errand =
-            self.errand(priority, Some(self.common.pending.footprint()), Some(Box::new(call)));
-        let completion = Arc::clone(&errand.completion);
+        let task = self.task(priority, Some(self.common.pending.footprint()), Some(Box::new(call)));
+        let completion = Arc::clone(&task.completion);
         let obstacles = Obstacles {
             awaited: Vec::new(),
             footprints: vec![Footprint::whole(&store.ledger)],
-            earlier: Earlier::than(completion.standing.serial),
+            earlier: Earlier::than(completion.precedence.serial),
         };
         let workers = Arc::clone(&self.common.workers);
         let action = move |clear: Result<()>| match clear {
-            Ok(()) => workers.submit(errand),
-            failed => *errand.result.lock() = failed,
+            Ok(()) => workers.submit(task),
+            failed => *task.result.lock() = failed,
         };
-        Ok(self.start_errand(completion, obstacles, Box::new(action)))
+        Ok(self.start_task(completion, obstacles, Box::new(action)))
     }
 
     /// Makes `call` on a new thread, where it may wait for other requests. Cancelling only sets the
@@ -124,15 +123,15 @@ impl Unordered {
         call: impl FnOnce(&AtomicBool) -> Result<()> + Send + 'static,
     ) -> Result<Handle> {
         process::check()?;
-        let errand = self.errand(Priority::Normal, Some(self.common.pending.footprint()), None);
-        let completion = Arc::clone(&errand.completion);
+        let task = self.task(Priority::Normal, Some(self.common.pending.footprint()), None);
+        let completion = Arc::clone(&task.completion);
         let is_cancelled = Arc::new(AtomicBool::new(false));
         let flag = Arc::clone(&is_cancelled);
         thread::spawn(name, move || {
             let result = contain(|| call(&flag)).flatten();
-            *errand.result.lock() = result;
+            *task.result.lock() = result;
         })?;
-        let handle = self.start_errand(completion, Obstacles::only(Vec::new()), Box::new(drop));
+        let handle = self.start_task(completion, Obstacles::only(Vec::new()), Box::new(drop));
         Ok(handle.cancelling_by(is_cancelled))
     }
 
@@ -141,9 +140,9 @@ impl Unordered {
         process::check()?;
         let obstacles = Obstacles::only(Awaited::before(&Arc::new(record))?);
         self.common.pump.start()?;
-        let errand = self.errand(Priority::High, None, None);
-        let completion = Arc::clone(&errand.completion);
-        let action = move |reached| *errand.result.lock() = reached;
-        Ok(self.start_errand(completion, obstacles, Box::new(action)))
+        let task = self.task(Priority::High, None, None);
+        let completion = Arc::clone(&task.completion);
+        let action = move |reached| *task.result.lock() = reached;
+        Ok(self.start_task(completion, obstacles, Box::new(action)))
     }
 }

@@ -1,4 +1,4 @@
-//! Where a request stands among the others: how old it is, how urgent, and what it waits for.
+//! A request's precedence among the others: its age, its priority, and what it waits for.
 //!
 //! Priority is inherited. Whoever waits for a request raises it to their own priority, and so on
 //! down whatever that one waits for.
@@ -24,10 +24,10 @@ pub(crate) enum Waiter {
 /// Workers that have a request's jobs in their queue.
 pub(crate) trait Runner: Send + Sync {
     /// Moves the request's jobs up to its present priority.
-    fn promote(&self, request: &Standing);
+    fn promote(&self, request: &Precedence);
 
     /// Takes the request's jobs off the queue, and has them fail the pieces that have not started.
-    fn withdraw(&self, request: &Standing);
+    fn withdraw(&self, request: &Precedence);
 }
 
 #[derive(Default)]
@@ -36,7 +36,7 @@ struct Links {
     runners: SmallVec<[Weak<dyn Runner>; 1]>,
 }
 
-pub(crate) struct Standing {
+pub(crate) struct Precedence {
     /// A request only waits for those with lower ones.
     pub(crate) serial: u64,
     pub(crate) waiter: Waiter,
@@ -45,7 +45,7 @@ pub(crate) struct Standing {
     links: Mutex<Links>,
 }
 
-impl Standing {
+impl Precedence {
     pub(super) fn new(priority: Priority, waiter: Waiter) -> Self {
         let rank = AtomicUsize::new(priority as usize);
         Self { serial: next_serial(), waiter, rank, links: Mutex::default() }
@@ -71,7 +71,7 @@ impl Standing {
     /// Notes that the request cannot go on before `earlier` has ended, and lends it its priority.
     pub(crate) fn wait_behind(&self, earlier: &Arc<Completion>) {
         self.links.lock().waits_for = Arc::downgrade(earlier);
-        earlier.standing.raise(self.priority());
+        earlier.precedence.raise(self.priority());
     }
 
     /// Raises the request, and whatever it waits for, to at least `priority`.
@@ -79,7 +79,7 @@ impl Standing {
         // A chain can be tens of thousands long, so this loops and does not recurse.
         let mut next = self.raise_alone(priority);
         while let Some(earlier) = next {
-            next = earlier.standing.raise_alone(priority);
+            next = earlier.precedence.raise_alone(priority);
         }
     }
 

@@ -1,4 +1,4 @@
-//! Loads that workers leave for the pump without waking it.
+//! Loads that workers queue for the pump without waking it.
 //!
 //! Where CPUs are scarce, each wake-up of the pump takes one from a worker. A load is never left here
 //! unless the pump is going to look by itself, so none waits for longer than the pump's longest sleep.
@@ -20,9 +20,9 @@ struct State {
 }
 
 #[derive(Default)]
-pub(super) struct Tray(Mutex<State>);
+pub(super) struct LoadQueue(Mutex<State>);
 
-impl Tray {
+impl LoadQueue {
     /// Leaves a load, and says whether the caller must wake the pump.
     pub(super) fn add(&self, load: Load) -> bool {
         let mut state = self.0.lock();
@@ -43,8 +43,8 @@ impl Tray {
     }
 }
 
-impl fmt::Debug for Tray {
+impl fmt::Debug for LoadQueue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Tray").finish_non_exhaustive()
+        f.debug_struct("LoadQueue").finish_non_exhaustive()
     }
 }

@@ -5,13 +5,13 @@ use hipfile_core::base::region::Pages;
 use hipfile_core::store::supply::SUPPLIED_PIECE;
 
 /// The memory for one piece.
-pub(super) enum Room {
+pub(super) enum PieceBuffer {
     Small(Vec<u8>),
     /// It is used again, since faulting new pages in costs more than receiving their bytes.
     Full(Pages),
 }
 
-impl Room {
+impl PieceBuffer {
     pub(super) fn is_full_for(len: usize) -> bool {
         len > SUPPLIED_PIECE / 2
     }
@@ -21,7 +21,7 @@ impl Room {
         if Self::is_full_for(len) { SUPPLIED_PIECE } else { len }
     }
 
-    /// Room for `len` bytes, in the `spare` pages if there are any.
+    /// A buffer for `len` bytes, in the `spare` pages if there are any.
     pub(super) fn new(len: usize, spare: impl FnOnce() -> Option<Pages>) -> Result<Self> {
         if !Self::is_full_for(len) {
             return Ok(Self::Small(vec![0; len]));

@@ -11,17 +11,17 @@ use crate::device::Segments;
 use crate::plan::{Cut, Extent, MAX_EXTENTS, Plan, Request, Span, total_len};
 use crate::store::supply::Delivery;
 
-pub(super) struct Cargo {
+pub(super) struct Payload {
     pub(super) backend: Backend,
     /// It is `None` if the backend needs no staging.
     pub(super) ring: Option<Lease>,
     pub(super) shape: Shape,
     pub(super) plan: Plan,
-    /// The room that each piece has in the ring.
+    /// The bytes that each piece has in the ring.
     piece_bytes: usize,
 }
 
-impl Cargo {
+impl Payload {
     pub(super) fn new(
         carrier: &dyn Carrier,
         request: &Request,
@@ -44,7 +44,7 @@ impl Cargo {
         };
         let ring_size = lease.ring.block.size();
         let slot = slot_size(ring_size, total_len(spans));
-        // A piece that is closed early wastes ring, so these stay as full as they can.
+        // A piece that is closed early wastes ring space, so these are filled as far as possible.
         let cut = Cut { piece_extents: MAX_EXTENTS, ..cut(slot.min(largest_piece)) };
         let plan = carrier.plan(spans, cut);
         let shape = Shape {
@@ -60,7 +60,7 @@ impl Cargo {
     }
 
     /// Where a piece is staged in the ring.
-    fn room_of(&self, piece: usize) -> Range<usize> {
+    fn range_of(&self, piece: usize) -> Range<usize> {
         let start = self.shape.place_of(piece) * self.piece_bytes;
         start..start + self.piece_bytes
     }
@@ -75,7 +75,7 @@ impl Cargo {
         let mut segments = Segments::default();
         let Some(lease) = &self.ring else { return segments };
         for piece in self.shape.pieces_of(chunk) {
-            let base = lease.ring.block.offset() + self.room_of(piece).start;
+            let base = lease.ring.block.offset() + self.range_of(piece).start;
             for extent in self.plan.piece(piece).iter().filter(|extent| include(extent)) {
                 work.add_segment(&mut segments, base, extent, extent.len as usize);
             }
@@ -83,7 +83,7 @@ impl Cargo {
         segments
     }
 
-    /// Runs a piece whose chunk the stream has opened. The stream leaves its room alone meanwhile.
+    /// Runs a piece whose chunk the stream has opened, and will not touch meanwhile.
     pub(super) fn run(
         &self,
         piece: usize,
@@ -94,13 +94,13 @@ impl Cargo {
     ) {
         let extents = self.plan.piece(piece);
         let staging =
-            self.ring.as_ref().map(|lease| lease.ring.block.bytes().slice(self.room_of(piece)));
+            self.ring.as_ref().map(|lease| lease.ring.block.bytes().slice(self.range_of(piece)));
         // No copies are queued that another backend could use.
         for leftover in backends.run(self.backend, &Piece { work, extents, staging, delivery }) {
             leftover.give_up(work);
         }
         let Some(staging) = staging.filter(|_| self.shape.flow == Flow::Read) else { return };
-        // A read's copies are queued already, and must not carry off what an earlier job left here.
+        // A read's copies are queued already, so bytes that an earlier job left here must be zeroed.
         for extent in extents.iter().filter(|extent| !turn.is_uncertain(extent)) {
             let start = extent.staged_at as usize;
             staging.slice(start + work.wanted(extent)..start + extent.len as usize).fill([0; 4]);

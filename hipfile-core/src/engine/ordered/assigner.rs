@@ -1,24 +1,24 @@
 //! Which of an ordered job's pieces a worker gets.
 //!
-//! Pieces take turns in the places of a ring. A worker fills memory that it filled last about a
-//! quarter faster than memory that another CPU did, so it may pass older pieces to get its own place.
+//! Each place in a ring is used by one piece after another. A worker fills memory that it filled last
+//! about a quarter faster than memory that another CPU did, so it may skip ahead to its own place.
 
 #[derive(Debug)]
 struct Place {
-    /// The first of its pieces that has not been dealt.
+    /// The first of its pieces that has not been assigned.
     piece: usize,
     worker: Option<usize>,
 }
 
 #[derive(Debug)]
-pub(super) struct Dealer {
+pub(super) struct Assigner {
     places: Vec<Place>,
-    /// Every piece before this one has been dealt.
+    /// Every piece before this one has been assigned.
     oldest: usize,
     total: usize,
 }
 
-impl Dealer {
+impl Assigner {
     /// For `total` pieces. With one place, they go strictly in order.
     pub(super) fn new(total: usize, places: usize) -> Self {
         let places = (0..places.min(total)).map(|piece| Place { piece, worker: None });
@@ -29,7 +29,7 @@ impl Dealer {
         self.oldest == self.total
     }
 
-    /// The first piece that has not been dealt.
+    /// The first piece that has not been assigned.
     pub(super) fn oldest(&self) -> usize {
         self.oldest
     }
@@ -39,7 +39,7 @@ impl Dealer {
     }
 
     /// A piece for `worker`, if any can start. Pieces open in order, and become ready in any.
-    pub(super) fn deal(
+    pub(super) fn assign(
         &mut self,
         worker: usize,
         is_open: impl Fn(usize) -> bool,
@@ -63,32 +63,33 @@ impl Dealer {
 mod tests {
     use proptest::prelude::*;
 
-    use super::Dealer;
+    use super::Assigner;
 
     #[test]
     fn a_worker_returns_to_its_place_or_else_takes_the_oldest_piece() {
-        let mut dealer = Dealer::new(9, 3);
-        let dealt = [0, 1, 2, 2, 0, 7, 1].map(|worker| dealer.deal(worker, |_| true, |_| true));
-        assert_eq!(dealt, [0, 1, 2, 5, 3, 4, 6].map(Some));
+        let mut assigner = Assigner::new(9, 3);
+        let assigned =
+            [0, 1, 2, 2, 0, 7, 1].map(|worker| assigner.assign(worker, |_| true, |_| true));
+        assert_eq!(assigned, [0, 1, 2, 5, 3, 4, 6].map(Some));
     }
 
     proptest! {
         #[test]
-        fn each_piece_is_dealt_once_and_as_soon_as_it_is_open(
+        fn each_piece_is_assigned_once_and_as_soon_as_it_is_open(
             total in 0..80usize,
             places in 1..20usize,
             turns in prop::collection::vec((0..5usize, 0..4usize), 0..120),
         ) {
-            let (mut dealer, mut left, mut open) = (Dealer::new(total, places), vec![true; total], 0);
+            let (mut assigner, mut left, mut open) = (Assigner::new(total, places), vec![true; total], 0);
             for (worker, opened) in turns.into_iter().chain(vec![(0, total); total]) {
                 open = total.min(open + opened);
-                match dealer.deal(worker, |piece| piece < open, |_| true) {
+                match assigner.assign(worker, |piece| piece < open, |_| true) {
                     Some(piece) => assert!(piece < open && std::mem::take(&mut left[piece])),
                     None => assert!(!left[..open].contains(&true)),
                 }
-                assert_eq!(dealer.is_done(), !left.contains(&true));
+                assert_eq!(assigner.is_done(), !left.contains(&true));
             }
-            assert!(dealer.is_done());
+            assert!(assigner.is_done());
         }
     }
 }
