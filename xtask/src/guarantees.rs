@@ -1,4 +1,4 @@
-//! Checks that each guarantee names a test that exists, or says that it has none.
+//! Checks that each guarantee names existing tests in an HTML comment, or is marked as untested.
 
 use anyhow::{Result, ensure};
 use xshell::Shell;
@@ -6,10 +6,11 @@ use xshell::Shell;
 const PAGE: &str = "docs/guarantees.md";
 
 /// The test `file::name` is in `file.rs` of one of these folders.
-const FOLDERS: [&str; 3] = ["dev/conformance/suite", "dev/conformance/tests", "hipfile/cli/tests"];
+const FOLDERS: [&str; 4] =
+    ["dev/conformance/suite", "dev/conformance/tests", "hipfile/cli/tests", "hipfile-core/src"];
 
-/// What a guarantee says in place of a test's name.
-const UNTESTED: &str = "No test";
+/// Marks a guarantee that has no test.
+const UNTESTED: char = '†';
 
 /// The page's list items and table rows, each joined into one line.
 fn guarantees(page: &str) -> Vec<String> {
@@ -34,12 +35,12 @@ struct Test<'a> {
     name: &'a str,
 }
 
-/// The tests that `text` names. An item of the API differs from a test by its capital letter.
+/// The tests that the comments in `text` name, as in `<!-- file::name other::name -->`.
 fn named_tests(text: &str) -> impl Iterator<Item = Test<'_>> {
-    let code_spans = text.split('`').skip(1).step_by(2);
-    code_spans
-        .filter(|span| !span.contains(char::is_uppercase))
-        .filter_map(|span| span.split_once("::"))
+    let comments = text.split("<!--").skip(1).filter_map(|rest| rest.split_once("-->"));
+    comments
+        .flat_map(|(comment, _)| comment.split_whitespace())
+        .filter_map(|word| word.split_once("::"))
         .map(|(file, name)| Test { file, name })
 }
 
@@ -61,7 +62,7 @@ pub(crate) fn run(shell: &Shell) -> Result<()> {
     let mut faults = Vec::new();
     for guarantee in guarantees(&page) {
         if named_tests(&guarantee).next().is_none() && !guarantee.contains(UNTESTED) {
-            faults.push(format!("name a test, or say \"{UNTESTED}\": {guarantee}"));
+            faults.push(format!("name a test in a comment, or add {UNTESTED}: {guarantee}"));
         }
     }
     for test in named_tests(&page) {
