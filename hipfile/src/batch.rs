@@ -188,16 +188,6 @@ macro_rules! batch_methods {
                 self.engine.unordered.run(self.request, self.after.as_ref()).map(BatchResults)
             }
 
-            /// The same, but asks `is_interrupted` every 20 ms, on this thread, whether to
-            /// [cancel](Completion::cancel) it. It still returns only once no byte can move.
-            ///
-            /// # Errors
-            /// As for [`run`](Self::run).
-            pub fn run_unless(self, is_interrupted: impl FnMut() -> bool) -> Result<BatchResults> {
-                let unordered = &self.engine.unordered;
-                unordered.run_unless(self.request, self.after, is_interrupted).map(BatchResults)
-            }
-
             /// Runs it without blocking the caller or any stream.
             ///
             /// # Errors
@@ -225,6 +215,19 @@ macro_rules! batch_methods {
                     return Err(error::invalid("batch", reason));
                 }
                 self.engine.ordered.enqueue(self.request, &stream.inner, None)
+            }
+        }
+
+        /// # For bindings
+        impl $batch<'_> {
+            /// Like [`run`](Self::run), but asks `is_interrupted` every 20 ms, on this thread, whether
+            /// to [cancel](Completion::cancel) it. It still returns only once no byte can move.
+            ///
+            /// # Errors
+            /// As for [`run`](Self::run).
+            pub fn run_unless(self, is_interrupted: impl FnMut() -> bool) -> Result<BatchResults> {
+                let unordered = &self.engine.unordered;
+                unordered.run_unless(self.request, self.after, is_interrupted).map(BatchResults)
             }
         }
 

@@ -65,6 +65,7 @@ pub struct DeviceSlice<'a, T: Pod> {
     element: PhantomData<fn() -> T>,
 }
 
+/// # Device memory
 impl Device {
     /// Allocates `len` zeroed elements.
     ///

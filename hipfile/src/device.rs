@@ -27,6 +27,7 @@ pub struct Device {
     pub(crate) engine: Arc<Engine>,
 }
 
+/// # Opening, settings and counters
 impl Device {
     /// Opens the GPU with this index. HIP is tried before CUDA, unless `HIPFILE_RUNTIME` names one
     /// of them. The result is never the host device.
@@ -77,12 +78,6 @@ impl Device {
     /// The settings that it runs with.
     pub fn settings(&self) -> Settings {
         Settings { workers: self.engine.worker_count(), ..Settings::of(self.engine.config()) }
-    }
-
-    /// Loads now the kernel that copies many small ranges, which is otherwise loaded once it has
-    /// proved worth it. Loading may wait for every stream. Returns whether the device has one.
-    pub fn load_copy_kernel(&self) -> bool {
-        process::check().is_ok() && self.engine.load_copy_kernel()
     }
 
     /// Frees now the memory of dropped buffers, which is otherwise kept for reuse until the device
@@ -167,8 +162,9 @@ impl Hash for Device {
     }
 }
 
-/// Says whether this process can still use devices. It takes no lock, so a caller can ask before it
-/// takes one of its own that a fork may have left held.
+/// For bindings: says whether this process can still use devices.
+///
+/// It takes no lock, so a caller can ask before it takes one of its own that a fork may have left held.
 ///
 /// # Errors
 /// [`Error::Forked`](crate::Error::Forked) or [`Error::Exiting`](crate::Error::Exiting).

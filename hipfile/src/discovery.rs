@@ -20,6 +20,7 @@ pub struct DeviceInfo {
     pub name: String,
 }
 
+/// # Listing GPUs
 impl Device {
     /// How many GPUs [`list`](Self::list) gives.
     ///

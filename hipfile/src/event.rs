@@ -74,6 +74,7 @@ pub struct Event {
     pub(crate) device: Device,
 }
 
+/// # Events
 impl Device {
     /// Creates an event that notes times.
     ///

@@ -4,7 +4,7 @@
 
 use std::ffi::c_void;
 
-use hipfile_core::base::error;
+use hipfile_core::base::{error, process};
 use hipfile_core::device::{
     EventHandle, Memory, OpenStream, Ownership, Place, RawEvent, RawStream,
 };
@@ -12,6 +12,7 @@ use hipfile_core::order;
 
 use crate::{Device, DeviceBuffer, Event, Pod, PointerInfo, Result, Stream, operand};
 
+/// # Other libraries' memory, streams and events
 impl Device {
     /// Borrows `len` elements of another library's device memory. Dropping the result frees
     /// nothing. Work that the library has queued on it is unknown to us, so order it with a stream.
@@ -39,6 +40,38 @@ impl Device {
         Ok(DeviceBuffer::new(self, memory).forbid_sharing())
     }
 
+    /// Borrows another library's `hipStream_t` or `CUstream`. Null is the default stream.
+    ///
+    /// # Errors
+    /// The stream is on another device, or the handle is the per-thread one.
+    ///
+    /// # Safety
+    /// The handle is a stream of this device's runtime, and is not destroyed before the result and
+    /// its clones are dropped.
+    pub unsafe fn borrow_stream(&self, raw: *mut c_void) -> Result<Stream> {
+        // SAFETY: the caller keeps the stream live until the last clone of the result is dropped.
+        let open = unsafe {
+            OpenStream::borrow(self.engine.gpu(), RawStream(raw as usize), Ownership::Borrowed)
+        }?;
+        Ok(Stream { inner: self.engine.streams.adopt(open), device: self.clone() })
+    }
+
+    /// Borrows another library's `hipEvent_t` or `CUevent`.
+    ///
+    /// # Errors
+    /// The handle is null.
+    ///
+    /// # Safety
+    /// The handle is an event of this device, and is not destroyed before the result is dropped.
+    pub unsafe fn borrow_event(&self, raw: *mut c_void) -> Result<Event> {
+        // SAFETY: the caller keeps this device's event live until the result is dropped.
+        let event = unsafe { EventHandle::borrow(self.engine.gpu(), RawEvent(raw as usize)) }?;
+        Ok(Event { inner: order::Event::borrowed(event), device: self.clone() })
+    }
+}
+
+/// # For bindings
+impl Device {
     /// Borrows `len` bytes from the pointer that `info` describes, without asking the runtime about
     /// it again. Otherwise this is [`borrow_buffer`](Self::borrow_buffer), except that the result
     /// can be [shared](DeviceBuffer::share).
@@ -69,22 +102,6 @@ impl Device {
         Ok(DeviceBuffer::new(self, memory))
     }
 
-    /// Borrows another library's `hipStream_t` or `CUstream`. Null is the default stream.
-    ///
-    /// # Errors
-    /// The stream is on another device, or the handle is the per-thread one.
-    ///
-    /// # Safety
-    /// The handle is a stream of this device's runtime, and is not destroyed before the result and
-    /// its clones are dropped.
-    pub unsafe fn borrow_stream(&self, raw: *mut c_void) -> Result<Stream> {
-        // SAFETY: the caller keeps the stream live until the last clone of the result is dropped.
-        let open = unsafe {
-            OpenStream::borrow(self.engine.gpu(), RawStream(raw as usize), Ownership::Borrowed)
-        }?;
-        Ok(Stream { inner: self.engine.streams.adopt(open), device: self.clone() })
-    }
-
     /// Borrows a stream that its owner may destroy between calls, as a C caller may. The handle is
     /// used only during the calls that are given the result.
     ///
@@ -103,16 +120,9 @@ impl Device {
         Ok(Stream { inner: self.engine.streams.adopt(open), device: self.clone() })
     }
 
-    /// Borrows another library's `hipEvent_t` or `CUevent`.
-    ///
-    /// # Errors
-    /// The handle is null.
-    ///
-    /// # Safety
-    /// The handle is an event of this device, and is not destroyed before the result is dropped.
-    pub unsafe fn borrow_event(&self, raw: *mut c_void) -> Result<Event> {
-        // SAFETY: the caller keeps this device's event live until the result is dropped.
-        let event = unsafe { EventHandle::borrow(self.engine.gpu(), RawEvent(raw as usize)) }?;
-        Ok(Event { inner: order::Event::borrowed(event), device: self.clone() })
+    /// Loads now the kernel that copies many small ranges, which is otherwise loaded once it has
+    /// proved worth it. Loading may wait for every stream. Returns whether the device has one.
+    pub fn load_copy_kernel(&self) -> bool {
+        process::check().is_ok() && self.engine.load_copy_kernel()
     }
 }

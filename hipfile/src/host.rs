@@ -52,6 +52,7 @@ pub struct HostSliceMut<'a, T: Pod> {
     element: PhantomData<&'a mut [T]>,
 }
 
+/// # Host memory
 impl Device {
     /// Allocates `len` zeroed elements of host memory that is page-aligned and not pinned. It is
     /// freed once it is dropped and the work on it has ended. A forked child does not inherit it.

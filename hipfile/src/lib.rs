@@ -20,21 +20,39 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! # The model
+//! # Start with five types
 //!
-//! A [`Device`] is an AMD GPU, an NVIDIA GPU, or host memory that stands in for one. It makes
-//! [`DeviceBuffer`]s, [`PinnedBuffer`]s, [`HostBuffer`]s, [`Stream`]s, [`Event`]s and [`Module`]s. A
-//! [`RegisteredFile`] reads into and writes from those buffers, at any offset and length. A
-//! [`ReadBatch`] or [`WriteBatch`] does so for many ranges at once, and a [`Table`] reads rows by
-//! their indices. Each runs in one of three ways:
+//! | Type | Is |
+//! |---|---|
+//! | [`Device`] | An AMD GPU, an NVIDIA GPU, or host memory that stands in for one |
+//! | [`DeviceBuffer`] | Memory on that device. Slice it to move less |
+//! | [`RegisteredFile`] | A file that reads into buffers and writes from them, at any offset |
+//! | [`Stream`] | A queue of the device's work, which runs in order |
+//! | [`Completion`] | A running transfer, to wait for, poll, cancel or `.await` |
+//!
+//! **`_async` means "in order on a stream"**, as in HIP and CUDA. With tokio or another executor,
+//! you most likely want `_background`.
 //!
 //! | Method ends in | It starts after | It gives | For |
 //! |---|---|---|---|
 //! | nothing | earlier work on the same bytes | the result | simple programs |
-//! | `_background` | earlier work on the same bytes | a [`Completion`] | servers |
+//! | `_background` | earlier work on the same bytes | a [`Completion`] | servers, and `async` Rust |
 //! | `_async` | its stream's earlier work | a [`Completion`] | pipelines with kernels |
 //!
-//! With the `remote` feature, a file's path may be the URL of an object, as in `s3://bucket/key`.
+//! # When you need more
+//!
+//! | For | Use |
+//! |---|---|
+//! | Many ranges or files at once; rows by index | [`ReadBatch`], [`WriteBatch`]; [`Table`] |
+//! | Replacing a file atomically | [`Draft`] |
+//! | Host memory | [`PinnedBuffer`], [`HostBuffer`] |
+//! | Kernels, and order between streams | [`Module`], [`Event`] |
+//! | Models; URLs such as `s3://bucket/key` | The features `safetensors`; `remote` |
+//!
+//! [`StreamTransfer`], [`PointerInfo`], [`check_process`] and the methods headed "For bindings"
+//! serve those who wrap this crate for another language. Other programs rarely need them.
+//!
+//! # What you can rely on
 //!
 //! - **Success means every byte arrived.** Only the end of a file makes a count short. An
 //!   [`Error`] names the file, the range, the cause and the bytes done.

@@ -51,6 +51,7 @@ pub struct Module(Arc<device::Module>);
 #[derive(Clone)]
 pub struct Function(device::Function);
 
+/// # Kernels
 impl Device {
     /// Loads a module from its image.
     ///

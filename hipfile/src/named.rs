@@ -7,6 +7,7 @@ use hipfile_core::base::error;
 
 use crate::{BatchResults, Destination, ReadBatch, Result, Source, WriteBatch, operand};
 
+/// # Files named by path
 impl<'a> ReadBatch<'a> {
     /// Adds reads from the file at `path`: for each buffer and offset, one entry like
     /// [`read_exact_at`](Self::read_exact_at). Returns their indexes, for
@@ -53,6 +54,7 @@ impl<'a> ReadBatch<'a> {
     }
 }
 
+/// # Files named by path
 impl<'a> WriteBatch<'a> {
     /// Adds a whole new file at `path`, with one entry for each buffer and its offset in the file.
     /// Gaps between them hold zeros. Returns their indexes, for [`BatchResults::total_of`].

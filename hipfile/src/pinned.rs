@@ -71,6 +71,7 @@ pub struct PinnedSliceMut<'a, T: Pod> {
     element: PhantomData<&'a mut [T]>,
 }
 
+/// # Pinned memory
 impl Device {
     /// Allocates `len` zeroed elements of pinned host memory.
     ///

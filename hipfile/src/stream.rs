@@ -36,6 +36,7 @@ pub struct Stream {
     pub(crate) device: Device,
 }
 
+/// # Streams
 impl Device {
     /// Creates a stream. It does not synchronise with the default stream.
     ///

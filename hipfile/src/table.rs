@@ -124,6 +124,7 @@ impl Table {
     }
 }
 
+/// # Rows by index
 impl<'a> ReadBatch<'a> {
     /// Adds a read like [`Table::read_rows`]. Returns the indexes of its entries, for
     /// [`BatchResults::total_of`](crate::BatchResults::total_of).
