@@ -1,5 +1,5 @@
-//! Runs a benchmark that is a package of its own, so that no other chore has to build its FUSE server
-//! or its HTTP client.
+//! Runs one of dev/bench's benchmarks. That is a package of its own, so that no other chore has to
+//! build its FUSE server or its HTTP client.
 
 use anyhow::Result;
 use xshell::{Shell, cmd};
@@ -12,6 +12,7 @@ pub(crate) struct Args {
     options: Vec<String>,
 }
 
-pub(crate) fn run(shell: &Shell, package: &str, Args { options }: Args) -> Result<()> {
-    Ok(cmd!(shell, "cargo run --release --package {package} -- {options...}").run()?)
+pub(crate) fn run(shell: &Shell, benchmark: &str, Args { options }: Args) -> Result<()> {
+    Ok(cmd!(shell, "cargo run --release --package hipfile-bench -- {benchmark} {options...}")
+        .run()?)
 }

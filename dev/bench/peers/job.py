@@ -11,14 +11,55 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from child import Json
 
 MIB = 1 << 20
 PAGE = 4096
-DEVICE = "cuda:0"
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda:0" if ON_GPU else "cpu"
+
+
+def open_device() -> None:
+    """The first use of the device starts its driver, which is no part of a run."""
+    torch.zeros(1, device=DEVICE).item()
+
+
+def synchronize() -> None:
+    if ON_GPU:
+        torch.cuda.synchronize()
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A tensor, and its place in its file."""
+
+    start: int
+    end: int
+    shape: list[int]
+
+
+class Clock:
+    seconds = 0.0
+    cpu_seconds = 0.0
+
+    @contextmanager
+    def clock(self) -> Iterator[None]:
+        """Times its block, until the GPU has done all that the block queued."""
+        synchronize()
+        cpu_start = time.process_time()
+        start = time.perf_counter()
+        yield
+        synchronize()
+        self.seconds = time.perf_counter() - start
+        self.cpu_seconds = time.process_time() - cpu_start
+
+    def run(self, moved: int) -> Json:
+        """The last block's figures, as the Rust side reads them."""
+        return {"bytes": moved, "seconds": self.seconds, "cpu_seconds": self.cpu_seconds}
 
 
 @dataclass
-class Job:
+class Job(Clock):
     # The input, a safetensors file. A peer that reads a plain range takes its first `size` bytes.
     path: Path
     size: int
@@ -26,28 +67,19 @@ class Job:
     folder: Path
     # An empty folder, which is removed after the run.
     output: Path
-    repeats: int
-    is_cold: bool
-    seconds: float = 0.0
-    cpu_seconds: float = 0.0
+    repeats: int = 1
+    is_cold: bool = False
 
     @contextmanager
     def clock(self) -> Iterator[None]:
-        """Times its block, until the GPU has done all that the block queued."""
         if self.is_cold:
             with open(self.path, "rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        torch.cuda.synchronize()
-        cpu_start = time.process_time()
-        start = time.perf_counter()
-        yield
-        torch.cuda.synchronize()
-        self.seconds = time.perf_counter() - start
-        self.cpu_seconds = time.process_time() - cpu_start
+        with super().clock():
+            yield
 
-    def tensor_ends(self) -> dict[str, int]:
-        """The offset in the input at which each tensor ends."""
-        return tensor_ends(self.path)
+    def header(self) -> dict[str, Entry]:
+        return read_header(self.path)
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """The input's tensors, on the GPU."""
@@ -76,12 +108,27 @@ def read_at(path: Path, offset: int, length: int) -> bytes:
         return os.pread(file.fileno(), length, offset)
 
 
-def tensor_ends(path: Path) -> dict[str, int]:
-    """The offset in the file at which each tensor ends."""
+def read_header(path: Path) -> dict[str, Entry]:
     length = int.from_bytes(read_at(path, 0, 8), "little")
     header = json.loads(read_at(path, 8, length))
     header.pop("__metadata__", None)
-    return {name: 8 + length + entry["data_offsets"][1] for name, entry in header.items()}
+    entries = {}
+    for name, entry in header.items():
+        start, end = (8 + length + offset for offset in entry["data_offsets"])
+        entries[name] = Entry(start, end, entry["shape"])
+    return entries
+
+
+def words(offset: int, length: int, device: str) -> torch.Tensor:
+    """The input's bytes from `offset` on, as hipfile/cli/src/harness/input.rs makes them."""
+
+    # PyTorch's integers are signed, so the shifts need a mask, and the factors wrap.
+    def mix(word: torch.Tensor, shift: int) -> torch.Tensor:
+        return word ^ ((word >> shift) & ((1 << 64 - shift) - 1))
+
+    index = torch.arange(offset // 8, (offset + length) // 8, device=device)
+    word = mix((index + 1) * (0x9E3779B97F4A7C15 - 2**64), 30)
+    return mix(word * (0xBF58476D1CE4E5B9 - 2**64), 27).view(torch.uint8)
 
 
 def sync(path: Path) -> None:

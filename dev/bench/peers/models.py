@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from job import DEVICE, PAGE, Job, read_at, sync, tensor_ends
+from job import DEVICE, PAGE, Job, read_at, read_header, sync, synchronize
 
 Tensors = dict[str, Any]
 
@@ -20,12 +20,12 @@ def timed_load(job: Job, load: Callable[[], Tensors]) -> int:
         for _ in range(job.repeats):
             tensors.clear()
             tensors.update(load())
-    for name, end in job.tensor_ends().items():
+    for name, entry in job.header().items():
         tail = tensors[name].reshape(-1).view(torch.uint8)[-PAGE:]
-        job.check(tail.cpu().numpy().tobytes(), end - len(tail))
+        job.check(tail.cpu().numpy().tobytes(), entry.end - len(tail))
         # The allocator keeps these bytes, which a later load could pass for its own.
         tail.zero_()
-    torch.cuda.synchronize()
+    synchronize()
     return job.repeats * job.path.stat().st_size
 
 
@@ -51,7 +51,7 @@ def load_prefetch(job: Job, threads: int) -> int:
     return timed_load(job, load)
 
 
-def fast_loader(path: Path, threads: int, direct: bool) -> Callable[[], Tensors]:
+def load_fastsafetensors(job: Job, threads: int, direct: bool) -> int:
     from fastsafetensors import SafeTensorsFileLoader
 
     os.environ["FASTSAFETENSORS_ODIRECT"] = str(int(direct))
@@ -67,18 +67,14 @@ def fast_loader(path: Path, threads: int, direct: bool) -> Callable[[], Tensors]
             nogds=True,
             set_numa=False,
         )
-        loader.add_filenames({0: [str(path)]})
+        loader.add_filenames({0: [str(job.path)]})
         buffer = loader.copy_files_to_device()
         tensors = {name: buffer.get_tensor(name) for name in loader.get_keys()}
         buffer.close()
         loader.close()
         return tensors
 
-    return load
-
-
-def load_fastsafetensors(job: Job, threads: int, direct: bool) -> int:
-    return timed_load(job, fast_loader(job.path, threads, direct))
+    return timed_load(job, load)
 
 
 def load_instanttensor(job: Job, backend: str, **options: int) -> int:
@@ -130,10 +126,10 @@ def save_fastsafetensors(job: Job) -> int:
     tensors = job.tensors()
     with job.clock():
         shards = ParallelSaver(fsync=True).save(tensors, str(job.output / "model"))
-    unchecked = tensor_ends(job.path)
+    unchecked = job.header()
     for shard in map(Path, shards):
-        for name, end in tensor_ends(shard).items():
-            job.check(read_at(shard, end - PAGE, PAGE), unchecked.pop(name) - PAGE)
+        for name, entry in read_header(shard).items():
+            job.check(read_at(shard, entry.end - PAGE, PAGE), unchecked.pop(name).end - PAGE)
     if unchecked:
         raise ValueError(f"{len(unchecked)} tensors were not saved")
     return job.path.stat().st_size

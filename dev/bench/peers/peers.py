@@ -6,14 +6,13 @@ Each line of standard input is a question in JSON, and gets one line in answer: 
 
     {"ask": "ready"}                              null, once PyTorch has a context
     {"ask": "peers", "task": TASK}                [PEER], each with its library, tuning and own
-    {"ask": "run", "task": TASK, "peer": PEER}    its peer, bytes, seconds and cpu_seconds
-    {"ask": "step", "step": STEP, "peer": PEER}   the seconds and disk_bytes of each new process
+    {"ask": "run", "task": TASK, "peer": PEER}    its bytes, seconds, cpu_seconds and peer
+    {"ask": "step", "step": STEP, "peer": PEER}   a run for each new process, with disk_bytes
 
-The workload "first" is a library's first transfer. It has one tuning, whichever is asked for.
+The workload "first" is a library's first transfer.
 """
 
 import gc
-import json
 import os
 import shutil
 import sys
@@ -22,12 +21,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import life
 import torch
-from job import DEVICE, Job, sync, unmap_pages
-from tunings import OWN, WHEEL, Peer, peers_of
+from child import Json, serve
+from job import ON_GPU, Entry, Job, open_device, read_header, sync, unmap_pages
+from tunings import OWN, WHEEL, Peer, find_peer, peers_of
 
 # For some milliseconds after gigabytes have been freed, copies are slower.
 SECONDS_AFTER_FREEING = 0.02
@@ -46,7 +45,7 @@ def collect_garbage() -> None:
     gc.freeze()
 
 
-def describe(peer: Peer) -> dict[str, object]:
+def describe(peer: Peer) -> Json:
     return {"library": peer.library, "tuning": peer.tuning, "own": peer.library in (OWN, WHEEL)}
 
 
@@ -57,10 +56,10 @@ class Server:
     folder: Path
 
     @cached_property
-    def input(self) -> life.Input:
-        return life.Input.of(self.path, self.size)
+    def entries(self) -> dict[str, Entry]:
+        return read_header(self.path)
 
-    def run(self, task: dict[str, Any], peer: Peer) -> dict[str, object]:
+    def run(self, task: Json, peer: Peer) -> Json:
         cpus = task["cpus"]
         keep_to(cpus)
         if task["workload"] == "first":
@@ -84,44 +83,25 @@ class Server:
         # CPU time is counted in ticks, hence the margin.
         if job.cpu_seconds > len(cpus) * (1.1 * job.seconds + 0.01):
             raise RuntimeError(f"it ran on more than its {len(cpus)} CPUs")
-        times = {"seconds": job.seconds, "cpu_seconds": job.cpu_seconds}
-        return {"peer": describe(peer), "bytes": moved, **times}
+        return {"peer": describe(peer), **job.run(moved)}
 
-    def answer(self, question: dict[str, Any]) -> object:
-        if question["ask"] == "ready":
-            return None
+    def answer(self, question: Json) -> object:
         if question["ask"] == "step":
-            return life.take(self.input, question["peer"], question["step"])
+            return life.take(self.size, self.entries, question["peer"], question["step"])
         task = question["task"]
-        peers = peers_of(task["workload"], len(task["cpus"]))
         if question["ask"] == "peers":
-            return [describe(peer) for peer in peers]
-        asked = question["peer"]
-        for peer in peers:
-            has_tuning = peer.tuning == asked["tuning"] or task["workload"] == "first"
-            if peer.library == asked["library"] and has_tuning:
-                return self.run(task, peer)
-        raise ValueError(f"there is no such peer as {asked}")
+            return [describe(peer) for peer in peers_of(task["workload"], len(task["cpus"]))]
+        return self.run(task, find_peer(task["workload"], len(task["cpus"]), question["peer"]))
 
 
-def main() -> None:
-    if len(sys.argv) != 4:
-        sys.exit(__doc__)
-    # What a library prints goes to standard error, and not among the answers.
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    torch.zeros(1, device=DEVICE).item()
+def start(_: Json) -> None:
+    if not ON_GPU:
+        raise RuntimeError("PyTorch finds no GPU")
+    open_device()
     collect_garbage()
-
-    server = Server(Path(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))
-    for line in sys.stdin:
-        answer: dict[str, object]
-        try:
-            answer = {"ok": server.answer(json.loads(line))}
-        except Exception as error:  # noqa: BLE001 - no failure of one peer may stop the others.
-            answer = {"error": " ".join(f"{type(error).__name__}: {error}".split())}
-        print(json.dumps(answer), file=answers, flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    if len(sys.argv) != 4:
+        sys.exit(__doc__)
+    serve(start, Server(Path(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])).answer)

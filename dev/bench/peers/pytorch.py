@@ -103,7 +103,7 @@ class Bench:
 
     def load_file(self) -> None:
         def peer_seconds(work: Callable[[Job], int]) -> float:
-            job = Job(self.path, self.size, self.folder, self.folder, 1, False)
+            job = Job(self.path, self.size, self.folder, self.folder)
             work(job)
             return job.seconds
 
@@ -196,7 +196,7 @@ class Bench:
         with hipfile_rs.File(self.path) as file:
             read = partial(file.read_batch, buffer, targets, sources, PAGE)
             ours = median(timed(read)[0] for _ in range(3 * ROUNDS))
-        job = Job(self.path, self.size, self.folder, self.folder, 1, False)
+        job = Job(self.path, self.size, self.folder, self.folder)
         for source, target in zip(sources[::997], targets[::997], strict=True):
             job.check(buffer[target : target + PAGE].cpu().numpy().tobytes(), int(source))
 

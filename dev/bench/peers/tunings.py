@@ -7,6 +7,7 @@ from functools import partial
 import buffers
 import models
 from buffers import Pool
+from child import Json
 from job import DEVICE, PAGE, Job
 
 # Times one run, and returns the bytes that it moved.
@@ -135,3 +136,12 @@ def peers_of(workload: str, cpus: int) -> list[Peer]:
         case "kv_files":
             return file_readers(cpus)
     raise ValueError(f"no workload is called {workload!r}")
+
+
+def find_peer(workload: str, cpus: int, asked: Json) -> Peer:
+    """The workload "first" has one tuning for each library, whichever is asked for."""
+    for peer in peers_of(workload, cpus):
+        has_tuning = peer.tuning == asked["tuning"] or workload == "first"
+        if peer.library == asked["library"] and has_tuning:
+            return peer
+    raise ValueError(f"there is no such peer as {asked}")

@@ -12,6 +12,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 use hipfile::{Device, DeviceBuilder, Runtime};
+use hipfile_cli::{describe, size};
 use serde::Serialize;
 
 /// Moves bytes between files and GPU memory
@@ -68,35 +69,12 @@ fn print_text(text: &str) -> Result<()> {
     }
 }
 
-/// An error and its causes on one line. The library's errors already name their own causes.
-fn describe(error: &anyhow::Error) -> String {
-    let mut parts = Vec::new();
-    for cause in error.chain() {
-        parts.push(cause.to_string());
-        let inner = cause.downcast_ref().and_then(std::io::Error::get_ref);
-        if cause.is::<hipfile::Error>() || inner.is_some_and(|it| it.is::<hipfile::Error>()) {
-            break;
-        }
-    }
-    parts.join(": ")
-}
-
 /// Redacts the command line's URLs in a message of clap's, which repeats what it cannot use.
 fn without_secrets(message: String) -> String {
     std::env::args_os().fold(message, |message, argument| {
         let redacted = hipfile::remote::redact(&argument);
         message.replace(&*argument.to_string_lossy(), &redacted.to_string_lossy())
     })
-}
-
-/// Takes `4G`, `4GiB` and `512k` as powers of 1024, and `4GB` as powers of 1000.
-fn size(text: &str) -> Result<usize, String> {
-    let unit = text.trim().trim_start_matches(|letter: char| !letter.is_ascii_alphabetic());
-    let decimal = unit.len() == 2 && unit.ends_with(['b', 'B']);
-    let config =
-        if decimal { parse_size::Config::new() } else { parse_size::Config::new().with_binary() };
-    let bytes = config.parse_size(text.trim()).ok().and_then(|bytes| usize::try_from(bytes).ok());
-    bytes.ok_or_else(|| "expected a size such as 4G, 4GiB or 512k".into())
 }
 
 fn main() -> ExitCode {
@@ -132,19 +110,4 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
-}
-
-#[test]
-fn sizes_are_taken_as_people_type_them() {
-    for (text, bytes) in [
-        ("4G", 4 << 30),
-        ("4GiB", 4 << 30),
-        ("512k", 512 << 10),
-        (" 1.5 m ", 3 << 19),
-        ("2MB", 2_000_000),
-        ("77", 77),
-    ] {
-        assert_eq!(size(text), Ok(bytes), "{text}");
-    }
-    assert!(size("lots").is_err() && size("-1").is_err() && size("").is_err());
 }

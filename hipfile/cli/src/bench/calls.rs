@@ -4,12 +4,12 @@
 use std::hint::black_box;
 use std::ptr::null_mut;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use hipfile::{CachePolicy, Direction, Launch, Runtime};
+use hipfile_cli::harness::Target::{AtLeast, AtMost};
+use hipfile_cli::harness::{Row, gigabytes, join, medians, time};
 
-use super::report::Row;
-use super::report::Target::{AtLeast, AtMost};
-use super::{Bench, driver, gigabytes, medians, time};
+use super::{Bench, driver};
 
 /// Few enough to fit a hardware queue, so that only the calls are timed.
 const CALLS: usize = 200;
@@ -40,21 +40,13 @@ impl Bench<'_> {
                 .map(|seconds| gigabytes(pageable.len()) / seconds))
         })?;
         ensure!(target.to_vec()? == pageable, "WRONG BYTES after an upload");
-        let name = format!("Upload of {} MiB of pageable memory", pageable.len() >> 20);
-        let mut rows = vec![
-            self.planning()?,
-            Row::new("upload", name, ours, "GB/s").against(
-                "the driver's own",
-                driver,
-                AtLeast(4.0),
-            ),
-        ];
+        let workload = format!("Upload of {} MiB of pageable memory", pageable.len() >> 20);
+        let upload = Row::rate("upload", &workload, ours);
+        let upload = upload.against("the driver's own", driver, AtLeast(4.0));
+        let mut rows = vec![self.planning()?, upload];
         if self.gpu.runtime() == Runtime::Cuda {
             // On a thread whose context is current, as the raw calls need it to be.
-            rows.extend(
-                std::thread::scope(|scope| scope.spawn(|| self.cuda_calls()).join())
-                    .map_err(|_| anyhow!("a thread panicked"))??,
-            );
+            rows.extend(std::thread::scope(|scope| join(scope.spawn(|| self.cuda_calls())))?);
         }
         Ok(rows)
     }
@@ -117,17 +109,12 @@ impl Bench<'_> {
             cuda.cuModuleUnload(module)?;
             figures
         };
+        let row = |id, workload, ours, raw| {
+            Row::new(id, workload, ours, "us").against("the raw driver call", raw, AtMost(1.15))
+        };
         Ok([
-            Row::new("copy", "Queueing a 4 KiB pinned copy", copy, "us").against(
-                "the raw driver call",
-                raw_copy,
-                AtMost(1.15),
-            ),
-            Row::new("launch", "Queueing a kernel", launch, "us").against(
-                "the raw driver call",
-                raw_launch,
-                AtMost(1.15),
-            ),
+            row("copy", "Queueing a 4 KiB pinned copy", copy, raw_copy),
+            row("launch", "Queueing a kernel", launch, raw_launch),
         ])
     }
 }

@@ -1,5 +1,4 @@
-//! The child process of the `cpus` group. It keeps to some CPUs before it opens the device, so the
-//! engine finds them as it would in a small container. Then it times one transfer for each turn.
+//! The child process of the `cpus` group, which times one transfer for each turn.
 #![allow(unsafe_code)]
 
 use std::fs::File;
@@ -8,13 +7,12 @@ use std::time::Duration;
 use anyhow::Result;
 use hipfile::safetensors::Model;
 use hipfile::{Backend, Device, DeviceBuffer, Direction, Lending, RegisteredFile, Stream};
+use hipfile_cli::harness::{Input, Run, cpu_count, cpu_seconds, time};
 use serde::{Deserialize, Serialize};
 
-use super::data::{Data, cpus};
+use super::await_release;
 use super::model::{self, Tensors};
 use super::probe::Probe;
-use super::runs::{Run, await_release, cpu_time};
-use super::{affinity, child};
 
 /// Enough to start a device's threads and pin its slots, which no turn should pay for.
 const WARM_UP: usize = 256 << 20;
@@ -49,18 +47,18 @@ pub(super) fn repeats(size: usize) -> usize {
 }
 
 /// Times `work`, which moves `bytes`. Its CPU time counts until nothing is lent.
-fn time(gpu: &Device, bytes: usize, work: impl FnOnce() -> Result<()>) -> Result<Run> {
+fn time_run(gpu: &Device, bytes: usize, work: impl FnOnce() -> Result<()>) -> Result<Run> {
     let lent = || gpu.stats().totals(Backend::Lent, Direction::Read).bytes;
     let lent_before = lent();
-    let cpu_before = cpu_time();
-    let seconds = super::time(work)?;
+    let cpu_before = cpu_seconds();
+    let seconds = time(work)?;
     await_release(gpu)?;
-    let cpu_seconds = (cpu_time() - cpu_before).as_secs_f64();
-    Ok(Run { bytes, seconds, cpu_seconds, lent_bytes: lent() - lent_before })
+    let cpu_seconds = cpu_seconds() - cpu_before;
+    Ok(Run { bytes, seconds, cpu_seconds, lent_bytes: lent() - lent_before, disk_bytes: 0 })
 }
 
-struct Confined {
-    data: Data,
+pub(super) struct Confined<'a> {
+    input: &'a Input,
     size: usize,
     file: RegisteredFile,
     default: Device,
@@ -70,15 +68,14 @@ struct Confined {
     stream: Stream,
 }
 
-impl Confined {
-    fn new(index: usize, data: Data, size: usize) -> Result<Self> {
-        let settings = || Device::builder().index(index).allow_host(true);
-        let default = settings().open()?;
+impl<'a> Confined<'a> {
+    pub(super) fn new(default: Device, input: &'a Input, size: usize) -> Result<Self> {
+        let settings = || Device::builder().index(default.index()).allow_host(true);
         let lending = settings().lending(Lending::Always).open()?;
         let staging = settings().lending(Lending::Off).open()?;
         let stream = staging.stream()?;
 
-        let file = RegisteredFile::open(data.path())?;
+        let file = RegisteredFile::open(&input.path)?;
         for gpu in [&default, &lending, &staging] {
             file.read_exact_at(&gpu.alloc::<u8>(size.min(WARM_UP))?, 0)?;
             await_release(gpu)?;
@@ -87,7 +84,7 @@ impl Confined {
         file.read_exact_at_async(&staging.alloc::<u8>(size.min(WARM_UP))?, 0, &stream)?;
         stream.synchronize()?;
         staging.release_dropped_memory()?;
-        Ok(Self { data, size, file, default, lending, staging, stream })
+        Ok(Self { input, size, file, default, lending, staging, stream })
     }
 
     /// Times `work`, which fills a new buffer `times` times, and checks the buffer.
@@ -98,8 +95,8 @@ impl Confined {
         work: impl FnOnce(&DeviceBuffer<u8>) -> Result<()>,
     ) -> Result<Run> {
         let buffer = gpu.alloc(self.size)?;
-        let run = time(gpu, times * self.size, || work(&buffer))?;
-        self.data.check_samples(buffer.as_bytes(), 0)?;
+        let run = time_run(gpu, times * self.size, || work(&buffer))?;
+        self.input.check_samples(buffer.as_bytes(), 0)?;
         // A load may get this memory next, and must not find the file's bytes in it.
         buffer.fill(0)?;
         drop(buffer);
@@ -114,22 +111,20 @@ impl Confined {
         work: impl FnOnce(&mut Vec<Tensors>) -> Result<()>,
     ) -> Result<Run> {
         let mut loads = Vec::new();
-        let run = time(&self.default, times * self.data.len, || work(&mut loads))?;
+        let run = time_run(&self.default, times * self.input.len, || work(&mut loads))?;
         for tensors in loads {
-            for tensor in &self.data.tensors {
-                self.data.check_samples(tensors[&tensor.name].data(), tensor.offset)?;
-            }
+            model::check_samples(self.input, &tensors)?;
             model::discard(&self.default, tensors)?;
         }
         Ok(run)
     }
 
-    fn take(&self, turn: Turn) -> Result<Run> {
-        let Self { data, file, default, lending, staging, stream, .. } = self;
+    pub(super) fn take(&self, turn: Turn) -> Result<Run> {
+        let Self { input, file, default, lending, staging, stream, .. } = self;
         let read = |buffer: &DeviceBuffer<u8>| anyhow::Ok(file.read_exact_at(buffer, 0)?);
-        let load = || anyhow::Ok(Model::open(data.path())?.load(default)?);
+        let load = || anyhow::Ok(Model::open(&input.path)?.load(default)?);
         let repeats = repeats(self.size);
-        match turn {
+        let run = match turn {
             Turn::File => self.time_reads(default, 1, read),
             Turn::Model => self.time_loads(1, |loads| load().map(|tensors| loads.push(tensors))),
             Turn::Files => self.time_reads(default, repeats, |buffer| {
@@ -138,7 +133,7 @@ impl Confined {
             }),
             Turn::Models => {
                 // As with the shards of a large model, all are kept, where there is room to spare.
-                let keeps_all = default.free_bytes()? / 2 > repeats * data.len;
+                let keeps_all = default.free_bytes()? / 2 > repeats * input.len;
                 self.time_loads(repeats, |loads| {
                     for _ in 0..repeats {
                         if !keeps_all {
@@ -156,25 +151,16 @@ impl Confined {
                 Ok(stream.synchronize()?)
             }),
             Turn::Probe => {
-                let plain = File::open(data.path())?;
-                let mut probe = Probe::new(staging, cpus())?;
+                let plain = File::open(&input.path)?;
+                let mut probe = Probe::new(staging, cpu_count())?;
                 // SAFETY: the buffer is new, and its fill has ended.
                 let run = self.time_reads(staging, 1, |to| unsafe { probe.read(&plain, to) })?;
                 drop(probe);
                 staging.release_dropped_memory()?;
                 Ok(run)
             }
-        }
-    }
-}
-
-/// Takes the turns that standard input asks for, on `cpus` alone.
-pub(super) fn serve(index: usize, data: Data, size: usize, cpus: &[usize]) -> Result<()> {
-    affinity::keep_to(cpus)?;
-    let confined = Confined::new(index, data, size)?;
-    child::serve(|turn| {
-        let run = confined.take(turn)?;
+        };
         std::thread::sleep(AFTER_FREEING);
-        Ok(run)
-    })
+        run
+    }
 }

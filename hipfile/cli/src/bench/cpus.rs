@@ -3,20 +3,17 @@
 
 use std::collections::BTreeMap;
 use std::hint::black_box;
-use std::sync::Barrier;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, ensure};
+use hipfile_cli::harness::Target::AtLeast;
+use hipfile_cli::harness::{
+    Baseline, Child, Row, Run, TIMEOUT, Target, allowed_cpus, median, set_affinity, under_load,
+};
 
-use super::child::{Answer, Child};
+use super::Bench;
 use super::confined::{Turn, repeats};
-use super::peers::{Race, Standing};
-use super::report::Row;
-use super::report::Target::{self, AtLeast};
-use super::runs::Runs;
-use super::{Bench, affinity, median};
+use super::peers::Race;
+use super::subprocess::Job;
 
 const COUNTS: [usize; 5] = [1, 2, 4, 8, 16];
 
@@ -26,12 +23,14 @@ pub(super) const FEW: usize = 2;
 /// How many CPUs read while as many others stream through memory, if the machine has enough.
 const CONTENDED: usize = 8;
 
-/// A turn that takes this long has hung.
-const TURN_LIMIT: Duration = Duration::from_secs(120);
+/// Puts the count of CPUs before the name of a workload.
+pub(super) fn on_cpus(count: usize, workload: &str) -> String {
+    format!("{count} CPU{}: {workload}", if count == 1 { "" } else { "s" })
+}
 
 /// The CPU counts to measure: those `asked` for, or else the usual ones that the machine has.
 pub(super) fn counts(asked: &[usize]) -> Result<Vec<usize>> {
-    let most = affinity::allowed()?.len();
+    let most = allowed_cpus()?.len();
     if asked.is_empty() {
         return Ok(COUNTS.into_iter().filter(|count| *count <= most).collect());
     }
@@ -51,54 +50,40 @@ fn link_target(turn: Turn, count: usize) -> Option<Target> {
     }
 }
 
-/// Calls `measure` while each of `cpus` copies between buffers that are too large for its caches.
-fn beside_streaming<T>(cpus: &[usize], measure: impl FnOnce() -> Result<T>) -> Result<T> {
+/// Keeps this thread to `cpu`, and gives it a copy between buffers too large for its caches.
+fn memory_streamer(cpu: usize) -> Result<impl FnMut() -> Result<()>> {
     const BYTES: usize = 128 << 20;
-    let is_over = AtomicBool::new(false);
-    let ready = Barrier::new(cpus.len() + 1);
-    let stream = |cpu: usize| {
-        let kept = affinity::keep_to(&[cpu]);
-        let from = vec![1u8; BYTES];
-        let mut to = vec![2u8; BYTES];
-        ready.wait();
-        while !is_over.load(Relaxed) {
-            black_box(&mut to).copy_from_slice(black_box(&from));
-        }
-        kept
-    };
-    std::thread::scope(|scope| {
-        let threads: Vec<_> = cpus.iter().map(|cpu| scope.spawn(|| stream(*cpu))).collect();
-        ready.wait();
-        let measured = measure();
-        is_over.store(true, Relaxed);
-        for thread in threads {
-            thread.join().map_err(|_| anyhow!("a thread panicked"))??;
-        }
-        measured
+    set_affinity(&[cpu])?;
+    let from = vec![1u8; BYTES];
+    let mut to = vec![2u8; BYTES];
+    Ok(move || {
+        black_box(&mut to).copy_from_slice(black_box(&from));
+        Ok(())
     })
 }
 
-/// What was timed turn about on one set of CPUs.
+/// What was timed in turns on one set of CPUs.
 struct Figures {
     count: usize,
-    ours: BTreeMap<Turn, Runs>,
+    ours: BTreeMap<Turn, Vec<Run>>,
     link: f64,
     /// The fastest comes first.
-    peers: Vec<Standing>,
+    peers: Vec<Baseline>,
 }
 
 impl Figures {
-    fn row(&self, turn: Turn, id: &'static str, workload: &str) -> Row {
-        Row::on_cpus(id, workload, self.count, &self.ours[&turn])
+    fn row(&self, turn: Turn, id: &str, workload: &str) -> Row {
+        Row::with_cost(id, &on_cpus(self.count, workload), self.count, &self.ours[&turn])
     }
 
-    fn fastest_peer(&self) -> &[Standing] {
+    fn fastest_peer(&self) -> &[Baseline] {
         &self.peers[..self.peers.len().min(1)]
     }
 
     /// The cached file and model with default settings, and the file with lending on and off.
     fn single_rows(&self) -> Vec<Row> {
         let peer_target = AtLeast(if self.count == FEW { 2.5 } else { 1.0 });
+        let lent = self.row(Turn::Lent, "cpus_lent", "Cached file, lending forced on");
         let mut rows = vec![
             self.row(Turn::File, "cpus_file", "Cached file")
                 .against("link", self.link, link_target(Turn::File, self.count))
@@ -106,11 +91,7 @@ impl Figures {
             self.row(Turn::Model, "cpus_model", "Cached model")
                 .against("link", self.link, link_target(Turn::Model, self.count))
                 .against_peers(self.fastest_peer(), peer_target),
-            self.row(Turn::Lent, "cpus_lent", "Cached file, lending forced on").against_runs(
-                "lending off",
-                &self.ours[&Turn::Staged],
-                None,
-            ),
+            lent.against_runs("lending off", &self.ours[&Turn::Staged], None),
         ];
         let staged = [
             (Turn::Staged, "cpus_staged", "Cached file, lending off"),
@@ -118,8 +99,9 @@ impl Figures {
         ];
         for (turn, id, workload) in staged {
             if let Some(probe) = self.ours.get(&Turn::Probe) {
-                let row = self.row(turn, id, workload);
-                let row = row.against_runs("pread into two slots a thread", probe, AtLeast(0.95));
+                let limit = "pread into two slots a thread";
+                let row =
+                    self.row(turn, id, workload).against_runs(limit, probe, Some(AtLeast(0.95)));
                 rows.push(row.against_peers(self.fastest_peer(), AtLeast(1.0)));
             } else if self.ours.contains_key(&turn) {
                 rows.push(self.row(turn, id, workload));
@@ -149,15 +131,13 @@ impl Figures {
 
 impl Bench<'_> {
     /// In each round, `child` takes each of `turns`, and then the link and the peers have theirs.
-    fn turn_about(&self, child: &mut Child, turns: &[Turn], race: &mut Race) -> Result<Figures> {
-        let mut ours = BTreeMap::<Turn, Runs>::new();
+    fn take_turns(&self, child: &mut Child, turns: &[Turn], race: &mut Race) -> Result<Figures> {
+        let mut ours = BTreeMap::<Turn, Vec<Run>>::new();
         let mut link = Vec::new();
         for _ in 0..self.rounds {
             for turn in turns {
-                match child.ask(turn, TURN_LIMIT).context("cannot measure on fewer CPUs")? {
-                    Answer::Ok(run) => ours.entry(*turn).or_default().0.push(run),
-                    Answer::Error(error) => bail!(error),
-                }
+                let run = child.ask(turn).context("cannot measure on fewer CPUs")?;
+                ours.entry(*turn).or_default().push(run);
             }
             link.push(self.link.rate()?);
             race.round();
@@ -165,29 +145,29 @@ impl Bench<'_> {
         Ok(Figures { count: race.cpu_count(), ours, link: median(link), peers: race.standings() })
     }
 
-    pub(super) fn on_cpus(&self, count: usize) -> Result<Vec<Row>> {
-        let allowed = affinity::allowed()?;
+    pub(super) fn by_cpus(&self, count: usize) -> Result<Vec<Row>> {
+        let allowed = allowed_cpus()?;
         let (cpus, others) = allowed.split_at(count);
-        let list: Vec<_> = cpus.iter().map(usize::to_string).collect();
-        let mut child = Child::start(self.command()?.args(["--confined", &list.join(",")]))?;
+        let mut child = self.start(&Job::Turns(cpus.to_vec()))?;
 
         let mut turns = vec![Turn::File, Turn::Model, Turn::Lent, Turn::Staged];
         if count == FEW {
             turns.extend([Turn::StagedOnStream, Turn::Probe]);
         }
         let mut race = self.peers.race_on("cpus", cpus);
-        let mut rows = self.turn_about(&mut child, &turns, &mut race)?.single_rows();
+        child.receive::<()>(TIMEOUT).context("cannot measure on fewer CPUs")?;
+        let mut rows = self.take_turns(&mut child, &turns, &mut race)?.single_rows();
 
         if count == FEW {
             let mut race = race.rematch(repeats(self.size));
-            let figures = self.turn_about(&mut child, &[Turn::Files, Turn::Models], &mut race)?;
+            let figures = self.take_turns(&mut child, &[Turn::Files, Turn::Models], &mut race)?;
             rows.extend(figures.sustained_rows(self.size));
         }
         if count == CONTENDED.min(allowed.len() / 2) {
             let turns = [Turn::File, Turn::Lent, Turn::Staged];
             let mut race = self.peers.race_on("cpus", cpus);
-            let measure = || self.turn_about(&mut child, &turns, &mut race);
-            rows.push(beside_streaming(&others[..count], measure)?.contended_row());
+            let measure = || self.take_turns(&mut child, &turns, &mut race);
+            rows.push(under_load(&others[..count], memory_streamer, measure)?.contended_row());
         }
         Ok(rows)
     }

@@ -6,11 +6,10 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use hipfile::{BatchResults, Completion, ReadBatch};
+use hipfile_cli::harness::Target::{AtLeast, AtMost};
+use hipfile_cli::harness::{Row, each_block, gigabytes, shuffled, time};
 
-use super::data::{cpus, in_parallel, shuffled};
-use super::report::Row;
-use super::report::Target::{AtLeast, AtMost};
-use super::{Bench, CACHED_FACTOR, gigabytes, medians, time};
+use super::Bench;
 
 const BLOCK: usize = 64 << 10;
 const BLOCKS_IN_A_FILE: usize = 32;
@@ -34,12 +33,12 @@ impl Bench<'_> {
         let count = FILES * (self.size >> 20) / 4096;
         let path = |file| self.folder.join(format!("kv/{:02x}/{file}.bin", file % FOLDERS));
         let paths: Vec<_> = (0..count).map(path).collect();
-        let write = |bytes: &mut Vec<u8>, file: usize| {
-            self.data.fill(file * FILE_BYTES, bytes);
-            fs::create_dir_all(paths[file].parent().context("a file has no folder")?)?;
-            Ok(fs::write(&paths[file], bytes)?)
-        };
-        in_parallel(cpus(), count, || Ok(vec![0; FILE_BYTES]), write)?;
+        each_block(count * FILE_BYTES, FILE_BYTES, |bytes, offset| {
+            let path = &paths[offset / FILE_BYTES];
+            self.input.fill(offset, bytes);
+            fs::create_dir_all(path.parent().context("a file has no folder")?)?;
+            Ok(fs::write(path, bytes)?)
+        })?;
         // Writing back would otherwise compete with the reads.
         rustix::fs::syncfs(File::open(self.folder)?)?;
 
@@ -72,33 +71,24 @@ impl Bench<'_> {
         Ok([submitting + waiting, submitting])
     }
 
-    fn check_restore(&self, cache: &Cache) -> Result<()> {
-        let found = self.buffer.to_vec()?;
-        let check = |(): &mut (), block: usize| {
-            self.data.check_bytes(block * BLOCK, &found[cache.pages[block] * BLOCK..][..BLOCK])
-        };
-        in_parallel(cpus(), cache.pages.len(), || Ok(()), check)
-    }
-
     pub(super) fn kv_cache(&self) -> Result<Vec<Row>> {
         self.gpu.load_copy_kernel();
         // This comes first, so that its files have gone before the cache's need the room.
         let urgent = self.urgent_in_a_busy_server()?;
 
         let cache = self.write_cache()?;
-        let mut race = self.peers.race("kv_files").every(CACHED_FACTOR);
-        let [whole, submitting, link] = medians(self.cached_rounds(), || {
-            race.round();
+        let mut race = self.peers.race("kv_files");
+        let [whole, submitting, link] = self.cached_medians(&mut race, || {
             let [whole, submitting] = self.restore(&cache)?;
             Ok([whole, submitting, self.link.rate()?])
         })?;
-        self.check_restore(&cache)?;
+        self.check_scattered(BLOCK, cache.pages.iter().copied().enumerate())?;
 
         let count = cache.paths.len();
         let workload = format!("{count} cached files of 32 x 64 KiB, by path");
         let rate = gigabytes(count * FILE_BYTES) / whole;
         Ok(vec![
-            Row::new("kv_files", workload, rate, "GB/s")
+            Row::rate("kv_files", &workload, rate)
                 .against("link", link, AtLeast(0.7))
                 .against_peers(&race.standings(), AtLeast(2.5)),
             Row::new("kv_submit", "Building and submitting that batch", submitting * 1e3, "ms")

@@ -3,19 +3,22 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use hipfile::{Device, DeviceBuffer, HostBuffer, PinnedBuffer, Stream};
+use hipfile::{Device, DeviceBuffer, PinnedBuffer, Stream};
+use hipfile_cli::harness::{Tuning, Worker, blocks, cpu_count, gigabytes, in_parallel, time};
 use rustix::fs::{FallocateFlags, Mode, OFlags, fallocate};
 
-use super::data::{cpus, in_parallel};
-use super::runs::await_release;
-use super::{driver, time};
+use super::{Bench, await_release, driver};
 
-/// The threads and block sizes with which the disk is tried. The best is its limit.
-pub(super) const DISK_SETTINGS: [(usize, usize); 2] = [(4, 8 << 20), (16, 2 << 20)];
+/// The two queue depths at which the disk is tried. The better is its limit.
+pub(super) const SHALLOW: Tuning = Tuning { threads: 4, block: 8 << 20 };
+pub(super) const DEEP: Tuning = Tuning { threads: 16, block: 2 << 20 };
+
+pub(super) const PAGE: usize = 4096;
 
 pub(super) struct Link {
     pub(super) pinned: PinnedBuffer<u8>,
@@ -50,22 +53,7 @@ impl Link {
         let from = self.pinned.as_slice()?;
         // For some milliseconds after gigabytes have been freed, copies are slower. This absorbs that.
         self.copy(from, COPIES / 2)?;
-        Ok(super::gigabytes(COPIES * from.len()) / time(|| self.copy(from, COPIES))?)
-    }
-}
-
-/// Memory that suits `O_DIRECT`, in huge pages where it is large enough: a disk is faster with them.
-struct Aligned(HostBuffer<u8>);
-
-impl Aligned {
-    fn new(host: &Device, len: usize) -> Result<Self> {
-        let mut memory = Self(host.alloc_host(len)?);
-        memory.get()?.fill(0x5a);
-        Ok(memory)
-    }
-
-    fn get(&mut self) -> Result<&mut [u8]> {
-        Ok(self.0.as_mut_slice()?)
+        Ok(gigabytes(COPIES * from.len()) / time(|| self.copy(from, COPIES))?)
     }
 }
 
@@ -76,48 +64,25 @@ fn open_direct(path: &Path, flags: OFlags) -> Result<File> {
         .into())
 }
 
-/// The seconds to read `size` bytes with `O_DIRECT`.
-pub(super) fn disk_read(path: &Path, size: usize, (threads, block): (usize, usize)) -> Result<f64> {
-    let host = Device::host()?;
-    let file = open_direct(path, OFlags::RDONLY)?;
-    let read = |memory: &mut Aligned, index: usize| {
-        Ok(file.read_exact_at(
-            &mut memory.get()?[..block.min(size - index * block)],
-            (index * block) as u64,
-        )?)
-    };
-    time(|| in_parallel(threads, size.div_ceil(block), || Aligned::new(&host, block), read))
-}
-
-/// The seconds to write a new file with `O_DIRECT`, and sync it.
-pub(super) fn disk_write(
-    path: &Path,
+/// Moves each block of the first `size` bytes of `file` with `transfer`.
+fn transfer_blocks(
+    host: &Device,
+    file: &File,
     size: usize,
-    (threads, block): (usize, usize),
-) -> Result<f64> {
-    let host = Device::host()?;
-    let file = open_direct(path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
-    let write = |memory: &mut Aligned, index: usize| {
-        Ok(file.write_all_at(
-            &memory.get()?[..block.min(size - index * block)],
-            (index * block) as u64,
-        )?)
-    };
-    time(|| {
-        let _ = fallocate(&file, FallocateFlags::empty(), 0, size as u64);
-        in_parallel(threads, size.div_ceil(block), || Aligned::new(&host, block), write)?;
-        anyhow::Ok(file.sync_data()?)
+    Tuning { threads, block }: Tuning,
+    transfer: fn(&mut Worker, Range<usize>) -> Result<()>,
+) -> Result<()> {
+    in_parallel(0..threads, blocks(size, block), |_, mut queue| {
+        let mut worker = Worker::new(host, file.try_clone()?, block)?;
+        queue.try_for_each(|range| transfer(&mut worker, range))
     })
 }
 
 /// The seconds to `pwrite` a new file into the page cache.
 pub(super) fn cache_write(path: &Path, size: usize, from: &[u8]) -> Result<f64> {
     let file = File::create_new(path)?;
-    time(|| {
-        (0..size)
-            .step_by(from.len())
-            .try_for_each(|at| file.write_all_at(&from[..from.len().min(size - at)], at as u64))
-    })
+    let write = |range: Range<usize>| file.write_all_at(&from[..range.len()], range.start as u64);
+    time(|| blocks(size, from.len()).try_for_each(write))
 }
 
 /// How plain code reads random pages.
@@ -131,28 +96,47 @@ pub(super) enum PageReader {
     Direct(usize),
 }
 
-/// The seconds to `pread` these 4 KiB pages into host memory.
-pub(super) fn page_reads(path: &Path, pages: &[usize], reader: PageReader) -> Result<f64> {
-    const SHARE: usize = 64;
-    let host = Device::host()?;
-    let shared = File::open(path)?;
-    let shares: Vec<_> = pages.chunks(SHARE).collect();
-    let open = || match reader {
-        PageReader::Shared => Ok(shared.try_clone()?),
-        PageReader::Separate => Ok(File::open(path)?),
-        PageReader::Direct(_) => open_direct(path, OFlags::RDONLY),
-    };
-    let read = |(file, memory): &mut (File, Aligned), index: usize| {
-        let mut reads = shares[index].iter().zip(memory.get()?.chunks_mut(4096));
-        Ok(reads.try_for_each(|(page, to)| file.read_exact_at(to, *page as u64 * 4096))?)
-    };
-    let threads = if let PageReader::Direct(threads) = reader { threads } else { cpus() };
-    time(|| {
-        in_parallel(
-            threads,
-            shares.len(),
-            || Ok((open()?, Aligned::new(&host, SHARE * 4096)?)),
-            read,
-        )
-    })
+impl Bench<'_> {
+    /// The disk's rate at reading the input with `O_DIRECT`.
+    pub(super) fn disk_read(&self, tuning: Tuning) -> Result<f64> {
+        let host = Device::host()?;
+        let file = open_direct(&self.input.path, OFlags::RDONLY)?;
+        let read = |worker: &mut Worker, range| worker.read([range]).map(drop);
+        Ok(gigabytes(self.size) / time(|| transfer_blocks(&host, &file, self.size, tuning, read))?)
+    }
+
+    /// The disk's rate at writing a new file with `O_DIRECT`, and syncing it.
+    pub(super) fn disk_write(&self, tuning: Tuning) -> Result<f64> {
+        let write = |worker: &mut Worker, range| worker.write(range);
+        let seconds = self.to_new_file(|path| {
+            let host = Device::host()?;
+            let file = open_direct(path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
+            time(|| {
+                let _ = fallocate(&file, FallocateFlags::empty(), 0, self.size as u64);
+                transfer_blocks(&host, &file, self.size, tuning, write)?;
+                anyhow::Ok(file.sync_data()?)
+            })
+        })?;
+        Ok(gigabytes(self.size) / seconds)
+    }
+
+    /// The seconds to `pread` these pages of the input into host memory.
+    pub(super) fn page_reads(&self, pages: &[usize], reader: PageReader) -> Result<f64> {
+        const SHARE: usize = 64;
+        let host = Device::host()?;
+        let shared = File::open(&self.input.path)?;
+        let open = || match reader {
+            PageReader::Shared => Ok(shared.try_clone()?),
+            PageReader::Separate => Ok(File::open(&self.input.path)?),
+            PageReader::Direct(_) => open_direct(&self.input.path, OFlags::RDONLY),
+        };
+        let range_of = |page: &usize| page * PAGE..(page + 1) * PAGE;
+        let threads = if let PageReader::Direct(threads) = reader { threads } else { cpu_count() };
+        time(|| {
+            in_parallel(0..threads, pages.chunks(SHARE), |_, mut queue| {
+                let mut worker = Worker::new(&host, open()?, SHARE * PAGE)?;
+                queue.try_for_each(|share| worker.read(share.iter().map(range_of)).map(drop))
+            })
+        })
+    }
 }

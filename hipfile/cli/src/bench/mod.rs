@@ -1,12 +1,9 @@
 //! The benchmark. Each workload is timed beside its limit in the same run, and its bytes are
 //! checked. docs/performance.md has the method.
 
-mod affinity;
 mod calls;
-mod child;
 mod confined;
 mod cpus;
-mod data;
 mod driver;
 mod kv;
 mod life;
@@ -18,15 +15,12 @@ mod probe;
 mod ranges;
 mod report;
 mod rows;
-mod runs;
 mod save;
 mod server;
-mod step;
-mod units;
+mod subprocess;
 mod whole;
 
-use std::io::Write;
-use std::os::fd::AsFd;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -34,10 +28,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use hipfile::{Device, DeviceBuffer, RegisteredFile};
+use hipfile_cli::harness::{Input, Row, child, medians};
 
-use self::data::Data;
-use self::peers::{Peers, Program};
-use self::report::{Report, Row};
+use self::peers::{Peers, Race};
+use self::report::Report;
 
 /// How many times as often a cached workload runs as one that waits for the disk.
 const CACHED_FACTOR: usize = 3;
@@ -73,15 +67,9 @@ pub(crate) struct Args {
     /// Give up on a peer when one of its runs takes this long
     #[arg(long, default_value_t = 20, value_name = "SECONDS")]
     peer_timeout: u16,
-    /// Time this process's first transfer from PATH, for the process that started it
+    /// Do the job on standard input with the file PATH, for the process that started this one
     #[arg(long, hide = true)]
-    first: Option<First>,
-    /// Keep to these CPUs, and time transfers from PATH for the process that started this one
-    #[arg(long, hide = true, value_delimiter = ',')]
-    confined: Vec<usize>,
-    /// Take one step in the life of a model, for the process that started this one
-    #[arg(long, hide = true)]
-    step: bool,
+    child: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -110,20 +98,10 @@ enum Group {
     Life,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum First {
-    Read,
-    Model,
-}
-
-fn name(value: impl ValueEnum) -> String {
-    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
-}
-
 /// What every workload needs.
 struct Bench<'a> {
     gpu: Device,
-    data: Data,
+    input: Input,
     file: RegisteredFile,
     /// As large as the first `size` bytes of the file.
     buffer: DeviceBuffer<u8>,
@@ -134,51 +112,66 @@ struct Bench<'a> {
     peers: Peers,
 }
 
-/// The seconds that `work` takes.
-fn time<T, E: Into<anyhow::Error>>(work: impl FnOnce() -> Result<T, E>) -> Result<f64> {
+/// Waits until nothing is lent. Releasing slows other copies, and lent pages cannot be evicted.
+fn await_release(gpu: &Device) -> Result<()> {
+    const LIMIT: Duration = Duration::from_secs(10);
     let start = Instant::now();
-    let kept = work().map_err(Into::into)?;
-    let seconds = start.elapsed().as_secs_f64();
-    drop(kept);
-    Ok(seconds)
+    while gpu.lent_bytes() > 0 {
+        ensure!(start.elapsed() < LIMIT, "{} bytes are lent after {LIMIT:?}", gpu.lent_bytes());
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    Ok(())
 }
 
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
-}
+impl<'a> Bench<'a> {
+    fn new(index: usize, args: &Args, size: usize, folder: &'a Path) -> Result<Self> {
+        let path = match &args.input {
+            Some(path) => std::path::absolute(path)?,
+            None => folder.join("model.safetensors"),
+        };
+        let gpu = crate::open(index)?;
+        let buffer = gpu.alloc(size).context("try a smaller --size")?;
+        let mut command = args.peers.as_ref().map(Command::new);
+        if let Some(command) = &mut command {
+            command.arg(&path).arg(size.to_string()).arg(folder);
+        }
+        let timeout = Duration::from_secs(args.peer_timeout.into());
+        // The peers' imports take about as long as making the input, so the two overlap.
+        let (peers, input) = Peers::start(command, timeout, || Input::reuse(&path, size))?;
+        let file = RegisteredFile::open(&path)?;
+        let link = limits::Link::new(&gpu, size)?;
+        Ok(Self { gpu, input, file, buffer, folder, size, rounds: args.rounds.into(), link, peers })
+    }
 
-/// The median of each of `round`'s figures. Taking them turn about gives all the same weather.
-fn medians<const N: usize>(
-    rounds: usize,
-    mut round: impl FnMut() -> Result<[f64; N]>,
-) -> Result<[f64; N]> {
-    let all = (0..rounds).map(|_| round()).collect::<Result<Vec<_>>>()?;
-    Ok(std::array::from_fn(|index| median(all.iter().map(|figures| figures[index]).collect())))
-}
-
-fn gigabytes(bytes: usize) -> f64 {
-    bytes as f64 / 1e9
-}
-
-impl Bench<'_> {
     fn cached_rounds(&self) -> usize {
         CACHED_FACTOR * self.rounds
     }
 
-    /// This program again, on the same device and input.
-    fn command(&self) -> Result<Command> {
-        let mut command = Command::new(std::env::current_exe()?);
-        command.arg("bench").arg(self.data.path());
-        command.args(["--size", &self.size.to_string(), "--device", &self.gpu.index().to_string()]);
-        Ok(command)
+    /// The medians of a cached workload. Its peers run only as often as they do for the disk.
+    fn cached_medians<const N: usize>(
+        &self,
+        race: &mut Race,
+        mut round: impl FnMut() -> Result<[f64; N]>,
+    ) -> Result<[f64; N]> {
+        let mut turns = (0..CACHED_FACTOR).cycle();
+        medians(self.cached_rounds(), || {
+            if turns.next() == Some(0) {
+                race.round();
+            }
+            round()
+        })
     }
 
-    /// The seconds of a first transfer, in a new process that has only opened the device.
-    fn first(&self, what: First) -> Result<f64> {
-        let output = self.command()?.args(["--first", &name(what)]).output()?;
-        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
-        Ok(String::from_utf8(output.stdout)?.trim().parse()?)
+    /// Runs `write` on a new file's path, and removes the file.
+    fn to_new_file<T>(&self, write: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
+        let path = self.folder.join("output");
+        let result = write(&path);
+        if path.exists() {
+            fs::remove_file(path)?;
+        }
+        // Freeing the blocks is work for the disk, which must not fall in the next run.
+        File::open(self.folder)?.sync_all()?;
+        result
     }
 
     /// Hands the rows of `group` to `publish` as they come.
@@ -188,9 +181,10 @@ impl Bench<'_> {
         cpu_counts: &[usize],
         mut publish: impl FnMut(Vec<Row>) -> Result<()>,
     ) -> Result<()> {
-        crate::tell(format_args!("measuring {}", name(group)));
+        let name = group.to_possible_value().context("the group has no name")?;
+        crate::tell(format_args!("measuring {}", name.get_name()));
         if group != Group::Life {
-            self.data.warm()?;
+            self.input.warm()?;
         }
         match group {
             Group::Cached => publish(self.cached()?),
@@ -201,7 +195,7 @@ impl Bench<'_> {
             }
             Group::Model => publish(self.cached_model()?),
             Group::Plans => publish(self.plans()?),
-            Group::Cpus => cpu_counts.iter().try_for_each(|count| publish(self.on_cpus(*count)?)),
+            Group::Cpus => cpu_counts.iter().try_for_each(|count| publish(self.by_cpus(*count)?)),
             Group::Cold => {
                 publish(self.cold_reads()?)?;
                 publish(self.cold_ranges()?)?;
@@ -212,28 +206,6 @@ impl Bench<'_> {
             Group::Kv => publish(self.kv_cache()?),
             Group::Life => self.life(publish),
         }
-    }
-}
-
-impl<'a> Bench<'a> {
-    fn new(index: usize, args: &Args, size: usize, folder: &'a Path) -> Result<Self> {
-        let input = match &args.input {
-            Some(input) => std::path::absolute(input)?,
-            None => folder.join("model.safetensors"),
-        };
-        let gpu = crate::open(index)?;
-        let buffer = gpu.alloc(size).context("try a smaller --size")?;
-        // The peers' imports take about as long as making the input, so the two overlap.
-        let peers = Peers::start(args.peers.clone().map(|path| Program {
-            path,
-            arguments: vec![input.clone().into(), size.to_string().into(), folder.into()],
-            limit: Duration::from_secs(args.peer_timeout.into()),
-        }))?;
-        let data = Data::reuse(&input, size)?;
-        let file = RegisteredFile::open(data.path())?;
-        let link = limits::Link::new(&gpu, size)?;
-        peers.await_start();
-        Ok(Self { gpu, data, file, buffer, folder, size, rounds: args.rounds.into(), link, peers })
     }
 }
 
@@ -250,35 +222,11 @@ fn make_folder(path: &Path, size: usize) -> Result<tempfile::TempDir> {
     Ok(folder)
 }
 
-/// Replaces the file whole, so that a run that is killed leaves its last results readable.
-fn save(report: &Report, path: &Path) -> Result<()> {
-    let write = || {
-        ensure!(path.is_file() || !path.exists(), "it is not a regular file");
-        let draft = hipfile::Draft::new(path)?;
-        let mut file = std::fs::File::from(draft.file().as_fd().try_clone_to_owned()?);
-        file.write_all(report.json()?.as_bytes())?;
-        anyhow::Ok(draft.commit()?)
-    };
-    write().with_context(|| format!("cannot save the results in {path:?}"))
-}
-
 pub(crate) fn run(index: usize, args: &Args) -> Result<()> {
     ensure!(args.size >= 8 << 20, "--size must be at least 8 MiB");
     let size = args.size >> 20 << 20;
-    if !args.confined.is_empty() {
-        return confined::serve(index, Data::describe(&args.path, size), size, &args.confined);
-    }
-    if args.step {
-        return step::serve(index, &Data::describe(&args.path, size));
-    }
-    if let Some(what) = args.first {
-        let (gpu, data) = (crate::open(index)?, Data::describe(&args.path, size));
-        let seconds = match what {
-            First::Read => whole::first_read(&gpu, &data, size),
-            First::Model => model::load_and_check(&gpu, &data, true),
-        };
-        println!("{}", seconds?);
-        return Ok(());
+    if args.child {
+        return child::run(|job| subprocess::main(index, &Input::new(&args.path, size), size, job));
     }
 
     let cpu_counts = cpus::counts(&args.cpus)?;
@@ -290,7 +238,7 @@ pub(crate) fn run(index: usize, args: &Args) -> Result<()> {
     let mut publish = |rows| {
         show(&report.add(rows))?;
         report.peer_failures = bench.peers.failures();
-        args.save.iter().try_for_each(|path| save(&report, path))
+        args.save.iter().try_for_each(|path| report.save(path))
     };
     // A file that cannot be saved is better found before the measuring.
     publish(Vec::new())?;

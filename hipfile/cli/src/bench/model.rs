@@ -1,32 +1,42 @@
-//! Loading and saving the file as a model.
+//! Loading the input as a model.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Result;
 use hipfile::Device;
-use hipfile::safetensors::{Checkpoint, Model, Tensor};
+use hipfile::safetensors::{Model, Tensor};
+use hipfile_cli::harness::Target::AtLeast;
+use hipfile_cli::harness::{Input, Row, gigabytes, medians, timed};
 
-use super::data::Data;
-use super::report::Row;
-use super::report::Target::AtLeast;
-use super::runs::await_release;
-use super::{Bench, CACHED_FACTOR, First, gigabytes, medians, time};
+use super::subprocess::Job;
+use super::{Bench, await_release};
 
 pub(super) type Tensors = BTreeMap<String, Tensor>;
 
-fn check(data: &Data, tensors: &Tensors) -> Result<()> {
-    data.tensors
-        .iter()
-        .try_for_each(|tensor| data.check(tensors[&tensor.name].data(), tensor.offset))
+pub(super) fn check(input: &Input, found: &Tensors) -> Result<()> {
+    input.tensors.iter().try_for_each(|each| input.check(found[&each.name].data(), each.offset))
 }
 
-/// The seconds from the path to one allocation for each tensor.
-pub(super) fn load_and_check(gpu: &Device, data: &Data, checked: bool) -> Result<f64> {
-    let mut tensors = Tensors::new();
-    let seconds = time(|| Model::open(data.path())?.load(gpu).map(|loaded| tensors = loaded))?;
+pub(super) fn check_samples(input: &Input, found: &Tensors) -> Result<()> {
+    let mut tensors = input.tensors.iter();
+    tensors.try_for_each(|each| input.check_samples(found[&each.name].data(), each.offset))
+}
+
+/// The tensors, and the seconds from the path to one allocation for each.
+pub(super) fn timed_load(gpu: &Device, path: &Path) -> Result<(Tensors, f64)> {
+    timed(|| Model::open(path)?.load(gpu))
+}
+
+/// The seconds of a load, whose tensors are given to `check` and then discarded.
+pub(super) fn load(
+    gpu: &Device,
+    input: &Input,
+    check: fn(&Input, &Tensors) -> Result<()>,
+) -> Result<f64> {
+    let (tensors, seconds) = timed_load(gpu, &input.path)?;
     await_release(gpu)?;
-    checked.then(|| check(data, &tensors)).transpose()?;
+    check(input, &tensors)?;
     discard(gpu, tensors).map(|()| seconds)
 }
 
@@ -37,41 +47,20 @@ pub(super) fn discard(gpu: &Device, tensors: Tensors) -> Result<()> {
     Ok(gpu.release_dropped_memory()?)
 }
 
-/// The seconds to save `tensors` durably.
-pub(super) fn save(
-    bench: &Bench<'_>,
-    tensors: &Tensors,
-    path: &Path,
-    checked: bool,
-) -> Result<f64> {
-    let seconds = time(|| {
-        let mut checkpoint = Checkpoint::new(&bench.gpu);
-        tensors.iter().try_for_each(|(name, tensor)| {
-            checkpoint.add(name, tensor.dtype(), tensor.shape(), tensor.data())
-        })?;
-        checkpoint.save(path)
-    })?;
-    checked.then(|| check(&bench.data, &Model::open(path)?.load(&bench.gpu)?)).transpose()?;
-    await_release(&bench.gpu)?;
-    bench.gpu.release_dropped_memory()?;
-    Ok(seconds)
-}
-
 impl Bench<'_> {
     pub(super) fn cached_model(&self) -> Result<Vec<Row>> {
-        let size = gigabytes(self.data.len);
-        load_and_check(&self.gpu, &self.data, true)?;
-        let mut race = self.peers.race("model").every(CACHED_FACTOR);
-        let [later, link] = medians(self.cached_rounds(), || {
-            race.round();
-            Ok([size / load_and_check(&self.gpu, &self.data, false)?, self.link.rate()?])
+        let size = gigabytes(self.input.len);
+        load(&self.gpu, &self.input, check)?;
+        let mut race = self.peers.race("model");
+        let [later, link] = self.cached_medians(&mut race, || {
+            Ok([size / load(&self.gpu, &self.input, |_, _| Ok(()))?, self.link.rate()?])
         })?;
-        let [first] = medians(self.rounds, || Ok([size / self.first(First::Model)?]))?;
+        let [first] = medians(self.rounds, || Ok([size / self.first(&Job::FirstLoad)?]))?;
         Ok(vec![
-            Row::new("model", "Cached model, one allocation for each tensor", later, "GB/s")
+            Row::rate("model", "Cached model, one allocation for each tensor", later)
                 .against("link", link, AtLeast(0.93))
                 .against_peers(&race.standings(), AtLeast(1.0)),
-            Row::new("model_first", "The same, as a process's first load", first, "GB/s")
+            Row::rate("model_first", "The same, as a process's first load", first)
                 .against_peers(&race.firsts(), AtLeast(1.0)),
         ])
     }

@@ -1,23 +1,19 @@
-//! Other libraries, timed turn about with ours. They live in one process, so that its imports and
+//! Other libraries, which take turns with ours. They live in one process, so that its imports and
 //! its GPU context are paid for once. dev/bench/peers/peers.py is that program, and has the protocol.
 //!
 //! A peer that fails is reported and left out. It never ends the benchmark.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsString;
-use std::path::PathBuf;
 use std::process::Command;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
+use hipfile_cli::harness::{Baseline, Child, Lost, Run, allowed_cpus, median_of};
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::affinity;
-use super::child::{Answer, Child};
-use super::runs::{Run, Runs};
-use super::step::{Step, Taken};
+use super::subprocess::Step;
 
 /// A tuning stays in a race while it reaches this share of the leader's rate.
 const CLOSE: f64 = 0.85;
@@ -31,41 +27,28 @@ const START_FACTOR: u32 = 3;
 /// One library at one tuning.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Peer {
-    pub(super) library: String,
-    pub(super) tuning: String,
-    /// It is our own C library or wheel, which should keep up with the Rust API.
+    library: String,
+    tuning: String,
+    /// It is our own C library or wheel.
     #[serde(default)]
     pub(super) own: bool,
 }
 
 impl Peer {
-    pub(super) fn name(&self) -> String {
+    fn name(&self) -> String {
         format!("{} ({})", self.library, self.tuning)
     }
-}
 
-/// What a peer reached in a race.
-pub(super) struct Standing {
-    pub(super) peer: Peer,
-    /// In GB/s, until a row with another unit converts it.
-    pub(super) value: f64,
-    pub(super) cpu_ms_per_gb: f64,
-    pub(super) runs: usize,
-}
-
-impl Standing {
-    /// From a single run, whose CPU time was not taken.
-    pub(super) fn of_one(peer: &Peer, value: f64) -> Self {
-        Self { peer: peer.clone(), value, cpu_ms_per_gb: 0.0, runs: 1 }
+    /// Its figure from a single run.
+    pub(super) fn single(&self, value: f64) -> Baseline {
+        let (library, is_own) = (Some(self.library.clone()), self.own);
+        Baseline { name: self.name(), value, cpu_ms_per_gb: None, library, runs: Some(1), is_own }
     }
 
-    fn new(peer: &Peer, runs: &Runs) -> Self {
-        Self {
-            peer: peer.clone(),
-            value: runs.rate(),
-            cpu_ms_per_gb: runs.cpu_ms_per_gb(),
-            runs: runs.0.len(),
-        }
+    fn medians(&self, runs: &[Run]) -> Baseline {
+        let cpu_ms_per_gb = Some(median_of(runs, Run::cpu_ms_per_gb));
+        let rate = median_of(runs, Run::rate);
+        Baseline { cpu_ms_per_gb, runs: Some(runs.len()), ..self.single(rate) }
     }
 }
 
@@ -95,27 +78,14 @@ struct PeerRun {
     run: Run,
 }
 
-/// How to start the peers' process.
-pub(super) struct Program {
-    pub(super) path: PathBuf,
-    pub(super) arguments: Vec<OsString>,
-    /// How long one run may take.
-    pub(super) limit: Duration,
-}
-
-impl Program {
-    fn start(&self) -> Result<Child> {
-        Child::start(Command::new(&self.path).args(&self.arguments))
-    }
-}
-
 #[derive(Default)]
-struct State {
+struct Process {
     /// There is none without `--peers`, or once it has failed to start.
-    program: Option<Program>,
+    command: Option<Command>,
+    /// How long one run may take.
+    timeout: Duration,
     child: Option<Child>,
-    is_ready: bool,
-    /// The libraries that have run in the present process.
+    /// The libraries that have run in the present child.
     warm: BTreeSet<String>,
     /// Each library's very first transfer.
     firsts: BTreeMap<String, PeerRun>,
@@ -124,88 +94,73 @@ struct State {
     failures: Vec<String>,
 }
 
-impl State {
-    fn fail(&mut self, who: &str, why: &str) {
-        let failure = format!("{who} failed: {why}");
+impl Process {
+    fn fail(&mut self, who: &str, error: &anyhow::Error) {
+        let failure = format!("{who} failed: {}", crate::describe(error));
         crate::tell(&failure);
         self.failures.push(failure);
     }
 
-    /// Starts the process if there is none, and waits for its imports.
-    fn await_start(&mut self) -> Result<()> {
-        let Some(program) = self.program.as_ref().filter(|_| !self.is_ready) else {
-            return Ok(());
-        };
-        let mut child = self.child.take().map_or_else(|| program.start(), Ok)?;
-        if let Answer::<()>::Error(error) =
-            child.ask(&Question::Ready, START_FACTOR * program.limit)?
-        {
-            anyhow::bail!(error);
-        }
-        self.child = Some(child);
-        self.is_ready = true;
-        Ok(())
+    fn spawn(&mut self) -> Option<Result<Child>> {
+        Some(Child::start(self.command.as_mut()?, &Question::Ready))
     }
 
-    /// Whether the process is there to be asked.
-    fn get_ready(&mut self) -> bool {
-        if let Err(error) = self.await_start() {
-            self.fail("starting the peers", &crate::describe(&error));
-            self.program = None;
-        }
-        self.is_ready
-    }
-
-    /// A failure is put down to `who`. One that loses the process leaves `is_ready` false.
-    fn ask<T: DeserializeOwned>(&mut self, who: &str, question: &Question<'_>) -> Option<T> {
-        let limit = self.program.as_ref()?.limit;
-        match self.child.as_mut()?.ask(question, limit) {
-            Ok(Answer::Ok(value)) => return Some(value),
-            Ok(Answer::Error(error)) => self.fail(who, &error),
+    /// Waits for a new child's imports, which would take CPUs from a measurement.
+    fn await_imports(&mut self, child: Result<Child>) {
+        let timeout = START_FACTOR * self.timeout;
+        match child.and_then(|mut child| child.receive(timeout).map(|()| child)) {
+            Ok(child) => self.child = Some(child),
             Err(error) => {
-                self.fail(who, &crate::describe(&error));
-                self.child = None;
-                self.is_ready = false;
-                self.warm.clear();
+                self.fail("starting the peers", &error);
+                self.command = None;
             }
         }
-        None
     }
 
-    fn peers(&mut self, task: &Task) -> Vec<Peer> {
-        if !self.get_ready() {
-            return Vec::new();
+    fn restart_if_lost(&mut self) {
+        if self.child.is_none()
+            && let Some(child) = self.spawn()
+        {
+            self.warm.clear();
+            self.await_imports(child);
         }
-        let peers = self.ask("listing the peers", &Question::Peers { task });
-        if !self.is_ready {
-            self.program = None;
-        }
-        peers.unwrap_or_default()
     }
 
-    fn ask_library<T: DeserializeOwned>(
+    /// A failure is put down to `who`. One that loses the child leaves none.
+    fn ask<T: DeserializeOwned>(&mut self, who: &str, question: &Question<'_>) -> Option<T> {
+        self.restart_if_lost();
+        let child = self.child.as_mut()?;
+        let answer = child.send(question).and_then(|()| child.receive(self.timeout));
+        if let Err(error) = &answer {
+            self.fail(who, error);
+            self.child.take_if(|_| error.is::<Lost>());
+        }
+        answer.ok()
+    }
+
+    fn ask_peer<T: DeserializeOwned>(
         &mut self,
         peer: &Peer,
-        who: &str,
+        workload: &str,
         question: &Question<'_>,
     ) -> Option<T> {
-        if self.barred.contains(&peer.library) || !self.get_ready() {
+        if self.barred.contains(&peer.library) {
             return None;
         }
-        let answer = self.ask(who, question);
-        if !self.is_ready {
+        let answer = self.ask(&format!("{} in {workload}", peer.name()), question);
+        if self.child.is_none() {
             self.barred.insert(peer.library.clone());
         }
         answer
     }
 
     fn run(&mut self, task: &Task, peer: &Peer) -> Option<PeerRun> {
-        let who = format!("{} in {}", peer.name(), task.workload);
-        self.ask_library(peer, &who, &Question::Run { task, peer })
+        self.ask_peer(peer, task.workload, &Question::Run { task, peer })
     }
 
     /// A library's first transfer pins memory and starts threads, so no race counts it.
     fn warm_up(&mut self, peer: &Peer, cpus: &[usize]) {
+        self.restart_if_lost();
         if self.warm.insert(peer.library.clone()) {
             let task = Task { workload: "first", cpus: cpus.to_vec(), repeats: 1 };
             if let Some(run) = self.run(&task, peer) {
@@ -215,42 +170,46 @@ impl State {
     }
 }
 
-/// The peers' process. Without one, every race is empty.
+/// Without a program to run them, every race is empty.
 pub(super) struct Peers {
-    state: Mutex<State>,
+    process: Mutex<Process>,
     all_cpus: Vec<usize>,
 }
 
 impl Peers {
-    /// Starts `program`, and does not wait for it.
-    pub(super) fn start(program: Option<Program>) -> Result<Self> {
-        let child = program.as_ref().map(Program::start).transpose()?;
-        let state = Mutex::new(State { program, child, ..State::default() });
-        Ok(Self { state, all_cpus: affinity::allowed()? })
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Waits for the process's imports, which would take CPUs from a measurement.
-    pub(super) fn await_start(&self) {
-        self.state().get_ready();
+    /// Starts their process, and calls `meanwhile` while that makes its imports.
+    pub(super) fn start<T>(
+        command: Option<Command>,
+        timeout: Duration,
+        meanwhile: impl FnOnce() -> Result<T>,
+    ) -> Result<(Self, T)> {
+        let mut process = Process { command, timeout, ..Process::default() };
+        let child = process.spawn().transpose()?;
+        let value = meanwhile()?;
+        if let Some(child) = child {
+            process.await_imports(Ok(child));
+        }
+        Ok((Self { process: Mutex::new(process), all_cpus: allowed_cpus()? }, value))
     }
 
     pub(super) fn failures(&self) -> Vec<String> {
-        self.state().failures.clone()
+        self.process.lock().failures.clone()
     }
 
-    /// The libraries that run a workload on these CPUs.
+    /// Those that run a workload on these CPUs.
     pub(super) fn of(&self, workload: &'static str, cpus: &[usize]) -> Vec<Peer> {
-        self.state().peers(&Task { workload, cpus: cpus.to_vec(), repeats: 1 })
+        let task = &Task { workload, cpus: cpus.to_vec(), repeats: 1 };
+        let mut process = self.process.lock();
+        let peers = process.ask("listing the peers", &Question::Peers { task });
+        if process.child.is_none() {
+            process.command = None;
+        }
+        peers.unwrap_or_default()
     }
 
     /// Has a library take a step in new processes. If it fails, that has been reported.
-    pub(super) fn take(&self, peer: &Peer, step: &Step) -> Option<Vec<Taken>> {
-        let who = format!("{} in life", peer.name());
-        self.state().ask_library(peer, &who, &Question::Step { step, peer })
+    pub(super) fn take(&self, peer: &Peer, step: &Step) -> Option<Vec<Run>> {
+        self.process.lock().ask_peer(peer, "life", &Question::Step { step, peer })
     }
 
     /// A race on every CPU. The input should be cached when it is made.
@@ -259,20 +218,24 @@ impl Peers {
     }
 
     pub(super) fn race_on(&self, workload: &'static str, cpus: &[usize]) -> Race<'_> {
-        let task = Task { workload, cpus: cpus.to_vec(), repeats: 1 };
-        let mut state = self.state();
-        let peers = state.peers(&task);
+        let peers = self.of(workload, cpus);
         for peer in &peers {
-            state.warm_up(peer, &self.all_cpus);
+            self.process.lock().warm_up(peer, &self.all_cpus);
         }
-        Race::new(self, task, peers)
+        Race::new(self, Task { workload, cpus: cpus.to_vec(), repeats: 1 }, peers)
     }
 }
 
 struct Entrant {
     peer: Peer,
-    runs: Runs,
+    runs: Vec<Run>,
     is_running: bool,
+}
+
+impl Entrant {
+    fn rate(&self) -> f64 {
+        median_of(&self.runs, Run::rate)
+    }
 }
 
 /// The peers' turns at one workload. All have the first, and then only those near the lead.
@@ -281,28 +244,18 @@ pub(super) struct Race<'a> {
     task: Task,
     /// After a round, each has a run, and the fastest comes first.
     entrants: Vec<Entrant>,
-    /// The peers run in one of every so many rounds.
-    stride: usize,
-    rounds: usize,
 }
 
 impl<'a> Race<'a> {
-    fn new(peers: &'a Peers, task: Task, entrants: Vec<Peer>) -> Self {
-        let enter = |peer| Entrant { peer, runs: Runs::default(), is_running: true };
-        let entrants = entrants.into_iter().map(enter).collect();
-        Self { peers, task, entrants, stride: 1, rounds: 0 }
-    }
-
-    /// Gives the peers a turn in only one of every `stride` rounds.
-    pub(super) fn every(self, stride: usize) -> Self {
-        Self { stride, ..self }
+    fn new(peers: &'a Peers, task: Task, entrants: impl IntoIterator<Item = Peer>) -> Self {
+        let enter = |peer| Entrant { peer, runs: Vec::new(), is_running: true };
+        Self { peers, task, entrants: entrants.into_iter().map(enter).collect() }
     }
 
     /// A new race of this one's two leaders, with `repeats` transfers in each run.
     pub(super) fn rematch(self, repeats: usize) -> Self {
         let leaders = self.entrants.into_iter().filter(|entrant| entrant.is_running).take(2);
-        let leaders = leaders.map(|entrant| entrant.peer).collect();
-        Self::new(self.peers, Task { repeats, ..self.task }, leaders)
+        Self::new(self.peers, Task { repeats, ..self.task }, leaders.map(|entrant| entrant.peer))
     }
 
     pub(super) fn cpu_count(&self) -> usize {
@@ -310,50 +263,45 @@ impl<'a> Race<'a> {
     }
 
     pub(super) fn round(&mut self) {
-        self.rounds += 1;
-        if !(self.rounds - 1).is_multiple_of(self.stride) {
-            return;
-        }
-        let mut state = self.peers.state();
+        let mut process = self.peers.process.lock();
         for entrant in self.entrants.iter_mut().filter(|entrant| entrant.is_running) {
-            state.warm_up(&entrant.peer, &self.peers.all_cpus);
-            let run = state.run(&self.task, &entrant.peer);
+            process.warm_up(&entrant.peer, &self.peers.all_cpus);
+            let run = process.run(&self.task, &entrant.peer);
             entrant.is_running = run.is_some();
-            entrant.runs.0.extend(run.map(|answer| answer.run));
+            entrant.runs.extend(run.map(|answer| answer.run));
         }
         // A restart belongs in no round of ours.
-        state.get_ready();
-        self.entrants.retain(|entrant| !entrant.runs.0.is_empty());
-        self.entrants.sort_by(|a, b| b.runs.rate().total_cmp(&a.runs.rate()));
+        process.restart_if_lost();
+        self.entrants.retain(|entrant| !entrant.runs.is_empty());
+        self.entrants.sort_by(|a, b| b.rate().total_cmp(&a.rate()));
 
         let mut lead = 0.0f64;
         let rivals = self.entrants.iter_mut().filter(|entrant| !entrant.peer.own);
         for (place, entrant) in rivals.enumerate() {
-            lead = lead.max(entrant.runs.rate());
-            entrant.is_running &= place < FINALISTS && entrant.runs.rate() >= CLOSE * lead;
+            lead = lead.max(entrant.rate());
+            entrant.is_running &= place < FINALISTS && entrant.rate() >= CLOSE * lead;
         }
     }
 
     /// Each library at its best tuning and at its default, the fastest first.
-    pub(super) fn standings(&self) -> Vec<Standing> {
+    pub(super) fn standings(&self) -> Vec<Baseline> {
         let mut seen = BTreeSet::new();
-        let entrants = self.entrants.iter().filter(|entrant| !entrant.runs.0.is_empty());
+        let entrants = self.entrants.iter().filter(|entrant| !entrant.runs.is_empty());
         entrants
             .filter(|Entrant { peer, .. }| seen.insert(&peer.library) || peer.tuning == "default")
-            .map(|entrant| Standing::new(&entrant.peer, &entrant.runs))
+            .map(|entrant| entrant.peer.medians(&entrant.runs))
             .collect()
     }
 
     /// The first transfer of each other library in this race, the fastest first.
-    pub(super) fn firsts(&self) -> Vec<Standing> {
+    pub(super) fn firsts(&self) -> Vec<Baseline> {
         let is_rival = |library: &String| {
             self.entrants.iter().any(|Entrant { peer, .. }| peer.library == *library && !peer.own)
         };
-        let state = self.peers.state();
-        let firsts = state.firsts.values().filter(|first| is_rival(&first.peer.library));
-        let mut standings: Vec<_> =
-            firsts.map(|PeerRun { peer, run }| Standing::new(peer, &Runs(vec![*run]))).collect();
-        standings.sort_by(|a, b| b.value.total_cmp(&a.value));
-        standings
+        let process = self.peers.process.lock();
+        let firsts = process.firsts.values().filter(|first| is_rival(&first.peer.library));
+        let mut firsts: Vec<_> = firsts.map(|first| first.peer.single(first.run.rate())).collect();
+        firsts.sort_by(|a, b| b.value.total_cmp(&a.value));
+        firsts
     }
 }

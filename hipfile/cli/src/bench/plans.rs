@@ -5,12 +5,10 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use hipfile::safetensors::{Checkpoint, Dtype, LoadPlan, Model, TensorInfo, TensorSlice};
 use hipfile::{Device, DeviceBuffer, DeviceSlice};
+use hipfile_cli::harness::Target::{AtLeast, AtMost};
+use hipfile_cli::harness::{Input, Row, gigabytes, medians, time};
 
-use super::data::Data;
-use super::report::Row;
-use super::report::Target::{AtLeast, AtMost};
-use super::runs::await_release;
-use super::{Bench, gigabytes, medians, time};
+use super::{Bench, await_release};
 
 const RANKS: usize = 8;
 
@@ -48,8 +46,8 @@ struct Parameters {
 }
 
 impl Parameters {
-    fn new(gpu: &Device, data: &Data, rank: usize, ranks: usize) -> Result<Self> {
-        let model = Model::open(data.path())?;
+    fn new(gpu: &Device, input: &Input, rank: usize, ranks: usize) -> Result<Self> {
+        let model = Model::open(&input.path)?;
         let is_qkv =
             |info: &TensorInfo| [".q", ".k", ".v"].iter().any(|end| info.name().ends_with(end));
         let mut buffers = Vec::new();
@@ -92,46 +90,46 @@ impl Parameters {
         await_release(gpu).map(|()| seconds)
     }
 
-    fn check(&self, data: &Data) -> Result<()> {
-        self.each(&Model::open(data.path())?, |slice, loaded, offset| {
+    fn check(&self, input: &Input) -> Result<()> {
+        self.each(&Model::open(&input.path)?, |slice, loaded, offset| {
             let [row_bytes, pitch] =
                 [slice.shape(), slice.info().shape()].map(|shape| shape[1] * 2);
             if row_bytes == pitch {
-                return data.check(loaded, offset);
+                return input.check(loaded, offset);
             }
             let bytes = loaded.to_vec()?;
             let mut rows = bytes.chunks(row_bytes).enumerate();
-            rows.try_for_each(|(row, found)| data.check_bytes(offset + row * pitch, found))
+            rows.try_for_each(|(row, found)| input.check_bytes(offset + row * pitch, found))
         })
     }
 }
 
 impl Bench<'_> {
     pub(super) fn plans(&self) -> Result<Vec<Row>> {
-        let Self { gpu, data, .. } = self;
-        let whole = Parameters::new(gpu, data, 0, 1)?;
-        let rank = Parameters::new(gpu, data, RANK, RANKS)?;
+        let Self { gpu, input, .. } = self;
+        let whole = Parameters::new(gpu, input, 0, 1)?;
+        let rank = Parameters::new(gpu, input, RANK, RANKS)?;
         let [whole_seconds, rank_seconds, link] = medians(self.cached_rounds(), || {
-            Ok([whole.load(gpu, data.path())?, rank.load(gpu, data.path())?, self.link.rate()?])
+            Ok([whole.load(gpu, &input.path)?, rank.load(gpu, &input.path)?, self.link.rate()?])
         })?;
-        whole.check(data)?;
-        rank.check(data)?;
+        whole.check(input)?;
+        rank.check(input)?;
 
         let many = (self.size >> 20) * 100_000 / 4096;
         let few_seconds = self.one_by_one(many / 10)?;
         let many_seconds = self.one_by_one(many)?;
-        let rate = gigabytes(data.len) / whole_seconds;
+        let rate = gigabytes(input.len) / whole_seconds;
         let one_by_one = format!("{many} small tensors, one by one by name");
+        let by_name = Row::new("plan_by_name", &one_by_one, 1e3 * many_seconds, "ms");
         Ok(vec![
-            Row::new("plan_fused", "Cached model into existing buffers, fused QKV", rate, "GB/s")
-                .against("link", link, AtLeast(0.9)),
+            Row::rate("plan_fused", "Cached model into existing buffers, fused QKV", rate).against(
+                "link",
+                link,
+                AtLeast(0.9),
+            ),
             Row::new("plan_rank", "One rank of 8, by rows and columns", 1e3 * rank_seconds, "ms")
                 .against("the whole model", 1e3 * whole_seconds, AtMost(0.25)),
-            Row::new("plan_by_name", one_by_one, 1e3 * many_seconds, "ms").against(
-                "a tenth of them",
-                1e3 * few_seconds,
-                AtMost(12.0),
-            ),
+            by_name.against("a tenth of them", 1e3 * few_seconds, AtMost(12.0)),
         ])
     }
 
@@ -161,7 +159,7 @@ impl Bench<'_> {
             }
             anyhow::Ok(model)
         })?;
-        self.data.check(buffer, 0)?;
+        self.input.check(buffer, 0)?;
         std::fs::remove_file(path)?;
         Ok(seconds)
     }

@@ -4,10 +4,10 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use hipfile::{Device, DeviceBuffer, PinnedBuffer, Stream};
+use hipfile_cli::harness::{Queue, in_parallel};
 
 use super::driver;
 
@@ -38,10 +38,8 @@ impl Probe {
     /// # Safety
     /// No other work is using `to`.
     pub(super) unsafe fn read(&mut self, file: &File, to: &DeviceBuffer<u8>) -> Result<()> {
-        let next = AtomicUsize::new(0);
-        let queue = |slots: &mut [Slot; 2]| {
+        let queue = |slots: &mut [Slot; 2], shares: Queue<'_, usize>| {
             driver::make_current(&to.device())?;
-            let shares = std::iter::repeat_with(|| next.fetch_add(SHARE, Ordering::Relaxed));
             let offsets = shares.flat_map(|start| (start..start + SHARE).step_by(SLOT));
             for (turn, at) in offsets.take_while(|at| *at < to.len()).enumerate() {
                 let Slot { memory, stream } = &mut slots[turn % 2];
@@ -54,16 +52,9 @@ impl Probe {
             }
             anyhow::Ok(())
         };
-        let work = |slots: &mut [Slot; 2]| {
-            let queued = queue(slots);
+        in_parallel(&mut self.threads, (0..to.len()).step_by(SHARE), |slots, shares| {
+            let queued = queue(slots, shares);
             queued.and(driver::wait(&slots[0].stream)).and(driver::wait(&slots[1].stream))
-        };
-        std::thread::scope(|scope| {
-            let threads: Vec<_> =
-                self.threads.iter_mut().map(|slots| scope.spawn(|| work(slots))).collect();
-            threads
-                .into_iter()
-                .try_for_each(|thread| thread.join().map_err(|_| anyhow!("a thread panicked"))?)
         })
     }
 }

@@ -6,12 +6,11 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use hipfile::safetensors::{Checkpoint, Dtype, Model, SnapshotPool, Target};
+use hipfile_cli::harness::Target::{AtLeast, AtMost};
+use hipfile_cli::harness::{Row, blocks, gigabytes, medians, time};
 
-use super::limits::{self, DISK_SETTINGS};
-use super::report::Row;
-use super::report::Target::{AtLeast, AtMost};
-use super::runs::await_release;
-use super::{Bench, gigabytes, medians, time};
+use super::limits::{DEEP, SHALLOW};
+use super::{Bench, await_release};
 
 /// The longest that a snapshot in device memory should hold training up, in milliseconds.
 const DEVICE_STALL: f64 = 10.0;
@@ -27,11 +26,11 @@ impl Bench<'_> {
     /// The input's tensors, as far as they lie in the buffer. They are as aligned there as a
     /// framework's would be, whatever the length of the input's header.
     fn buffered_tensors(&self) -> impl Iterator<Item = (&str, Range<usize>)> {
-        let first = self.data.tensors[0].offset;
+        let first = self.input.tensors[0].offset;
         let starts =
-            self.data.tensors.iter().map(|tensor| tensor.offset - first).chain([self.size]);
+            self.input.tensors.iter().map(|tensor| tensor.offset - first).chain([self.size]);
         let bounds: Vec<_> = starts.map(|start| start.min(self.size)).collect();
-        let tensors = self.data.tensors.iter().enumerate();
+        let tensors = self.input.tensors.iter().enumerate();
         tensors.map(move |(index, tensor)| (tensor.name.as_str(), bounds[index]..bounds[index + 1]))
     }
 
@@ -61,7 +60,7 @@ impl Bench<'_> {
                 let tensor = model.get(name).context("a tensor was not saved")?;
                 file.read_exact_at(buffer.slice(range)?, tensor.offset())?;
             }
-            self.data.check(buffer.as_bytes(), 0)?;
+            self.input.check(buffer.as_bytes(), 0)?;
         }
         Ok(Saved { stall_ms, rate })
     }
@@ -71,11 +70,9 @@ impl Bench<'_> {
         let stream = &self.link.stream;
         let mut pinned = self.gpu.alloc_pinned::<u8>(self.link.pinned.len())?;
         let mut copy = || {
-            for start in (0..self.size).step_by(pinned.len()) {
-                let len = pinned.len().min(self.size - start);
-                self.buffer
-                    .slice(start..start + len)?
-                    .copy_to_async(pinned.slice_mut(..len)?, stream)?;
+            for range in blocks(self.size, pinned.len()) {
+                let to = pinned.slice_mut(..range.len())?;
+                self.buffer.slice(range)?.copy_to_async(to, stream)?;
             }
             stream.synchronize()
         };
@@ -89,18 +86,14 @@ impl Bench<'_> {
         let pinned = SnapshotPool::new(&self.gpu, 0, self.size).context("try a smaller --size")?;
         let save =
             |pool, is_checked| self.to_new_file(|path| self.save_from(pool, path, is_checked));
-        let disk = |setting| {
-            let seconds = self.to_new_file(|path| limits::disk_write(path, self.size, setting))?;
-            anyhow::Ok(gigabytes(self.size) / seconds)
-        };
         let first = save(&pinned, false)?;
         let mut is_first_round = true;
         let [few, device_stall, device_rate, many, pinned_stall, pinned_rate, link] =
             medians(self.rounds, || {
                 let is_checked = std::mem::take(&mut is_first_round);
-                let few = disk(DISK_SETTINGS[0])?;
+                let few = self.disk_write(SHALLOW)?;
                 let device = save(&on_device, is_checked)?;
-                let many = disk(DISK_SETTINGS[1])?;
+                let many = self.disk_write(DEEP)?;
                 let later = save(&pinned, is_checked)?;
                 let link = self.link_to_host_ms()?;
                 Ok([few, device.stall_ms, device.rate, many, later.stall_ms, later.rate, link])
@@ -108,22 +101,25 @@ impl Bench<'_> {
         drop((on_device, pinned));
         self.gpu.release_dropped_memory()?;
         let disk = few.max(many);
+        let stall = |id, workload, ms| Row::new(id, workload, ms, "ms");
+        let durable = |id, rate| {
+            Row::rate(id, "That save, until durable", rate).against("disk", disk, AtLeast(0.95))
+        };
         Ok(vec![
-            Row::new("save_stall_device", "Stall for a save, with device room", device_stall, "ms")
-                .against("allowed", DEVICE_STALL, AtMost(1.0)),
-            Row::new("save_durable_device", "That save, until durable", device_rate, "GB/s")
-                .against("disk", disk, AtLeast(0.95)),
-            Row::new("save_stall_pinned", "Stall for a save, with pinned room", pinned_stall, "ms")
-                .against("link", link, AtMost(1.15)),
-            Row::new("save_durable_pinned", "That save, until durable", pinned_rate, "GB/s")
-                .against("disk", disk, AtLeast(0.95)),
-            Row::new(
-                "save_stall_first",
-                "Stall for a pinned pool's first save",
-                first.stall_ms,
-                "ms",
-            )
-            .against("link", link, None),
+            stall("save_stall_device", "Stall for a save, with device room", device_stall).against(
+                "allowed",
+                DEVICE_STALL,
+                AtMost(1.0),
+            ),
+            durable("save_durable_device", device_rate),
+            stall("save_stall_pinned", "Stall for a save, with pinned room", pinned_stall).against(
+                "link",
+                link,
+                AtMost(1.15),
+            ),
+            durable("save_durable_pinned", pinned_rate),
+            stall("save_stall_first", "Stall for a pinned pool's first save", first.stall_ms)
+                .against("link", link, None),
         ])
     }
 }

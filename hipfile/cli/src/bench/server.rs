@@ -1,22 +1,18 @@
 //! The slowest of many urgent reads, while a server does all that might get in their way.
 #![allow(unsafe_code)]
 
-use std::sync::Barrier;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use hipfile::{DeviceBuffer, Function, Launch, Priority, ReadBatch, Runtime, Stream, WriteBatch};
+use hipfile_cli::harness::Target::AtMost;
+use hipfile_cli::harness::{Row, shuffled, time, under_load};
 
-use super::data::shuffled;
-use super::report::Row;
-use super::report::Target::AtMost;
-use super::{Bench, time};
+use super::Bench;
+use super::limits::PAGE;
 
 const MIB: usize = 1 << 20;
-const PAGE: usize = 4096;
 
 /// With the default rounds, the 99th percentile has nine slower reads above it.
 const READS_IN_A_ROUND: usize = 300;
@@ -45,32 +41,6 @@ const SPIN: &str = ".version 6.0\n.target sm_52\n.address_size 64
         ret;
     }\0";
 
-/// One round of background work.
-type Chore<'a> = &'a (dyn Fn() -> Result<()> + Sync);
-
-/// Calls `measure` while a thread for each chore repeats it.
-fn beside<T>(chores: &[Chore<'_>], measure: impl FnOnce() -> Result<T>) -> Result<T> {
-    let is_over = AtomicBool::new(false);
-    let start = Barrier::new(chores.len() + 1);
-    let repeat = |chore: Chore<'_>| {
-        start.wait();
-        while !is_over.load(Relaxed) {
-            chore()?;
-        }
-        anyhow::Ok(())
-    };
-    thread::scope(|scope| {
-        let threads: Vec<_> = chores.iter().map(|chore| scope.spawn(|| repeat(*chore))).collect();
-        start.wait();
-        let measured = measure();
-        is_over.store(true, Relaxed);
-        for thread in threads {
-            thread.join().map_err(|_| anyhow!("a thread panicked"))??;
-        }
-        measured
-    })
-}
-
 impl Bench<'_> {
     /// The 99th percentile of urgent reads into `target`, in microseconds.
     fn urgent_tail(&self, target: &DeviceBuffer<u8>) -> Result<f64> {
@@ -82,7 +52,7 @@ impl Bench<'_> {
         target.fill(0)?;
         let reads = 0..READS_IN_A_ROUND * self.rounds;
         let mut seconds = reads.map(read).collect::<Result<Vec<_>>>()?;
-        self.data.check(target.as_bytes(), 0)?;
+        self.input.check(target.as_bytes(), 0)?;
         seconds.sort_by(f64::total_cmp);
         Ok(seconds[(seconds.len() * 99).div_ceil(100) - 1] * 1e6)
     }
@@ -152,11 +122,11 @@ impl Bench<'_> {
         let offload = || self.offload();
         let prefetch = || self.prefetch(&pages, &fill_stream);
         let drop_buffers = || self.drop_buffers(kernel.as_ref(), &kernel_stream);
-        let chores: [Chore<'_>; 3] = [&offload, &prefetch, &drop_buffers];
+        let tasks: [&(dyn Fn() -> Result<()> + Sync); 3] = [&offload, &prefetch, &drop_buffers];
         // A server has started its threads and pinned its slots long before.
-        chores.iter().try_for_each(|chore| chore())?;
+        tasks.iter().try_for_each(|task| task())?;
         let alone = self.urgent_tail(&target)?;
-        let busy = beside(&chores, || self.urgent_tail(&target))?;
+        let busy = under_load(&tasks, Ok, || self.urgent_tail(&target))?;
         let row = Row::new("kv_urgent", "Urgent 1 MiB read in a busy server, p99", busy, "us");
         Ok(row.against("alone", alone, AtMost(3.0)))
     }

@@ -1,26 +1,21 @@
 //! Workloads that move one range.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use hipfile::{CachePolicy, Device, Priority, RegisteredFile};
+use hipfile::safetensors::{Checkpoint, Model};
+use hipfile::{CachePolicy, Priority, RegisteredFile};
+use hipfile_cli::harness::Target::{AtLeast, AtMost};
+use hipfile_cli::harness::{Row, Target, cpu_seconds, gigabytes, median, medians, shuffled, time};
 
-use super::data::{Data, shuffled};
-use super::limits::{self, DISK_SETTINGS};
+use super::limits::{self, DEEP, SHALLOW};
+use super::model::{self, Tensors};
 use super::peers::Race;
-use super::report::Row;
-use super::report::Target::{self, AtLeast, AtMost};
-use super::runs::{await_release, cpu_time};
-use super::{Bench, CACHED_FACTOR, First, gigabytes, median, medians, model, time};
-
-/// A process's first transfer, with all that the engine must start for it.
-pub(super) fn first_read(gpu: &Device, data: &Data, size: usize) -> Result<f64> {
-    let buffer = gpu.alloc::<u8>(size)?;
-    let seconds = time(|| RegisteredFile::open(data.path())?.read_exact_at(&buffer, 0))?;
-    data.check(buffer.as_bytes(), 0).map(|()| seconds)
-}
+use super::subprocess::Job;
+use super::{Bench, await_release};
 
 /// The share of the disk's rate that a transfer around the page cache should reach.
 const AROUND_CACHE: Target = AtLeast(0.97);
@@ -50,20 +45,19 @@ impl Bench<'_> {
         read: impl Fn() -> hipfile::Result<()>,
     ) -> Result<[f64; 2]> {
         self.read_rate(&read)?;
-        let rates = medians(self.cached_rounds(), || {
-            race.round();
-            Ok([self.read_rate(&read)?, self.link.rate()?])
-        })?;
-        self.data.check(self.buffer.as_bytes(), 0).map(|()| rates)
+        let rates =
+            self.cached_medians(race, || Ok([self.read_rate(&read)?, self.link.rate()?]))?;
+        self.input.check(self.buffer.as_bytes(), 0).map(|()| rates)
     }
 
     pub(super) fn cached(&self) -> Result<Vec<Row>> {
         let Self { file, buffer, size, .. } = self;
         let stream = self.gpu.stream()?;
-        let mut race = self.peers.race("cached").every(CACHED_FACTOR);
+        let mut race = self.peers.race("cached");
         let [blocking, link] = self.beside_link(&mut race, || file.read_exact_at(buffer, 0))?;
-        let [first] = medians(self.rounds, || Ok([gigabytes(*size) / self.first(First::Read)?]))?;
-        let mut ordered_race = self.peers.race("ordered").every(CACHED_FACTOR);
+        let [first] =
+            medians(self.rounds, || Ok([gigabytes(*size) / self.first(&Job::FirstRead)?]))?;
+        let mut ordered_race = self.peers.race("ordered");
         let [ordered, ordered_link] = self.beside_link(&mut ordered_race, || {
             file.read_exact_at_async(buffer, 0, &stream).and_then(|_| stream.synchronize())
         })?;
@@ -77,33 +71,25 @@ impl Bench<'_> {
         })?;
         await_release(&self.gpu)?;
         let [small, floor] = self.small_read()?;
+        let queueing = format!("Queueing a {} MiB read on a busy stream", part.len() >> 20);
+        let small = Row::new("small", "One cached 4 KiB read", small, "us");
         Ok(vec![
-            Row::new("cached", "Cached file to GPU, blocking", blocking, "GB/s")
+            Row::rate("cached", "Cached file to GPU, blocking", blocking)
                 .against("link", link, AtLeast(0.95))
                 .against_peers(&race.standings(), AtLeast(1.0)),
-            Row::new("first", "The same, as a process's first call", first, "GB/s")
+            Row::rate("first", "The same, as a process's first call", first)
                 .against("link", link, AtLeast(0.75))
                 .against_peers(&race.firsts(), AtLeast(1.0)),
-            Row::new("ordered", "The same, stream-ordered", ordered, "GB/s")
+            Row::rate("ordered", "The same, stream-ordered", ordered)
                 .against("link", ordered_link, AtLeast(0.93))
                 .against_peers(&ordered_race.standings(), AtLeast(1.0)),
-            Row::new(
-                "enqueue",
-                format!("Queueing a {} MiB read on a busy stream", part.len() >> 20),
-                enqueue,
-                "ms",
-            )
-            .against("the read", read, AtMost(0.05)),
-            Row::new("small", "One cached 4 KiB read", small, "us").against(
-                "pread + pinned copy + sync",
-                floor,
-                AtMost(1.3),
-            ),
+            Row::new("enqueue", &queueing, enqueue, "ms").against("the read", read, AtMost(0.05)),
+            small.against("pread + pinned copy + sync", floor, AtMost(1.3)),
         ])
     }
 
     fn small_read(&self) -> Result<[f64; 2]> {
-        let (page, plain) = (self.buffer.slice(..4096)?, File::open(self.data.path())?);
+        let (page, plain) = (self.buffer.slice(..4096)?, File::open(&self.input.path)?);
         let mut pinned = self.gpu.alloc_pinned::<u8>(4096)?;
         let pinned = pinned.as_mut_slice()?;
         let (pages, mut last) = (shuffled(self.size / 4096, 1), 0);
@@ -116,92 +102,70 @@ impl Bench<'_> {
             last = offsets.next().unwrap_or(0);
             Ok([time(|| self.file.read_exact_at(page, last))? * 1e6, floor * 1e6])
         })?;
-        self.data.check(page, last as usize).map(|()| micros)
+        self.input.check(page, last as usize).map(|()| micros)
     }
 
     pub(super) fn cold_reads(&self) -> Result<Vec<Row>> {
-        let disk = |setting| {
-            anyhow::Ok(
-                gigabytes(self.size) / limits::disk_read(self.data.path(), self.size, setting)?,
-            )
-        };
+        let Self { input, buffer, .. } = self;
         let mut race = self.peers.race("cold");
         let [few, file, many, model] = medians(self.rounds, || {
             race.round();
-            self.data.evict()?;
-            let (few, file) = (
-                disk(DISK_SETTINGS[0])?,
-                self.read_rate(|| self.file.read_exact_at(&self.buffer, 0))?,
-            );
-            self.data.check(self.buffer.as_bytes(), 0)?;
-            self.data.evict()?;
-            Ok([
-                few,
-                file,
-                disk(DISK_SETTINGS[1])?,
-                gigabytes(self.data.len) / model::load_and_check(&self.gpu, &self.data, true)?,
-            ])
+            input.evict()?;
+            let few = self.disk_read(SHALLOW)?;
+            let file = self.read_rate(|| self.file.read_exact_at(buffer, 0))?;
+            input.check(buffer.as_bytes(), 0)?;
+            input.evict()?;
+            let many = self.disk_read(DEEP)?;
+            let model = gigabytes(input.len) / model::load(&self.gpu, input, model::check)?;
+            Ok([few, file, many, model])
         })?;
+        let disk = few.max(many);
         Ok(vec![
-            beside_disk(
-                Row::new("cold", "Cold file to GPU", file, "GB/s"),
-                few.max(many),
-                &race,
-                CACHING_READ,
-            ),
-            beside_disk(
-                Row::new("model_cold", "Cold model", model, "GB/s"),
-                few.max(many),
-                &race,
-                CACHING_READ,
-            ),
+            beside_disk(Row::rate("cold", "Cold file to GPU", file), disk, &race, CACHING_READ),
+            beside_disk(Row::rate("model_cold", "Cold model", model), disk, &race, CACHING_READ),
         ])
     }
 
-    /// Runs `write` on a new file's path, and removes the file.
-    pub(super) fn to_new_file<T>(
-        &self,
-        write: impl FnOnce(&std::path::Path) -> Result<T>,
-    ) -> Result<T> {
-        let path = self.folder.join("output");
-        let result = write(&path);
-        if path.exists() {
-            fs::remove_file(path)?;
+    /// The rate at which the buffer is written and synced.
+    fn write_rate(&self, path: &Path, is_checked: bool) -> Result<f64> {
+        let output = RegisteredFile::create(path)?;
+        let seconds = time(|| output.write_at(&self.buffer, 0).and_then(|_| output.sync_data()))?;
+        is_checked.then(|| self.input.check_copy(path, self.size)).transpose()?;
+        Ok(gigabytes(self.size) / seconds)
+    }
+
+    /// The rate at which `tensors` are saved durably.
+    fn save_rate(&self, tensors: &Tensors, path: &Path, is_checked: bool) -> Result<f64> {
+        let seconds = time(|| {
+            let mut checkpoint = Checkpoint::new(&self.gpu);
+            for (name, tensor) in tensors {
+                checkpoint.add(name, tensor.dtype(), tensor.shape(), tensor.data())?;
+            }
+            checkpoint.save(path)
+        })?;
+        if is_checked {
+            model::check(&self.input, &Model::open(path)?.load(&self.gpu)?)?;
         }
-        // Freeing the blocks is work for the disk, which must not fall in the next run.
-        File::open(self.folder)?.sync_all()?;
-        result
+        await_release(&self.gpu)?;
+        self.gpu.release_dropped_memory()?;
+        Ok(gigabytes(self.input.len) / seconds)
     }
 
     pub(super) fn writes(&self) -> Result<Vec<Row>> {
-        let Self { buffer, size, data, .. } = self;
+        let Self { buffer, size, input, .. } = self;
         self.file.read_exact_at(buffer, 0)?;
-        let tensors = hipfile::safetensors::Model::open(data.path())?.load(&self.gpu)?;
-        let disk = |setting| {
-            self.to_new_file(
-                |path| Ok(gigabytes(*size) / limits::disk_write(path, *size, setting)?),
-            )
-        };
-        let mut checks = [true].into_iter().chain(std::iter::repeat(false));
+        let tensors = Model::open(&input.path)?.load(&self.gpu)?;
         await_release(&self.gpu)?;
+        let mut is_first_round = true;
         let mut race = self.peers.race("write");
         let [few, file, many, saved] = medians(self.rounds, || {
             race.round();
-            let check = checks.next() == Some(true);
-            let file = |path: &std::path::Path| {
-                let output = RegisteredFile::create(path)?;
-                let seconds = time(|| output.write_at(buffer, 0).and_then(|_| output.sync_data()))?;
-                check.then(|| data.check_copy(path, *size)).transpose()?;
-                Ok(gigabytes(*size) / seconds)
-            };
-            let saved = |path: &std::path::Path| {
-                Ok(gigabytes(data.len) / model::save(self, &tensors, path, check)?)
-            };
+            let is_checked = std::mem::take(&mut is_first_round);
             Ok([
-                disk(DISK_SETTINGS[0])?,
-                self.to_new_file(file)?,
-                disk(DISK_SETTINGS[1])?,
-                self.to_new_file(saved)?,
+                self.disk_write(SHALLOW)?,
+                self.to_new_file(|path| self.write_rate(path, is_checked))?,
+                self.disk_write(DEEP)?,
+                self.to_new_file(|path| self.save_rate(&tensors, path, is_checked))?,
             ])
         })?;
 
@@ -210,7 +174,7 @@ impl Bench<'_> {
             let ours = self.to_new_file(|path| {
                 let output = RegisteredFile::create(path)?.with_cache_policy(CachePolicy::Use);
                 let seconds = time(|| output.write_at(part, 0))?;
-                data.check_copy(path, part.len()).map(|()| seconds)
+                input.check_copy(path, part.len()).map(|()| seconds)
             })?;
             let plain = self.to_new_file(|path| {
                 limits::cache_write(path, part.len(), self.link.pinned.as_slice()?)
@@ -218,26 +182,13 @@ impl Bench<'_> {
             Ok([ours, plain].map(|seconds| gigabytes(part.len()) / seconds))
         })?;
         let [loaded, alone] = self.urgent_read()?;
+        let write = Row::rate("write", "GPU to file, synced", file);
+        let checkpoint = Row::rate("checkpoint", "Checkpoint, synced", saved);
+        let into_cache = format!("{} MiB into the page cache", part.len() >> 20);
         Ok(vec![
-            beside_disk(
-                Row::new("write", "GPU to file, synced", file, "GB/s"),
-                few.max(many),
-                &race,
-                AROUND_CACHE,
-            ),
-            beside_disk(
-                Row::new("checkpoint", "Checkpoint, synced", saved, "GB/s"),
-                few.max(many),
-                &race,
-                CACHING_SAVE,
-            ),
-            Row::new(
-                "stall",
-                format!("{} MiB into the page cache", part.len() >> 20),
-                cached,
-                "GB/s",
-            )
-            .against("pwrite", pwrite, AtLeast(2.0)),
+            beside_disk(write, few.max(many), &race, AROUND_CACHE),
+            beside_disk(checkpoint, few.max(many), &race, CACHING_SAVE),
+            Row::rate("stall", &into_cache, cached).against("pwrite", pwrite, AtLeast(2.0)),
             Row::new("urgent", "Urgent cached 1 MiB read during a large write", loaded, "us")
                 .against("alone", alone, AtMost(3.0)),
         ])
@@ -259,7 +210,7 @@ impl Bench<'_> {
             }
             Ok(median(times))
         })?;
-        self.data.check(target.as_bytes(), 0).map(|()| [loaded, alone])
+        self.input.check(target.as_bytes(), 0).map(|()| [loaded, alone])
     }
 
     /// What the engine holds and burns once the work is over.
@@ -269,17 +220,13 @@ impl Bench<'_> {
         let _ = self.gpu.release_dropped_memory();
         // The reaper's thread ends a little after its last release, which is not idle time.
         std::thread::sleep(REST / 2);
-        let before = cpu_time();
+        let before = cpu_seconds();
         std::thread::sleep(REST);
-        let share = (cpu_time() - before).div_duration_f64(REST);
+        let share = (cpu_seconds() - before) / REST.as_secs_f64();
+        let mib = self.gpu.pinned_bytes() as f64 / f64::from(1 << 20);
+        let pinned = Row::new("pinned", "Pinned memory held", mib, "MiB");
         [
-            Row::new(
-                "pinned",
-                "Pinned memory held",
-                self.gpu.pinned_bytes() as f64 / f64::from(1 << 20),
-                "MiB",
-            )
-            .against("limit", 256.0, AtMost(1.0)),
+            pinned.against("limit", 256.0, AtMost(1.0)),
             Row::new("idle", "CPU use when idle, the driver's included", share * 100.0, "%"),
         ]
     }

@@ -1,23 +1,29 @@
 //! A read-only file system of one file, which answers each read after a delay, however many wait.
 
 use std::ffi::OsStr;
-use std::io::{self, Read};
-use std::path::Path;
+use std::io;
+use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use clap::value_parser;
 use fuser::{
     Errno, FileAttr, FileHandle, FileType, Filesystem, Generation, INodeNo, KernelConfig,
     LockOwner, MountOption, OpenFlags, ReplyAttr, ReplyData, ReplyEntry, Request,
 };
+use hipfile_cli::harness::{child, fill_words};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
-use crate::Storage;
-use crate::content::Content;
+pub(super) const FILE_NAME: &str = "data";
 
-pub(crate) const FILE_NAME: &str = "data";
+/// The most that one read asks of the server.
+const LARGEST_READ: usize = 1 << 20;
+
+/// The content repeats after this many bytes. It is no multiple of a page, so a misplaced block shows.
+const PERIOD: usize = LARGEST_READ + 8;
 
 const FILE: INodeNo = INodeNo(2);
 
@@ -26,6 +32,47 @@ const KEEP: Duration = Duration::from_secs(3600);
 
 /// The threads that answer. An answer is a copy, so one thread could be the limit.
 const ANSWERERS: usize = 2;
+
+#[derive(Clone, Copy, clap::Args, Serialize, Deserialize)]
+pub(crate) struct Storage {
+    /// The size of the file, in MiB. Twice as much memory is needed
+    #[arg(long, default_value_t = 4096, value_parser = value_parser!(u32).range(1..))]
+    size_mib: u32,
+    /// What the server adds to each read, in milliseconds
+    #[arg(long, default_value_t = 5)]
+    delay_ms: u64,
+    /// The most that the kernel asks of the server in one read, in KiB
+    #[arg(long, default_value_t = 1024, value_parser = value_parser!(u32).range(4..=LARGEST_READ as i64 >> 10))]
+    largest_read_kib: u32,
+}
+
+impl Storage {
+    pub(super) fn size(self) -> usize {
+        (self.size_mib as usize) << 20
+    }
+}
+
+/// Two periods of the file, so that every read is one slice, and costs the server only its copy.
+pub(super) struct Content(Vec<u8>);
+
+impl Content {
+    pub(super) fn new() -> Self {
+        let mut period = vec![0; PERIOD];
+        fill_words(0, &mut period);
+        Self(period.repeat(2))
+    }
+
+    fn at(&self, offset: u64, len: usize) -> &[u8] {
+        &self.0[offset as usize % PERIOD..][..len]
+    }
+
+    /// Fails unless `found` is the start of the file.
+    pub(super) fn check(&self, found: &[u8]) -> Result<()> {
+        let is_right = found.chunks(PERIOD).all(|period| self.0.starts_with(period));
+        ensure!(is_right, "WRONG BYTES from the mount");
+        Ok(())
+    }
+}
 
 /// A read that has not been answered.
 struct Delayed {
@@ -113,8 +160,8 @@ fn answer(delayed: &Mutex<Receiver<Delayed>>, content: &Content) {
     }
 }
 
-/// Mounts the file system, prints a line, and serves until standard input ends.
-pub(crate) fn run(folder: &Path, storage: Storage) -> Result<()> {
+/// The child's side: mounts the file system, and serves until standard input ends.
+pub(crate) fn main((folder, storage): (PathBuf, Storage)) -> Result<()> {
     let (sender, receiver) = mpsc::channel();
     let receiver = Mutex::new(receiver);
     let content = Content::new();
@@ -127,8 +174,7 @@ pub(crate) fn run(folder: &Path, storage: Storage) -> Result<()> {
         for _ in 0..ANSWERERS {
             scope.spawn(|| answer(&receiver, &content));
         }
-        println!("mounted");
-        let _ = io::stdin().read_to_end(&mut Vec::new());
-        session.umount_and_join().context("cannot unmount")
+        let served = child::serve((), |()| Ok(()));
+        session.umount_and_join().context("cannot unmount").and(served)
     })
 }

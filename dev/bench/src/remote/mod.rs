@@ -3,43 +3,28 @@
 //! This process only directs. The server and each row's client are child processes, so that a row
 //! starts with no connection open and its CPU time and memory are its own.
 
-mod child;
-mod client;
-mod content;
-mod layout;
+pub(crate) mod client;
 mod loads;
 mod measure;
 mod memory;
-mod peers;
 mod plain;
-mod rows;
-mod server;
-mod table;
-mod tuning;
+pub(crate) mod rows;
+pub(crate) mod server;
+mod sweep;
 
 use std::path::PathBuf;
 
-use anyhow::Result;
-use clap::{Parser, Subcommand, ValueEnum, value_parser};
-
-/// Times loads from a loopback server that is paced like S3, beside other loaders
-#[derive(Parser)]
-#[command(bin_name = "cargo xtask remote")]
-struct Args {
-    #[command(flatten)]
-    options: Options,
-    #[command(subcommand)]
-    role: Option<Role>,
-}
+use clap::{ValueEnum, value_parser};
+use serde::{Deserialize, Serialize};
 
 #[derive(clap::Args)]
-struct Options {
+pub(crate) struct Options {
     /// About how large the model is. The memory row also uses one that is four times as large
-    #[arg(long, default_value = "4GB", value_parser = |text: &str| parse_size::parse_size(text))]
-    size: u64,
+    #[arg(long, default_value = "4GB", value_parser = hipfile_cli::size)]
+    size: usize,
     /// The rows to run, with commas between them [default: all]
     #[arg(long, value_delimiter = ',')]
-    rows: Vec<Row>,
+    rows: Vec<Work>,
     /// How many runs follow the first in each row
     #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
     repeats: u32,
@@ -60,8 +45,9 @@ struct Options {
     peers: PathBuf,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum Row {
+/// A row. Its description here is also its name in the table.
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
+enum Work {
     /// hipfile: Model::open and load, from s3://
     Load,
     /// hipfile: one LoadPlan on a stream
@@ -74,32 +60,20 @@ enum Row {
     Upload,
     /// The best plain downloader, into host memory
     Plain,
-    /// The best plain downloader, through pinned memory to the device
+    /// The best plain downloader, to the device
     PlainGpu,
-    /// Run:ai's model streamer, at its defaults and at its best
+    /// Run:ai's model streamer
     Runai,
-    /// KvikIO's RemoteFile, at its defaults and at its best
+    /// KvikIO's RemoteFile
     Kvikio,
-    /// hipfile: as load, with one request in 100 stalled for 5 s
+    /// hipfile: as load, 1 request in 100 stalled for 5 s
     Stalls,
-    /// hipfile: the peak of host memory, at two sizes
+    /// hipfile: as load, with the peak of host memory
     Memory,
 }
 
-/// What this program is when it is its own child.
-#[derive(Subcommand)]
-enum Role {
-    #[command(hide = true)]
-    Server,
-    #[command(hide = true)]
-    Client,
-}
-
-fn main() -> Result<()> {
-    let Args { options, role } = Args::parse();
-    match role {
-        Some(Role::Server) => server::serve(),
-        Some(Role::Client) => client::serve(),
-        None => rows::run(&options),
+impl Work {
+    fn is_peer(self) -> bool {
+        matches!(self, Self::Runai | Self::Kvikio)
     }
 }
