@@ -15,17 +15,16 @@ from child import Json
 
 MIB = 1 << 20
 PAGE = 4096
-ON_GPU = torch.cuda.is_available()
-DEVICE = "cuda:0" if ON_GPU else "cpu"
+DEVICE = "cuda:0"
 
 
-def open_device() -> None:
+def open_device(device: str = DEVICE) -> None:
     """The first use of the device starts its driver, which is no part of a run."""
-    torch.zeros(1, device=DEVICE).item()
+    torch.zeros(1, device=device).item()
 
 
 def synchronize() -> None:
-    if ON_GPU:
+    if torch.cuda.is_initialized():
         torch.cuda.synchronize()
 
 

@@ -25,7 +25,7 @@ from pathlib import Path
 import life
 import torch
 from child import Json, serve
-from job import ON_GPU, Entry, Job, open_device, read_header, sync, unmap_pages
+from job import Entry, Job, open_device, read_header, sync, unmap_pages
 from tunings import OWN, WHEEL, Peer, find_peer, peers_of
 
 # For some milliseconds after gigabytes have been freed, copies are slower.
@@ -95,8 +95,6 @@ class Server:
 
 
 def start(_: Json) -> None:
-    if not ON_GPU:
-        raise RuntimeError("PyTorch finds no GPU")
     open_device()
     collect_garbage()
 

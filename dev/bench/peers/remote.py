@@ -11,7 +11,10 @@ from typing import Any
 
 import torch
 from child import Json, serve
-from job import DEVICE, ON_GPU, Clock, open_device, synchronize, words
+from job import Clock, open_device, synchronize, words
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda:0" if ON_GPU else "cpu"
 
 
 class Runai:
@@ -68,7 +71,7 @@ class Client(Clock):
             raise RuntimeError("the peers need static keys and a loopback endpoint")
         _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
-        open_device()
+        open_device(DEVICE)
         self.shards = {f"s3://{job['folder']}/{shard['path']}": shard for shard in job["shards"]}
         self.peer = Runai() if job["work"] == "Runai" else Kvikio()
         return torch.cuda.get_device_name() if ON_GPU else "the CPU"
