@@ -19,11 +19,18 @@ const INSET: f64 = 24.0;
 const SHIFT: f64 = 4.0;
 
 const INK: &str = "#1f2328";
+/// For the link and our two lines, and then for the peers.
+const COLOURS: [&str; 3] = [INK, "#c4331f", "#e08a00"];
 const PEER_COLOURS: [&str; 5] = ["#0969da", "#1a7f37", "#8250df", "#57606a", "#1b7c83"];
 
-/// One line of the chart: at each CPU count, each host's rate in GB/s.
-#[derive(Default)]
-struct Series(BTreeMap<u64, Vec<f64>>);
+/// What a line shows, in the order of the key.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Subject {
+    Link,
+    File,
+    Model,
+    Peer(String),
+}
 
 /// The hosts' rates at one CPU count.
 #[derive(Debug, PartialEq)]
@@ -34,79 +41,51 @@ struct Point {
     most: f64,
 }
 
-impl Series {
-    fn add(&mut self, cpus: u64, rate: &Value) -> Result<()> {
-        let rates = self.0.entry(cpus).or_default();
+#[derive(Default)]
+struct Figures {
+    devices: BTreeSet<String>,
+    /// At each CPU count, each host's rate in GB/s, from the least to the most.
+    rates: BTreeMap<Subject, BTreeMap<u64, Vec<f64>>>,
+}
+
+impl Figures {
+    fn add(&mut self, subject: Subject, row: &Value, rate: &Value) -> Result<()> {
+        let cpus = row["cpus"].as_u64().context("a CPU count is missing")?;
+        let rates = self.rates.entry(subject).or_default().entry(cpus).or_default();
         rates.push(rate.as_f64().context("a rate is missing")?);
         rates.sort_by(f64::total_cmp);
         Ok(())
     }
 
-    fn points(&self) -> impl DoubleEndedIterator<Item = Point> {
-        self.0.iter().map(|(cpus, rates)| Point {
+    fn add_host(&mut self, results: &Value) -> Result<()> {
+        let rows = results["rows"].as_array().context("it is not from `hipfile bench`")?;
+        let with_id = |id: &'static str| rows.iter().filter(move |row| row["id"] == id);
+        ensure!(with_id("cpus_file").count() > 0, "it lacks the `cpus` group");
+        let text = |key: &str| results[key].as_str().unwrap_or_default();
+        self.devices.insert(format!("{} ({})", text("device"), text("runtime")));
+        // These rows have the link too, and each peer at its best tuning.
+        for row in with_id("cpus_file") {
+            self.add(Subject::File, row, &row["hipfile"])?;
+            self.add(Subject::Link, row, &row["limits"][0]["value"])?;
+            for peer in row["peers"].as_array().into_iter().flatten() {
+                let library = peer["library"].as_str().context("a peer has no name")?;
+                self.add(Subject::Peer(library.into()), row, &peer["value"])?;
+            }
+        }
+        with_id("cpus_model").try_for_each(|row| self.add(Subject::Model, row, &row["hipfile"]))
+    }
+
+    fn lines(&self) -> Vec<Line<'_>> {
+        let point = |(cpus, rates): (&u64, &Vec<f64>)| Point {
             cpus: *cpus,
             least: rates[0],
             median: rates[(rates.len() - 1) / 2].midpoint(rates[rates.len() / 2]),
             most: rates[rates.len() - 1],
-        })
-    }
-}
-
-#[derive(Default)]
-struct Figures {
-    devices: BTreeSet<String>,
-    link: Series,
-    file: Series,
-    model: Series,
-    peers: BTreeMap<String, Series>,
-}
-
-impl Figures {
-    fn add_host(&mut self, results: &Value) -> Result<()> {
-        let rows = results["rows"].as_array().context("it is not from `hipfile bench`")?;
-        ensure!(rows.iter().any(|row| row["id"] == "cpus_file"), "it lacks the `cpus` group");
-        let text = |key: &str| results[key].as_str().unwrap_or_default();
-        self.devices.insert(format!("{} ({})", text("device"), text("runtime")));
-        for row in rows {
-            match (row["id"].as_str(), row["cpus"].as_u64()) {
-                (Some("cpus_file"), Some(cpus)) => self.add_file_row(cpus, row)?,
-                (Some("cpus_model"), Some(cpus)) => self.model.add(cpus, &row["hipfile"])?,
-                _ => {}
-            }
-        }
-        Ok(())
-    }
-
-    /// This row has the link too, and each peer at its best tuning.
-    fn add_file_row(&mut self, cpus: u64, row: &Value) -> Result<()> {
-        self.file.add(cpus, &row["hipfile"])?;
-        self.link.add(cpus, &row["limits"][0]["value"])?;
-        for peer in row["peers"].as_array().into_iter().flatten() {
-            let library = peer["library"].as_str().context("a peer has no name")?;
-            self.peers.entry(library.into()).or_default().add(cpus, &peer["value"])?;
-        }
-        Ok(())
-    }
-
-    /// In the order of the key.
-    fn lines(&self) -> Vec<Line<'_>> {
-        let mut lines = vec![
-            Line { name: "The link", series: &self.link, colour: INK, look: Look::Limit },
-            Line {
-                name: "hipfile, a file",
-                series: &self.file,
-                colour: "#c4331f",
-                look: Look::Ours,
-            },
-            Line {
-                name: "hipfile, a model",
-                series: &self.model,
-                colour: "#e08a00",
-                look: Look::Ours,
-            },
-        ];
-        for ((name, series), colour) in self.peers.iter().zip(PEER_COLOURS.into_iter().cycle()) {
-            lines.push(Line { name, series, colour, look: Look::Peer });
+        };
+        let colours = COLOURS.into_iter().chain(PEER_COLOURS.into_iter().cycle());
+        let mut lines = Vec::new();
+        for ((subject, rates), colour) in self.rates.iter().zip(colours) {
+            lines.push(Line { subject, points: rates.iter().map(point).collect(), colour });
         }
         lines
     }
@@ -122,7 +101,7 @@ struct Axes {
 
 impl Axes {
     fn around(lines: &[Line<'_>]) -> Self {
-        let points = || lines.iter().flat_map(|line| line.series.points());
+        let points = || lines.iter().flat_map(|line| &line.points);
         let most = points().map(|point| point.most).fold(1.0, f64::max).ceil() as u32;
         let step = [1, 2, 5, 10, 20, 50].into_iter().find(|step| most <= 7 * step).unwrap_or(100);
         let counts = points().map(|point| point.cpus).collect();
@@ -155,30 +134,20 @@ impl Axes {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Look {
-    /// A dashed line, in a band for its range.
-    Limit,
-    /// A thick line, with bars for its ranges.
-    Ours,
-    /// A thin line, with bars.
-    Peer,
-}
-
+/// The link is a dashed line in a band for its range. The others have bars for theirs.
 struct Line<'a> {
-    name: &'a str,
-    series: &'a Series,
+    subject: &'a Subject,
+    points: Vec<Point>,
     colour: &'a str,
-    look: Look,
 }
 
 impl Line<'_> {
     /// The attributes of its stroke.
     fn pen(&self) -> String {
-        let style = match self.look {
-            Look::Limit => r#"stroke-dasharray="5 4""#,
-            Look::Ours => r#"stroke-width="3""#,
-            Look::Peer => r#"stroke-width="1.3""#,
+        let style = match self.subject {
+            Subject::Link => r#"stroke-dasharray="5 4""#,
+            Subject::File | Subject::Model => r#"stroke-width="3""#,
+            Subject::Peer(_) => r#"stroke-width="1.3""#,
         };
         format!(r#"fill="none" stroke="{}" {style}"#, self.colour)
     }
@@ -186,17 +155,17 @@ impl Line<'_> {
     fn draw(&self, svg: &mut String, axes: &Axes, shift: f64) -> Result<()> {
         let colour = self.colour;
         let place = |cpus, rate| format!("{:.1},{:.1} ", axes.x(cpus) + shift, axes.y(rate));
-        let points = || self.series.points();
+        let points = || self.points.iter();
         let medians: String = points().map(|point| place(point.cpus, point.median)).collect();
         writeln!(svg, r#"<polyline points="{medians}" {}/>"#, self.pen())?;
-        if self.look == Look::Limit {
+        if *self.subject == Subject::Link {
             let upper = points().map(|point| place(point.cpus, point.most));
             let lower = points().rev().map(|point| place(point.cpus, point.least));
             let band: String = upper.chain(lower).collect();
             writeln!(svg, r#"<polygon points="{band}" fill="{colour}" fill-opacity="0.08"/>"#)?;
             return Ok(());
         }
-        for Point { cpus, least, median, most } in points() {
+        for &Point { cpus, least, median, most } in points() {
             let x = axes.x(cpus) + shift;
             let [low, middle, high] = [least, median, most].map(|rate| axes.y(rate));
             let bar = format!("M{x:.1} {low:.1}h-2h4h-2V{high:.1}h-2h4");
@@ -208,7 +177,13 @@ impl Line<'_> {
 
     fn draw_key(&self, svg: &mut String, y: f64) -> Result<()> {
         writeln!(svg, r#"<path d="M{} {y}h26" {}/>"#, RIGHT + 18.0, self.pen())?;
-        label(svg, RIGHT + 52.0, y + 4.0, "start", self.name)
+        let name = match self.subject {
+            Subject::Link => "The link",
+            Subject::File => "hipfile, a file",
+            Subject::Model => "hipfile, a model",
+            Subject::Peer(library) => library,
+        };
+        label(svg, RIGHT + 52.0, y + 4.0, "start", name)
     }
 }
 
@@ -235,7 +210,7 @@ pub(crate) fn draw(hosts: &[Value]) -> Result<String> {
     axes.draw(&mut body)?;
     // Ours are drawn last, so that nothing hides them.
     for (place, line) in lines.iter().enumerate().rev() {
-        let is_shifted = hosts.len() > 1 && line.look != Look::Limit;
+        let is_shifted = hosts.len() > 1 && *line.subject != Subject::Link;
         let shift = SHIFT * (place as f64 - lines.len() as f64 / 2.0);
         line.draw(&mut body, &axes, if is_shifted { shift } else { 0.0 })?;
         line.draw_key(&mut body, TOP + 10.0 + 22.0 * place as f64)?;
@@ -261,8 +236,8 @@ fn hosts_give_a_median_and_a_range() {
     let mut figures = Figures::default();
     hosts.iter().try_for_each(|results| figures.add_host(results)).unwrap();
     let ours = Point { cpus: 2, least: 20.0, median: 28.0, most: 40.0 };
-    assert_eq!(Vec::from_iter(figures.file.points()), [ours]);
-    assert_eq!(figures.peers["Other"].0[&2], [10.0, 14.0, 20.0]);
+    assert_eq!(figures.lines()[1].points, [ours]);
+    assert_eq!(figures.rates[&Subject::Peer("Other".into())][&2], [10.0, 14.0, 20.0]);
     assert!(draw(&hosts).unwrap().contains("range of 3 hosts"));
     assert!(draw(&[serde_json::json!({"rows": []})]).is_err());
 }
