@@ -84,7 +84,7 @@ class Job(Clock):
         """The input's tensors, on the GPU."""
         from safetensors.torch import load_file
 
-        return load_file(self.path, DEVICE)
+        return dict(load_file(self.path, DEVICE))
 
     def check(self, found: bytes, offset: int) -> None:
         """Checks that `found` are the input's bytes from `offset` on."""

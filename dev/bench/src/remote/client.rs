@@ -26,9 +26,9 @@ pub(crate) struct Job {
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "ask", rename_all = "snake_case")]
 pub(super) enum Question {
-    /// Has no answer but that it is done. The tuning is for the plain downloader.
+    /// The answer is null, once the run has ended. The tuning is for the plain downloader.
     Run { tuning: Option<Tuning> },
-    /// Is answered with the last run's [`Outcome`], if its bytes were right.
+    /// The answer is the last run's [`Outcome`], if its bytes were right.
     Check,
 }
 
@@ -74,7 +74,9 @@ pub(crate) fn main(job: Job) -> Result<()> {
     let mut last = Outcome::default();
     child::serve(device.name(), |question| match question {
         Question::Run { tuning } => {
-            tuning.into_iter().for_each(|tuning| loader.tune(tuning));
+            if let Some(tuning) = tuning {
+                loader.tune(tuning);
+            }
             let cpu_before = cpu_seconds();
             (last.opening_seconds, last.run.seconds) = timed(|| loader.run())?;
             last.run.cpu_seconds = cpu_seconds() - cpu_before;

@@ -110,14 +110,10 @@ impl Loader for Hipfile<'_> {
                 let data = planned.or(self.tensors.get(name).map(Tensor::data));
                 let data = data.with_context(|| format!("{name} was not loaded"))?;
                 let share = self.share(tensor);
-                ensure!(
-                    data.len() == share.len(),
-                    "{name} has {} bytes, not {}",
-                    data.len(),
-                    share.len()
-                );
+                let (found, expected) = (data.len(), share.len());
+                ensure!(found == expected, "{name} has {found} bytes, not {expected}");
                 check_and_erase(shard, data, offset + share.start)?;
-                bytes += data.len();
+                bytes += found;
             }
         }
         // The memory goes back to the driver, so that the next run allocates as the first did.

@@ -51,7 +51,9 @@ impl Bench<'_> {
         match work {
             Work::Load => {
                 let trials = client("")?.trials(repeats)?;
-                self.print(work, &trials, None).map(|()| self.load = Some(trials))
+                self.print(work, &trials, None)?;
+                self.load = Some(trials);
+                Ok(())
             }
             Work::Plan | Work::Http | Work::Upload => {
                 self.print(work, &client("")?.trials(repeats)?, None)

@@ -1,4 +1,4 @@
-//! The child process of the `cpus` group, which times one transfer for each turn.
+//! The child process of the `cpus` group. It keeps to some CPUs, and times a transfer each turn.
 #![allow(unsafe_code)]
 
 use std::fs::File;
