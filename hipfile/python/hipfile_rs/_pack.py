@@ -34,11 +34,16 @@ def check_tensor(name: str, tensor: Any) -> None:
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         raise ValueError(f"{name!r} is sparse, quantized or nested, which safetensors cannot hold")
     gpu_of_torch(tensor.device)
-    sides = zip(tensor.shape, tensor.stride(), strict=True)
-    last = tensor.storage_offset() + sum((side - 1) * stride for side, stride in sides)
-    is_inside = (last + 1) * tensor.element_size() <= tensor.untyped_storage().nbytes()
-    if tensor.numel() > 0 and not is_inside:
+    end = tensor.storage_offset() * tensor.element_size() + span_bytes(tensor)
+    if tensor.numel() > 0 and end > tensor.untyped_storage().nbytes():
         raise ValueError(f"{name!r} has no storage for its elements: it was freed")
+
+
+def span_bytes(tensor: Any) -> int:
+    """The bytes from the start of its first element to the end of its last."""
+    sides = zip(tensor.shape, tensor.stride(), strict=True)
+    last = sum((side - 1) * stride for side, stride in sides)
+    return int((last + 1) * tensor.element_size()) if tensor.numel() > 0 else 0
 
 
 def is_plain(tensor: Any) -> bool:

@@ -2,36 +2,43 @@
 
 import io
 import os
-import pickle
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
+from uuid import uuid4
 
 import torch
+from torch import distributed
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
-from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.distributed.checkpoint.storage import StorageReader
 
 from .. import _native
-from .._frameworks import PAIRED
 from .._load import NamedSlice, load_together
 from .._model import Model
 from .._options import Options
 from .._url import Location, as_url, is_path_or_known_url
-from ._catalog import Catalog, Chunk
+from ._catalog import Catalog
+from ._distcp import Distcp, is_distcp
+from ._fill import Piece, fill
+from ._pickles import checked
+from ._subclasses import unwrap
 
 
 class Reader(StorageReader):
     """The `storage_reader` for `dcp.load`.
 
     It opens what `Writer` or PyTorch's `HuggingFaceStorageWriter` saved, and any safetensors
-    model. That is at `path`, or at the call's `checkpoint_id`, and is checked as soon as it is named.
-    Either may be a URL.
+    model. That is at `path`, or at the call's `checkpoint_id`, and either may be a URL. A local
+    folder of `.distcp` files, with no safetensors file, is handed to PyTorch's own reader.
 
-    Values that are not tensors are pickles. Only those that `torch.load` finds safe are loaded,
-    unless `weights_only` is false, which lets the checkpoint run any code.
+    A lone process checks the checkpoint as soon as it is named. Ranks check it in `dcp.load`, where
+    the failure of one reaches them all.
+
+    Values that are not tensors are pickles, and so is the `.metadata` of a `.distcp` folder. Only
+    safe ones are loaded, unless `weights_only` is false, which lets the checkpoint run any code.
 
     The keywords `cache` and `priority` are those of `hipfile_rs.Options`. By default the checkpoint
     is not brought into the page cache.
@@ -49,7 +56,7 @@ class Reader(StorageReader):
         _native.Hints(**self._options)
         self._weights_only = weights_only
         self._path: Location | None = None
-        self._catalog: Catalog | None = None
+        self._opened: Catalog | Distcp | None = None
         self.reset(path)
 
     @classmethod
@@ -57,15 +64,19 @@ class Reader(StorageReader):
         return is_path_or_known_url(checkpoint_id)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        self.load_id = str(uuid4())
         if checkpoint_id is not None:
             self._path = as_url(checkpoint_id) or Path(checkpoint_id).absolute()
-            self._catalog = None
-            # `dcp.load` would hide the cause of a failure in `read_metadata`.
-            self._open()
+            self._opened = None
+            if not distributed.is_initialized() or distributed.get_world_size() == 1:
+                self._open()
 
     def read_metadata(self) -> Metadata:
         # If this took keywords, a failure would make this rank leave the others waiting.
-        return self._open().metadata
+        metadata = self._open().metadata
+        metadata.storage_meta = metadata.storage_meta or StorageMeta()
+        metadata.storage_meta.load_id = self.load_id
+        return metadata
 
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
@@ -81,16 +92,18 @@ class Reader(StorageReader):
         return plans
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> torch.futures.Future[None]:
-        chunks = self._open().chunks
+        opened = self._open()
         # The files are closed after this load, and the next one finds what the path has then.
-        self._catalog = None
+        self._opened = None
+        if isinstance(opened, Distcp):
+            return opened.read_data(plan, planner)
         objects = [item for item in plan.items if item.type == LoadItemType.BYTE_IO]
         tensors = [item for item in plan.items if item.type != LoadItemType.BYTE_IO]
-        pickles = _read_pickles(
-            {item.storage_index.fqn: chunks[item.storage_index] for item in objects}
-        )
+        pickles = _read_pickles(objects, opened)
         names = [item.storage_index.fqn for item in objects]
-        values = [self._checked(name, pickles[name]) for name in names]
+        values = [io.BytesIO(pickles[name]) for name in names]
+        if self._weights_only:
+            values = list(map(checked, names, values))
 
         if type(planner).commit_tensor is DefaultLoadPlanner.commit_tensor:
             groups = [tensors]
@@ -98,67 +111,38 @@ class Reader(StorageReader):
             # Such a planner may hand out one temporary tensor again and again.
             groups = [[item] for item in tensors]
         for group in groups:
-            _read_tensors([(item, chunks[item.storage_index]) for item in group], planner)
+            _read_tensors(group, opened, planner)
         for item, value in zip(objects, values, strict=True):
             planner.load_bytes(item, value)
         done: torch.futures.Future[None] = torch.futures.Future()
         done.set_result(None)
         return done
 
-    def _open(self) -> Catalog:
+    def _open(self) -> Catalog | Distcp:
         if self._path is None:
             raise ValueError("the reader has no folder: give it a path, or give a checkpoint_id")
-        if self._catalog is None:
-            self._catalog = Catalog(self._path, self._options)
-        return self._catalog
-
-    def _checked(self, name: str, raw: bytearray) -> io.BytesIO:
-        if not self._weights_only:
-            return io.BytesIO(raw)
-        try:
-            value = torch.load(io.BytesIO(raw), weights_only=True)
-        except pickle.UnpicklingError as cause:
-            raise ValueError(
-                f"{name!r} is a pickle that could run code; if you trust the "
-                "checkpoint, give the reader weights_only=False"
-            ) from cause
-        # The planner unpickles without care, so it gets only bytes that we have made.
-        checked = io.BytesIO()
-        torch.save(value, checked)
-        checked.seek(0)
-        return checked
+        if self._opened is None:
+            if isinstance(self._path, Path) and is_distcp(self._path):
+                self._opened = Distcp(self._path, weights_only=self._weights_only)
+            else:
+                self._opened = Catalog(self._path, self._options)
+        return self._opened
 
 
-def _read_pickles(chunks: dict[str, Chunk]) -> dict[str, bytearray]:
+def _read_pickles(items: list[ReadItem], catalog: Catalog) -> dict[str, bytearray]:
     """Reads them together, since each alone would cost a server's round trip."""
-    pickles = {name: bytearray(chunk.info.nbytes) for name, chunk in chunks.items()}
+    models = {item.storage_index.fqn: catalog.models[item.storage_index] for item in items}
+    pickles = {name: bytearray(model.tensors[name].nbytes) for name, model in models.items()}
     by_model: defaultdict[Model, list[NamedSlice]] = defaultdict(list)
     for name, raw in pickles.items():
         if raw:
-            target = torch.frombuffer(raw, dtype=torch.uint8)
-            by_model[chunks[name].model].append((name, (), target))
+            by_model[models[name]].append((name, (), torch.frombuffer(raw, dtype=torch.uint8)))
     load_together(by_model)
     return pickles
 
 
-def _read_tensors(items: list[tuple[ReadItem, Chunk]], planner: LoadPlanner) -> None:
-    resolved = [(item, chunk, planner.resolve_tensor(item).detach()) for item, chunk in items]
-    # Tied tensors are one target. As in PyTorch, the last of their names fills it.
-    distinct = {
-        (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()): (item, chunk, tensor)
-        for item, chunk, tensor in resolved
-    }
-    by_model = defaultdict(list)
-    for item, chunk, tensor in distinct.values():
-        by_model[chunk.model].append((chunk.info.name, _index(item, chunk), tensor))
-    load_together(by_model)
-    for item, _, tensor in resolved:
+def _read_tensors(items: list[ReadItem], catalog: Catalog, planner: LoadPlanner) -> None:
+    targets = [(item, planner.resolve_tensor(item).detach()) for item in items]
+    fill([Piece(item, catalog.models[item.storage_index], unwrap(it)) for item, it in targets])
+    for item, tensor in targets:
         planner.commit_tensor(item, tensor)
-
-
-def _index(item: ReadItem, chunk: Chunk) -> tuple[slice, ...]:
-    sides = zip(item.storage_offsets, item.lengths, strict=True)
-    index = [slice(start, start + length) for start, length in sides]
-    if chunk.info.dtype == PAIRED:
-        index[-1] = slice(2 * index[-1].start, 2 * index[-1].stop)
-    return tuple(index)

@@ -9,25 +9,28 @@ from typing import Any
 
 import torch
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor
-from torch.distributed.checkpoint.staging import AsyncStager, DefaultStager, StagingOptions
+from torch.distributed.checkpoint.staging import AsyncStager
 from torch.distributed.tensor import DTensor
 
 from .._memory import gpu_of_torch
 from .._native import PinnedMemory
 from .._pack import Carver, check_tensor, copy_in_pieces, is_plain, padded_size
 from .._room import check_sizes, default_device_bytes, default_pinned_bytes
+from ._subclasses import inner_tensors
 
 
 class Stager(AsyncStager):
     """Takes the snapshot for `dcp.async_save`, at this point of the current stream.
 
-    A snapshot takes up to `device_bytes` on each GPU from PyTorch's allocator, until its save ends.
-    Those copies stall nothing but the stream. The next `pinned_bytes` go to pinned memory, which
-    is kept for the next save, and the rest to ordinary memory. The defaults are half of the GPU's
-    free memory and a quarter of the host's.
+    Up to `pinned_bytes` of a snapshot go to pinned memory, which is kept for the next save, and the
+    rest to ordinary memory. The default is a quarter of the host's free memory.
+
+    `device_bytes` counts only in a `Writer`. A lone stager leaves nothing on a GPU, because
+    PyTorch's writer does not wait for its copies from any GPU but the first.
     """
 
     _synchronize_after_execute = False
+    _may_stay_on_gpu = False
 
     def __init__(self, *, device_bytes: int | None = None, pinned_bytes: int | None = None) -> None:
         check_sizes(device_bytes=device_bytes, pinned_bytes=pinned_bytes)
@@ -61,7 +64,7 @@ class Stager(AsyncStager):
         return {**vars(self), "_pinned": None, "_lease": None}
 
     def _copy_tensors(self, sources: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
-        copies = self._copy_on_gpus(sources)
+        copies = self._copy_on_gpus(sources) if self._may_stay_on_gpu else {}
         rest = {key: source for key, source in sources.items() if key not in copies}
         pinned = self._pin(rest)
         for key, source in rest.items():
@@ -93,7 +96,7 @@ class Stager(AsyncStager):
 
     def _pin(self, sources: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
         """Unfilled tensors in pinned memory, for the sources on GPUs that it has room for."""
-        on_gpus = {key: it for key, it in sources.items() if it.is_cuda and it.nbytes > 0}
+        on_gpus = {key: it for key, it in sources.items() if _gains_from_pinning(it)}
         if not on_gpus:
             return {}
         limit = default_pinned_bytes() if self._pinned_bytes is None else self._pinned_bytes
@@ -119,6 +122,10 @@ class Stager(AsyncStager):
         return {key: carver.take(source) for key, source in chosen.items()}
 
 
+def _gains_from_pinning(source: torch.Tensor) -> bool:
+    return source.is_cuda and source.nbytes > 0
+
+
 def _is_dense(value: Any) -> bool:
     """Whether it is a tensor that we copy ourselves."""
     return isinstance(value, torch.Tensor) and is_plain(value) and value.layout == torch.strided
@@ -129,10 +136,12 @@ def _visit(value: Any, name: str, found: dict[int, torch.Tensor]) -> None:
     if isinstance(value, DTensor):
         _visit(value._local_tensor, name, found)
     elif isinstance(value, ShardedTensor):
-        raise TypeError(f"{name!r} is a ShardedTensor, which has no snapshot; use dcp.save")
+        _visit([shard.tensor for shard in value.local_shards()], name, found)
     elif _is_dense(value):
         check_tensor(name, value)
         found[id(value)] = value
+    elif isinstance(value, torch.Tensor):
+        _visit(inner_tensors(value), name, found)
     elif isinstance(value, Mapping) or type(value) in (list, tuple):
         for key, member in value.items() if isinstance(value, Mapping) else enumerate(value):
             _visit(member, f"{name}.{key}" if name else str(key), found)
@@ -143,20 +152,21 @@ def _rebuild(value: Any, copy_of: Callable[[torch.Tensor], torch.Tensor]) -> Any
     if isinstance(value, DTensor):
         # `from_local` would move a copy in host memory back to the GPU.
         return DTensor(_rebuild(value._local_tensor, copy_of), value._spec, requires_grad=False)
-    if _is_dense(value):
-        staged = copy_of(value)
-        # Attributes can say which shard a tensor is.
-        vars(staged).update(vars(value))
-        return staged
+    if isinstance(value, ShardedTensor):
+        return _rebuild_sharded(value, copy_of)
     if isinstance(value, torch.Tensor):
-        options = StagingOptions(
-            use_pinned_memory=False,
-            use_shared_memory=False,
-            use_async_staging=False,
-            use_non_blocking_copy=False,
-        )
-        holder: Any = DefaultStager(options).stage({"value": value})
-        return holder["value"]
+        if _is_dense(value):
+            staged = copy_of(value)
+        elif inner := inner_tensors(value):
+            wrapper: Any = value
+            _, context = wrapper.__tensor_flatten__()
+            inner = _rebuild(inner, copy_of)
+            staged = wrapper.__tensor_unflatten__(inner, context, value.shape, value.stride())
+        else:
+            staged = copy.deepcopy(value.detach().cpu())
+        # Attributes can say which shard a tensor is.
+        vars(staged).update(vars(value) | vars(staged))
+        return staged
     if isinstance(value, Mapping):
         members = copy.copy(value) if isinstance(value, dict) else {}
         for key, member in value.items():
@@ -165,3 +175,13 @@ def _rebuild(value: Any, copy_of: Callable[[torch.Tensor], torch.Tensor]) -> Any
     if type(value) in (list, tuple):
         return type(value)(_rebuild(member, copy_of) for member in value)
     return copy.deepcopy(value)
+
+
+def _rebuild_sharded(value: Any, copy_of: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """The constructors would refuse a shard that has left the device of its placement."""
+    staged = torch.Tensor._make_wrapper_subclass(type(value), value.size(), dtype=value.dtype)
+    shards = [copy.copy(shard) for shard in value.local_shards()]
+    for shard in shards:
+        shard.tensor = _rebuild(shard.tensor, copy_of)
+    vars(staged).update(vars(value), _local_shards=shards)
+    return staged

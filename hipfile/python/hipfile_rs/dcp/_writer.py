@@ -1,32 +1,50 @@
 """Each rank writes its own files into a draft, and the coordinator publishes them together."""
 
 import io
+import itertools
+import math
 import os
 import threading
 from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple, Unpack
+from uuid import uuid4
 
 import torch
-from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta, TensorStorageMetadata
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 
 from .. import _native
+from .._frameworks import DTYPE_NAMES, PAIRED
 from .._options import Options
+from .._pack import is_plain
 from .._save import SnapshotPool, save_async
 from .._url import Location, as_url, is_path_or_known_url
 from . import _layout
+from ._chunks import Chunk, assemble
 from ._draft import Draft
-from ._layout import Place
+from ._layout import Place, Summary
 from ._stager import Stager
+from ._subclasses import unwrap
 from ._upload import Upload
 
 
-class _Chunk(NamedTuple):
+class _Entry(NamedTuple):
     item: WriteItem
     tensor: torch.Tensor
     place: Place
+
+
+class _Target(NamedTuple):
+    path: Location | None
+    save_id: str
+
+
+class _Save(NamedTuple):
+    draft: Draft | Upload
+    storage_meta: StorageMeta
+    is_coordinator: bool
 
 
 class Writer(Stager, StorageWriter):
@@ -40,9 +58,13 @@ class Writer(Stager, StorageWriter):
     all, and the next good save there removes the shards of an unfinished one. Of saves to one
     prefix at once, the first to finish is kept, and the others fail.
 
-    The sizes are those of a `Stager`. The keywords `cache` and `priority` are those of
+    A snapshot takes up to `device_bytes` on each GPU from PyTorch's allocator, until its save ends.
+    Those copies stall nothing but the stream. The default is half of the GPU's free memory. The
+    rest goes where a `Stager` puts it. The keywords `cache` and `priority` are those of
     `hipfile_rs.Options`. By default the checkpoint stays out of the page cache.
     """
+
+    _may_stay_on_gpu = True
 
     def __init__(
         self,
@@ -56,9 +78,10 @@ class Writer(Stager, StorageWriter):
         self._options = options
         super().__init__(device_bytes=device_bytes, pinned_bytes=pinned_bytes)
         self._path = None if path is None else _resolved(path)
+        self.save_id = str(uuid4())
         # Each asynchronous save runs on a thread of its own, and may have its own folder.
-        self._paths_to_start: dict[int, Location] = {}
-        self._drafts: dict[int, Draft | Upload] = {}
+        self._targets: dict[int, _Target] = {}
+        self._saves: dict[int, _Save] = {}
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
@@ -66,12 +89,16 @@ class Writer(Stager, StorageWriter):
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id is not None:
-            path = _resolved(checkpoint_id)
-            self._path = path
-            self._paths_to_start[threading.get_ident()] = path
+            target = _Target(_resolved(checkpoint_id), str(uuid4()))
+            self._path, self.save_id = target
+            self._targets[threading.get_ident()] = target
+
+    def storage_meta(self) -> StorageMeta:
+        path, save_id = self._targets.get(threading.get_ident(), (self._path, self.save_id))
+        return StorageMeta(checkpoint_id=path, save_id=save_id)
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        path = self._paths_to_start.pop(threading.get_ident(), self._path)
+        path, save_id = self._targets.pop(threading.get_ident(), (self._path, self.save_id))
         if path is None:
             raise ValueError("the writer has no folder: give it a path, or give a checkpoint_id")
         if not kwargs.get("use_collectives", True):
@@ -84,7 +111,9 @@ class Writer(Stager, StorageWriter):
             draft = Upload(path, kwargs.get("rank", 0))
             if is_coordinator:
                 draft.check_target()
-        self._drafts[threading.get_ident()] = draft
+        self._saves[threading.get_ident()] = _Save(
+            draft, StorageMeta(path, save_id), is_coordinator
+        )
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return plan
@@ -95,58 +124,106 @@ class Writer(Stager, StorageWriter):
     def write_data(
         self, plan: SavePlan, planner: SavePlanner
     ) -> torch.futures.Future[list[WriteResult]]:
-        draft = self._drafts[threading.get_ident()]
-        groups = _group_in_files([_resolve(item, planner) for item in plan.items])
+        save = self._saves[threading.get_ident()]
+        summary = Summary(save_id=save.storage_meta.save_id) if save.is_coordinator else Summary()
+        groups = _group_in_files([_resolve(item, plan, planner) for item in plan.items])
         results = []
-        for chunks, name in zip(groups, draft.new_names(len(groups)), strict=True):
-            tensors = {chunk.item.index.fqn: chunk.tensor for chunk in chunks}
-            places = {chunk.item.index.fqn: chunk.place for chunk in chunks}
-            metadata = _layout.to_metadata(places)
-            # Nothing changes the tensors meanwhile, so the pool is empty and no copy is made.
-            save_async(
-                tensors,
-                draft.location_of(name),
-                metadata=metadata,
-                pool=SnapshotPool(),
-                **self._options,
-            ).result()
-            results += [WriteResult(it.item.index, it.tensor.nbytes, name) for it in chunks]
+        for entries, name in zip(groups, save.draft.new_names(len(groups)), strict=True):
+            self._write_file(save.draft.location_of(name), entries, summary)
+            for item, tensor, place in entries:
+                chunk = Chunk(name, tensor.dtype, tuple(tensor.shape), place)
+                results.append(WriteResult(item.index, tensor.nbytes, chunk))
         written: torch.futures.Future[list[WriteResult]] = torch.futures.Future()
         written.set_result(results)
         return written
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        by_rank = [list(dict.fromkeys(result.storage_data for result in rank)) for rank in results]
-        self._drafts.pop(threading.get_ident()).publish(by_rank)
+        save = self._saves.pop(threading.get_ident())
+        metadata.storage_meta = save.storage_meta
+        by_rank = [list(dict.fromkeys(it.storage_data.file for it in rank)) for rank in results]
+        summary = _check_and_summarize(metadata, results)
+        # A file with no tensors holds what no other does. So even an empty state has a file.
+        if summary or not by_rank[0]:
+            summary["save_id"] = save.storage_meta.save_id
+            (name,) = save.draft.new_names(1)
+            self._write_file(save.draft.location_of(name), [], summary)
+            by_rank[0].append(name)
+        save.draft.publish(by_rank)
+
+    def _write_file(self, location: Location, entries: list[_Entry], summary: Summary) -> None:
+        tensors = {entry.item.index.fqn: entry.tensor for entry in entries}
+        places = {entry.item.index.fqn: entry.place for entry in entries}
+        metadata = _layout.to_metadata(places, summary)
+        # Nothing changes the tensors meanwhile, so the pool is empty and no copy is made.
+        pool = SnapshotPool()
+        save_async(tensors, location, metadata=metadata, pool=pool, **self._options).result()
 
 
 def _resolved(path: str | os.PathLike[str]) -> Location:
     return as_url(path) or Path(path).resolve()
 
 
-def _resolve(item: WriteItem, planner: SavePlanner) -> _Chunk:
+def _resolve(item: WriteItem, plan: SavePlan, planner: SavePlanner) -> _Entry:
+    name = item.index.fqn
+    nesting = _nesting(name, plan.planner_data)
     data = planner.resolve_data(item)
     if isinstance(data, io.BytesIO):
         raw = bytearray(data.getbuffer())
         # PyTorch refuses to wrap an empty buffer.
         tensor = torch.frombuffer(raw or bytearray(1), dtype=torch.uint8)[: len(raw)]
-        return _Chunk(item, tensor, Place(offsets=(0,), is_object=True))
+        return _Entry(item, tensor, Place((0,), nesting, is_object=True))
     if item.tensor_data is None:
-        raise ValueError(f"the plan does not say where the tensor {item.index.fqn!r} lies")
-    if data.dtype == torch.float4_e2m1fn_x2 and data.shape != item.tensor_data.size:
-        raise ValueError(f"{item.index.fqn!r} is F4 and sharded, which the layout cannot hold")
+        raise ValueError(f"the plan does not say where the tensor {name!r} lies")
+    tensor = unwrap(data)
+    if not is_plain(tensor):
+        raise TypeError(
+            f"{name!r} is a {type(tensor).__name__}; a tensor subclass can be saved only if its "
+            "__tensor_flatten__ names one tensor, of its own shape and type"
+        )
+    is_paired = str(tensor.dtype) == f"torch.{DTYPE_NAMES[PAIRED]}"
+    if is_paired and tensor.shape != item.tensor_data.size:
+        raise ValueError(f"{name!r} is F4 and sharded, which the layout cannot hold")
     offsets = tuple(item.tensor_data.chunk.offsets)
-    return _Chunk(item, data, Place(offsets, whole_shape=tuple(item.tensor_data.size)))
+    return _Entry(item, tensor, Place(offsets, nesting, tuple(item.tensor_data.size)))
 
 
-def _group_in_files(chunks: list[_Chunk]) -> list[list[_Chunk]]:
+def _nesting(name: str, planner_data: Any) -> tuple[str | int, ...]:
+    """The default planner's data has it. Another planner's may be anything."""
+    keys = planner_data.get(name) if isinstance(planner_data, dict) else None
+    is_nesting = isinstance(keys, tuple) and all(isinstance(key, str | int) for key in keys)
+    return keys if keys and is_nesting else (name,)
+
+
+def _group_in_files(entries: list[_Entry]) -> list[list[_Entry]]:
     """Usually one group. A file has at most one chunk of a tensor, and tensors of one GPU."""
-    gpus = (chunk.tensor.device for chunk in chunks if chunk.tensor.is_cuda)
+    gpus = (entry.tensor.device for entry in entries if entry.tensor.is_cuda)
     first_gpu = next(gpus, None)
     seen: Counter[str] = Counter()
     files = defaultdict(list)
-    for chunk in chunks:
-        gpu = chunk.tensor.device if chunk.tensor.is_cuda else first_gpu
-        files[gpu, seen[chunk.item.index.fqn]].append(chunk)
-        seen[chunk.item.index.fqn] += 1
+    for entry in entries:
+        gpu = entry.tensor.device if entry.tensor.is_cuda else first_gpu
+        files[gpu, seen[entry.item.index.fqn]].append(entry)
+        seen[entry.item.index.fqn] += 1
     return list(files.values())
+
+
+def _check_and_summarize(metadata: Metadata, results: list[list[WriteResult]]) -> Summary:
+    """Refuses what the reader would, and gives what the ranks' files do not say."""
+    chunks = defaultdict(list)
+    for result in itertools.chain(*results):
+        chunks[result.index.fqn].append(result.storage_data)
+    summary = Summary()
+    for name, its_chunks in chunks.items():
+        gap = 0
+        if isinstance(planned := metadata.state_dict_metadata.get(name), TensorStorageMetadata):
+            gap = math.prod(planned.size) - sum(math.prod(it.sizes) for it in planned.chunks)
+        if gap > 0:
+            summary.setdefault("gaps", {})[name] = gap
+        try:
+            assemble(its_chunks, max(gap, 0))
+        except ValueError as cause:
+            raise ValueError(f"{name!r} could not be loaded again: {cause}") from None
+    nesting = {name: its_chunks[0].place.nesting for name, its_chunks in chunks.items()}
+    if metadata.planner_data not in (None, nesting):
+        summary["planner_data"] = metadata.planner_data
+    return summary
