@@ -2,9 +2,13 @@
 
 import fractions
 import gc
+import io
+import json
+import pickle
 import threading
 import time
 import weakref
+from dataclasses import replace
 
 import hipfile_rs
 import pytest
@@ -13,9 +17,38 @@ torch = pytest.importorskip("torch")
 stock = pytest.importorskip("safetensors.torch")
 dcp = pytest.importorskip("torch.distributed.checkpoint")
 
-from hipfile_rs.dcp import Reader, Stager, Writer
+from hipfile_rs.dcp import Reader, Stager, Writer, _stager
+from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from_keys
+from torch.utils._pytree import tree_map_only
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+
+class Boxed(torch.Tensor):
+    """A subclass that wraps one tensor, as a float8 training weight does."""
+
+    def __new__(cls, inner):
+        return cls._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype, device=inner.device)
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __tensor_flatten__(self):
+        return ["inner"], None
+
+    @staticmethod
+    def __tensor_unflatten__(tensors, *_):
+        return Boxed(tensors["inner"])
+
+    @classmethod
+    def __torch_dispatch__(cls, operation, _, args, kwargs=None):
+        args = tree_map_only(Boxed, lambda it: it.inner, args)
+        return tree_map_only(torch.Tensor, cls, operation(*args, **kwargs or {}))
+
+
+class Opaque(Boxed):
+    def __tensor_flatten__(self):
+        return [], None
 
 
 def training_state(device, seed):
@@ -26,7 +59,9 @@ def training_state(device, seed):
     for _ in range(seed):
         model(torch.randn(4, 200, device=device)).sum().backward()
         optimizer.step()
+    fused = torch.randn(6, 100, device=device)
     tensors = {
+        "views": [fused[:2], fused, fused[1:], fused[:, 70:]],
         "model": model.state_dict(),
         "moments": optimizer.state_dict()["state"],
         "strided": torch.randn(50, 90, device=device).bfloat16().T,
@@ -45,25 +80,72 @@ def assert_equal(found, expected):
     assert found.get("values") == expected.get("values")
 
 
+def save(state, path, **options):
+    return dcp.save(state, storage_writer=Writer(path), **options)
+
+
+def loaded(state, path, **options):
+    dcp.load(state, storage_reader=Reader(path, **options))
+    return state
+
+
 def bytes_read():
     return sum(read for read, _ in hipfile_rs.bytes_moved().values())
 
 
 def test_training_state_round_trips(device, tmp_path):
-    dcp.save(training_state(device, 1), storage_writer=Writer(tmp_path / "new" / "step"))
+    save(training_state(device, 1), tmp_path / "new" / "step")
     assert [path.name for path in (tmp_path / "new").iterdir()] == ["step"]
-    state = training_state(device, 2)
     before = bytes_read()
-    dcp.load(state, storage_reader=Reader(tmp_path / "new" / "step"))
+    state = loaded(training_state(device, 2), tmp_path / "new" / "step")
     assert bytes_read() - before > 6 * 200 * 200 * 4
     assert_equal(state, training_state(device, 1))
+
+
+@pytest.mark.parametrize("writer", [Writer, dcp.FileSystemWriter])
+@pytest.mark.parametrize("state", [{}, {"net": {"a.b": [torch.ones(1)]}, "step": 7}])
+def test_state_loads_with_no_template_from_either_writer(tmp_path, writer, state):
+    saved = dcp.save(state, storage_writer=writer(tmp_path))
+    reader = Reader(tmp_path)
+    assert reader.read_metadata().storage_meta == replace(
+        saved.storage_meta, load_id=reader.load_id
+    )
+    assert _load_state_dict_from_keys(storage_reader=reader) == state
+    assert _load_state_dict_from_keys({"net"}, storage_reader=reader).get("net") == state.get("net")
+
+
+def test_subclass_is_saved_as_the_tensor_that_it_wraps(device, tmp_path):
+    saved = Boxed(torch.ones(4, device=device))
+    writer = HeldWriter(path=tmp_path)
+    future = dcp.async_save({"a": saved, "b": saved}, storage_writer=writer)
+    saved.zero_()
+    writer.go.set()
+    future.result()
+    state = loaded({"a": saved, "b": Opaque(torch.zeros(4, device=device))}, tmp_path)
+    assert [it.inner.tolist() for it in state.values()] == [[1] * 4] * 2
+
+
+def test_gaps_are_kept_and_a_lost_or_overlapping_chunk_is_refused(tmp_path):
+    def padded(tensor):
+        tensor.global_shape, tensor.global_offsets = (9,), ((0,), (4,))
+        tensor.local_offsets, tensor.local_sizes = ((0,), (2,)), ((2,), (2,))
+        return tensor
+
+    save({"a": padded(torch.arange(1, 5))}, tmp_path)
+    assert loaded({"a": torch.zeros(9)}, tmp_path)["a"].tolist() == [1, 2, 0, 0, 3, 4, 0, 0, 0]
+    second = sorted(tmp_path.glob("*.safetensors"))[1]
+    for length, offset, reason in [(0, 4, "a file is missing"), (2, 1, "overlap")]:
+        metadata = {"DCP_SHARDING_INFO": json.dumps({"a": {"saved_offsets": [offset]}})}
+        stock.save_file({"a": torch.arange(length)}, second, metadata)
+        with pytest.raises(ValueError, match=reason):
+            Reader(tmp_path)
 
 
 class HeldWriter(Writer):
     """Writes nothing until it is let go."""
 
-    def __init__(self, **sizes):
-        super().__init__(**sizes)
+    def __init__(self, **options):
+        super().__init__(**options)
         self.go = threading.Event()
 
     def write_data(self, plan, planner):
@@ -71,16 +153,15 @@ class HeldWriter(Writer):
         return super().write_data(plan, planner)
 
 
-ROOMS = {
-    "default": {},
-    "pinned": {"device_bytes": 0},
-    "each": {"device_bytes": 400_000, "pinned_bytes": 400_000},
-}
+@pytest.fixture
+def pinning(monkeypatch):
+    """Host tensors go to pinned memory too, so that it is tested with no GPU."""
+    monkeypatch.setattr(_stager, "_gains_from_pinning", lambda source: source.nbytes > 0)
 
 
-@pytest.mark.parametrize("sizes", ROOMS.values(), ids=ROOMS)
-def test_async_saves_keep_their_own_snapshots(device, tmp_path, sizes):
-    writer = HeldWriter(**sizes)
+@pytest.mark.parametrize("device_bytes", [None, 0, 400_000])
+def test_async_saves_keep_their_own_snapshots(device, tmp_path, pinning, device_bytes):
+    writer = HeldWriter(device_bytes=device_bytes, pinned_bytes=device_bytes or None)
     futures = {}
     for seed in (1, 2):
         state = training_state(device, seed)
@@ -98,18 +179,21 @@ def test_async_saves_keep_their_own_snapshots(device, tmp_path, sizes):
         assert_equal(state, training_state(device, seed))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-def test_stager_fills_each_room_in_turn_and_reuses_pinned_memory():
-    stager = Stager(device_bytes=1 << 20, pinned_bytes=1 << 20)
-    state = {name: torch.randn(1 << 18, device="cuda") for name in "abc"}
+@pytest.mark.parametrize("kind", [Stager, Writer])
+def test_stager_fills_each_tier_in_turn_and_reuses_pinned_memory(device, pinning, kind):
+    stager = kind(device_bytes=1 << 20, pinned_bytes=2 << 20)
+    state = {name: torch.randn(1 << 18, device=device) for name in "abcd"}
     first = stager.stage(state)
-    assert [tensor.is_cuda for tensor in first.values()] == [True, False, False]
+    stays_on_gpu = kind is Writer and device == "cuda"
+    assert [tensor.is_cuda for tensor in first.values()] == [stays_on_gpu, False, False, False]
     pinned = stager._pinned
-    assert first["b"].data_ptr() == pinned.address
+    assert first["b" if stays_on_gpu else "a"].data_ptr() == pinned.address
     del first
     second = stager.stage(state)
     assert stager._pinned is pinned
     assert stager.stage(state)["b"].data_ptr() != second["b"].data_ptr()
+    stager.close()
+    del pinned
     torch.testing.assert_close(second, state, rtol=0, atol=0, check_device=False)
 
 
@@ -136,17 +220,15 @@ def test_snapshot_is_freed_when_its_save_ends(device, tmp_path):
         gc.enable()
 
 
-def test_stager_serves_another_writer(device, tmp_path):
+def test_stager_serves_torchs_writer_and_we_load_its_folder(device, tmp_path):
     state = training_state(device, 1)
     dcp.async_save(state, checkpoint_id=tmp_path, async_stager=Stager()).result()
-    found = training_state(device, 2)
-    dcp.load(found, checkpoint_id=tmp_path)
-    assert_equal(found, state)
+    assert_equal(loaded(training_state(device, 2), tmp_path), state)
 
 
 def test_torch_opens_ours_and_we_open_torchs(device, tmp_path):
     saved = training_state(device, 1)
-    dcp.save(saved, storage_writer=Writer(tmp_path / "ours"))
+    save(saved, tmp_path / "ours")
     state = {"tensors": training_state(device, 2)["tensors"]}
     dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(tmp_path / "ours")))
     assert_equal(state, {"tensors": saved["tensors"]})
@@ -163,16 +245,14 @@ def test_torch_opens_ours_and_we_open_torchs(device, tmp_path):
         path = str(tmp_path / str(number))
         dcp.save(saved, storage_writer=dcp.HuggingFaceStorageWriter(path, **options))
         state = {name: torch.zeros_like(it, device=device) for name, it in saved.items()}
-        dcp.load(state, storage_reader=Reader(path))
-        torch.testing.assert_close(state, saved, rtol=0, atol=0, check_device=False)
+        torch.testing.assert_close(loaded(state, path), saved, rtol=0, atol=0, check_device=False)
 
 
 def test_plain_model_loads_into_another_type(device, tmp_path):
     saved = torch.randn(30, 40).bfloat16()
     stock.save_file({"weight": saved}, tmp_path / "model.safetensors")
     for path in (tmp_path, tmp_path / "model.safetensors"):
-        state = {"weight": torch.zeros(30, 40, device=device)}
-        dcp.load(state, storage_reader=Reader(path))
+        state = loaded({"weight": torch.zeros(30, 40, device=device)}, path)
         assert state["weight"].cpu().equal(saved.float())
 
 
@@ -192,32 +272,55 @@ def test_planner_may_reuse_its_temporary_tensor(tmp_path):
     assert [tensor.tolist() for tensor in state.values()] == [[2] * 4, [-2] * 4]
 
 
-def test_planner_may_cache_its_plan(tmp_path):
-    planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
-    for step in range(3):
+def test_planner_may_cache_its_plan_and_keep_data_of_its_own(tmp_path):
+    class Noting(dcp.DefaultSavePlanner):
+        def create_global_plan(self, plans):
+            plans, metadata = super().create_global_plan(plans)
+            return plans, replace(metadata, planner_data=self.note)
+
+    planner = Noting(enable_plan_caching=True)
+    for step, planner.note in enumerate([None, {"epoch": [3]}, None]):
         path = tmp_path / str(step)
-        dcp.save({"step": torch.tensor(step)}, storage_writer=Writer(path), planner=planner)
-        assert stock.load_file(path / "model.safetensors")["step"] == step
+        save({"clock": {"step": torch.tensor(step)}}, path, planner=planner)
+        assert loaded({"clock.step": torch.tensor(9)}, path) == {"clock.step": step}
+        expected = planner.note or {"clock.step": ("clock", "step")}
+        assert Reader(path).read_metadata().planner_data == expected
 
 
-def test_pickle_that_could_run_code_needs_consent(tmp_path):
-    dcp.save({"ratio": fractions.Fraction(1, 3)}, storage_writer=Writer(tmp_path))
-    state = {"ratio": None}
+@pytest.mark.parametrize("writer", [Writer, dcp.FileSystemWriter])
+def test_pickle_that_could_run_code_needs_consent(tmp_path, writer):
+    ratio = fractions.Fraction(1, 3)
+    dcp.save({"ratio": ratio, "raw": io.BytesIO(b"raw")}, storage_writer=writer(tmp_path))
+    assert loaded({"raw": None}, tmp_path)["raw"].read() == b"raw"
     with pytest.raises(dcp.CheckpointException, match="weights_only=False"):
-        dcp.load(state, storage_reader=Reader(tmp_path))
-    dcp.load(state, storage_reader=Reader(tmp_path, weights_only=False))
-    assert state == {"ratio": fractions.Fraction(1, 3)}
+        loaded({"ratio": None}, tmp_path)
+    assert loaded({"ratio": None}, tmp_path, weights_only=False) == {"ratio": ratio}
+
+
+def test_torchs_metadata_that_could_run_code_needs_consent(tmp_path):
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(dcp.Metadata({}, planner_data=print)))
+    with pytest.raises(ValueError, match="builtins.print.*weights_only=False"):
+        Reader(tmp_path)
+    assert Reader(tmp_path, weights_only=False).read_metadata().planner_data is print
 
 
 def test_bad_targets_and_values_are_refused(tmp_path):
+    class Cutting(dcp.DefaultSavePlanner):
+        def resolve_data(self, item):
+            return super().resolve_data(item)[1:]
+
     (tmp_path / "notes").write_text("mine")
-    state = {"weight": torch.ones(2)}
     with pytest.raises(dcp.CheckpointException, match="is not empty"):
-        dcp.save(state, storage_writer=Writer(tmp_path))
+        save({"weight": torch.ones(2)}, tmp_path)
     with pytest.raises(ValueError, match="use_collectives"):
-        dcp.save(state, storage_writer=Writer(tmp_path / "a"), use_collectives=False)
+        save({"weight": torch.ones(2)}, tmp_path / "a", use_collectives=False)
     assert [path.name for path in tmp_path.iterdir()] == ["notes"]
-    with pytest.raises(dcp.CheckpointException, match="complex128"):
-        dcp.save({"wide": torch.ones(2).cdouble()}, storage_writer=Writer(tmp_path / "a"))
+    for value, planner, reason in [
+        (torch.ones(2).cdouble(), None, "complex128"),
+        (Opaque(torch.ones(2)), None, "names one tensor"),
+        (torch.ones(2), Cutting(), "could not be loaded again"),
+    ]:
+        with pytest.raises(dcp.CheckpointException, match=reason):
+            save({"value": value}, tmp_path / "a", planner=planner)
     with pytest.raises(FileNotFoundError):
         Reader(tmp_path / "a")

@@ -79,6 +79,7 @@ def save(folder):
     future.result()
     assert 0.45 < share_moved(before, 1) < 0.55
     save_two_chunks_on_each_rank(folder)
+    fail_on_one_rank(folder)
 
 
 def save_two_chunks_on_each_rank(folder):
@@ -89,12 +90,20 @@ def save_two_chunks_on_each_rank(folder):
         for row in (rank, rank + 2)
     ]
     state = {"rows": sharded_tensor.init_from_local_shards(shards, 4, 3)}
-    with pytest.raises(TypeError, match="ShardedTensor"):
-        dcp.async_save(state, storage_writer=Writer(folder / "chunks"))
-    dcp.save(state, storage_writer=Writer(folder / "chunks"))
-    found = {"rows": torch.zeros(4, 3)}
-    dcp.load(found, storage_reader=Reader(folder / "chunks"))
-    assert found["rows"].equal(whole)
+    future = dcp.async_save(state, storage_writer=Writer(folder / "chunks"))
+    whole.zero_()
+    future.result()
+    dcp.load(state, storage_reader=Reader(folder / "chunks"))
+    assert [int(shard.tensor[0, 0]) for shard in shards] == [3 * rank, 3 * rank + 6]
+
+
+def fail_on_one_rank(folder):
+    rank = distributed.get_rank()
+    with pytest.raises(dcp.CheckpointException, match="unseen"):
+        dcp.load({"step": 0}, storage_reader=Reader(folder / ["ours", "unseen"][rank]))
+    state = {str(rank): torch.ones(1, dtype=[torch.float, torch.cdouble][rank])}
+    with pytest.raises(dcp.CheckpointException, match="complex128"):
+        dcp.save(state, storage_writer=Writer(folder / "failed"))
 
 
 def load(folder):

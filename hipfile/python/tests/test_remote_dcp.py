@@ -12,7 +12,7 @@ dcp = pytest.importorskip("torch.distributed.checkpoint")
 
 from hipfile_rs import _native
 from hipfile_rs.dcp import Reader, Writer
-from test_dcp import assert_equal, training_state
+from test_dcp import assert_equal, loaded, training_state
 from test_dcp_ranks import DyingWriter, be_a_rank, run_ranks, sharded, whole_tensors, zeros
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -47,9 +47,7 @@ def test_many_values_take_few_requests(web, tmp_path):
     saved = {str(number): number for number in range(100)}
     dcp.save(saved, storage_writer=Writer(tmp_path))
     web.files["model.safetensors"] = (tmp_path / "model.safetensors").read_bytes()
-    state = dict.fromkeys(saved)
-    dcp.load(state, storage_reader=Reader(f"{web.url}/model.safetensors"))
-    assert state == saved
+    assert loaded(dict.fromkeys(saved), f"{web.url}/model.safetensors") == saved
     assert len(web.requests) < 20
     with pytest.raises(dcp.CheckpointException, match="can only be read"):
         dcp.save(saved, storage_writer=Writer(web.url))
@@ -79,8 +77,7 @@ class SteppedSave:
 
 
 def values_at(path):
-    state = {"a": torch.tensor(0), "b": torch.tensor(0)}
-    dcp.load(state, storage_reader=Reader(path))
+    state = loaded({"a": torch.tensor(0), "b": torch.tensor(0)}, path)
     return [int(value) for value in state.values()]
 
 
@@ -213,8 +210,7 @@ def save(url, _folder):
 
 
 def load(url, _folder):
-    state = {"model": sharded(zeros()), "step": 0}
-    dcp.load(state, storage_reader=Reader(url))
+    state = loaded({"model": sharded(zeros()), "step": 0}, url)
     for name, expected in sharded(whole_tensors()).items():
         assert state["model"][name].to_local().equal(expected.to_local())
     assert state["step"] == 12

@@ -21,9 +21,8 @@ from .._model import Model
 from .._options import Options
 from .._url import Location, as_url, is_path_or_known_url
 from ._catalog import Catalog
-from ._distcp import Distcp, is_distcp
 from ._fill import Piece, fill
-from ._pickles import checked
+from ._pickles import Distcp, checked, is_distcp
 from ._subclasses import unwrap
 
 
