@@ -36,11 +36,6 @@ class _Entry(NamedTuple):
     place: Place
 
 
-class _Target(NamedTuple):
-    path: Location | None
-    save_id: str
-
-
 class _Save(NamedTuple):
     draft: Draft | Upload
     storage_meta: StorageMeta
@@ -77,11 +72,15 @@ class Writer(Stager, StorageWriter):
         _native.Hints(**options)
         self._options = options
         super().__init__(device_bytes=device_bytes, pinned_bytes=pinned_bytes)
-        self._path = None if path is None else _resolved(path)
-        self.save_id = str(uuid4())
+        self._meta = _new_meta(path)
         # Each asynchronous save runs on a thread of its own, and may have its own folder.
-        self._targets: dict[int, _Target] = {}
+        self._metas_to_start: dict[int, StorageMeta] = {}
         self._saves: dict[int, _Save] = {}
+
+    @property
+    def save_id(self) -> str | None:
+        """What the checkpoint's `storage_meta` will have. Each `checkpoint_id` gets a new one."""
+        return self._meta.save_id
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
@@ -89,16 +88,14 @@ class Writer(Stager, StorageWriter):
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id is not None:
-            target = _Target(_resolved(checkpoint_id), str(uuid4()))
-            self._path, self.save_id = target
-            self._targets[threading.get_ident()] = target
+            self._metas_to_start[threading.get_ident()] = self._meta = _new_meta(checkpoint_id)
 
     def storage_meta(self) -> StorageMeta:
-        path, save_id = self._targets.get(threading.get_ident(), (self._path, self.save_id))
-        return StorageMeta(checkpoint_id=path, save_id=save_id)
+        return self._metas_to_start.get(threading.get_ident(), self._meta)
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        path, save_id = self._targets.pop(threading.get_ident(), (self._path, self.save_id))
+        meta = self._metas_to_start.pop(threading.get_ident(), self._meta)
+        path = meta.checkpoint_id
         if path is None:
             raise ValueError("the writer has no folder: give it a path, or give a checkpoint_id")
         if not kwargs.get("use_collectives", True):
@@ -108,12 +105,10 @@ class Writer(Stager, StorageWriter):
             draft = Draft(path)
             draft.check_target()
         else:
-            draft = Upload(path, kwargs.get("rank", 0))
+            draft = Upload(os.fspath(path), kwargs.get("rank", 0))
             if is_coordinator:
                 draft.check_target()
-        self._saves[threading.get_ident()] = _Save(
-            draft, StorageMeta(path, save_id), is_coordinator
-        )
+        self._saves[threading.get_ident()] = _Save(draft, meta, is_coordinator)
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return plan
@@ -159,8 +154,9 @@ class Writer(Stager, StorageWriter):
         save_async(tensors, location, metadata=metadata, pool=pool, **self._options).result()
 
 
-def _resolved(path: str | os.PathLike[str]) -> Location:
-    return as_url(path) or Path(path).resolve()
+def _new_meta(path: str | os.PathLike[str] | None) -> StorageMeta:
+    location = None if path is None else as_url(path) or Path(path).resolve()
+    return StorageMeta(checkpoint_id=location, save_id=str(uuid4()))
 
 
 def _resolve(item: WriteItem, plan: SavePlan, planner: SavePlanner) -> _Entry:
