@@ -285,6 +285,9 @@ def test_planner_may_cache_its_plan_and_keep_data_of_its_own(tmp_path):
         assert loaded({"clock.step": torch.tensor(9)}, path) == {"clock.step": step}
         expected = planner.note or {"clock.step": ("clock", "step")}
         assert Reader(path).read_metadata().planner_data == expected
+    planner.note = b"not JSON"
+    with pytest.raises(dcp.CheckpointException, match="planner_data is saved as JSON"):
+        save({"clock": {"step": torch.tensor(3)}}, tmp_path / "3", planner=planner)
 
 
 @pytest.mark.parametrize("writer", [Writer, dcp.FileSystemWriter])

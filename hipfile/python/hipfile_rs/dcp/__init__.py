@@ -5,6 +5,7 @@
 
 A checkpoint is a folder of safetensors files that PyTorch's `HuggingFaceStorageReader` opens too.
 Each rank moves only its share, and any number of ranks can load what another number saved.
+It needs PyTorch 2.6 or later.
 """
 
 from ._reader import Reader
