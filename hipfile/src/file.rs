@@ -47,7 +47,7 @@ use crate::{
 /// ```
 #[derive(Clone)]
 pub struct RegisteredFile {
-    backing: Backing,
+    pub(crate) backing: Backing,
     /// The same file or object, with the requests that are pending on it.
     pub(crate) store: Arc<SharedStore>,
     policy: CachePolicy,

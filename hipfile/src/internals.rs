@@ -1,4 +1,4 @@
-//! Doors to the engine, for this workspace's tests. They may change in any release.
+//! Doors to the engine, for this workspace's tests and bindings. They may change in any release.
 
 use std::sync::Arc;
 
@@ -22,6 +22,11 @@ pub fn engine(device: &Device) -> &Arc<Engine> {
 /// A registered file that may have an interceptor.
 pub fn file(file: File) -> RegisteredFile {
     RegisteredFile::new(file)
+}
+
+/// The file behind a registered one, unless that is an object or is written in order.
+pub fn local(file: &RegisteredFile) -> Option<&Arc<File>> {
+    file.local()
 }
 
 /// A buffer's bytes, as the engine sees them.

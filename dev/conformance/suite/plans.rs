@@ -5,7 +5,7 @@ use std::ops::Range;
 use hipfile::safetensors::{LoadOptions, LoadPlan, Model, TensorSlice};
 use hipfile::{Backend, CachePolicy, Direction, Error, Runtime};
 
-use crate::safetensors::{bytes_of, file_of};
+use crate::safetensors::{Described, bytes_of, file_of};
 use crate::support::cache::cached_percent;
 use crate::support::flaky::flaky_device;
 use crate::support::*;
@@ -24,8 +24,6 @@ cases![
     a_stream_reports_a_failed_read_again_and_again,
     a_low_figure_for_free_memory_refuses_no_load_that_fits,
 ];
-
-type Described<'a> = (&'a str, &'a str, &'a [usize]);
 
 fn model_of(fx: &Fixture, tensors: &[Described<'_>]) -> Result<Model> {
     Ok(Model::open(fx.path_with(&file_of(tensors))?)?)

@@ -22,7 +22,7 @@ cases![
 
 const DTYPES: &str = "BOOL F4 F6_E2M3 F6_E3M2 U8 I8 F8_E5M2 F8_E4M3 F8_E8M0 F8_E4M3FNUZ F8_E5M2FNUZ I16 U16 F16 BF16 I32 U32 F32 C64 F64 I64 U64";
 
-type Described<'a> = (&'a str, &'a str, &'a [usize]);
+pub(crate) type Described<'a> = (&'a str, &'a str, &'a [usize]);
 
 pub(crate) fn bytes_of((name, dtype, shape): Described<'_>) -> Vec<u8> {
     let seed = name.bytes().map(usize::from).sum();
@@ -255,6 +255,9 @@ fn a_bad_index_is_named(fx: &Fixture) -> Outcome {
         Error::Invalid { .. },
         "where a shard should be"
     );
+    let (file, path) = fx.file_with(format!("{:300}", "{").as_bytes())?;
+    file.set_len(100_000_001)?;
+    assert_fails!(Model::open(path), Error::Invalid { .. }, "limit of 100 MB on an index");
     Ok(())
 }
 

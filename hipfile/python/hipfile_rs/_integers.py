@@ -2,7 +2,18 @@
 
 import operator
 from array import array
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Ranges(NamedTuple):
+    """Arrays of integers. One size alone is that of every range."""
+
+    buffer_offsets: Any
+    file_offsets: Any
+    sizes: Any
+
+    def converted(self) -> "Ranges":
+        return Ranges(*map(integers, self))
 
 
 def integers(values: Any) -> Any:

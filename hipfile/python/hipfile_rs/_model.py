@@ -81,7 +81,7 @@ class Model:
     @property
     def metadata(self) -> dict[str, str]:
         """The `__metadata__` of its files."""
-        return self._native.metadata()
+        return self._native.metadata() or {}
 
     def table(self, name: str) -> Table:
         """A tensor whose rows, its entries along the first axis, are read by their indices."""
@@ -121,13 +121,15 @@ def open_models(paths: Sequence[str | os.PathLike[str]]) -> list[Model]:
     """Opens each path. If one is a URL, they are all opened at once."""
     if not any(map(as_url, paths)):
         return [Model(path) for path in paths]
-    models = []
-    for native in _native.Model.open_each([as_location(path) for path in paths]):
-        model = Model.__new__(Model)
-        model._native = native
-        model._options = {}
-        models.append(model)
-    return models
+    natives = _native.Model.open_each([as_location(path) for path in paths])
+    return [wrap_model(native, {}) for native in natives]
+
+
+def wrap_model(native: _native.Model, options: Options) -> Model:
+    model = Model.__new__(Model)
+    model._native = native
+    model._options = options
+    return model
 
 
 def as_model(model_or_path: Model | str | os.PathLike[str]) -> Model:

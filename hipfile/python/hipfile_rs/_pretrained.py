@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -20,11 +20,10 @@ from transformers import core_model_loading, modeling_utils
 
 from . import _native, _scratch
 from ._frameworks import DTYPE_NAMES, Torch
-from ._future import Future
 from ._load import load_into
-from ._model import Model, Read
+from ._model import Model
 from ._progress import Requests
-from ._weights import FIRST_GROUP_BYTES
+from ._weights import Loader
 from .safetensors import safe_open
 from .safetensors._slice import Slice
 
@@ -81,10 +80,10 @@ def _spawn(
     framework = load.framework(device)
     if framework is None or tensor.info.dtype not in DTYPE_NAMES:
         return by_stock(load.mapped(tensor.reader.path).get_slice(tensor.info.name))
-    model = None if _native.is_forked() else tensor.reader.engine(framework)
-    if model is None:
+    if _native.is_forked() or tensor.reader.is_plain(framework):
         return by_stock(tensor)
 
+    model = tensor.reader.model
     stored = framework.dtype(tensor.info.dtype)
     is_converted = dtype not in (None, stored)
     sharding = shard.get("sharding_op")
@@ -99,16 +98,6 @@ def _spawn(
         hasattr(placement, "split_factor") for placement in sharding.placements
     )
     return by_stock(tensor if is_converted or is_joined else replace(tensor, framework=framework))
-
-
-@dataclass
-class _Group:
-    """Tensors of one file for one device, which one request reads."""
-
-    enough_bytes: int = FIRST_GROUP_BYTES
-    reads: list[Read] = field(default_factory=list)
-    nbytes: int = 0
-    future: Future[int] | None = None
 
 
 @dataclass
@@ -131,27 +120,21 @@ class _Load:
 
     def __init__(self, requests: Requests, *, is_offloading: bool) -> None:
         self._requests = requests
-        self._groups: dict[tuple[Model, Torch], _Group] = {}
+        self._loaders: dict[Torch, Loader] = {}
         self._conversions: defaultdict[Torch, list[_Conversion]] = defaultdict(list)
         self.framework = cache(partial(_framework, is_offloading=is_offloading))
         self.mapped: Any = cache(partial(safetensors.safe_open, framework="pt"))
 
     def read(self, model: Model, source: Slice, framework: Torch) -> Promise:
-        tensor, memory = framework.empty(source.info.dtype, source.info.shape)
-        group = self._groups.setdefault((model, framework), _Group())
-        group.reads.append(Read(source.info.name, (), memory))
-        group.nbytes += memory.nbytes
-        if group.nbytes >= group.enough_bytes:
-            self._start(group, model, framework)
-            self._groups[model, framework] = _Group(enough_bytes=2 * group.enough_bytes)
+        if framework not in self._loaders:
+            self._loaders[framework] = Loader(framework, self._requests)
+        loader = self._loaders[framework]
+        pending = loader.add(model, source.info)
+        loader.start()
 
         def promise() -> Any:
             self._start_the_rest()
-            if group.future is not None:
-                self._requests.wait(group.future)
-                # The request would keep the group's tensors after `transformers` has merged them.
-                group.future = None
-            return tensor
+            return loader.wait(pending)
 
         return promise
 
@@ -166,15 +149,10 @@ class _Load:
 
         return promise
 
-    def _start(self, group: _Group, model: Model, framework: Torch) -> None:
-        group.future = self._requests.add(model._start(group.reads, framework.stream()))
-        group.reads = []
-
     def _start_the_rest(self) -> None:
-        for (model, framework), group in self._groups.items():
-            if group.reads:
-                self._start(group, model, framework)
-        self._groups.clear()
+        for loader in self._loaders.values():
+            loader.schedule.flush()
+            loader.start()
         while self._conversions:
             _convert(*self._conversions.popitem())
 

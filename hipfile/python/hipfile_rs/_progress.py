@@ -1,6 +1,5 @@
 """Waiting for a load's requests, with or without a progress bar."""
 
-from types import TracebackType
 from typing import Any, Self
 
 from ._future import Future
@@ -42,12 +41,7 @@ class Requests:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         for future in self._unfinished:
             future.cancel()
         for future in self._unfinished:

@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any, Literal, NamedTuple, Unpack
 
 from . import _native
+from ._frameworks import Torch
 from ._future import Future
 from ._memory import DEFAULT_STREAM, current_stream, gpu_of_torch
 from ._options import Options
@@ -16,7 +17,7 @@ from ._url import local_only
 _NOT_TRIPLES = "each range must be three integers: an address, a size and a file offset"
 
 
-class _Description(NamedTuple):
+class Description(NamedTuple):
     files: list[tuple[str, bytes]]
     is_write: bool
     gpu: _native.Gpu | None
@@ -61,11 +62,12 @@ def transfer_raw(
     if direction not in ("read", "write"):
         raise ValueError(f'the direction {direction!r} is neither "read" nor "write"')
     is_write = direction == "write"
-    memory_gpu = _gpu_of(device)
+    # The CPU needs no framework.
+    memory_gpu = None if str(device) == "cpu" else Torch(device).gpu
     gpu = memory_gpu if after is None else _gpu_of_event(after)
     if memory_gpu is not None and memory_gpu != gpu:
         raise ValueError(f"the event is on {gpu}, and the memory is on {memory_gpu}")
-    description = _Description(
+    description = Description(
         files=[(local_only(path, "transfer_raw"), _pack(ranges)) for path, ranges in files],
         is_write=is_write,
         gpu=gpu,
@@ -76,17 +78,6 @@ def transfer_raw(
         hints=_native.Hints(**options),
     )
     return Future([_native.transfer_raw(description)], int, is_write=is_write)
-
-
-def _gpu_of(device: Any) -> _native.Gpu | None:
-    if str(device) == "cpu":
-        return None
-    import torch
-
-    device = torch.device(device)
-    if device.type == "cuda" and device.index is None:
-        device = torch.device("cuda", torch.cuda.current_device())
-    return gpu_of_torch(device)
 
 
 def _gpu_of_event(event: Any) -> _native.Gpu | None:

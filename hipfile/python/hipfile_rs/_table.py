@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Unpack
 
 from . import _native
 from ._future import Future
-from ._integers import integers
+from ._integers import Ranges, integers
 from ._memory import locate
 from ._options import Options
 
@@ -28,11 +28,11 @@ class Table:
 
     def __init__(
         self,
-        native: _native.Table | None,
+        native: _native.Table,
         rows: int,
         row_bytes: int,
         options: Options,
-        read_in_fork: Callable[[_native.Memory, list[int]], int] | None = None,
+        read_in_fork: Callable[[_native.Memory, Any], int] | None = None,
     ) -> None:
         self._native = native
         self._rows = rows
@@ -50,7 +50,7 @@ class Table:
         `indices` is an array or a list of integers, and `tensor` has the size of that many rows.
         """
         if self._read_in_fork is not None and _native.is_forked():
-            return self._read_in_fork(locate(tensor).memory, integers(indices).tolist())
+            return self._read_in_fork(locate(tensor).memory, indices)
         return int(self._read(tensor, indices, options, is_blocking=True))
 
     def read_rows_async(self, tensor: Any, indices: Any, **options: Unpack[Options]) -> Future[int]:
@@ -59,15 +59,18 @@ class Table:
         return Future([request], int, is_write=False)
 
     def _read(self, tensor: Any, indices: Any, options: Options, *, is_blocking: bool) -> Any:
-        if self._native is None or _native.is_forked():
-            raise forked()
         memory, stream = locate(tensor)
         hints = _native.Hints(**(self._options | options)) if options else self._hints
         return self._native.read_rows(memory, integers(indices), Order(stream, is_blocking, hints))
 
 
-def forked() -> RuntimeError:
-    return RuntimeError(
-        "this process was forked after a transfer, so it can only make blocking reads of local"
-        " files into CPU memory; start it with 'spawn' for more"
-    )
+def read_rows_plain(
+    file: _native.File, offsets: range, memory: _native.Memory, indices: Any
+) -> int:
+    """Reads rows as a forked process must. `offsets` has that of each row of the table."""
+    chosen = [offsets[index] for index in integers(indices).tolist()]
+    if len(chosen) * offsets.step != memory.nbytes:
+        rows = f"{len(chosen)} rows of {offsets.step}"
+        raise ValueError(f"the tensor has {memory.nbytes} bytes, which is not {rows}")
+    ranges = Ranges(range(0, memory.nbytes, offsets.step), chosen, offsets.step)
+    return file.read_plain(memory, ranges.converted(), exact=True)

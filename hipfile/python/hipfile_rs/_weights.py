@@ -1,35 +1,20 @@
 """Reading tensors into new memory, ahead of their use."""
 
 import os
+import sys
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Unpack
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Unpack
 
+from . import _native
 from ._frameworks import Framework, Torch
 from ._future import Future
 from ._model import Model, Read, TensorInfo, open_models
 from ._options import Options
 from ._progress import Requests
 
-# The engine lends the page cache only to a request of this size. Each later group is twice as
-# large as the last, so that its tensors are allocated while the last one's bytes move.
-FIRST_GROUP_BYTES = 64 << 20
-
 Source = Model | str | os.PathLike[str]
-
-
-class Group(NamedTuple):
-    """Tensors that one request reads."""
-
-    model: Model
-    infos: list[TensorInfo]
-    nbytes: int
-
-
-class _Started(NamedTuple):
-    future: Future[int]
-    tensors: deque[tuple[str, Any]]
-    nbytes: int
 
 
 def iter_weights(
@@ -61,57 +46,78 @@ def iter_weights(
     wanted = known if names is None else set(names)
     if unknown := wanted - known:
         raise KeyError(f"the model has no tensor {min(unknown)!r}")
-    groups: list[Group] = []
-    for model in models:
-        infos = [info for info in model.tensors.values() if info.name in wanted]
-        # With three groups in the budget, two are read while one is used.
-        groups += group(model._with(options), infos, budget // 3)
-    return read_ahead(groups, Torch(device), budget, progress=progress)
+    chosen = [
+        (model._with(options), [info for info in model.tensors.values() if info.name in wanted])
+        for model in models
+    ]
+    return read_in_order(chosen, Torch(device), int(min(budget, sys.maxsize)), progress=progress)
 
 
-def group(model: Model, infos: Iterable[TensorInfo], most_bytes: float) -> Iterator[Group]:
-    """Cuts tensors into groups. Only a group of one tensor is larger than `most_bytes`."""
-    enough_bytes = FIRST_GROUP_BYTES
-    members: list[TensorInfo] = []
-    nbytes = 0
-    for info in infos:
-        if members and (nbytes >= enough_bytes or nbytes + info.nbytes > most_bytes):
-            yield Group(model, members, nbytes)
-            enough_bytes = max(enough_bytes, 2 * nbytes)
-            members = []
-            nbytes = 0
-        members.append(info)
-        nbytes += info.nbytes
-    if members:
-        yield Group(model, members, nbytes)
-
-
-def read_ahead(
-    groups: Sequence[Group], framework: Framework, budget: float, *, progress: bool = False
+def read_in_order(
+    chosen: Sequence[tuple[Model, Sequence[TensorInfo]]],
+    framework: Framework,
+    budget: int = sys.maxsize,
+    *,
+    progress: bool = False,
 ) -> Generator[tuple[str, Any], None, None]:
-    """Yields the groups' tensors, and keeps no reference to one that it has yielded."""
-    waiting = deque(groups)
-    started: deque[_Started] = deque()
-    held_bytes = 0
-    with Requests(sum(group.nbytes for group in groups), progress=progress) as requests:
-        while waiting or started:
-            while waiting and (not started or held_bytes + waiting[0].nbytes <= budget):
-                started.append(_start(waiting.popleft(), framework, requests))
-                held_bytes += started[-1].nbytes
-            requests.wait(started[0].future)
-            # A request keeps all of its tensors alive, so the future is let go first.
-            tensors = started[0].tensors
-            held_bytes -= started.popleft().nbytes
-            while tensors:
-                yield tensors.popleft()
+    """Yields the tensors chosen of each model, and keeps no reference to one that it has yielded."""
+    total_bytes = sum(info.nbytes for _, infos in chosen for info in infos)
+    with Requests(total_bytes, progress=progress) as requests:
+        loader = Loader(framework, requests, budget)
+        waiting: deque[Pending] = deque()
+        for model, infos in chosen:
+            waiting += (loader.add(model, info) for info in infos)
+            loader.schedule.flush()
+        while waiting:
+            yield waiting[0].info.name, loader.wait(waiting.popleft())
 
 
-def _start(group: Group, framework: Framework, requests: Requests) -> _Started:
-    tensors: deque[tuple[str, Any]] = deque()
-    reads = []
-    for info in group.infos:
-        tensor, memory = framework.empty(info.dtype, info.shape)
-        tensors.append((info.name, tensor))
-        reads.append(Read(info.name, (), memory))
-    future = requests.add(group.model._start(reads, framework.stream()))
-    return _Started(future, tensors, group.nbytes)
+@dataclass(slots=True)
+class Pending:
+    """A tensor to load. It has a group and memory once its read has started."""
+
+    model: Model
+    info: TensorInfo
+    group: _native.Group | None = None
+    tensor: Any = None
+
+
+class Loader:
+    """Allocates tensors and starts their reads, when and in the groups that its schedule says."""
+
+    def __init__(self, framework: Framework, requests: Requests, budget: int = sys.maxsize) -> None:
+        self.schedule = _native.Schedule(budget)
+        self._framework = framework
+        self._requests = requests
+        self._started: dict[_native.Group, Future[int]] = {}
+
+    def add(self, model: Model, info: TensorInfo) -> Pending:
+        pending = Pending(model, info)
+        self.schedule.push(model._native, info.name, pending)
+        return pending
+
+    def start(self) -> None:
+        """Starts every group that may start now."""
+        for group, members in iter(self.schedule.start_next, None):
+            reads = []
+            for pending in members:
+                info = pending.info
+                pending.tensor, memory = self._framework.empty(info.dtype, info.shape)
+                reads.append(Read(info.name, (), memory))
+            future = members[0].model._start(reads, self._framework.stream())
+            self._started[group] = self._requests.add(future)
+            for pending in members:
+                pending.group = group
+
+    def wait(self, pending: Pending) -> Any:
+        """The tensor, once it has arrived. The schedule must have been flushed."""
+        while pending.group is None or pending.group in self._started:
+            self.start()
+            group = pending.group or next(iter(self._started), None)
+            if group is None:
+                raise RuntimeError(f"the load failed before {pending.info.name!r}")
+            self._requests.wait(self._started[group])
+            # A request keeps all of its tensors alive.
+            del self._started[group]
+            self.schedule.finish(group)
+        return pending.tensor

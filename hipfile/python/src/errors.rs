@@ -17,6 +17,10 @@ pub(crate) fn exception(error: Error) -> PyErr {
     }
     match (error.root_cause(), error.kind()) {
         (Error::Cancelled, _) => CancelledError::new_err(message),
+        (Error::Forked, _) => PyRuntimeError::new_err(
+            "this process was forked after a transfer, so it can only make blocking reads of local \
+             files into CPU memory; start it with 'spawn' for more",
+        ),
         (Error::ReadOnly | Error::WriteOnly, _) => os_error(libc::EBADF),
         (Error::Remote { .. }, kind) => os_error(errno_of_remote(kind)),
         (Error::Replaced, _) => os_error(libc::ESTALE),

@@ -4,9 +4,10 @@
 use std::ops::Range;
 use std::path::PathBuf;
 
+use hipfile::internals::core::base::{HostAddress, Writable, error};
 use hipfile::{
-    BatchResults, Completion, Device, Direction, Event, Priority, ReadBatch, RegisteredFile,
-    WriteBatch,
+    BatchResults, Completion, Device, Direction, Error, Event, Priority, ReadBatch, RegisteredFile,
+    WriteBatch, internals,
 };
 use pyo3::buffer::PyBuffer;
 use pyo3::exceptions::PyValueError;
@@ -195,6 +196,31 @@ impl File {
             })
         })?;
         submit(py, batch, &device, memory, order)
+    }
+
+    /// A blocking `read` into host memory that uses no engine, as a forked process must.
+    fn read_plain(
+        &self,
+        py: Python<'_>,
+        memory: &Memory,
+        ranges: Ranges,
+        exact: bool,
+    ) -> PyResult<usize> {
+        memory.check_writable()?;
+        let file = internals::local(&self.0).filter(|_| memory.gpu.is_none());
+        let file = file.ok_or(Error::Forked).or_raise()?;
+        let fail = |cause| error::file("read", file.path().clone(), cause);
+        let mut total = 0;
+        let read = |range: Range<usize>, offset| {
+            let address = HostAddress(memory.address + range.start);
+            // SAFETY: the range lies in host memory that its owner keeps, and nothing refers to it.
+            let bytes = unsafe { Writable::new(address, range.len()) };
+            let count = file.read_plain(bytes, offset).map_err(fail)?;
+            total += count;
+            if exact && count < range.len() { Err(fail(Error::UnexpectedEof)) } else { Ok(()) }
+        };
+        py.detach(|| ranges.each(memory.nbytes, read))?;
+        Ok(total)
     }
 
     fn write(

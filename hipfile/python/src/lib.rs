@@ -12,6 +12,7 @@ mod remote;
 mod reports;
 mod request;
 mod save;
+mod schedule;
 mod table;
 mod waiting;
 
@@ -23,6 +24,12 @@ fn is_forked() -> bool {
     matches!(hipfile::check_process(), Err(hipfile::Error::Forked))
 }
 
+/// Raises `RuntimeError` in such a fork.
+#[pyfunction]
+fn check_process() -> PyResult<()> {
+    hipfile::check_process().map_err(errors::exception)
+}
+
 #[pymodule]
 mod _native {
     #[pymodule_export]
@@ -31,8 +38,6 @@ mod _native {
     use super::file::File;
     #[pymodule_export]
     use super::hints::Hints;
-    #[pymodule_export]
-    use super::is_forked;
     #[pymodule_export]
     use super::memory::Memory;
     #[pymodule_export]
@@ -50,7 +55,11 @@ mod _native {
     #[pymodule_export]
     use super::save::{PinnedMemory, SnapshotPool, save};
     #[pymodule_export]
+    use super::schedule::{Group, Schedule};
+    #[pymodule_export]
     use super::table::Table;
+    #[pymodule_export]
+    use super::{check_process, is_forked};
 
     #[pymodule_export]
     #[allow(non_upper_case_globals)]

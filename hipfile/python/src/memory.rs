@@ -25,13 +25,12 @@ enum Owner {
 #[pyclass(frozen, module = "hipfile_rs._native")]
 pub(crate) struct Memory {
     #[pyo3(get)]
-    address: usize,
+    pub(crate) address: usize,
     #[pyo3(get)]
     pub(crate) nbytes: usize,
     /// It is `None` for host memory.
     #[pyo3(get)]
     pub(crate) gpu: Option<Gpu>,
-    #[pyo3(get)]
     is_writable: bool,
     _owner: Owner,
 }

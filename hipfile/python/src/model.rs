@@ -12,6 +12,7 @@ use pyo3::prelude::*;
 
 use crate::devices;
 use crate::errors::OrRaise;
+use crate::file::File;
 use crate::hints::Hints;
 use crate::memory::{Memory, gpu_of, with_bytes};
 use crate::reports::{self, Explanation};
@@ -48,12 +49,16 @@ pub(crate) struct Read {
 }
 
 #[pyclass(frozen, module = "hipfile_rs._native")]
-pub(crate) struct Model(safetensors::Model);
+pub(crate) struct Model(pub(crate) safetensors::Model);
 
 impl Model {
+    pub(crate) fn whole(&self, name: &str) -> PyResult<TensorSlice<'_>> {
+        let missing = || PyKeyError::new_err(format!("the model has no tensor {name:?}"));
+        self.0.get(name).map(TensorSlice::from).ok_or_else(missing)
+    }
+
     fn slice(&self, read: &Read) -> PyResult<TensorSlice<'_>> {
-        let missing = || PyKeyError::new_err(format!("the model has no tensor {:?}", read.name));
-        let whole = TensorSlice::from(self.0.get(&read.name).ok_or_else(missing)?);
+        let whole = self.whole(&read.name)?;
         let mut axes = read.bounds.iter().enumerate();
         axes.try_fold(whole, |slice, (axis, (start, end))| slice.narrow(axis, *start..*end))
             .or_raise()
@@ -74,6 +79,12 @@ impl Model {
         py.detach(open).or_raise()
     }
 
+    /// Opens one local file, even in a forked process. It keeps no descriptor of its own.
+    #[staticmethod]
+    fn open_cached(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
+        py.detach(|| safetensors::Model::open_cached(&path)).map(Self).or_raise()
+    }
+
     /// Opens many models at once, so that their round trips overlap.
     #[staticmethod]
     fn open_each(py: Python<'_>, urls: Vec<PathBuf>) -> PyResult<Vec<Self>> {
@@ -90,8 +101,12 @@ impl Model {
         .collect()
     }
 
-    fn metadata(&self) -> &BTreeMap<String, String> {
-        self.0.metadata()
+    fn metadata(&self) -> Option<&BTreeMap<String, String>> {
+        self.0.has_metadata().then(|| self.0.metadata())
+    }
+
+    fn file_of(&self, name: &str) -> PyResult<File> {
+        self.0.file_of(name).map(File).or_raise()
     }
 
     /// A tensor's table, with its count of rows and their size.

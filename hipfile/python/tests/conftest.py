@@ -3,9 +3,14 @@
 import os
 from uuid import uuid4
 
+import hipfile_rs
 import pytest
 from s3_client import Prefix
 from web_server import WebServer
+
+
+def bytes_read():
+    return sum(read for read, _ in hipfile_rs.bytes_moved().values())
 
 
 @pytest.fixture(params=["cpu", "cuda"])

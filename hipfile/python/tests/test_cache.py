@@ -20,13 +20,17 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*torch.distributed is disabled"
 STATE = {str(number): torch.full((1 << 20,), float(number)) for number in range(8)}
 
 
-def is_cached(path):
-    """Whether the page cache has all of a file. If not, it has little more than the header."""
+def cached_pages(path):
     pages = numpy.memmap(path, mode="r")
     states = numpy.zeros(-(-len(pages) // mmap.PAGESIZE), "uint8")
     address, length = ctypes.c_size_t(pages.ctypes.data), ctypes.c_size_t(len(pages))
     assert ctypes.CDLL(None).mincore(address, length, ctypes.c_size_t(states.ctypes.data)) == 0
-    share = (states & 1).mean()
+    return states & 1
+
+
+def is_cached(path):
+    """Whether the page cache has all of a file. If not, it has little more than the header."""
+    share = cached_pages(path).mean()
     assert share == 1 or share < 0.3
     return share == 1
 
@@ -68,6 +72,11 @@ def test_a_load_leaves_its_file_cached_unless_told_not_to(path, device, load):
         assert not is_cached(path)
     load(path, device)
     assert is_cached(path)
+
+
+def test_opening_a_file_caches_only_its_header(path):
+    hipfile_rs.safetensors.safe_open(path, "pt")
+    assert cached_pages(path).sum() == 1
 
 
 def test_only_save_file_is_left_cached_unless_asked(path, device):

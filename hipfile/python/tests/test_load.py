@@ -6,12 +6,9 @@ import hipfile_rs
 import numpy as np
 import pytest
 import torch
+from conftest import bytes_read
 from hipfile_rs import _frameworks, _scratch
 from safetensors.torch import save_file
-
-
-def bytes_read():
-    return sum(read for read, _ in hipfile_rs.bytes_moved().values())
 
 
 @pytest.fixture(scope="module")

@@ -69,13 +69,24 @@ def leave_a_gap(url):
         file.close()
 
 
+def refuse_a_write(url):
+    file = File(url, "w")
+    file.write(LARGE)
+    with pytest.raises(ValueError, match="not contiguous"):
+        file.write(memoryview(LARGE)[::2], len(LARGE))
+    with pytest.raises(ValueError, match="not published.*not contiguous"):
+        file.close()
+
+
 def exit_with_it_open(url):
     program = f"import hipfile_rs; f = hipfile_rs.File({url!r}, 'w'); f.write(bytes(20 << 20))"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
     assert done.stderr == b""
 
 
-@pytest.mark.parametrize("give_up", [raise_inside, drop, leave_a_gap, exit_with_it_open])
+@pytest.mark.parametrize(
+    "give_up", [raise_inside, drop, leave_a_gap, refuse_a_write, exit_with_it_open]
+)
 def test_upload_that_is_not_closed_cleanly_is_aborted(prefix, give_up):
     prefix.put("object", b"old")
     give_up(prefix / "object")

@@ -8,7 +8,8 @@ import numpy
 import pytest
 import safetensors
 import torch
-from hipfile_rs import File, Model, bytes_moved
+from conftest import bytes_read
+from hipfile_rs import File, Model
 from hipfile_rs.safetensors import safe_open
 from safetensors.torch import save_file
 
@@ -21,10 +22,6 @@ def path(tmp_path):
     path = tmp_path / "model.safetensors"
     save_file({"before": torch.ones(3), "table": TABLE, "scalar": torch.tensor(1.0)}, path)
     return path
-
-
-def bytes_read():
-    return sum(read for read, _ in bytes_moved().values())
 
 
 def table_of_file(path):

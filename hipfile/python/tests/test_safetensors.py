@@ -3,8 +3,8 @@
 import json
 import os
 import struct
+from pathlib import Path
 
-import hipfile_rs
 import hipfile_rs.safetensors as ours
 import hipfile_rs.safetensors.numpy as our_numpy
 import hipfile_rs.safetensors.torch as our_torch
@@ -14,14 +14,11 @@ import safetensors as theirs
 import safetensors.numpy as their_numpy
 import safetensors.torch as their_torch
 import torch
-from hipfile_rs import _native, _weights
+from conftest import bytes_read
+from hipfile_rs import _native
 from hipfile_rs._frameworks import DTYPE_NAMES
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-
-
-def bytes_read():
-    return sum(read for read, _ in hipfile_rs.bytes_moved().values())
 
 
 def plain(value):
@@ -72,9 +69,8 @@ def test_every_type_is_saved_and_loaded_alike(tmp_path, device):
     assert bytes_read() - before == sum(tensor.nbytes for tensor in tensors.values())
 
 
-def test_a_load_in_several_groups_is_whole(tmp_path, device, monkeypatch):
-    monkeypatch.setattr(_weights, "FIRST_GROUP_BYTES", 5000)
-    their_torch.save_file({str(n): torch.randn(n, 99) for n in range(30)}, tmp_path / "many")
+def test_a_load_in_several_groups_is_whole(tmp_path, device):
+    their_torch.save_file({str(n): torch.randn(n, 50_000) for n in range(30)}, tmp_path / "many")
     loaded = our_torch.load_file(tmp_path / "many", device)
     expected = their_torch.load_file(tmp_path / "many", device)
     assert list(loaded) == list(expected)
@@ -243,6 +239,30 @@ def test_an_open_file_outlives_its_replacement(tmp_path):
     our_torch.save_file({"a": torch.zeros(9)}, tmp_path / "file")
     assert file.get_tensor("a").tolist() == [1, 1, 1]
     assert in_worker(lambda: file.get_tensor("a").tolist()) == [1, 1, 1]
+
+
+def test_open_files_share_a_few_descriptors_and_none_reads_a_replacement(tmp_path):
+    def descriptors():
+        return sum(link.resolve().parent == tmp_path for link in Path("/proc/self/fd").iterdir())
+
+    paths = [tmp_path / str(number) for number in range(200)]
+    for number, path in enumerate(paths):
+        their_torch.save_file({"a": torch.tensor(number)}, path)
+    files = [ours.safe_open(path, "pt") for path in paths]
+    assert 0 < descriptors() <= 64
+    assert in_worker(lambda: [int(file.get_tensor("a")) for file in files] == list(range(200)))
+    assert files[0].get_tensor("a") == 0
+    for path in paths[:2]:
+        # The new file has the old one's size and date, and would get its inode if that were free.
+        old = path.stat()
+        path.unlink()
+        path.write_bytes(their_torch.save({"a": torch.tensor(-1)}))
+        os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))
+    assert files[0].get_tensor("a") == 0
+    with pytest.raises(ValueError, match="has changed"):
+        files[1].get_tensor("a")
+    files.clear()
+    assert descriptors() == 0
 
 
 SAVES = {

@@ -1,12 +1,14 @@
 """`from_pretrained` through this package, against the same call without it."""
 
 import gc
+import resource
 import subprocess
 import sys
 
 import hipfile_rs
 import pytest
 import torch
+from conftest import bytes_read
 from hipfile_rs import _scratch
 
 transformers = pytest.importorskip("transformers")
@@ -20,10 +22,6 @@ SIZES = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
 }
-
-
-def bytes_read():
-    return sum(read for read, _ in hipfile_rs.bytes_moved().values())
 
 
 def stored_bytes(folder):
@@ -78,6 +76,18 @@ def test_shards_have_equal_weights(llama, device, dtype, one_at_a_time, monkeypa
 def test_experts_are_merged_alike(tmp_path, device):
     saved(transformers.MixtralConfig(**SIZES, num_local_experts=4), tmp_path)
     *_, count = load_both_ways(AutoModel, tmp_path, device_map=device)
+    assert count == stored_bytes(tmp_path)
+
+
+def test_a_model_with_more_shards_than_descriptors_loads(tmp_path):
+    config = transformers.GPT2Config(n_layer=25, n_embd=4, n_head=1, n_positions=4)
+    AutoModel.from_config(config).save_pretrained(tmp_path, max_shard_size=1)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        *_, count = load_both_ways(AutoModel, tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert count == stored_bytes(tmp_path)
 
 

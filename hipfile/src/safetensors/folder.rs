@@ -10,7 +10,7 @@ use hipfile_core::base::{error, url};
 
 use super::header::Content;
 use super::names::{self, Role};
-use super::source::{self, Source, child};
+use super::source::{self, Source};
 use crate::{Error, Result, objects};
 
 /// These two names come before all others.
@@ -41,10 +41,13 @@ pub(super) fn find(path: &Path) -> Result<Found> {
         return Ok(found);
     }
     if !path.join("snapshots").is_dir() {
-        return Err(no_model(path));
+        return Err(no_model(path, entries(path)?));
     }
     let snapshot = current_snapshot(path)?;
-    find_among_files(&snapshot)?.ok_or_else(|| no_model(&snapshot))
+    match find_among_files(&snapshot)? {
+        Some(found) => Ok(found),
+        None => Err(no_model(&snapshot, entries(&snapshot)?)),
+    }
 }
 
 /// A URL that is not named like a model's file may be one all the same, or be a prefix. The usual
@@ -55,36 +58,39 @@ fn find_on_server(url: &Path) -> Result<Found> {
     if shown.ends_with(".safetensors") || shown.ends_with(".json") {
         return Ok(Found::File(url.to_owned()));
     }
-    let usual = |name| child(url, name).map_err(|cause| error::file("load", url, cause));
-    let mut paths = vec![usual(USUAL_INDEX)?, usual(USUAL_FILE)?];
+    let usual = |name| objects::join(url, name).map_err(|cause| error::file("load", url, cause));
+    let (index_url, file_url) = (usual(USUAL_INDEX)?, usual(USUAL_FILE)?);
     let is_prefix = shown.ends_with('/') || shown.matches('/').count() == 2;
-    paths.extend((!is_prefix).then(|| url.to_owned()));
-    let mut opened: Vec<_> = Source::open_each(&paths).collect();
-    let itself = match opened.split_off(2).pop() {
+    let mut urls = vec![index_url.clone(), file_url.clone()];
+    urls.extend((!is_prefix).then(|| url.to_owned()));
+    let mut opened: Vec<_> = Source::open_each(&urls).collect();
+    let index = opened.remove(0);
+    let file = opened.remove(0);
+    let itself = match opened.pop() {
         Some(Ok(source)) => return Ok(Found::Opened(url.to_owned(), Box::new(source))),
         itself => itself.and_then(Result::err),
     };
-    let is_present = |source: &Result<Source>| !source.as_ref().is_err_and(may_mean_absent);
-    if let Err(cause) = &opened[0]
-        && is_present(&opened[0])
-    {
-        return Err(cause.clone());
+    let is_there = |source: &Result<Source>| !source.as_ref().is_err_and(may_mean_absent);
+    if is_there(&index) {
+        let index = Box::new(index?);
+        if is_there(&file) {
+            check_one_model(url, &index_url, &file_url)?;
+        }
+        return Ok(Found::Opened(index_url, index));
     }
-    let is_there = |name: &str| is_present(&opened[usize::from(name == USUAL_FILE)]);
-    if let Some(Found::File(path)) = find_usual(url, is_there)? {
-        let source = opened.swap_remove(usize::from(path != paths[0]))?;
-        return Ok(Found::Opened(path, Box::new(source)));
-    }
+    let absent = match file {
+        Err(cause) if may_mean_absent(&cause) => itself.unwrap_or(cause),
+        file => return Ok(Found::Opened(file_url, Box::new(file?))),
+    };
 
-    let absent = itself.or(opened.pop().and_then(Result::err));
     match objects::names(url) {
         Ok(names) if !names.is_empty() => {
-            find_by_other_names(url, names)?.ok_or_else(|| no_model(url))
+            find_by_other_names(url, names.clone())?.ok_or_else(|| no_model(url, names))
         }
         Err(cause) if !matches!(cause.kind(), Unsupported | PermissionDenied) => {
             Err(error::file("load", url, cause))
         }
-        _ => Err(absent.unwrap_or_else(|| no_model(url))),
+        _ => Err(absent),
     }
 }
 
@@ -95,28 +101,26 @@ fn may_mean_absent(cause: &Error) -> bool {
 }
 
 fn find_among_files(folder: &Path) -> Result<Option<Found>> {
+    let (index, file) = (folder.join(USUAL_INDEX), folder.join(USUAL_FILE));
     // A link that leads nowhere counts, so that a missing download is reported as one.
-    match find_usual(folder, |name| folder.join(name).symlink_metadata().is_ok())? {
-        None => find_by_other_names(folder, entries(folder)?),
-        found => Ok(found),
+    match (index.symlink_metadata().is_ok(), file.symlink_metadata().is_ok()) {
+        (true, true) => check_one_model(folder, &index, &file).map(|()| Some(Found::File(index))),
+        (true, false) => Ok(Some(Found::File(index))),
+        (false, true) => Ok(Some(Found::File(file))),
+        (false, false) => find_by_other_names(folder, entries(folder)?),
     }
 }
 
-fn find_usual(folder: &Path, is_there: impl Fn(&str) -> bool) -> Result<Option<Found>> {
-    let index = child(folder, USUAL_INDEX)?;
-    let file = child(folder, USUAL_FILE)?;
-    match (is_there(USUAL_INDEX), is_there(USUAL_FILE)) {
-        (true, true) if !shards_of(&index)?.contains(&file) => Err(refuse(
-            folder,
-            format!(
-                "it has both {USUAL_INDEX} and {USUAL_FILE}, which that index does not name; \
-                 remove the stale one, or open the other by its path"
-            ),
-        )),
-        (true, _) => Ok(Some(Found::File(index))),
-        (false, true) => Ok(Some(Found::File(file))),
-        (false, false) => Ok(None),
+/// A folder may have both of the usual names only if the file is one of the index's shards.
+fn check_one_model(folder: &Path, index: &Path, file: &Path) -> Result<()> {
+    if shards_of(index)?.iter().any(|shard| shard == file) {
+        return Ok(());
     }
+    let reason = format!(
+        "it has both {USUAL_INDEX} and {USUAL_FILE}, which that index does not name; \
+         remove the stale one, or open the other by its path"
+    );
+    Err(refuse(folder, reason))
 }
 
 fn find_by_other_names(folder: &Path, entries: Vec<String>) -> Result<Option<Found>> {
@@ -205,9 +209,6 @@ fn current_snapshot(folder: &Path) -> Result<PathBuf> {
 
 /// The names in a folder, in order, less the hidden ones. Those of folders end in a slash.
 fn entries(folder: &Path) -> Result<Vec<String>> {
-    if url::is_url(folder) {
-        return objects::names(folder).map_err(|cause| error::file("load", folder, cause));
-    }
     let fail = |cause| error::file("load", folder, error::os("readdir", cause));
     let mut names = Vec::new();
     for entry in fs::read_dir(folder).map_err(fail)? {
@@ -225,11 +226,7 @@ fn entries(folder: &Path) -> Result<Vec<String>> {
     Ok(names)
 }
 
-fn no_model(folder: &Path) -> Error {
-    let mut names = match entries(folder) {
-        Ok(names) => names,
-        Err(error) => return error,
-    };
+fn no_model(folder: &Path, mut names: Vec<String>) -> Error {
     // What may be weights comes first, as the list may be cut.
     names.sort_by_key(|name| !(name.ends_with(".safetensors") || names::is_pickle(name)));
     let mut reason = format!(

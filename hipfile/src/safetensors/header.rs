@@ -111,9 +111,10 @@ pub(super) fn read(
                 json::index(&bytes(skipped, len - skipped)?).map(Content::Index)
             }
             (_, Some(what), _) => Err(malformed(what)),
-            (first, ..) if first != Some(&b'{') && is_text => {
-                Err(malformed("it is text, and neither a model nor an index"))
-            }
+            (Some(b'{'), ..) if is_text => Err(malformed(format!(
+                "it is JSON of {len} bytes, past the limit of 100 MB on an index"
+            ))),
+            _ if is_text => Err(malformed("it is text, and neither a model nor an index")),
             (.., Some(claimed)) => Err(malformed(format!(
                 "its header claims {claimed} bytes, past the format's limit of 100 MB"
             ))),

@@ -20,6 +20,7 @@ type Members<'a> = BTreeMap<String, &'a RawValue>;
 pub(super) struct Header {
     pub(super) tensors: Metadata,
     pub(super) metadata: BTreeMap<String, String>,
+    pub(super) has_metadata: bool,
 }
 
 /// The names of the tensors that an index assigns to each shard.
@@ -41,7 +42,7 @@ fn invalid_header(cause: impl Display) -> Error {
 pub(super) fn header(text: &[u8]) -> Result<Header> {
     check_room(text)?;
     let members: Members<'_> = serde_json::from_slice(text).map_err(invalid_header)?;
-    let mut metadata = None;
+    let mut metadata: Option<BTreeMap<_, _>> = None;
     let mut tensors: Vec<(String, TensorInfo)> = Vec::with_capacity(members.len());
     for (name, value) in members {
         let invalid_member = |cause| invalid_header(format_args!("in {name:?}, {cause}"));
@@ -54,7 +55,7 @@ pub(super) fn header(text: &[u8]) -> Result<Header> {
     }
     tensors.sort_unstable_by_key(|(_, info)| info.data_offsets);
     let tensors = Metadata::new(None, tensors).map_err(invalid_header)?;
-    Ok(Header { tensors, metadata: metadata.unwrap_or_default() })
+    Ok(Header { tensors, has_metadata: metadata.is_some(), metadata: metadata.unwrap_or_default() })
 }
 
 pub(super) fn index(text: &[u8]) -> Result<Index> {

@@ -7,19 +7,10 @@ use std::time::{Duration, Instant};
 
 use hipfile_core::base::error;
 
-use super::reads::{Group, Reads, room_for};
-use super::{Dtype, LoadOptions, Model, TensorSlice, shard};
+use super::reads::{Reads, room_for};
+use super::schedule::{FIRST_GROUP_BYTES, Schedule};
+use super::{Dtype, LoadOptions, Model, TensorSlice};
 use crate::{Device, DeviceBuffer, DeviceSlice, Error, Result, Runtime};
-
-/// Reading starts once this much has been allocated, so that the two overlap.
-const FIRST_GROUP_BYTES: usize = 64 << 20;
-
-/// Each later group is this many times as large. Each is a request with a mapping of its own, so there
-/// should be few.
-const GROUP_GROWTH: usize = 4;
-
-/// Small tensors take longer to allocate than to read, so no group has more of them than this.
-const MOST_TENSORS_IN_A_GROUP: usize = 256;
 
 /// A driver queues no copy while it allocates, and one allocation after another starves the link. So
 /// they are spread out to this many bytes a second, which still keeps a group ahead of any link.
@@ -152,29 +143,24 @@ impl Model {
         let mut placer = Placer::new(device, &slices, options.one_allocation)?;
         let mut tensors = BTreeMap::new();
         let mut reads = Reads::default();
-        let most_reopened = shard::most_reopened();
-        let mut rest = &slices[..];
-        let mut group_bytes = FIRST_GROUP_BYTES;
-        while !rest.is_empty() {
-            let candidates = &rest[..rest.len().min(MOST_TENSORS_IN_A_GROUP)];
-            let group = Group::first(self, candidates, group_bytes, most_reopened);
-            group_bytes = group_bytes.saturating_mul(GROUP_GROWTH);
-            rest = &rest[group.slices.len()..];
-            while reads.reopened() + group.reopened > most_reopened {
-                reads.finish_oldest()?;
+        let mut schedule = Schedule::for_driver();
+        slices.iter().for_each(|slice| schedule.push(self, slice, slice));
+        schedule.flush();
+        loop {
+            while let Some((group, members)) = schedule.start_next() {
+                let mut plan = options.plan(self, device);
+                let placed = members.iter().map(|slice| placer.place(slice));
+                let placed = placed.collect::<Result<Vec<_>>>()?;
+                for (&slice, tensor) in members.iter().zip(&placed) {
+                    plan.read(slice.clone(), tensor.data())?;
+                }
+                reads.add(plan.run_background()?, group);
+                placer.reading_since.get_or_insert_with(Instant::now);
+                let names = members.iter().map(|slice| slice.info().name().to_owned());
+                tensors.extend(names.zip(placed));
             }
-            let placed = group.slices.iter().map(|slice| placer.place(slice));
-            let placed = placed.collect::<Result<Vec<_>>>()?;
-            let mut plan = options.plan(self, device);
-            for (slice, tensor) in group.slices.iter().zip(&placed) {
-                plan.read(slice.clone(), tensor.data())?;
-            }
-            reads.add(plan.run_background()?, &group);
-            placer.reading_since.get_or_insert_with(Instant::now);
-            let names = group.slices.iter().map(|slice| slice.info().name().to_owned());
-            tensors.extend(names.zip(placed));
+            let Some(group) = reads.finish_oldest()? else { return Ok(tensors) };
+            schedule.finish(group);
         }
-        while reads.finish_oldest()?.is_some() {}
-        Ok(tensors)
     }
 }

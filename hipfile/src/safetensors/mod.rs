@@ -31,6 +31,7 @@ mod options;
 mod plan;
 mod reads;
 mod save;
+mod schedule;
 mod shard;
 mod slice;
 mod source;
@@ -45,3 +46,5 @@ pub use self::plan::{LoadPlan, Progress};
 pub use self::save::{Rank, SnapshotPool, Target};
 pub use self::slice::TensorSlice;
 pub use self::stream::{StreamedTensor, TensorStream};
+#[doc(hidden)]
+pub use self::{reads::Group, schedule::Schedule};

@@ -5,11 +5,11 @@ use std::io::ErrorKind::NotFound;
 use std::path::{Component, Path, PathBuf};
 
 use hipfile_core::base::error;
-use hipfile_core::base::url::{self, Discreet};
+use hipfile_core::base::url::Discreet;
 
 use super::folder::{self, Found};
 use super::header::{Content, malformed};
-use super::json::{Header, Index};
+use super::json::Index;
 use super::shard::{self, Shard};
 use super::source::{self, Source};
 use super::{Dtype, LoadOptions, names};
@@ -75,6 +75,7 @@ pub struct Model {
     unindexed: Vec<TensorInfo>,
     missing: Vec<String>,
     metadata: BTreeMap<String, String>,
+    has_metadata: bool,
     /// The size of its tensors. For one shard of several, it is an estimate of all of them.
     bytes: u64,
 }
@@ -148,29 +149,38 @@ impl Model {
         Err(error::file("load", path, error::invalid("model", reason)))
     }
 
+    /// Opens one local file of tensors, for a caller that may have thousands open. All models that
+    /// are opened this way share a few descriptors, which those that were read last have.
+    #[doc(hidden)]
+    pub fn open_cached(path: &Path) -> Result<Self> {
+        let mut model = Self::from_tensors(path, Source::open(path)?)?;
+        let shard = Shard::cached(model.file(0)?, path);
+        model.shards[0] = shard.map_err(|cause| error::file("load", path, cause))?;
+        Ok(model)
+    }
+
     /// Gives `None` if the file is an index that has been replaced, and its shards are not all there.
     fn from_file(path: &Path, source: Source, options: &OpenOptions) -> Result<Option<Self>> {
-        let Source { file, content } = source;
-        match content {
-            Content::Tensors { header, data_start } => {
-                let mut model = Self::default();
-                let tensors = model.add_file(file, path, header, data_start)?;
-                model.add_tensors(tensors)?;
-                // Loaders open shards one by one, and each may fit in memory where all do not.
-                let shards = path.file_name().and_then(|name| names::shard_count(name.to_str()?));
-                model.bytes = model.bytes.saturating_mul(shards.unwrap_or(1).max(1).into());
-                Ok(Some(model))
-            }
-            Content::Index(index) => {
-                let result = Self::from_index(path, &index, options);
-                let is_whole = result.as_ref().is_ok_and(|model| model.missing.is_empty());
-                // A save deletes the old shards only after it has replaced the index.
-                if !is_whole && is_replaced(&file, path, &index, &result) {
-                    return Ok(None);
-                }
-                result.map(Some)
-            }
+        let Content::Index(index) = &source.content else {
+            return Self::from_tensors(path, source).map(Some);
+        };
+        let result = Self::from_index(path, index, options);
+        let is_whole = result.as_ref().is_ok_and(|model| model.missing.is_empty());
+        // A save deletes the old shards only after it has replaced the index.
+        if !is_whole && is_replaced(&source.file, path, index, &result) {
+            return Ok(None);
         }
+        result.map(Some)
+    }
+
+    fn from_tensors(path: &Path, source: Source) -> Result<Self> {
+        let mut model = Self::default();
+        let tensors = model.add_shard(path, source)?;
+        model.add_tensors(tensors)?;
+        // Loaders open shards one by one, and each may fit in memory where all do not.
+        let shards = path.file_name().and_then(|name| names::shard_count(name.to_str()?));
+        model.bytes = model.bytes.saturating_mul(shards.unwrap_or(1).max(1).into());
+        Ok(model)
     }
 
     fn from_index(path: &Path, index: &Index, options: &OpenOptions) -> Result<Self> {
@@ -210,26 +220,12 @@ impl Model {
         Ok(model)
     }
 
-    /// Keeps a shard, and returns its tensors.
+    /// Keeps a shard and its metadata, and returns its tensors in the order in which they lie.
     fn add_shard(&mut self, path: &Path, source: Source) -> Result<Vec<TensorInfo>> {
-        let Source { file, content } = source;
         let fail = |cause| error::file("load", path, cause);
-        match content {
-            Content::Tensors { header, data_start } => {
-                self.add_file(file, path, header, data_start)
-            }
-            Content::Index(_) => Err(fail(malformed("it is JSON, where a shard should be"))),
-        }
-    }
-
-    /// Keeps a file and its metadata, and returns its tensors in the order in which they lie.
-    fn add_file(
-        &mut self,
-        file: RegisteredFile,
-        path: &Path,
-        header: Header,
-        data_start: u64,
-    ) -> Result<Vec<TensorInfo>> {
+        let Source { file, content: Content::Tensors { header, data_start } } = source else {
+            return Err(fail(malformed("it is JSON, where a shard should be")));
+        };
         let shared_path = Discreet::new(path);
         let described = header.tensors.tensors().into_iter().map(|(name, info)| TensorInfo {
             name,
@@ -245,9 +241,10 @@ impl Model {
             (a.offset, a.bytes, &a.name).cmp(&(b.offset, b.bytes, &b.name))
         });
         self.metadata.extend(header.metadata);
+        self.has_metadata |= header.has_metadata;
         let shard = match self.shards.is_empty() {
             true => Shard::first(file),
-            false => Shard::later(file, path).map_err(|cause| error::file("load", path, cause))?,
+            false => Shard::later(file, path).map_err(fail)?,
         };
         self.shards.push(shard);
         Ok(tensors)
@@ -291,6 +288,12 @@ impl Model {
     /// The file of the shard with this index.
     pub(super) fn file(&self, shard: usize) -> Result<RegisteredFile> {
         self.shards[shard].file().inspect(|file| file.set_model_bytes(self.bytes))
+    }
+
+    /// The file that holds the tensor with this name.
+    #[doc(hidden)]
+    pub fn file_of(&self, name: &str) -> Result<RegisteredFile> {
+        self.file(self.get(name).ok_or_else(|| super::options::absence(self, name))?.shard)
     }
 
     /// A tensor as a table, whose rows are its entries along the first axis.
@@ -352,11 +355,17 @@ impl Model {
     pub fn metadata(&self) -> &BTreeMap<String, String> {
         &self.metadata
     }
+
+    /// Whether any of its files has a `__metadata__`, even an empty one.
+    #[doc(hidden)]
+    pub fn has_metadata(&self) -> bool {
+        self.has_metadata
+    }
 }
 
 /// Whether `path` no longer leads to `file`, whose `index` has not given a whole model.
 fn is_replaced(file: &RegisteredFile, path: &Path, index: &Index, model: &Result<Model>) -> bool {
-    if !url::is_url(path) {
+    if file.remote_store().is_none() {
         return shard::is_replaced(file, path);
     }
     // A server that is down would be waited for a second time.

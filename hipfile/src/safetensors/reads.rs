@@ -1,4 +1,4 @@
-//! A load's reads: how its slices are grouped into plans, and those that are under way.
+//! A load's reads: groups of slices, and those that are under way.
 
 use std::collections::VecDeque;
 
@@ -13,78 +13,53 @@ pub(super) fn room_for(slice: &TensorSlice<'_>) -> usize {
     slice.bytes().next_multiple_of(TENSOR_ALIGN)
 }
 
-/// Slices that are read by one plan.
-pub(super) struct Group<'a> {
-    pub(super) slices: &'a [TensorSlice<'a>],
-    /// How many closed shards it opens.
+/// The counts of the slices that one plan reads.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Group {
+    pub(super) slices: usize,
+    pub(super) bytes: usize,
+    /// How many closed shards it opens, if the slices of a shard are neighbours.
     pub(super) reopened: usize,
+    last_shard: Option<usize>,
 }
 
-impl<'a> Group<'a> {
-    /// The first of `slices`, and more until it has `enough` bytes or would open too many shards.
-    /// The slices of a shard are neighbours.
-    pub(super) fn first(
-        model: &Model,
-        slices: &'a [TensorSlice<'a>],
-        enough: usize,
-        most_reopened: usize,
-    ) -> Self {
-        let mut bytes = 0;
-        let mut reopened = 0;
-        let mut previous_shard = None;
-        for (index, slice) in slices.iter().enumerate() {
-            let shard = slice.info().shard;
-            let reopens = previous_shard != Some(shard) && model.shards[shard].is_closed();
-            if (index > 0 && bytes >= enough) || (reopens && reopened == most_reopened) {
-                return Self { slices: &slices[..index], reopened };
-            }
-            bytes += slice.bytes();
-            reopened += usize::from(reopens);
-            previous_shard = Some(shard);
+impl Group {
+    /// This group with one more of `model`'s slices.
+    pub(super) fn with(self, model: &Model, slice: &TensorSlice<'_>) -> Self {
+        let shard = slice.info().shard;
+        let reopens = self.last_shard != Some(shard) && model.shards[shard].may_be_closed();
+        Self {
+            slices: self.slices + 1,
+            bytes: self.bytes + slice.bytes(),
+            reopened: self.reopened + usize::from(reopens),
+            last_shard: Some(shard),
         }
-        Self { slices, reopened }
     }
-}
-
-#[derive(Debug)]
-struct Read {
-    completion: Completion,
-    slices: usize,
-    reopened: usize,
 }
 
 /// Reads under way, the oldest first. Those still unfinished when this is dropped are cancelled.
 #[derive(Debug, Default)]
-pub(super) struct Reads {
-    reads: VecDeque<Read>,
-    reopened: usize,
-}
+pub(super) struct Reads(VecDeque<(Completion, Group)>);
 
 impl Reads {
-    pub(super) fn add(&mut self, completion: Completion, group: &Group<'_>) {
-        let Group { slices, reopened } = *group;
-        self.reopened += reopened;
-        self.reads.push_back(Read { completion, slices: slices.len(), reopened });
+    pub(super) fn add(&mut self, completion: Completion, group: Group) {
+        self.0.push_back((completion, group));
     }
 
     /// How many closed shards they have open.
     pub(super) fn reopened(&self) -> usize {
-        self.reopened
+        self.0.iter().map(|(_, group)| group.reopened).sum()
     }
 
-    /// Waits for the oldest, if there is one, and says how many slices it has read.
-    pub(super) fn finish_oldest(&mut self) -> Result<Option<usize>> {
-        let Some(Read { completion, slices, reopened }) = self.reads.pop_front() else {
-            return Ok(None);
-        };
-        self.reopened -= reopened;
-        completion.wait().map(|_| Some(slices))
+    /// Waits for the oldest, if there is one, and returns its group.
+    pub(super) fn finish_oldest(&mut self) -> Result<Option<Group>> {
+        self.0.pop_front().map(|(completion, group)| completion.wait().map(|_| group)).transpose()
     }
 }
 
 impl Drop for Reads {
     fn drop(&mut self) {
-        self.reads.iter().for_each(|read| read.completion.cancel());
-        self.reads.drain(..).for_each(|read| drop(read.completion.wait()));
+        self.0.iter().for_each(|(completion, _)| completion.cancel());
+        self.0.drain(..).for_each(|(completion, _)| drop(completion.wait()));
     }
 }

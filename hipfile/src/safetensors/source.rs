@@ -5,9 +5,10 @@ use std::thread;
 
 use hipfile_core::base::{HostBytes, error, heap, signals, url};
 use hipfile_core::store::{self, Run};
-use rustix::io::{pread, retry_on_intr};
+use rustix::fs::{Advice, fadvise};
 
 use super::header::{self, Content};
+use crate::backing::Backing;
 use crate::{Error, RegisteredFile, Result, objects};
 
 /// The request that opens an object brings this much of it, which is all of most headers and indexes.
@@ -34,7 +35,8 @@ impl Source {
             (RegisteredFile::open(path)?, Vec::new())
         };
         let read = |offset, len| read_exact(&file, &start, offset, len);
-        let content = file.len().and_then(|len| header::read(len, read));
+        // Asking the store takes none of the engine's locks, so a forked child can open a model too.
+        let content = file.backing.store().current_len().and_then(|len| header::read(len, read));
         Ok(Self { content: content.map_err(|cause| error::file("load", path, cause))?, file })
     }
 
@@ -65,11 +67,6 @@ impl Source {
     }
 }
 
-/// The path of `name` in `folder`.
-pub(super) fn child(folder: &Path, name: &str) -> Result<PathBuf> {
-    if url::is_url(folder) { objects::join(folder, name) } else { Ok(folder.join(name)) }
-}
-
 /// The path of `name` in the folder that holds `file`.
 pub(super) fn sibling(file: &Path, name: &str) -> Result<PathBuf> {
     if url::is_url(file) { objects::sibling(file, name) } else { Ok(file.with_file_name(name)) }
@@ -79,19 +76,21 @@ pub(super) fn sibling(file: &Path, name: &str) -> Result<PathBuf> {
 fn read_exact(file: &RegisteredFile, start: &[u8], offset: u64, len: usize) -> Result<Vec<u8>> {
     let mut bytes = heap::vec_for(len, "read the file's JSON")?;
     bytes.extend(start.iter().skip(offset as usize).take(len));
-    let mut done = bytes.len();
+    let done = bytes.len();
     bytes.resize(len, 0);
-    if let Some(object) = file.remote_store() {
-        let rest = HostBytes::Destination((&mut bytes[done..]).into());
-        store::transfer_now(object, Run { offset: offset + done as u64, bytes: rest })?;
-        return Ok(bytes);
-    }
-    // This is the file's own descriptor. Closing a duplicate would end the process's POSIX locks.
-    while done < len {
-        match retry_on_intr(|| pread(file, &mut bytes[done..], offset + done as u64)) {
-            Ok(0) => return Err(Error::FileShrank),
-            Ok(count) => done += count,
-            Err(errno) => return Err(error::os("pread", errno)),
+    let (rest, offset) = ((&mut bytes[done..]).into(), offset + done as u64);
+    match &file.backing {
+        Backing::Local(local) => {
+            // The kernel's read-ahead would cache tensors, whatever the load's cache policy.
+            let _ = fadvise(file, 0, None, Advice::Random);
+            let count = local.read_plain(rest, offset);
+            let _ = fadvise(file, 0, None, Advice::Normal);
+            if done + count? < len {
+                return Err(Error::FileShrank);
+            }
+        }
+        Backing::Remote { store: object, .. } => {
+            store::transfer_now(object, Run { offset, bytes: HostBytes::Destination(rest) })?;
         }
     }
     Ok(bytes)

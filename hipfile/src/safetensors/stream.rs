@@ -176,7 +176,7 @@ impl TensorStream<'_> {
         }
         self.read_ahead()?;
         if self.arrived == self.given {
-            self.arrived += self.reads.finish_oldest()?.unwrap_or(0);
+            self.arrived += self.reads.finish_oldest()?.map_or(0, |group| group.slices);
         }
         Ok(())
     }
@@ -186,25 +186,24 @@ impl TensorStream<'_> {
     fn read_ahead(&mut self) -> Result<()> {
         let enough = (self.ring.size / READS_IN_BUDGET).min(LONGEST_READ);
         let most_reopened = shard::most_reopened();
-        while self.started < self.slices.len() {
-            let may_reopen = most_reopened - self.reads.reopened();
-            if self.ring.free() < enough || may_reopen == 0 {
-                break;
-            }
-            let wanted = Group::first(self.model, &self.slices[self.started..], enough, may_reopen);
+        while self.started < self.slices.len() && self.ring.free() >= enough {
+            let may_reopen = most_reopened.saturating_sub(self.reads.reopened());
             let mut plan = self.options.plan(self.model, &self.buffer.device());
-            let mut count = 0;
-            for slice in wanted.slices {
+            let mut group = Group::default();
+            for slice in &self.slices[self.started..] {
+                let larger = group.with(self.model, slice);
+                if group.bytes >= enough || larger.reopened > may_reopen {
+                    break;
+                }
                 let Some(start) = self.ring.take(room_in_ring(slice)) else { break };
                 plan.read(slice.clone(), self.buffer.slice(start..start + slice.bytes())?)?;
-                count += 1;
+                group = larger;
             }
-            if count == 0 {
+            if group.slices == 0 {
                 break;
             }
-            self.reads
-                .add(plan.run_background()?, &Group { slices: &wanted.slices[..count], ..wanted });
-            self.started += count;
+            self.reads.add(plan.run_background()?, group);
+            self.started += group.slices;
         }
         Ok(())
     }

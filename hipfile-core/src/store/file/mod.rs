@@ -19,6 +19,7 @@ mod spare;
 mod stamp;
 mod uring;
 
+use std::io::ErrorKind::Interrupted;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
@@ -28,6 +29,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, StatxFlags};
 use rustix::io::{Errno, retry_on_intr};
+use rustix::mm::ProtFlags;
 
 use self::attachments::Attachments;
 use self::interceptor::Interceptor;
@@ -37,10 +39,10 @@ pub use self::session::FileSession;
 use self::spare::Spares;
 pub(crate) use self::stamp::Stamp;
 use super::{Demand, Session, Store, StoreId};
-use crate::base::Direction;
 use crate::base::descriptors::{Allowance, Permit};
 use crate::base::error::{self, Error, Result};
 use crate::base::mapping::Mapping;
+use crate::base::{Direction, HostBytes, Writable};
 
 /// Network file systems report a transfer size of megabytes as their block. No real block is
 /// larger than this.
@@ -62,6 +64,13 @@ impl AsFd for DirectFd {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
     }
+}
+
+/// A mapping that is never touched. It takes no descriptor, and while it lasts no other file can be
+/// given this one's inode number.
+#[derive(Debug)]
+pub struct InodePin {
+    _mapping: Mapping,
 }
 
 /// The alignment that `O_DIRECT` asks for.
@@ -303,6 +312,27 @@ impl File {
 
     fn refuse_direct(&self) {
         self.direct_refused.store(true, Relaxed);
+    }
+
+    /// Fills `bytes` from `offset`, and returns their count, which only the file's end makes short.
+    /// It takes no lock and keeps no order with requests, so it works in a forked child.
+    pub fn read_plain(&self, bytes: Writable<'_>, offset: u64) -> Result<usize> {
+        let mut done = 0;
+        while done < bytes.size() {
+            let rest = HostBytes::Destination(bytes.slice(done..bytes.size()));
+            match session::pread_or_pwrite(self.buffered(), offset + done as u64, rest) {
+                Ok(0) => break,
+                Ok(count) => done += count,
+                Err(cause) if cause.kind() == Interrupted => {}
+                Err(cause) => return Err(error::os("pread", cause)),
+            }
+        }
+        Ok(done)
+    }
+
+    /// Pins its inode, if the file can be mapped.
+    pub fn pin_inode(&self) -> Option<InodePin> {
+        Some(InodePin { _mapping: Mapping::new(self.buffered(), 0..1, ProtFlags::empty()).ok()? })
     }
 
     /// Cuts or extends the file.

@@ -342,7 +342,11 @@ fn start_writeback(fd: BorrowedFd<'_>, range: Range<u64>) {
     };
 }
 
-fn pread_or_pwrite(fd: BorrowedFd<'_>, offset: u64, bytes: HostBytes<'_>) -> io::Result<usize> {
+pub(super) fn pread_or_pwrite(
+    fd: BorrowedFd<'_>,
+    offset: u64,
+    bytes: HostBytes<'_>,
+) -> io::Result<usize> {
     let fd = fd.as_raw_fd();
     let memory = bytes.address().0 as *mut libc::c_void;
     let returned = match bytes {

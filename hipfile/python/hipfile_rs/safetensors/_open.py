@@ -23,6 +23,9 @@ class safe_open:
     In a forked process, such as a `DataLoader`'s worker, it reads CPU tensors by plain `pread`,
     whether it was opened before the fork or after.
 
+    All open files share at most 64 descriptors, which those that were used last have. Any other is
+    opened again for a read, which fails if the file has been changed, replaced or removed.
+
     `filename` may be a URL, which a process that was forked after a transfer cannot read. Each
     read then costs a round trip, so prefer `get_tensors`.
     """
@@ -44,16 +47,15 @@ class safe_open:
 
     def keys(self) -> list[str]:
         """The tensors' names, sorted."""
-        return sorted(self._open().header.tensors)
+        return sorted(self._open().model.tensors)
 
     def offset_keys(self) -> list[str]:
         """The tensors' names, in the order in which they lie."""
-        return list(self._open().header.tensors)
+        return list(self._open().model.tensors)
 
     def metadata(self) -> dict[str, str] | None:
         """The file's `__metadata__`, if it has any."""
-        metadata = self._open().header.metadata
-        return None if metadata is None else dict(metadata)
+        return self._open().model._native.metadata()
 
     def get_tensor(self, name: str) -> Any:
         """Reads one tensor."""
