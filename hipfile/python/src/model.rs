@@ -21,7 +21,7 @@ use crate::table::Table;
 use crate::waiting::{in_parallel, interruptibly};
 
 /// A tensor's name, type, shape, file, offset and size.
-type Description<'a> = (&'a str, String, &'a [usize], Location<'a>, u64, usize);
+type Description<'a> = (&'a str, String, &'a [usize], Bound<'a, PyAny>, u64, usize);
 
 /// A tensor's file, as Python is told it.
 #[derive(IntoPyObject)]
@@ -91,14 +91,17 @@ impl Model {
         interruptibly(py, move || in_parallel(&urls, |url| safetensors::Model::open(url).map(Self)))
     }
 
-    fn tensors(&self) -> Vec<Description<'_>> {
-        let all = self.0.tensors().iter();
-        all.map(|info| {
-            let dtype = info.dtype().to_string();
-            let file = Location::of(info.path());
-            (info.name(), dtype, info.shape(), file, info.offset(), info.bytes())
-        })
-        .collect()
+    fn tensors<'a>(&'a self, py: Python<'a>) -> PyResult<Vec<Description<'a>>> {
+        let mut all = Vec::new();
+        // The tensors of a file share one `Path`, which is slow to make.
+        for infos in self.0.tensors().chunk_by(|a, b| a.path() == b.path()) {
+            let file = Location::of(infos[0].path()).into_pyobject(py)?;
+            all.extend(infos.iter().map(|info| {
+                let dtype = info.dtype().to_string();
+                (info.name(), dtype, info.shape(), file.clone(), info.offset(), info.bytes())
+            }));
+        }
+        Ok(all)
     }
 
     fn metadata(&self) -> Option<&BTreeMap<String, String>> {
