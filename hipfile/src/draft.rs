@@ -11,7 +11,8 @@ use crate::{RegisteredFile, Result};
 
 /// A file that is being written, and takes the place of a path when it is committed.
 ///
-/// Until then the old file is untouched. Dropping the draft removes it. If a kill leaves one behind,
+/// Until then the old file is untouched. After any write that has failed, or been refused or
+/// cancelled, the commit fails too. Dropping the draft removes it. If a kill leaves one behind,
 /// as `.hipfile-*.tmp`, the next draft for that path removes it once a lock proves its writer dead.
 /// On a network file system, only the same machine can prove that.
 ///
@@ -22,8 +23,7 @@ use crate::{RegisteredFile, Result};
 /// dropping aborts, and on which the [builder](DraftBuilder)'s choices have no effect. Its file is
 /// write-only, and takes each byte once, with no gaps. Submit the requests in the order of their
 /// offsets; within a batch, any order will do. A write ends before the server has its bytes, so a
-/// failure may show only in a later one, or in the commit. After any failed or cancelled write, the
-/// commit fails too.
+/// failure may show only in a later one, or in the commit.
 ///
 /// ```
 /// # let folder = tempfile::tempdir()?;
@@ -75,11 +75,9 @@ impl Draft {
     }
 
     /// Waits for the file's pending transfers, syncs it, gives it its name, and syncs the folder.
-    /// Whether those transfers succeeded is for their completions or streams to say, so check them
-    /// first.
     ///
     /// # Errors
-    /// The disk is full or failed, or the rename was refused. The draft is then removed. If only
+    /// A write has failed, the disk is full, or the rename was refused. The draft is then removed. If only
     /// the folder's sync failed, the new file has its name, but may lose it in a power cut. If only a
     /// server's last answer was lost, the new object is there, and whole.
     pub fn commit(self) -> Result<()> {

@@ -6,17 +6,19 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
 use std::path::Path;
 use std::process::{Child, Stdio};
 
-use hipfile::{CachePolicy, Draft, Error, Placement, StreamTransfer, WriteBatch};
+use hipfile::{CachePolicy, Draft, Error, Placement, RegisteredFile, StreamTransfer, WriteBatch};
 use rustix::fs::{Mode, XattrFlags, getxattr, setxattr};
 use rustix::process::{geteuid, umask};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 use crate::batches::run;
 use crate::support::object_mount::{ObjectMount, Refuses};
+use crate::support::served::{Protocol, Served};
 use crate::support::*;
 
 cases![
     a_draft_replaces_the_file_only_when_it_is_committed,
+    a_draft_that_lacks_a_write_cannot_be_committed,
     what_cannot_be_replaced_is_refused_at_once,
     a_name_may_have_255_bytes,
     the_old_mode_is_kept_under_any_umask,
@@ -115,6 +117,39 @@ fn a_draft_replaces_the_file_only_when_it_is_committed(fx: &Fixture) -> Outcome 
     fs::create_dir(&blocked)?;
     assert_fails!(draft.commit(), Error::Os { .. }, "rename");
     assert_eq!(count_files(fx)?, 2);
+    Ok(())
+}
+
+fn a_draft_that_lacks_a_write_cannot_be_committed(fx: &Fixture) -> Outcome {
+    let buffer = fx.gpu.alloc_from(b"new")?;
+    let (path, served) = (fx.path_with(b"old")?, Served::new()?);
+    served.put("object", b"old");
+    let foreign = fx.other_device(|_| {})?.stream()?;
+    // No file system has a file this long, but the offset is valid, so only the write itself fails.
+    let far = i64::MAX as u64 - 3;
+    let spoilers: [&dyn Fn(&RegisteredFile); 4] = [
+        &|file| drop(file.write_at(&buffer, u64::MAX)),
+        &|file| drop(file.write_at_async(&buffer, 3, &foreign)),
+        &|file| drop(file.write_at_background(&buffer, far)),
+        &|file| {
+            let mut batch = WriteBatch::new(&fx.gpu);
+            batch.write_at(file, &buffer, u64::MAX);
+            drop(batch.run());
+        },
+    ];
+    // tmpfs does have such files.
+    let is_limited = fs::File::create(fx.path())?.set_len(far).is_err();
+    for place in [path.clone(), served.url(Protocol::S3, "object").into()] {
+        for (index, spoil) in
+            spoilers.iter().enumerate().filter(|(index, _)| is_limited || *index != 2)
+        {
+            let draft = Draft::new(&place)?;
+            draft.file().write_all_at(&buffer, 0)?;
+            spoil(draft.file());
+            assert!(draft.commit().is_err(), "{index} to {place:?}");
+        }
+    }
+    assert_eq!((fs::read(path)?, served.get("object")), (b"old".into(), Some(b"old".into())));
     Ok(())
 }
 

@@ -60,7 +60,7 @@ pub(crate) fn bytes() -> u64 {
 }
 
 /// How many more bytes the process could use now. The page cache counts as free.
-pub(crate) fn available() -> u64 {
+pub fn available() -> u64 {
     let counters = fs::read_to_string("/proc/meminfo").unwrap_or_default();
     let on_machine = counter(&counters, "MemAvailable:").map_or_else(of_machine, |kib| kib << 10);
     CGROUPS.iter().map(Cgroup::available).fold(on_machine, u64::min)

@@ -16,7 +16,8 @@ pub(crate) fn default_workers() -> usize {
     cpus::available().clamp(4, 16)
 }
 
-pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<Thread> {
+/// Starts a thread that takes none of the program's signals.
+pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<Thread> {
     let body = || {
         // The default slack of 50 µs would triple a polling thread's shortest sleep.
         let _ = rustix::thread::set_current_timer_slack(NonZero::new(1_000));
@@ -39,7 +40,8 @@ pub(crate) fn contain<T>(work: impl FnOnce() -> T) -> Result<T> {
     })
 }
 
-pub(crate) type Task = Box<dyn FnOnce() + Send>;
+/// Work for another thread.
+pub type Task = Box<dyn FnOnce() + Send>;
 
 /// A thread that starts with its first task, and runs tasks in order.
 #[derive(Debug)]

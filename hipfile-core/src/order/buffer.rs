@@ -140,6 +140,16 @@ impl ViewMut<'_> {
         assert!(range.start <= range.end && range.end <= self.len, "a part is out of bounds");
         Self(View { address: self.address + range.start, len: range.len(), ..self.0 })
     }
+
+    /// Copies `source`, which is as long, on this thread. Both must be in host memory. Other threads
+    /// may use either meanwhile, which leaves unspecified values and nothing worse.
+    pub fn copy_on_host(self, source: View<'_>) {
+        assert!(self.place() == Place::Host && source.place() == Place::Host);
+        // SAFETY: the view keeps the memory, and being writable says that no reference to it is alive.
+        let to = unsafe { Writable::new(HostAddress(self.address), self.len) };
+        // SAFETY: the view keeps the memory, and borrows it from whoever could make a mutable reference.
+        to.copy_from(unsafe { Readable::new(HostAddress(source.address), source.len) });
+    }
 }
 
 impl<'a> Deref for ViewMut<'a> {

@@ -480,6 +480,9 @@ impl Request {
 
     /// The error for a request that is refused as a whole.
     pub(crate) fn refusal(&self, cause: Error) -> Error {
+        if self.direction == Direction::Write {
+            self.stores.iter().for_each(|used| used.store().note_failed_write(&cause));
+        }
         if self.is_single { self.failure(0, 0, cause) } else { cause }
     }
 }

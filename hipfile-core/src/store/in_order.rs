@@ -38,6 +38,10 @@ impl Store for InOrder {
         true
     }
 
+    fn note_failed_write(&self, cause: &Error) {
+        self.0.note_failed_write(cause);
+    }
+
     fn check(&self, direction: Direction, offset: u64, reach: u128) -> Result<()> {
         self.0.check(direction, offset, reach)
     }

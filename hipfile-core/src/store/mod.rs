@@ -88,7 +88,7 @@ pub trait Store: Any + fmt::Debug + Send + Sync {
         None
     }
 
-    /// Hears that a write to it has failed or been stopped. This must not block.
+    /// Hears that a write to it has failed, or been refused or stopped. This must not block.
     fn note_failed_write(&self, _cause: &Error) {}
 
     /// Refuses a transfer of `reach` bytes at `offset` that cannot be made whatever the store holds.

@@ -154,6 +154,7 @@ impl Draft {
     ) -> Result<(Self, Arc<File>)> {
         let file = File::new(fd, Arc::clone(target.path())).map(Arc::new);
         let held = file.as_ref().ok().cloned();
+        held.iter().for_each(|file| file.set_private(true));
         // If there is no file, dropping this removes the draft.
         let draft = Self { target, place, access, held, process: process::id() };
         Ok((draft, file?))
@@ -173,6 +174,7 @@ impl Draft {
     /// Syncs the draft, gives it the target's name, and syncs the folder.
     pub fn commit(mut self) -> Result<()> {
         let file = self.reopen()?;
+        file.check_written()?;
         let fd = file.original();
         if let Some(access) = &self.access {
             access.grant(fd);
@@ -181,6 +183,7 @@ impl Draft {
         self.take_name(fd)?;
         // The caller may keep the file open, and others may want to lock it.
         let _ = flock(fd, FlockOperation::Unlock);
+        file.set_private(false);
         sync_folder(self.target.folder())
     }
 
@@ -224,6 +227,15 @@ impl Drop for Draft {
     }
 }
 
+/// Removes the drafts for `path` whose writers have died.
+pub fn remove_abandoned(path: &Path) {
+    if let Ok(target) = Target::new(path)
+        && let Ok(volume) = Volume::of(target.folder())
+    {
+        Names::new(&target, volume).remove_abandoned();
+    }
+}
+
 /// Opens `path` itself, and never what a link there points at.
 fn open(path: &Path, flags: OFlags, mode: u32) -> Result<OwnedFd, Errno> {
     let flags = flags | OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NOCTTY;
@@ -238,7 +250,8 @@ fn sync(fd: BorrowedFd<'_>) -> Result<()> {
     }
 }
 
-fn sync_folder(folder: &Path) -> Result<()> {
+/// Makes a folder's names durable, if its file system can.
+pub fn sync_folder(folder: &Path) -> Result<()> {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
     match retry_on_intr(|| rustix::fs::open(folder, flags, Mode::empty())) {
         Ok(fd) => sync(fd.as_fd()),

@@ -42,7 +42,7 @@ use super::{Demand, Session, Store, StoreId};
 use crate::base::descriptors::{Allowance, Permit};
 use crate::base::error::{self, Error, Result};
 use crate::base::mapping::Mapping;
-use crate::base::{Direction, HostBytes, Writable};
+use crate::base::{Direction, HostBytes, NotInherited, Writable};
 
 /// Network file systems report a transfer size of megabytes as their block. No real block is
 /// larger than this.
@@ -94,6 +94,10 @@ pub struct File {
     pub(crate) id: StoreId,
     /// What backends keep with the file.
     pub(crate) attachments: Attachments,
+    /// A draft's descriptors. This comes before them, so that it is dropped before they are closed.
+    not_inherited: Mutex<Vec<NotInherited>>,
+    /// Why bytes that were meant for it may be missing.
+    failed_write: OnceLock<Box<Error>>,
     buffered: OwnedFd,
     direct: OnceLock<Arc<DirectFd>>,
     opening_direct: Mutex<()>,
@@ -195,6 +199,8 @@ impl File {
             is_block_device,
             id: StoreId { device: status.st_dev, inode: status.st_ino },
             attachments: Attachments::default(),
+            not_inherited: Mutex::default(),
+            failed_write: OnceLock::new(),
             buffered,
             direct,
             opening_direct: Mutex::default(),
@@ -207,6 +213,19 @@ impl File {
             model_bytes: OnceLock::new(),
             row_mapping: Mutex::default(),
         })
+    }
+
+    /// Keeps its descriptors from forked children, or stops doing so. It must have only one so far.
+    pub(super) fn set_private(&self, is_private: bool) {
+        let descriptors = is_private.then(|| NotInherited::new(self.buffered()));
+        *self.not_inherited.lock() = Vec::from_iter(descriptors);
+    }
+
+    /// Fails if a write to it has failed, or been refused.
+    pub(super) fn check_written(&self) -> Result<()> {
+        self.failed_write
+            .get()
+            .map_or(Ok(()), |cause| Err(Error::Poisoned(Arc::new((**cause).clone()))))
     }
 
     /// Shows this file's reads and writes to `interceptor` before they are made.
@@ -297,7 +316,13 @@ impl File {
         let _opening = self.opening_direct.lock();
         if self.direct.get().is_none() {
             match reopen(self.buffered(), self.flags | OFlags::DIRECT) {
-                Ok(fd) => _ = self.direct.set(Arc::new(DirectFd { fd, _permit: permit })),
+                Ok(fd) => {
+                    let mut private = self.not_inherited.lock();
+                    if !private.is_empty() {
+                        private.push(NotInherited::new(fd.as_fd()));
+                    }
+                    let _ = self.direct.set(Arc::new(DirectFd { fd, _permit: permit }));
+                }
                 // A shortage may pass.
                 Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => {}
                 Err(_) => self.refuse_direct(),
@@ -343,12 +368,15 @@ impl File {
         }
         retry_on_intr(|| fs::ftruncate(&self.buffered, len))
             .map_err(|errno| error::os("ftruncate", errno))
+            .inspect_err(|cause| self.note_failed_write(cause))
     }
 
     /// Makes the data durable.
     pub fn sync_data(&self) -> Result<()> {
+        // The kernel reports a lost write to one sync only.
         retry_on_intr(|| fs::fdatasync(&self.buffered))
             .map_err(|errno| error::os("fdatasync", errno))
+            .inspect_err(|cause| self.note_failed_write(cause))
     }
 }
 
@@ -359,6 +387,10 @@ impl Store for File {
 
     fn id(&self) -> StoreId {
         self.id
+    }
+
+    fn note_failed_write(&self, cause: &Error) {
+        self.failed_write.get_or_init(|| Box::new(cause.clone()));
     }
 
     #[inline]
