@@ -1,10 +1,11 @@
 //! Listing and deleting objects.
 
 use std::io::ErrorKind;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::TryStreamExt;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use hipfile_core::base::error::Result;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
 
@@ -71,17 +72,28 @@ async fn list_once(
     Ok(found)
 }
 
-/// Deletes an object, if it is there.
-pub fn remove(url: &Path) -> Result<()> {
-    let location = Location::of_object(url)?;
-    let origin = Origin::of(&location)?;
-    origin.network.run(async move {
-        let store = origin.client.store()?;
-        let key = location.key()?;
-        let attempt = |timeout| within(timeout, store.delete(key));
-        match Attempts::new(&origin).run(origin.metadata_timeout(), attempt).await {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            result => result,
-        }
+/// Deletes as many of the objects as it can, several at once. One that is not there is no error.
+pub fn remove(urls: &[PathBuf]) -> Result<()> {
+    const AT_ONCE: usize = 32;
+    let locate = |url: &PathBuf| {
+        let location = Location::of_object(url)?;
+        Ok((Origin::of(&location)?, location))
+    };
+    let objects: Vec<_> = urls.iter().map(locate).collect::<Result<_>>()?;
+    let Some(network) = objects.first().map(|(origin, _)| origin.network) else { return Ok(()) };
+    let removals: Vec<_> = objects.into_iter().map(|(origin, at)| remove_one(origin, at)).collect();
+    network.run(async move {
+        let results: Vec<_> = stream::iter(removals).buffer_unordered(AT_ONCE).collect().await;
+        results.into_iter().collect()
     })
+}
+
+async fn remove_one(origin: Arc<Origin>, location: Location) -> Result<()> {
+    let store = origin.client.store()?;
+    let key = location.key()?;
+    let attempt = |timeout| within(timeout, store.delete(key));
+    match Attempts::new(&origin).run(origin.metadata_timeout(), attempt).await {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        result => result,
+    }
 }

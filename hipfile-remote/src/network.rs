@@ -7,10 +7,11 @@ use std::process;
 use std::sync::{Arc, mpsc};
 
 use hipfile_core::base::error::{self, Error, Result};
-use hipfile_core::base::{cpus, signals};
+use hipfile_core::base::{cancel, cpus, signals};
 use parking_lot::Mutex;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Semaphore;
+use tokio::task::AbortHandle;
 
 use crate::origin::Origin;
 use crate::read::Dispatcher;
@@ -62,8 +63,8 @@ impl Network {
         task: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Pending<T> {
         let (sender, receiver) = mpsc::sync_channel(1);
-        self.runtime.spawn(async move { _ = sender.send(task.await) });
-        Pending(receiver)
+        let task = self.runtime.spawn(async move { _ = sender.send(task.await) });
+        Pending { receiver, task: task.abort_handle() }
     }
 
     /// Runs `task` to its end, and blocks meanwhile.
@@ -77,11 +78,16 @@ impl Network {
 }
 
 /// A task's result, once it has one.
-pub(crate) struct Pending<T>(mpsc::Receiver<Result<T>>);
+pub(crate) struct Pending<T> {
+    receiver: mpsc::Receiver<Result<T>>,
+    task: AbortHandle,
+}
 
 impl<T> Pending<T> {
+    /// If this thread's work is cancelled, the task is ended soon after.
     pub(crate) fn wait(self) -> Result<T> {
-        self.0.recv().unwrap_or_else(|_| Err(panicked()))
+        let received = cancel::receive(&self.receiver, cancel::CLEAN_UP_TIME);
+        received.inspect_err(|_| self.task.abort())?.unwrap_or_else(|| Err(panicked()))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Doors to the engine, for this workspace's tests and bindings. They may change in any release.
+//! Doors to the engine, for this workspace's tests, tool and wheel. They may change in any release.
 
 use std::sync::Arc;
 
@@ -7,6 +7,12 @@ use hipfile_core::engine::Engine;
 use hipfile_core::order::View;
 use hipfile_core::store::file::File;
 
+#[cfg(feature = "safetensors")]
+pub use crate::checkpoint::{
+    Directory, Layout, Names, NewFile, Record, Transaction, directory, distributed,
+};
+#[cfg(feature = "safetensors")]
+pub use crate::safetensors::save::Reservation;
 use crate::{Device, RegisteredFile, Source, operand};
 
 /// A device over any engine.

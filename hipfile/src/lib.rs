@@ -67,6 +67,8 @@ mod backing;
 mod batch;
 mod buffer;
 mod callback;
+#[cfg(feature = "safetensors")]
+mod checkpoint;
 mod completion;
 #[cfg(feature = "cudarc")]
 pub mod cudarc;

@@ -93,7 +93,7 @@ mod calls {
         refuse()
     }
 
-    pub(crate) fn remove(_: &Path) -> Result<()> {
+    pub(crate) fn remove(_: &[PathBuf]) -> Result<()> {
         refuse()
     }
 

@@ -82,5 +82,5 @@ pub fn create_new(url: impl AsRef<Path>, bytes: &[u8]) -> Result<()> {
 /// As for [`list`].
 pub fn remove(url: impl AsRef<Path>) -> Result<()> {
     let url = url.as_ref();
-    hipfile_remote::remove(url).map_err(|cause| error::file("delete", url, cause))
+    hipfile_remote::remove(&[url.into()]).map_err(|cause| error::file("delete", url, cause))
 }

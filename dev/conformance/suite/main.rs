@@ -36,6 +36,7 @@ mod soak;
 mod support;
 mod system;
 mod tables;
+mod transactions;
 mod uploads;
 
 use support::Case;
@@ -66,6 +67,7 @@ const SUITE: &[&[Case]] = &[
     safetensors::CASES,
     plans::CASES,
     saving::CASES,
+    transactions::CASES,
     objects::CASES,
     object_faults::CASES,
     uploads::CASES,

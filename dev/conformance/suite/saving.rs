@@ -15,6 +15,7 @@ cases![
     a_snapshot_is_of_its_point_on_the_stream_with_any_room,
     a_save_with_room_waits_for_neither_its_stream_nor_its_folder,
     borrowed_host_tensors_are_free_once_the_call_returns,
+    a_host_tensor_may_be_filled_while_its_snapshot_is_taken,
     a_second_save_takes_what_room_is_left_or_waits,
     saves_to_one_target_land_in_order,
     a_save_behind_a_failed_read_leaves_the_old_file,
@@ -175,6 +176,24 @@ fn borrowed_host_tensors_are_free_once_the_call_returns(fx: &Fixture) -> Outcome
     Ok(())
 }
 
+fn a_host_tensor_may_be_filled_while_its_snapshot_is_taken(fx: &Fixture) -> Outcome {
+    let pool = SnapshotPool::new(&fx.gpu, 0, MIB)?;
+    for len in [100, MIB] {
+        let (ones, path) = (fx.gpu.alloc_from(&vec![1u8; len])?, fx.path());
+        let mut host = fx.gpu.alloc_pinned::<u8>(len)?;
+        let shared = host.slice_mut(..)?;
+        let mut checkpoint = Checkpoint::new(&fx.gpu);
+        checkpoint.add("raced", Dtype::U8, &[len], shared)?;
+        std::thread::scope(|scope| {
+            scope.spawn(|| (0..20).for_each(|_| ones.copy_to(shared).unwrap()));
+            checkpoint.save_async(&Target::file(&path), &pool, &fx.stream)?.wait()
+        })?;
+        let saved = saved_bytes(&Model::open(&path)?, "raced")?;
+        assert!(saved.len() == len && saved.iter().all(|byte| *byte <= 1));
+    }
+    Ok(())
+}
+
 fn a_second_save_takes_what_room_is_left_or_waits(fx: &Fixture) -> Outcome {
     let pool = warm_pool(fx, TOTAL + TOTAL / 2, TOTAL)?;
     let states = [State::at(fx, 0)?, State::at(fx, 1)?, State::at(fx, 2)?];
@@ -320,7 +339,7 @@ fn only_a_checkpoints_own_files_are_deleted(fx: &Fixture) -> Outcome {
     fs::write(folder.join(INDEX), format!(r#"{{"weight_map":{map}}}"#))?;
 
     State::at(fx, 1)?.checkpoint()?.save_to(&Target::shards(&folder, u64::MAX))?;
-    let mut expected = checkpoint_names(8, 1);
+    let mut expected = checkpoint_names(1, 1);
     let mode = folder.join(&expected[0]).metadata()?.permissions().mode();
     assert_eq!(mode & 0o777, 0o600, "a shard allows no more than the old ones");
     expected.extend(kept.map(String::from));

@@ -280,7 +280,7 @@ fn a_failed_save_to_a_prefix_leaves_the_old_checkpoint(fx: &Fixture) -> Outcome 
         assert!(load(fx, &url)? == old);
     }
 
-    // A reader that has the old index when the new one comes starts again.
+    // A reader that has the old index when the new one comes can finish.
     let hold = served.hold(|request| request.method == "GET" && request.path.contains("-g1-"));
     served.server.clear_requests();
     let read = std::thread::scope(|scope| {
@@ -292,8 +292,8 @@ fn a_failed_save_to_a_prefix_leaves_the_old_checkpoint(fx: &Fixture) -> Outcome 
         drop(hold);
         reader.join().expect("the reader does not panic")
     });
-    assert!(read? == new);
-    assert_eq!(served.server.keys().len(), 4);
+    assert!(read? == old && load(fx, &url)? == new);
+    assert_eq!(served.server.keys().len(), 1 + 2 * 3);
     Ok(())
 }
 

@@ -2,19 +2,13 @@
 
 use std::fmt;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
 use super::transfer::Transfer;
-use super::unordered::Background;
+use super::unordered::{Background, Deferred};
 use crate::base::error::Error;
-use crate::base::{Priority, process};
+use crate::base::{Priority, cancel, process};
 use crate::order::{Completion, Outcome};
-
-/// How often a wait that can be interrupted asks whether it is.
-const INTERRUPTION_PERIOD: Duration = Duration::from_millis(20);
 
 /// Lets a caller wait for a request, cancel it, or leave it.
 pub struct Handle {
@@ -22,24 +16,29 @@ pub struct Handle {
     transfer: Weak<Transfer>,
     /// It is `None` for a blocking request, and for one on a stream.
     background: Option<Background>,
-    /// Tells a task that has a thread of its own to give up.
-    is_cancelled: Option<Arc<AtomicBool>>,
+    /// The call, if the request is one that the caller's own queue makes.
+    deferred: Weak<Deferred>,
 }
 
 impl Handle {
     pub(super) fn new(transfer: &Arc<Transfer>, background: Option<Background>) -> Self {
         let completion = Arc::clone(&transfer.completion);
-        Self { completion, transfer: Arc::downgrade(transfer), background, is_cancelled: None }
+        Self { completion, transfer: Arc::downgrade(transfer), background, deferred: Weak::new() }
     }
 
     /// For something that moves no bytes.
     pub(super) fn of_task(completion: Arc<Completion>, background: Background) -> Self {
-        Self { completion, transfer: Weak::new(), background: Some(background), is_cancelled: None }
+        Self {
+            completion,
+            transfer: Weak::new(),
+            background: Some(background),
+            deferred: Weak::new(),
+        }
     }
 
-    /// Has [`cancel`](Self::cancel) set `flag` too.
-    pub(super) fn cancelling_by(self, flag: Arc<AtomicBool>) -> Self {
-        Self { is_cancelled: Some(flag), ..self }
+    /// Has [`cancel`](Self::cancel) reach `deferred` too.
+    pub(super) fn cancelling(self, deferred: &Arc<Deferred>) -> Self {
+        Self { deferred: Arc::downgrade(deferred), ..self }
     }
 
     /// Where the outcome appears.
@@ -52,8 +51,8 @@ impl Handle {
         if process::forked() || self.completion.outcome().is_some() {
             return;
         }
-        if let Some(flag) = &self.is_cancelled {
-            flag.store(true, Relaxed);
+        if let Some(deferred) = self.deferred.upgrade() {
+            deferred.cancel();
         }
         if let Some(transfer) = self.transfer.upgrade() {
             transfer.work.stop(Error::Cancelled);
@@ -73,7 +72,7 @@ impl Handle {
     pub(super) fn wait_unless(self, mut is_interrupted: impl FnMut() -> bool) -> Outcome {
         let mut answer = Ok(false);
         while matches!(answer, Ok(false)) {
-            if let Some(outcome) = self.completion.wait_timeout(INTERRUPTION_PERIOD) {
+            if let Some(outcome) = self.completion.wait_timeout(cancel::PERIOD) {
                 return outcome.clone();
             }
             answer = panic::catch_unwind(AssertUnwindSafe(&mut is_interrupted));

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{self, Either};
+use hipfile_core::base::cancel;
 use hipfile_core::base::error::{Error, Result};
 use object_store::multipart::{MultipartStore, PartId};
 use object_store::{MultipartId, MultipartUpload, ObjectStoreExt, PutPayload};
@@ -86,8 +87,9 @@ pub(super) struct Multipart {
 impl Multipart {
     pub(super) fn start(origin: &Arc<Origin>, key: &Key, stop: &Stop) -> Result<Self> {
         let (origin, key, stop) = (Arc::clone(origin), key.clone(), stop.clone());
-        // This is not given up when the upload stops, since nobody could then abort it.
-        origin.network.run(async move {
+        let network = origin.network;
+        let stopped = stop.clone();
+        let start = async move {
             let attempts = Attempts::new(&origin);
             let timeout = origin.settings.deadline / 2;
             let remote = if let Client::Cloud { multipart: store, .. } = &origin.client {
@@ -104,7 +106,14 @@ impl Multipart {
             let window = Semaphore::new(FIRST_WINDOW);
             let shared = Shared { origin, key, remote, stop, window, part_time: Mutex::default() };
             Ok(Self { shared: Arc::new(shared), parts: Vec::new() })
-        })
+        };
+        // A stop waits a little for the answer, without which nobody could abort the upload.
+        let give_up = async move {
+            let stopped = stopped.guard(future::pending()).await;
+            tokio::time::sleep(cancel::CLEAN_UP_TIME).await;
+            stopped
+        };
+        network.run(async { future::select(pin!(start), pin!(give_up)).await.factor_first().0 })
     }
 
     pub(super) fn part_count(&self) -> usize {

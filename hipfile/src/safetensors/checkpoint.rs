@@ -109,7 +109,7 @@ impl<'a> Checkpoint<'a> {
     ///
     /// This process's saves to one target land in the order that they were asked for. One that is
     /// behind a failed read on the stream fails, and leaves the old checkpoint. So does one that is
-    /// [cancelled](Completion::cancel) before its last sync, though it still waits for its turn. If
+    /// [cancelled](Completion::cancel) before its last sync, whatever it is waiting for. If
     /// the completion is dropped, [`Device::synchronize`] reports a failure.
     ///
     /// ```

@@ -30,7 +30,7 @@ mod names;
 mod options;
 mod plan;
 mod reads;
-mod save;
+pub(crate) mod save;
 mod schedule;
 mod shard;
 mod slice;

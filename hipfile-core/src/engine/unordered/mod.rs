@@ -17,6 +17,7 @@ pub(super) use self::background::Background;
 pub use self::background::MAX_BACKGROUND;
 use self::series::OpenSeries;
 use self::supplied::SuppliedJob;
+pub(super) use self::task::Deferred;
 use super::transfer::{Part, Ties, Transfer};
 use super::{Common, Handle};
 use crate::base::error::{Error, Result};

@@ -3,14 +3,16 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
+use rustix::io::Errno;
 
 use super::Unordered;
 use super::waiting::{Action, Obstacles, Waiting};
-use crate::base::error::{Error, Result};
-use crate::base::thread::{self, contain};
-use crate::base::{Priority, process};
+use crate::base::error::{self, Error, Result};
+use crate::base::thread::{self, Task, contain};
+use crate::base::{Priority, cancel, process};
 use crate::device::Gpu;
 use crate::engine::Handle;
 use crate::engine::pending::KeepAlive;
@@ -29,7 +31,7 @@ struct BackgroundTask {
     result: Mutex<Result<()>>,
     /// It lists the task as pending, if the device's `synchronize` should wait for it.
     claim: Option<Footprint>,
-    /// What a disk worker is to do.
+    /// What a disk worker or a queue is to do.
     call: Mutex<Option<Call>>,
     _engine: Option<KeepAlive>,
 }
@@ -55,6 +57,29 @@ impl Job for BackgroundTask {
             let call = self.call.lock().take();
             *self.result.lock() = call.map_or(Ok(()), |call| contain(call).flatten());
         }))
+    }
+}
+
+/// A call that waits in a queue of the caller's, and so has no thread yet.
+pub(in crate::engine) struct Deferred {
+    /// Whoever takes this makes the call.
+    task: Mutex<Option<Arc<BackgroundTask>>>,
+    is_cancelled: AtomicBool,
+}
+
+impl Deferred {
+    fn run(self: Arc<Self>) {
+        let Some(task) = self.task.lock().take() else { return };
+        let Some(call) = task.call.lock().take() else { return };
+        let is_cancelled = move || self.is_cancelled.load(Relaxed);
+        *task.result.lock() = contain(|| cancel::during(is_cancelled, call)).flatten();
+    }
+
+    pub(in crate::engine) fn cancel(self: Arc<Self>) {
+        if !self.is_cancelled.swap(true, Relaxed) && self.task.lock().is_some() {
+            // With no thread to be had, it gives up at its turn.
+            let _ = thread::spawn("cancel", move || self.run());
+        }
     }
 }
 
@@ -115,24 +140,21 @@ impl Unordered {
         Ok(self.start_task(completion, obstacles, Box::new(action)))
     }
 
-    /// Makes `call` on a new thread, where it may wait for other requests. Cancelling only sets the
-    /// flag that it is given.
-    pub fn call_on_thread(
+    /// Gives a handle for `call`, which may wait for other requests, and the task that makes it. A
+    /// call that is cancelled before then is made at once, on a thread of its own, and must give up.
+    pub fn defer(
         self: &Arc<Self>,
-        name: &'static str,
-        call: impl FnOnce(&AtomicBool) -> Result<()> + Send + 'static,
-    ) -> Result<Handle> {
+        call: impl FnOnce() -> Result<()> + Send + 'static,
+    ) -> Result<(Handle, Task)> {
         process::check()?;
-        let task = self.task(Priority::Normal, Some(self.common.pending.footprint()), None);
+        let claim = Some(self.common.pending.footprint());
+        let task = self.task(Priority::Normal, claim, Some(Box::new(call)));
+        *task.result.lock() = Err(error::os("starting a thread", Errno::AGAIN));
         let completion = Arc::clone(&task.completion);
-        let is_cancelled = Arc::new(AtomicBool::new(false));
-        let flag = Arc::clone(&is_cancelled);
-        thread::spawn(name, move || {
-            let result = contain(|| call(&flag)).flatten();
-            *task.result.lock() = result;
-        })?;
+        let deferred =
+            Arc::new(Deferred { task: Mutex::new(Some(task)), is_cancelled: false.into() });
         let handle = self.start_task(completion, Obstacles::only(Vec::new()), Box::new(drop));
-        Ok(handle.cancelling_by(is_cancelled))
+        Ok((handle.cancelling(&deferred), Box::new(move || deferred.run())))
     }
 
     /// Ends once `record` has been reached.

@@ -3,24 +3,23 @@
 //! It is laid out as images of its files. An asynchronous save then moves their pieces into a
 //! snapshot. The save waits in the queue of its target, and a writer puts each image in a draft.
 
-mod folder;
+mod budget;
+mod free_list;
 mod image;
-mod output;
-mod prefix;
 mod queue;
 mod rank;
-mod room;
 mod snapshot;
 mod target;
 mod writer;
 
-use std::sync::atomic::AtomicBool;
 use std::sync::mpsc;
+use std::time::Duration;
 
-use hipfile_core::base::{error, process};
+use hipfile_core::base::{cancel, error, process};
 
+#[cfg(feature = "__internals")]
+pub use self::budget::Reservation;
 pub(super) use self::image::{Contents, Tensor};
-use self::queue::Ticket;
 pub use self::rank::Rank;
 use self::snapshot::Snapshot;
 pub use self::snapshot::SnapshotPool;
@@ -34,15 +33,13 @@ pub(super) fn now(device: &Device, contents: &Contents, target: &Target) -> Resu
     let save = || {
         process::check()?;
         let images = contents.images(target.shard_limit());
-        let ticket = Ticket::take();
-        ticket.wait(target.identity());
-        let is_cancelled = AtomicBool::new(false);
-        target.write(&images, Writer::new(device, &is_cancelled))
+        let _turn = queue::wait_for_turn(target.absolute()?)?;
+        target.write(&images, Writer::new(device))
     };
     save().map_err(|cause| error::file("save", target.path(), cause))
 }
 
-/// Takes a snapshot on `stream`, and saves that on a thread of its own.
+/// Takes a snapshot on `stream`, and queues a save of that.
 pub(super) fn from_snapshot(
     device: &Device,
     contents: &Contents,
@@ -58,20 +55,21 @@ pub(super) fn from_snapshot(
         let snapshot = Snapshot::take(device, &mut images, pool, stream)?;
         let has_live_pieces = images.iter().any(image::Image::has_live_pieces);
         let (caller, release) = mpsc::channel();
-        // A save that has a ticket must not wait for room, which a later one may hold.
-        let ticket = Ticket::take();
         let owner = device.clone();
-        let save = move |is_cancelled: &AtomicBool| {
-            ticket.wait(target.identity());
+        let own_target = target.clone();
+        let save = move || {
             let written = snapshot.wait().and_then(|event| {
-                let writer = Writer::new(&owner, is_cancelled);
-                target.write(&images, writer.of_snapshot(event, &images, caller))
+                cancel::check()?;
+                own_target.write(&images, Writer::new(&owner).of_snapshot(event, &images, caller))
             });
-            written.map_err(|cause| error::file("save", target.path(), cause))
+            written.map_err(|cause| error::file("save", own_target.path(), cause))
         };
-        let handle = device.engine.unordered.call_on_thread("save", save)?;
-        if has_live_pieces {
-            // Nothing is ever sent. The writer hangs up once it needs the tensors no more.
+        // Only now, since a queued save must not wait for memory that a later one may hold.
+        let (handle, task) = device.engine.unordered.defer(save)?;
+        queue::submit(target, task)?;
+        // Nothing is ever sent. The writer hangs up once it needs the tensors no more.
+        if has_live_pieces && cancel::receive(&release, Duration::ZERO).is_err() {
+            handle.cancel();
             let _ = release.recv();
         }
         Ok(Completion::of_nothing(handle))

@@ -2,14 +2,15 @@
 
 use std::io::ErrorKind::NotFound;
 use std::path::Path;
+use std::sync::Arc;
 
 use hipfile_core::base::url::Discreet;
 use hipfile_core::base::{Use, error};
 
 use super::Target;
-use super::folder::{Folder, NewIndex, ShardName};
-use super::output::{self, Output};
+use super::target::{NEW_MODE, NewIndex};
 use crate::Result;
+use crate::checkpoint::{Directory, Layout, NewFile, Shard, Transaction, directory};
 use crate::safetensors::header::{Content, malformed};
 use crate::safetensors::source::Source;
 
@@ -57,10 +58,11 @@ impl Rank {
             if index >= count {
                 return Err(error::invalid("rank", format!("{index} is not below {count}")));
             }
-            let folder = Folder::lock(path, Use::Shared)?;
-            let committed = folder.committed_generation()?;
-            folder.remove(|shard| shard.index == index && Some(shard.generation) > committed)?;
-            let folder = Discreet::new(output::absolute(path)?);
+            let directory = directory(path)?;
+            let folder = Discreet::new(directory.path());
+            let transaction = Transaction::join(directory, 0, Use::Shared)?;
+            let committed = transaction.committed_generation()?;
+            transaction.remove_shards(|it| it.index == index && Some(it.generation) > committed)?;
             Ok(Self { folder, index, count, in_place: false })
         };
         join().map_err(|cause| error::file("join", path, cause))
@@ -75,7 +77,7 @@ impl Rank {
     /// This rank's shard of `step`. A save to it fails unless the step is above the last that was
     /// committed. It may start before an earlier step has been committed.
     pub fn target(&self, step: u64) -> Target {
-        let shard = ShardName { generation: step, index: self.index, count: self.count };
+        let shard = Shard { generation: step, index: self.index, count: self.count };
         Target::of_rank(&self.folder, shard).in_place(self.in_place)
     }
 
@@ -86,40 +88,54 @@ impl Rank {
     /// later step has been committed. The old checkpoint then stays.
     pub fn commit(&self, step: u64) -> Result<()> {
         let commit = || {
-            let folder = Folder::lock(&self.folder, Use::Exclusive)?;
-            if let Some(later) = folder.committed_generation()?.filter(|last| *last > step) {
+            let directory = directory(&self.folder)?;
+            let mut transaction = Transaction::join(Arc::clone(&directory), step, Use::Exclusive)?;
+            transaction.set_in_place(self.in_place);
+            if let Some(later) = transaction.committed_generation()?.filter(|last| *last > step) {
                 return Err(not_above(step, later));
             }
             let mut index = NewIndex::default();
-            let shard_of = |rank| ShardName { generation: step, index: rank, count: self.count };
-            let paths: Vec<_> =
-                (0..self.count).map(|rank| folder.path_of(shard_of(rank))).collect();
+            let shard_of = |rank| Shard { generation: step, index: rank, count: self.count };
+            let path_of = |rank| directory.path_of(&Layout::model().shard_name(shard_of(rank)));
+            let paths: Vec<_> = (0..self.count).map(path_of).collect::<Result<_>>()?;
             for (rank, source) in Source::open_each(&paths).enumerate() {
                 if source.as_ref().is_err_and(|cause| cause.kind() == NotFound) {
                     let reason = format!("rank {rank} of {} has not saved step {step}", self.count);
                     return Err(error::invalid("checkpoint", reason));
                 }
                 let Content::Tensors { header, .. } = source?.content else {
-                    return Err(malformed(format!("{} is JSON, and no shard", shard_of(rank))));
+                    return Err(malformed(format!("rank {rank}'s file is JSON, and no shard")));
                 };
                 for (name, info) in header.tensors.tensors() {
-                    index.add(&name, info.data_offsets.1 - info.data_offsets.0, shard_of(rank))?;
+                    index.add(&name, info, shard_of(rank))?;
                 }
             }
-            folder.publish(&index, step, self.in_place)
+            transaction.commit(index.record())
         };
         commit().map_err(|cause| error::file("commit", &*self.folder, cause))
     }
 }
 
-/// Gives a rank's shard to write, once it is sure that no index names it and no file has it.
-pub(super) fn make_way(folder: &Path, shard: ShardName, in_place: bool) -> Result<Output> {
-    let folder = Folder::lock(folder, Use::Shared)?;
-    if let Some(last) = folder.committed_generation()?.filter(|last| *last >= shard.generation) {
+/// Has `write` make a rank's shard, once it is sure that no index names it and no file has it.
+pub(super) fn write_shard(
+    directory: Arc<dyn Directory>,
+    shard: Shard,
+    in_place: bool,
+    write: impl FnOnce(&NewFile) -> Result<()>,
+) -> Result<()> {
+    let mut transaction = Transaction::join(Arc::clone(&directory), shard.generation, Use::Shared)?;
+    transaction.set_in_place(in_place);
+    if let Some(last) = transaction.committed_generation()?.filter(|last| *last >= shard.generation)
+    {
         return Err(not_above(shard.generation, last));
     }
-    folder.remove(|other| other == shard)?;
-    folder.output(shard, in_place)
+    transaction.remove_shards(|other| other == shard)?;
+    let name = Layout::model().shard_name(shard);
+    let file = transaction.add_lasting(&name, NEW_MODE)?;
+    // An earlier step may be committed while this one is written.
+    drop(transaction);
+    // A shard that has its name but is not durable must not be committed.
+    write(&file).inspect_err(|_| _ = directory.remove(&[name].into()))
 }
 
 fn not_above(step: u64, committed: u64) -> crate::Error {

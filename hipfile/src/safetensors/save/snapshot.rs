@@ -8,13 +8,14 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use hipfile_core::base::Use;
+use hipfile_core::base::{Use, cancel};
 use hipfile_core::device::Place;
 use hipfile_core::order::{self, Buffer, Record};
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
+use super::budget::Reservation;
+use super::free_list::FreeList;
 use super::image::{Image, Piece};
-use super::room::Room;
 use crate::view::{OwnedView, View};
 use crate::{Device, Error, Event, EventFlags, Result, Stream, operand};
 
@@ -30,8 +31,10 @@ pub struct SnapshotPool(Arc<Pool>);
 struct Pool {
     device: Device,
     memory: Tiers<OwnedView>,
-    free: Mutex<Tiers<Room>>,
+    free: Mutex<Tiers<FreeList>>,
     returned: Condvar,
+    /// It is given back after the memory.
+    _reservation: Reservation,
 }
 
 /// One value for each kind of memory.
@@ -47,16 +50,18 @@ impl SnapshotPool {
     /// # Errors
     /// [`Error::OutOfMemory`].
     pub fn new(device: &Device, device_bytes: usize, pinned_bytes: usize) -> Result<Self> {
+        let reservation = Reservation::new(pinned_bytes);
         let memory = Tiers {
             device: OwnedView::of(device.alloc_unfilled::<u8>(device_bytes)?.view()),
             pinned: OwnedView::of(operand::view(&device.alloc_pinned::<u8>(pinned_bytes)?)),
         };
-        let free = Tiers { device: Room::of(device_bytes), pinned: Room::of(pinned_bytes) };
+        let free = Tiers { device: FreeList::of(device_bytes), pinned: FreeList::of(pinned_bytes) };
         Ok(Self(Arc::new(Pool {
             device: device.clone(),
             memory,
             free: Mutex::new(free),
             returned: Condvar::new(),
+            _reservation: reservation,
         })))
     }
 }
@@ -104,7 +109,7 @@ impl Need {
 /// One save's bytes of a pool.
 struct Lease {
     pool: Arc<Pool>,
-    held: Tiers<Room>,
+    held: Tiers<FreeList>,
 }
 
 impl Drop for Lease {
@@ -125,8 +130,8 @@ struct Move {
 /// Gives each live piece its place in the free room.
 struct Placer<'a> {
     memory: &'a Tiers<OwnedView>,
-    free: &'a mut Tiers<Room>,
-    held: &'a mut Tiers<Room>,
+    free: &'a mut Tiers<FreeList>,
+    held: &'a mut Tiers<FreeList>,
     /// What has yet to be placed.
     need: Need,
     /// What has yet to be left where it is. That is the first bytes, since they are written first.
@@ -157,7 +162,7 @@ impl Placer<'_> {
         Ok(())
     }
 
-    /// Room for up to `most` bytes that are in `place`, and go to `offset` of a file's data.
+    /// FreeList for up to `most` bytes that are in `place`, and go to `offset` of a file's data.
     fn take(&mut self, place: Place, offset: usize, most: usize) -> Result<OwnedView> {
         let device = self.free.device.size();
         let pinned = self.free.pinned.size();
@@ -215,9 +220,10 @@ impl Lease {
         let need = Need::of(images);
         let excess = need.beyond(memory.device.view().size(), memory.pinned.view().size());
         let mut free = free.lock();
-        returned.wait_while(&mut free, |free| {
-            need.beyond(free.device.size(), free.pinned.size()) != excess
-        });
+        while need.beyond(free.device.size(), free.pinned.size()) != excess {
+            returned.wait_for(&mut free, cancel::PERIOD);
+            MutexGuard::unlocked(&mut free, cancel::check)?;
+        }
         let held = &mut self.held;
         let mut placer = Placer { memory, free: &mut free, held, need, excess, moves: Vec::new() };
         for image in images {
@@ -261,7 +267,9 @@ impl Snapshot {
         for piece in images.iter_mut().flat_map(|image| &mut image.pieces) {
             let view = piece.bytes.view();
             if piece.is_live && view.place() == Place::Host && view.size() <= SMALL {
-                piece.bytes = private_copy(device, host_bytes(&view)?)?;
+                let copy = private_copy(device, &vec![0; view.size()])?;
+                Move { to: OwnedView::of(copy.view()), from: OwnedView::of(view) }.make_now()?;
+                piece.bytes = copy;
                 piece.is_live = false;
             }
         }
@@ -295,31 +303,23 @@ impl Drop for Snapshot {
 }
 
 impl Move {
-    fn queue(&self, stream: &Stream) -> Result<()> {
-        let to = self.to.view();
-        // SAFETY: the bytes are in our lease, and no reference to a pool's bytes is ever made.
-        let writable = unsafe { to.bytes.assume_writable() };
-        to.engine.copies.copy(writable, self.from.view().bytes, Some(&stream.inner))
+    fn destination(&self) -> order::ViewMut<'_> {
+        // SAFETY: the bytes are in our lease or are a private copy, and no reference to either is made.
+        unsafe { self.to.view().bytes.assume_writable() }
     }
 
-    /// For a source in host memory, whose destination is pinned.
+    fn queue(&self, stream: &Stream) -> Result<()> {
+        let copies = &self.to.view().engine.copies;
+        copies.copy(self.destination(), self.from.view().bytes, Some(&stream.inner))
+    }
+
+    /// For two ends in host memory. Another thread may be filling the source, so it is never a slice.
     fn make_now(&self) -> Result<()> {
         let from = self.from.view();
-        let bytes = host_bytes(&from)?;
-        let to = self.to.view().address() as *mut u8;
-        // SAFETY: as many bytes of pinned memory are in our lease, and nothing else uses them yet.
-        unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        from.wait(Use::Shared)?;
+        self.destination().copy_on_host(from.bytes);
         Ok(())
     }
-}
-
-/// The bytes of a checkpoint's tensor in host memory, once the transfers that fill them have ended.
-fn host_bytes<'a>(view: &'a View<'_>) -> Result<&'a [u8]> {
-    assert_eq!(view.place(), Place::Host);
-    view.wait(Use::Shared)?;
-    // SAFETY: the view keeps initialised host memory. Nothing is filling it, and the checkpoint
-    // borrows or owns its buffer, so nothing can start to.
-    Ok(unsafe { std::slice::from_raw_parts(view.address() as *const u8, view.size()) })
 }
 
 /// A copy of `bytes` in ordinary memory that nobody else can reach.

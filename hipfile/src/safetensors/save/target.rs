@@ -1,24 +1,29 @@
 //! Where a checkpoint goes, and as how many files.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
-use hipfile_core::base::Use;
+use hipfile_core::base::error;
 use hipfile_core::base::url::{self, Discreet};
+use safetensors::tensor::TensorInfo;
 
-use super::folder::{Folder, NewIndex, ShardName};
 use super::image::Image;
-use super::output::{self, Output};
-use super::queue::Identity;
+use super::queue::Queue;
 use super::rank;
 use super::writer::Writer;
+use crate::checkpoint::{Layout, NewFile, Record, Shard, Transaction, directory};
 use crate::{CachePolicy, Priority, Result};
+
+/// The permissions of a new file, before the umask and those of the checkpoint that it replaces.
+pub(super) const NEW_MODE: u32 = 0o666;
 
 /// Where a [`Checkpoint`](crate::safetensors::Checkpoint) is saved: one file, a folder of shards,
 /// or one [`Rank`](super::Rank)'s shard.
 ///
 /// With the `remote` feature, the file may be an object and the folder a prefix, by their URLs. Each
 /// file is then an upload, which is whole or absent. A prefix has no lock: of two processes that save
-/// shards there at once, the one that began later wins, and the other may fail.
+/// shards there at once, the one that began later wins, and the other may fail. Replaced shards stay
+/// there for their readers, until a save that comes at least 15 minutes later.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Target {
@@ -34,7 +39,7 @@ pub struct Target {
 enum Form {
     File,
     Shards { limit: u64 },
-    Rank(ShardName),
+    Rank(Shard),
 }
 
 impl Target {
@@ -64,7 +69,7 @@ impl Target {
         Self { form: Form::Shards { limit: shard_bytes }, ..Self::file(folder) }
     }
 
-    pub(super) fn of_rank(folder: &Path, shard: ShardName) -> Self {
+    pub(super) fn of_rank(folder: &Path, shard: Shard) -> Self {
         Self { form: Form::Rank(shard), ..Self::file(folder) }
     }
 
@@ -91,7 +96,7 @@ impl Target {
     }
 
     pub(super) fn absolute(&self) -> Result<Self> {
-        Ok(Self { path: Discreet::new(output::absolute(&self.path)?), ..*self })
+        Ok(Self { path: Discreet::new(directory(&self.path)?.path()), ..*self })
     }
 
     pub(super) fn shard_limit(&self) -> u64 {
@@ -101,8 +106,9 @@ impl Target {
         }
     }
 
-    pub(super) fn identity(&self) -> Identity {
-        let whole = output::absolute(&self.path).unwrap_or_else(|_| self.path.to_path_buf());
+    /// The queue for an [absolute](Self::absolute) target.
+    pub(super) fn queue(&self) -> Queue {
+        let whole = self.path.to_path_buf();
         // A link that a file replaces is not followed, and what does not exist yet cannot be.
         let unfollowed = usize::from(matches!(self.form, Form::File));
         let resolve =
@@ -110,7 +116,7 @@ impl Target {
         let mut starts = whole.ancestors().skip(unfollowed).filter(|_| !url::is_url(&whole));
         let resolved = starts.find_map(resolve);
         let rank = if let Form::Rank(shard) = self.form { Some(shard.index) } else { None };
-        Identity { path: resolved.unwrap_or(whole), rank }
+        Queue::Target { path: resolved.unwrap_or(whole), rank }
     }
 
     pub(super) fn write(&self, images: &[Image], mut writer: Writer<'_>) -> Result<()> {
@@ -119,34 +125,58 @@ impl Target {
         writer.policy = self.policy.unwrap_or(default);
         writer.priority = self.priority;
         writer.model_bytes = images.iter().map(Image::data_bytes).sum();
-        let output = match self.form {
-            Form::Shards { .. } => return self.write_shards(images, &mut writer),
-            Form::Rank(shard) => rank::make_way(&self.path, shard, self.in_place)?,
-            Form::File => Output::new(self.path.to_path_buf(), self.in_place),
-        };
-        let written = images.iter().try_for_each(|image| writer.write(image, &output));
-        if written.is_err() && matches!(self.form, Form::Rank(_)) {
-            // A shard that has its name but is not durable must not be committed.
-            let _ = output::remove(&output.path);
+        match self.form {
+            Form::Shards { .. } => self.write_shards(images, &mut writer),
+            Form::Rank(shard) => {
+                let write = |file: &NewFile| writer.write(&images[0], file);
+                rank::write_shard(directory(&self.path)?, shard, self.in_place, write)
+            }
+            Form::File => {
+                writer.write(&images[0], &NewFile::new(self.path.to_path_buf(), self.in_place))
+            }
         }
-        written
     }
 
     fn write_shards(&self, images: &[Image], writer: &mut Writer<'_>) -> Result<()> {
-        let folder = Folder::lock(&self.path, Use::Exclusive)?;
-        let generation = folder.begin_generation()?;
+        let (mut transaction, generation) = Transaction::begin(directory(&self.path)?)?;
+        transaction.set_in_place(self.in_place);
+        let shard = |index| Shard { generation, index, count: images.len() };
         let mut index = NewIndex::default();
-        let mut write_all = || {
-            for (number, image) in images.iter().enumerate() {
-                let shard = ShardName { generation, index: number, count: images.len() };
-                writer.write(image, &folder.output(shard, self.in_place)?)?;
-                for (name, info) in &image.tensors {
-                    index.add(name, info.data_offsets.1 - info.data_offsets.0, shard)?;
-                }
-            }
-            writer.check_cancelled()
+        for (number, image) in images.iter().enumerate() {
+            image
+                .tensors
+                .iter()
+                .try_for_each(|(name, info)| index.add(name, info, shard(number)))?;
+        }
+        let record = index.record();
+        // An index that no reader would take is refused before any shard is written.
+        record.encode()?;
+        for (number, image) in images.iter().enumerate() {
+            let name = Layout::model().shard_name(shard(number));
+            writer.write(image, &transaction.add(&name, NEW_MODE)?)?;
+        }
+        transaction.commit(record)
+    }
+}
+
+/// An index that has yet to be written.
+#[derive(Default)]
+pub(super) struct NewIndex {
+    weight_map: BTreeMap<String, String>,
+    total_size: u64,
+}
+
+impl NewIndex {
+    pub(super) fn add(&mut self, tensor: &str, info: &TensorInfo, shard: Shard) -> Result<()> {
+        self.total_size += (info.data_offsets.1 - info.data_offsets.0) as u64;
+        let shard = Layout::model().shard_name(shard);
+        let Some(other) = self.weight_map.insert(tensor.into(), shard.clone()) else {
+            return Ok(());
         };
-        write_all().inspect_err(|_| _ = folder.remove(|shard| shard.generation == generation))?;
-        folder.publish(&index, generation, self.in_place)
+        Err(error::invalid("checkpoint", format!("{tensor:?} is in both {other} and {shard}")))
+    }
+
+    pub(super) fn record(&self) -> Record {
+        Record::index(&self.weight_map, self.total_size)
     }
 }

@@ -1,25 +1,20 @@
 //! Writes the files of one save, each whole or not at all.
 
 use std::convert::Infallible;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::Sender;
-use std::time::Duration;
+
+use hipfile_core::base::cancel;
 
 use super::image::{Image, Piece};
-use super::output::Output;
 use super::private_copy;
+use crate::checkpoint::NewFile;
 use crate::view::OwnedView;
 use crate::{
     CachePolicy, Device, DeviceSlice, Error, Event, Priority, RegisteredFile, Result, WriteBatch,
 };
 
-/// How long a cancellation may go unnoticed while a file is written.
-const CANCEL_PERIOD: Duration = Duration::from_millis(20);
-
 pub(super) struct Writer<'a> {
     device: &'a Device,
-    is_cancelled: &'a AtomicBool,
     /// Stands for all the work that the writes must wait for.
     after: Option<&'a Event>,
     /// The caller of an asynchronous save, who waits until this is dropped.
@@ -40,10 +35,9 @@ struct Write<'a> {
 }
 
 impl<'a> Writer<'a> {
-    pub(super) fn new(device: &'a Device, is_cancelled: &'a AtomicBool) -> Self {
+    pub(super) fn new(device: &'a Device) -> Self {
         Self {
             device,
-            is_cancelled,
             after: None,
             caller: None,
             live_files: 0,
@@ -68,13 +62,9 @@ impl<'a> Writer<'a> {
         self.after.is_none()
     }
 
-    pub(super) fn check_cancelled(&self) -> Result<()> {
-        if self.is_cancelled.load(Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
-    }
-
     /// Makes `image` the durable content of `output`.
-    pub(super) fn write(&mut self, image: &Image, output: &Output) -> Result<()> {
-        self.check_cancelled()?;
+    pub(super) fn write(&mut self, image: &Image, output: &NewFile) -> Result<()> {
+        cancel::check()?;
         let header = private_copy(self.device, &image.header()?)?;
         let data_start = header.view().size();
         let mut writes = vec![Write { bytes: &header, offset: 0, is_live: false }];
@@ -104,7 +94,7 @@ impl<'a> Writer<'a> {
         self.run(&file, rest)?;
         // A file that is written in place may only be complete once it has been closed.
         drop(file);
-        self.check_cancelled()?;
+        cancel::check()?;
         draft.commit().map_err(cause_of)
     }
 
@@ -116,8 +106,7 @@ impl<'a> Writer<'a> {
         }
         let place = |write: &Write<'_>| write.bytes.view().place();
         let mut batches = writes.chunk_by(|first, second| place(first) == place(second));
-        batches
-            .try_for_each(|batch| self.check_cancelled().and_then(|()| self.run_batch(file, batch)))
+        batches.try_for_each(|batch| cancel::check().and_then(|()| self.run_batch(file, batch)))
     }
 
     fn run_batch(&self, file: &RegisteredFile, writes: &[Write<'_>]) -> Result<()> {
@@ -132,10 +121,10 @@ impl<'a> Writer<'a> {
                 batch.start_after(event)?;
                 let completion = batch.run_background()?;
                 loop {
-                    if let Some(results) = completion.wait_timeout(CANCEL_PERIOD) {
+                    if let Some(results) = completion.wait_timeout(cancel::PERIOD) {
                         break results;
                     }
-                    if self.check_cancelled().is_err() {
+                    if cancel::check().is_err() {
                         completion.cancel();
                     }
                 }

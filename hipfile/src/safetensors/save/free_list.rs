@@ -7,13 +7,13 @@ use super::image::DATA_ALIGN;
 
 /// Sorted ranges, none of which is empty or touches another.
 #[derive(Debug, Default)]
-pub(super) struct Room(VecDeque<Range<usize>>);
+pub(super) struct FreeList(VecDeque<Range<usize>>);
 
-impl Room {
+impl FreeList {
     pub(super) fn of(size: usize) -> Self {
-        let mut room = Self::default();
-        room.add(0..size);
-        room
+        let mut free = Self::default();
+        free.add(0..size);
+        free
     }
 
     pub(super) fn size(&self) -> usize {
@@ -63,10 +63,10 @@ impl Room {
 #[test]
 fn ranges_that_come_back_in_any_order_are_one_again() {
     for order in [[0, 1, 2], [2, 0, 1], [1, 2, 0], [2, 1, 0]] {
-        let mut room = Room::of(30);
-        let taken = [10, 10, 99].map(|most| room.take(most).unwrap());
-        assert_eq!(room.take(1), None);
-        order.into_iter().for_each(|index| room.add(taken[index].clone()));
-        assert_eq!(room.take(99), Some(0..30));
+        let mut free = FreeList::of(30);
+        let taken = [10, 10, 99].map(|most| free.take(most).unwrap());
+        assert_eq!(free.take(1), None);
+        order.into_iter().for_each(|index| free.add(taken[index].clone()));
+        assert_eq!(free.take(99), Some(0..30));
     }
 }
