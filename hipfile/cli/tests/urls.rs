@@ -8,10 +8,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::process::Command;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use hipfile_test_server::{Fault, Request, Server};
 use parking_lot::{Condvar, Mutex};
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use walkdir::WalkDir;
@@ -357,6 +359,113 @@ fn cp_copies_no_index_that_was_replaced_after_the_listing() {
     let user = User::of_mock(&mock);
     user.fails("hipfile cp $P/m out", "replaced");
     assert!(user.files("out").keys().eq(["shard"]));
+}
+
+/// A record's name, and those of the two files of its checkpoint.
+type Form = [&'static str; 3];
+
+const INDEX: &str = "model.safetensors.index.json";
+
+const FORMS: [Form; 3] = [
+    [INDEX, "model-g1-00001-of-00002.safetensors", "model-g1-00002-of-00002.safetensors"],
+    [INDEX, "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"],
+    [
+        ".manifest.json",
+        "shard-00001-model-00001-of-00001.safetensors",
+        "shard-00002-model-00001-of-00001.safetensors",
+    ],
+];
+
+/// A checkpoint in the folder `m`. Each of its bytes is `step`.
+fn checkpoint([record, first, second]: Form, step: u8) -> Objects {
+    let content = match record {
+        INDEX => json!({"weight_map": {"a": first, "b": second}}),
+        _ => json!({"version": 1, "files": [first, second]}),
+    };
+    let files =
+        [(record, content.to_string().into()), (first, vec![step; 9]), (second, vec![step; 9])];
+    files.map(|(name, bytes)| (format!("m/{name}"), bytes)).into()
+}
+
+/// The step of each file that the record in `m` names.
+fn steps_in(files: &Objects, record: &str) -> Vec<u8> {
+    let record: Value = serde_json::from_slice(&files[&format!("m/{record}")]).unwrap();
+    let by_tensor = record["weight_map"].as_object().into_iter().flat_map(|map| map.values());
+    let names = by_tensor.chain(record["files"].as_array().into_iter().flatten());
+    names.map(|name| files[&format!("m/{}", name.as_str().unwrap())][0]).collect()
+}
+
+/// Calls `act` before the request with this number, and holds that request meanwhile.
+fn at_request(mock: &Server, number: usize, act: impl Fn() + Send + Sync + 'static) {
+    let count = AtomicUsize::new(0);
+    mock.set_faults(move |_| {
+        (count.fetch_add(1, SeqCst) == number).then(&act);
+        None
+    });
+}
+
+#[test]
+fn a_copy_of_a_model_that_is_killed_at_any_request_leaves_the_old_one_or_the_new() {
+    for (form, is_upload) in FORMS.into_iter().flat_map(|form| [(form, true), (form, false)]) {
+        for number in 0.. {
+            let (on_server, on_disk) = if is_upload { (1, 2) } else { (2, 1) };
+            let mock = mock_with(&checkpoint(form, on_server));
+            let user = User::of_mock(&mock);
+            user.write("disk", &checkpoint(form, on_disk));
+            let copy = if is_upload { "cp disk/m/. $P/m" } else { "cp $P/m/. disk/m" };
+            let target = || if is_upload { stored(&mock) } else { user.files("disk") };
+            let pid = user.folder.path().join("pid");
+            at_request(&mock, number, move || {
+                let pid = fs::read_to_string(&pid).unwrap().trim().parse().unwrap();
+                kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
+            });
+            let has_ended = user.run(&format!("echo $$ > pid; exec \"$0\" {copy}")).is_success;
+            let steps = steps_in(&target(), form[0]);
+            assert!(steps == [2, 2] || (steps == [1, 1] && !has_ended), "{form:?} at {number}");
+
+            user.works(&format!("hipfile {copy}"));
+            assert_eq!(steps_in(&target(), form[0]), [2, 2]);
+            assert!(is_upload || target().len() == 3, "{:?}", target().keys());
+            if has_ended {
+                break;
+            }
+        }
+    }
+}
+
+#[test]
+fn a_copy_of_a_model_is_whole_although_a_save_replaces_its_source() {
+    let mock = mock_with(&checkpoint(FORMS[0], 1));
+    let user = User::of_mock(&mock);
+    user.write("", &checkpoint(FORMS[0], 2));
+    let source = user.folder.path().join("m");
+    at_request(&mock, 0, move || {
+        FORMS[0].iter().for_each(|name| fs::remove_file(source.join(name)).unwrap());
+    });
+    user.works("hipfile cp --verify m/. $P/m");
+    assert_eq!(steps_in(&stored(&mock), INDEX), [2, 2]);
+    // The old shards are still there for their readers, and are not copied.
+    assert_eq!(stored(&mock).len(), 5);
+    user.works("hipfile cp $P/m/. back/");
+    assert_eq!(user.files("back").len(), 3);
+}
+
+#[test]
+fn cp_keeps_a_new_models_names_and_refuses_one_that_is_not_whole() {
+    for form in FORMS {
+        let mock = mock_with(&Objects::new());
+        let user = User::of_mock(&mock);
+        let model = checkpoint(form, 1);
+        user.write("", &model);
+        user.works("hipfile cp m $P/; mkdir disk; hipfile cp $P/m disk");
+        assert!(stored(&mock) == model && user.files("disk") == model, "{form:?}");
+        user.fails(&format!("rm m/{}; hipfile cp m disk", form[2]), "a file is missing");
+        mock.delete(&format!("bucket/m/{}", form[2]));
+        user.fails("hipfile cp $P/m disk", "a file is missing");
+        user.write("one", &objects(&[("model.safetensors", 5)]));
+        user.works("hipfile cp one/. disk/m");
+        assert!(user.files("disk/m") == user.files("one"), "the old record would hide the copy");
+    }
 }
 
 #[test]

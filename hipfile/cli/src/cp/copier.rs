@@ -1,7 +1,7 @@
 //! Moves files through device memory, a few chunks at a time.
 
 use std::collections::VecDeque;
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::Read;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
@@ -49,16 +49,30 @@ impl<'a> Copier<'a> {
 
     /// Returns once each of the files has been committed, or given up after a failure.
     pub(super) fn copy_all(&self, files: &[Item]) -> Result<()> {
-        lanes::for_each(files, self.lanes, |file| self.copy(file), || self.buffers.close())
+        self.for_each(files, |item| {
+            // As `cp` does, write to what a link points at.
+            let options = Draft::builder().follow_link(true).in_place(self.args.in_place);
+            // An old file that is written in place must not be lost for a source that is gone.
+            let opened = Some(item.open()?);
+            let draft = options.mode(item.mode).open(&item.dst)?;
+            self.copy(&Item { opened, ..item.clone() }, &item.dst, draft)
+        })
     }
 
-    fn copy(&self, item: &Item) -> Result<()> {
-        let Item { src, dst, mode, opened, .. } = item;
-        let source = opened.clone().map_or_else(|| RegisteredFile::open(src), Ok)?;
+    /// Has `copy` work on as many files at once as pays.
+    pub(super) fn for_each<T: Sync>(
+        &self,
+        files: &[T],
+        copy: impl Fn(&T) -> Result<()> + Sync,
+    ) -> Result<()> {
+        lanes::for_each(files, self.lanes, copy, || self.buffers.close())
+    }
+
+    /// Fills and commits `draft`, which is for `dst`.
+    pub(super) fn copy(&self, item: &Item, dst: &Path, draft: Draft) -> Result<()> {
+        let src = &item.src;
+        let source = item.open()?;
         let len = source.len()?;
-        // As `cp` does, write to what a link points at.
-        let options = Draft::builder().follow_link(true).in_place(self.args.in_place).mode(*mode);
-        let draft = options.open(dst)?;
         self.move_bytes(&source, draft.file(), len, dst)?;
 
         // An object cannot grow, since each read is of the version that was opened.
@@ -67,14 +81,19 @@ impl<'a> Copier<'a> {
             "{src:?} has more than the {len} bytes that it had at the start"
         );
         if self.args.verify {
-            self.commit_verified(item, &source, draft)
+            self.commit_verified(src, &source, dst, draft)
         } else {
             Ok(draft.commit()?)
         }
     }
 
-    fn commit_verified(&self, item: &Item, source: &RegisteredFile, draft: Draft) -> Result<()> {
-        let Item { src, dst, .. } = item;
+    fn commit_verified(
+        &self,
+        src: &Path,
+        source: &RegisteredFile,
+        dst: &Path,
+        draft: Draft,
+    ) -> Result<()> {
         let verify = |copy: Result<Box<dyn Read + '_>>| {
             let compared = copy.and_then(|copy| verify::compare(self.reader(src, source)?, copy));
             compared.with_context(|| {
@@ -143,4 +162,9 @@ impl<'a> Copier<'a> {
 /// The same open file, for reads that do not involve the device.
 fn plain(file: &RegisteredFile) -> Result<File> {
     Ok(file.as_fd().try_clone_to_owned()?.into())
+}
+
+/// The status of the file that was opened at `path`. An object has none.
+pub(super) fn status_of(path: &Path, file: &RegisteredFile) -> Option<Metadata> {
+    plain(file).ok().filter(|_| !is_url(path))?.metadata().ok()
 }

@@ -4,6 +4,7 @@ mod buffers;
 mod copier;
 mod download;
 mod lanes;
+mod models;
 mod plan;
 mod prefix;
 mod verify;
@@ -13,8 +14,10 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use self::copier::Copier;
+use self::models::Folder;
 use self::plan::{Item, Plan};
 
 #[derive(clap::Args)]
@@ -38,14 +41,19 @@ pub(crate) struct Args {
 
 pub(crate) fn run(index: usize, args: &Args) -> Result<()> {
     ensure!(args.chunk != Some(0), "--chunk cannot be 0");
+    // All of a checkpoint's files are open at once.
+    let limit = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
     let plan = Plan::new(&args.src, &args.dst)?;
     let copier = Copier::new(&crate::open(index)?, &plan, args)?;
     for folder in &plan.folders {
         make_folder(folder).with_context(|| format!("cannot create {:?}", folder.dst))?;
     }
+    plan.contents.iter().try_for_each(Folder::remove_old_sets)?;
     copier.copy_all(&plan.data)?;
-    // An index goes last, so that a copy which stops half way has none that names absent shards.
-    copier.copy_all(&plan.indexes)
+    // An index goes last, so that a copy which stops half way has none that names absent files.
+    copier.copy_all(&plan.indexes)?;
+    plan.contents.iter().try_for_each(|folder| folder.copy_models(&copier, args.in_place))
 }
 
 fn make_folder(folder: &Item) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Lists what a copy is to make, and refuses a bad one before anything has been written.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::{self, Path, PathBuf};
@@ -10,6 +10,8 @@ use hipfile::RegisteredFile;
 use hipfile::remote::{self, Listed, is_url, redact};
 use walkdir::WalkDir;
 
+use super::copier::status_of;
+use super::models::Folder;
 use super::prefix::{Object, Tree};
 use crate::url::{self, Found, Url};
 
@@ -18,6 +20,7 @@ const NEW_FILE_MODE: u32 = 0o666;
 const NEW_FOLDER_MODE: u32 = 0o777;
 
 /// One file or folder to copy.
+#[derive(Clone)]
 pub(super) struct Item {
     pub(super) src: PathBuf,
     pub(super) dst: PathBuf,
@@ -25,8 +28,19 @@ pub(super) struct Item {
     pub(super) mode: u32,
     /// A file's length when it was listed.
     pub(super) len: u64,
-    /// An object that the plan has had to open. The copy is of that version.
+    /// A file that the plan has had to open. The copy is of that version.
     pub(super) opened: Option<RegisteredFile>,
+}
+
+impl Item {
+    pub(super) fn of_open(src: PathBuf, dst: PathBuf, file: RegisteredFile) -> Result<Self> {
+        let mode = status_of(&src, &file).map_or(NEW_FILE_MODE, |status| status.mode() & 0o777);
+        Ok(Self { src, dst, mode, len: file.len()?, opened: Some(file) })
+    }
+
+    pub(super) fn open(&self) -> Result<RegisteredFile> {
+        Ok(self.opened.clone().map_or_else(|| RegisteredFile::open(&self.src), Ok)?)
+    }
 }
 
 /// Equal for two names of one file or folder.
@@ -46,7 +60,9 @@ impl Identity {
 pub(super) struct Plan {
     /// The local folders to make. Each comes after the one that holds it.
     pub(super) folders: Vec<Item>,
-    /// Every file but the indexes.
+    /// What each folder or prefix holds.
+    pub(super) contents: Vec<Folder>,
+    /// The files that are no part of a checkpoint, and are not named like an index.
     pub(super) data: Vec<Item>,
     pub(super) indexes: Vec<Item>,
     /// Whether either side is a URL.
@@ -77,7 +93,36 @@ impl Plan {
     }
 
     pub(super) fn files(&self) -> impl Iterator<Item = &Item> {
-        self.data.iter().chain(&self.indexes)
+        let models = self.contents.iter().flat_map(|folder| &folder.models);
+        self.data.iter().chain(&self.indexes).chain(models.flat_map(|model| model.files.values()))
+    }
+
+    /// Adds the files of a tree, whose local ones have not been looked at yet.
+    fn add_listed(&mut self, files: Vec<Item>) -> Result<()> {
+        let mut by_folder = BTreeMap::<_, BTreeMap<_, _>>::new();
+        let mut plain = Vec::new();
+        for file in files {
+            let parent = |path: &Path| path.parent().unwrap_or(path).to_owned();
+            match file.src.file_name().and_then(|name| name.to_str()).map(String::from) {
+                Some(name) => {
+                    let ends = (parent(&file.src), parent(&file.dst));
+                    by_folder.entry(ends).or_default().insert(name, file);
+                }
+                None => plain.push(file),
+            }
+        }
+        for ((src, dst), mut files) in by_folder {
+            self.contents.push(Folder::new(&src, &dst, &mut files)?);
+            plain.extend(files.into_values());
+        }
+        for file in plain {
+            if is_url(&file.src) {
+                self.push_file(file)
+            } else {
+                self.add_file(&file.src, file.dst)?
+            }
+        }
+        Ok(())
     }
 
     fn push_file(&mut self, file: Item) {
@@ -93,9 +138,7 @@ impl Plan {
         match url::find(src)? {
             Found::Prefix(listed) => self.add_prefix(src, listed, &dst),
             Found::Object(object) => {
-                let len = object.len()?;
-                let opened = Some(object);
-                self.push_file(Item { src: src.into(), dst, mode: NEW_FILE_MODE, len, opened });
+                self.push_file(Item::of_open(src.into(), dst, object)?);
                 Ok(())
             }
         }
@@ -110,6 +153,7 @@ impl Plan {
         for name in &folders {
             self.folders.push(folder(remote::join(src, name)?, join(dst, name.as_ref())?));
         }
+        let mut files = Vec::new();
         for Object { name, url, len, opened } in objects {
             ensure!(
                 is_url(dst) || !folders.contains(&name),
@@ -121,13 +165,14 @@ impl Plan {
             let is_inside = ends.is_some_and(|(copy, prefix)| copy.is_under(&prefix));
             ensure!(!is_inside, "cannot copy {shown:?} into itself, as {:?}", redact(dst));
             let opened = opened.into_inner();
-            self.push_file(Item { src: url, dst: copy, mode: NEW_FILE_MODE, len, opened });
+            files.push(Item { src: url, dst: copy, mode: NEW_FILE_MODE, len, opened });
         }
-        Ok(())
+        self.add_listed(files)
     }
 
     /// Links are followed, since a model in a hub's cache is a folder of them.
     fn add_tree(&mut self, src: &Path, dst: &Path) -> Result<()> {
+        let mut files = Vec::new();
         for entry in WalkDir::new(src).follow_links(true).sort_by_file_name() {
             let entry = entry.map_err(|cause| anyhow!("cannot copy {src:?}: {cause}"))?;
             let (from, kind) = (entry.path(), entry.file_type());
@@ -140,10 +185,10 @@ impl Plan {
                 self.folders.push(folder);
             } else {
                 ensure!(kind.is_file(), "{from:?} is not a regular file");
-                self.add_file(from, to)?;
+                files.push(Item { src: from.into(), dst: to, mode: 0, len: 0, opened: None });
             }
         }
-        Ok(())
+        self.add_listed(files)
     }
 
     fn add_file(&mut self, src: &Path, dst: PathBuf) -> Result<()> {
@@ -192,7 +237,7 @@ impl Plan {
 }
 
 pub(super) fn is_index(path: &Path) -> bool {
-    ends_with(path, ".index.json")
+    ends_with(path, ".index.json") || ends_with(path, "/.metadata")
 }
 
 /// The place of `name` in a folder or under a prefix.
