@@ -10,7 +10,6 @@ from ._future import Future
 from ._memory import current_stream, gpu_of_torch, locate_torch
 from ._options import Options
 from ._pack import check_tensor, pack
-from ._room import check_sizes, default_device_bytes, default_pinned_bytes
 from ._url import as_location
 
 # Room beyond a snapshot's own size, so that it can lie in its pages as direct I/O needs.
@@ -65,9 +64,9 @@ def save_async(
     The tensors may be on the CPU and on one GPU, and have any strides. Tied tensors are saved
     under each of their names.
 
-    With no `pool`, the snapshot takes at most half of the GPU's free memory and then a quarter of
-    the host's, and gives them back when the save ends. What fits in neither is written before
-    this returns.
+    With no `pool`, the snapshot takes at most half of the GPU's free memory, and then host memory,
+    of which all snapshots together get a quarter. It gives them back when the save ends. What fits
+    in neither is written before this returns.
 
     The keywords `cache` and `priority` are those of `Options`. By default the checkpoint stays out
     of the page cache.
@@ -93,6 +92,20 @@ def save_async(
     room = (pool or _default_pool(tensors, device))._on(gpu)
     request = _native.save(entries, dict(metadata or {}), destination, room, current_stream(gpu))
     return Future([request], lambda _: None, is_write=True)
+
+
+def check_sizes(**sizes: int | None) -> None:
+    for name, size in sizes.items():
+        if size is not None and size < 0:
+            raise ValueError(f"{name} is {size}, which is negative")
+
+
+def default_device_bytes(device: Any) -> int:
+    """Half of what a GPU has free. What PyTorch has cached for training does not count as free."""
+    import torch
+
+    free, _ = torch.cuda.mem_get_info(device)
+    return int(free) // 2
 
 
 def _dtype_name(tensor: Any) -> str:
@@ -126,5 +139,5 @@ def _default_pool(tensors: Mapping[str, Any], device: Any) -> SnapshotPool:
     on_host = sum(tensor.nbytes for tensor in tensors.values() if not tensor.is_cuda)
     device_bytes = min(on_gpu + _PADDING_BYTES, default_device_bytes(device)) if on_gpu else 0
     rest = on_host + max(0, on_gpu - device_bytes)
-    pinned_bytes = min(rest + _PADDING_BYTES, default_pinned_bytes()) if rest else 0
+    pinned_bytes = min(rest + _PADDING_BYTES, _native.pinned_budget()) if rest else 0
     return SnapshotPool(device_bytes=device_bytes, pinned_bytes=pinned_bytes)

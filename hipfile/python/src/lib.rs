@@ -2,6 +2,7 @@
 //! crate. What a tensor is, and how to wait for a request, is the Python half's affair.
 
 mod devices;
+mod distributed;
 mod errors;
 mod file;
 mod hints;
@@ -35,6 +36,8 @@ mod _native {
     #[pymodule_export]
     use super::devices::Gpu;
     #[pymodule_export]
+    use super::distributed::{DistributedSave, open_distributed};
+    #[pymodule_export]
     use super::file::File;
     #[pymodule_export]
     use super::hints::Hints;
@@ -45,15 +48,13 @@ mod _native {
     #[pymodule_export]
     use super::raw::transfer_raw;
     #[pymodule_export]
-    use super::remote::{
-        Upload, create_object, is_url, join, list_objects, redact, remove_objects,
-    };
+    use super::remote::{Upload, is_url, join, list_objects, redact};
     #[pymodule_export]
     use super::reports::{bytes_moved, stats};
     #[pymodule_export]
     use super::request::Request;
     #[pymodule_export]
-    use super::save::{PinnedMemory, SnapshotPool, save};
+    use super::save::{PinnedMemory, SnapshotPool, check_unpinned, pinned_budget, save};
     #[pymodule_export]
     use super::schedule::{Group, Schedule};
     #[pymodule_export]

@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 
 use crate::errors::OrRaise;
 use crate::file::File;
-use crate::waiting::{in_parallel, interruptibly};
+use crate::waiting::interruptibly;
 
 #[pyfunction]
 pub(crate) fn is_url(path: PathBuf) -> bool {
@@ -33,17 +33,6 @@ pub(crate) fn join(prefix: PathBuf, name: &str) -> PyResult<OsString> {
 pub(crate) fn list_objects(py: Python<'_>, prefix: PathBuf) -> PyResult<Vec<(String, u64)>> {
     let listed = interruptibly(py, || remote::list(prefix))?;
     Ok(listed.into_iter().map(|object| (object.name, object.len)).collect())
-}
-
-/// Raises `FileExistsError` if the object has other content.
-#[pyfunction]
-pub(crate) fn create_object(py: Python<'_>, url: PathBuf, content: Vec<u8>) -> PyResult<()> {
-    interruptibly(py, move || remote::create_new(url, &content))
-}
-
-#[pyfunction]
-pub(crate) fn remove_objects(py: Python<'_>, urls: Vec<PathBuf>) -> PyResult<()> {
-    interruptibly(py, move || in_parallel(&urls, |url| remote::remove(url)).map(drop))
 }
 
 /// An object that is being written. Only `commit` publishes it.

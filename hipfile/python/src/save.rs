@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use hipfile::PinnedBuffer;
+use hipfile::internals::Reservation;
 use hipfile::safetensors::{self, Checkpoint, Dtype, Target};
 use pyo3::prelude::*;
 
@@ -13,6 +14,19 @@ use crate::errors::OrRaise;
 use crate::hints::Hints;
 use crate::memory::{Memory, gpu_of, with_bytes};
 use crate::request::Request;
+use crate::waiting::deferring_signals;
+
+/// How much more host memory snapshots may pin by default.
+#[pyfunction]
+pub(crate) fn pinned_budget() -> usize {
+    Reservation::budget()
+}
+
+/// Raises `MemoryError` unless a snapshot can take this much ordinary memory.
+#[pyfunction]
+pub(crate) fn check_unpinned(nbytes: usize) -> PyResult<()> {
+    Reservation::check_unpinned(nbytes).or_raise()
+}
 
 /// Memory that saves take their snapshots in.
 #[pyclass(frozen, module = "hipfile_rs._native")]
@@ -41,16 +55,18 @@ pub(crate) struct PinnedMemory {
     #[pyo3(get)]
     nbytes: usize,
     _buffer: PinnedBuffer<u8>,
+    _reservation: Reservation,
 }
 
 #[pymethods]
 impl PinnedMemory {
     #[new]
     fn new(py: Python<'_>, gpu: Option<Gpu>, nbytes: usize) -> PyResult<Self> {
+        let reservation = Reservation::new(nbytes);
         let new = || -> hipfile::Result<_> {
             let mut buffer = devices::open(gpu)?.alloc_pinned(nbytes)?;
             let address = buffer.as_mut_slice()?.as_mut_ptr() as usize;
-            Ok(Self { address, nbytes, _buffer: buffer })
+            Ok(Self { address, nbytes, _buffer: buffer, _reservation: reservation })
         };
         py.detach(new).or_raise()
     }
@@ -116,6 +132,12 @@ pub(crate) fn save(
         metadata.into_iter().for_each(|(key, value)| checkpoint.set_metadata(key, value));
         checkpoint.save_async(&destination.target(), &pool.0, &devices::stream(&device, stream)?)
     };
-    let completion = py.detach(start).or_raise()?;
+    let (started, raised) = deferring_signals(py, start);
+    if let Some(exception) = raised {
+        // The caller gets no future, so the save ends here, whether it was cancelled or not.
+        let _ = py.detach(|| started?.wait());
+        return Err(exception);
+    }
+    let completion = started.or_raise()?;
     Ok(Request::new(completion, None, tensors.into_iter().map(|tensor| tensor.memory).collect()))
 }

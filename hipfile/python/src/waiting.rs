@@ -1,18 +1,16 @@
-//! Calls that wait for a server, made so that Ctrl-C does not have to wait with them.
+//! Calls that wait for a server or a lock, made so that Ctrl-C does not have to wait with them.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
-use std::time::Duration;
 
+use hipfile::internals::core::base::cancel;
 use parking_lot::Mutex;
-use pyo3::exceptions::PyRuntimeError;
+use pyo3::exceptions::{PyKeyboardInterrupt, PyRuntimeError};
 use pyo3::prelude::*;
 
 use crate::errors::OrRaise;
-
-/// How often a wait lets Python handle its signals.
-const SIGNAL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Each call spends its time on round trips, so this does not follow the number of CPUs.
 const MOST_CALLS_AT_ONCE: usize = 32;
@@ -32,7 +30,7 @@ pub(crate) fn interruptibly<T: Send + 'static>(
     // Only what threads can share may be lent to `detach`.
     let receiver = Mutex::new(receiver);
     loop {
-        match py.detach(|| receiver.lock().recv_timeout(SIGNAL_INTERVAL)) {
+        match py.detach(|| receiver.lock().recv_timeout(cancel::PERIOD)) {
             Ok(result) => return result.or_raise(),
             Err(RecvTimeoutError::Timeout) => py.check_signals()?,
             Err(RecvTimeoutError::Disconnected) => {
@@ -40,6 +38,33 @@ pub(crate) fn interruptibly<T: Send + 'static>(
             }
         }
     }
+}
+
+/// Runs a part of a save on this thread, with the GIL released. Ctrl-C cancels it. Any other
+/// exception from a signal's handler is given back, since it is no reason to lose a checkpoint.
+pub(crate) fn deferring_signals<T: Send>(
+    py: Python<'_>,
+    call: impl FnOnce() -> T + Send,
+) -> (T, Option<PyErr>) {
+    let raised = Arc::new(Mutex::new(None));
+    let kept = Arc::clone(&raised);
+    let is_interrupted = move || {
+        Python::attach(|py| {
+            let Err(exception) = py.check_signals() else { return false };
+            kept.lock().insert(exception).is_instance_of::<PyKeyboardInterrupt>(py)
+        })
+    };
+    let result = py.detach(|| cancel::during(is_interrupted, call));
+    (result, raised.lock().take())
+}
+
+/// The same, for a call that leaves no work under way.
+pub(crate) fn cancellably<T: Send>(
+    py: Python<'_>,
+    call: impl FnOnce() -> hipfile::Result<T> + Send,
+) -> PyResult<T> {
+    let (result, raised) = deferring_signals(py, call);
+    raised.map_or_else(|| result.or_raise(), Err)
 }
 
 /// The results of `call` for all items, in their order. No call starts after one has failed.

@@ -57,7 +57,7 @@ class DyingWriter(Writer):
     def write_data(self, plan, planner):
         written = super().write_data(plan, planner)
         distributed.barrier()
-        if distributed.get_rank() == 1:
+        if distributed.get_rank() == 0:
             os.kill(os.getpid(), signal.SIGKILL)
         return written
 
@@ -146,15 +146,21 @@ def torchrun(work, count, folder):
 
 
 def test_killed_save_leaves_nothing_and_two_ranks_save_what_three_load(tmp_path):
-    survivor, victim = run_ranks(die_midway, 2, tmp_path)
+    victim, survivor = run_ranks(die_midway, 2, tmp_path)
     assert survivor != 0
     assert victim == -signal.SIGKILL
     assert not (tmp_path / "ours").exists()
     assert len(list((tmp_path / ".ours.draft").iterdir())) == 2
+    retry = Writer(tmp_path / "ours")
+    retry.set_up_storage_writer(is_coordinator=True)
+    assert not any((tmp_path / ".ours.draft").iterdir()), (
+        "the space is free before the retry writes"
+    )
+    del retry
 
     torchrun(save, 2, tmp_path)
     assert not (tmp_path / ".ours.draft").exists()
-    files = sorted((tmp_path / "ours").iterdir())
+    files = sorted((tmp_path / "ours").glob("*.safetensors"))
     assert len(files) == 2
     torchrun(load, 3, tmp_path)
 

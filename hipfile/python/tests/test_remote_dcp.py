@@ -10,7 +10,6 @@ torch = pytest.importorskip("torch")
 stock = pytest.importorskip("safetensors.torch")
 dcp = pytest.importorskip("torch.distributed.checkpoint")
 
-from hipfile_rs import _native
 from hipfile_rs.dcp import Reader, Writer
 from test_dcp import assert_equal, loaded, training_state
 from test_dcp_ranks import DyingWriter, be_a_rank, run_ranks, sharded, whole_tensors, zeros
@@ -56,8 +55,8 @@ def test_many_values_take_few_requests(web, tmp_path):
 class SteppedSave:
     """A save by two ranks, which the test takes through the writer's calls one at a time."""
 
-    def __init__(self, url, value):
-        self._writers = [Writer(url), Writer(url)]
+    def __init__(self, url, value, **options):
+        self._writers = [Writer(url, **options), Writer(url, **options)]
         self._planners = [dcp.DefaultSavePlanner(), dcp.DefaultSavePlanner()]
         for rank, name in enumerate("ab"):
             self._planners[rank].set_up_planner({name: torch.tensor(value)})
@@ -114,19 +113,26 @@ def test_rival_that_starts_meanwhile_does_not_stop_a_save(prefix):
     assert prefix.names() == [MANIFEST, *published(prefix)]
 
 
-def test_rival_that_publishes_at_the_last_moment_is_kept(prefix, monkeypatch):
-    slow = SteppedSave(prefix.url, 1).write(0, 1)
-    rival = SteppedSave(prefix.url, 2).write(0, 1)
-
-    def create_after_the_rival(url, content):
-        monkeypatch.undo()
-        rival.finish()
-        _native.create_object(url, content)
-
-    monkeypatch.setattr(_native, "create_object", create_after_the_rival)
-    with pytest.raises(FileExistsError, match="another save"):
-        slow.finish()
-    assert values_at(prefix.url) == [2, 2]
+@pytest.mark.parametrize("place", ["prefix", "folder", "folder with notes"])
+def test_overwriting_leaves_the_old_checkpoint_or_the_new(prefix, tmp_path, place):
+    path = prefix.url if place == "prefix" else tmp_path / "step"
+    SteppedSave(path, 1).write(0, 1).finish()
+    if place == "folder with notes":
+        (path / "notes").write_text("mine")
+    SteppedSave(path, 9, overwrite=True).write(0)
+    slow = SteppedSave(path, 2, overwrite=True).write(0, 1)
+    reader = Reader(path)
+    assert values_at(path) == [1, 1]
+    slow.finish()
+    assert values_at(path) == [2, 2]
+    state = {"a": torch.tensor(0), "b": torch.tensor(0)}
+    dcp.load(state, storage_reader=reader)
+    assert state == {"a": 1, "b": 1}
+    if place == "prefix":
+        assert len(prefix.names()) == 1 + 2 * 2
+    else:
+        assert list(tmp_path.iterdir()) == [path]
+        assert len(list(path.iterdir())) == 3 + (place == "folder with notes")
 
 
 def test_exactly_one_of_many_saves_at_once_succeeds(prefix):
@@ -171,11 +177,14 @@ def test_ranks_that_have_opened_different_saves_do_not_load(prefix):
         reader.prepare_global_plan(plans)
 
 
-def test_damaged_checkpoint_is_refused(prefix):
-    SteppedSave(prefix.url, 1).write(0, 1).finish()
+def test_damaged_checkpoint_is_refused(prefix, tmp_path):
+    for place in (prefix.url, tmp_path):
+        SteppedSave(place, 1).write(0, 1).finish()
     prefix.delete(published(prefix)[0])
-    with pytest.raises(ValueError, match="a file is missing"):
-        Reader(prefix.url)
+    max(tmp_path.glob("*.safetensors")).unlink()
+    for place in (prefix.url, tmp_path):
+        with pytest.raises(ValueError, match="a file is missing"):
+            Reader(place)
     for manifest, reason in [
         ([], "damaged"),
         ({"version": 1, "files": [1]}, "damaged"),
@@ -217,7 +226,7 @@ def load(url, _folder):
 
 
 def test_killed_save_to_a_url_is_absent_and_two_ranks_save_what_three_load(prefix, tmp_path):
-    assert run_ranks(die_midway, 3, prefix.url, tmp_path)[1] == -signal.SIGKILL
+    assert run_ranks(die_midway, 3, prefix.url, tmp_path)[0] == -signal.SIGKILL
     assert len(prefix.names()) == 3
     with pytest.raises(FileNotFoundError, match="has not finished"):
         Reader(prefix.url)

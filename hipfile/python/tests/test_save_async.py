@@ -1,15 +1,21 @@
 """`save_async` and its pool."""
 
+import fcntl
+import os
+import signal
 import subprocess
 import sys
+import threading
 import weakref
 
 import hipfile_rs
 import pytest
-from hipfile_rs import SnapshotPool, _pack, _save, save_async
+from hipfile_rs import SnapshotPool, _native, _pack, save_async
 
 torch = pytest.importorskip("torch")
 stock = pytest.importorskip("safetensors.torch")
+
+from hipfile_rs.dcp import Stager
 
 
 def awkward_state(device):
@@ -59,18 +65,30 @@ def test_later_changes_are_not_saved(device, tmp_path, sizes):
         assert_equal(stock.load_file(path), expected)
 
 
-def test_default_room_is_bounded(device, tmp_path, monkeypatch):
-    monkeypatch.setattr(_save, "default_device_bytes", lambda _: 5000)
-    monkeypatch.setattr(_save, "default_pinned_bytes", lambda: 9000)
-    sizes = []
-    native = _save._native.SnapshotPool
-    monkeypatch.setattr(
-        _save._native, "SnapshotPool", lambda gpu, *it: sizes.append(it) or native(gpu, *it)
-    )
-    state = awkward_state(device)
-    save_async(state, tmp_path / "m").result()
-    assert sizes == [(5000 if device == "cuda" else 0, 9000)]
-    assert_equal(stock.load_file(tmp_path / "m"), copy_to_cpu(state))
+@pytest.fixture
+def locked(tmp_path):
+    """Keeps saves of shards to `tmp_path` waiting, until it is called."""
+    descriptor = os.open(tmp_path, os.O_RDONLY)
+    fcntl.flock(descriptor, fcntl.LOCK_EX)
+    yield lambda: fcntl.flock(descriptor, fcntl.LOCK_UN)
+    os.close(descriptor)
+
+
+def test_snapshots_share_one_budget_and_ctrl_c_ends_the_wait_past_it(tmp_path, locked, monkeypatch):
+    # With this many ranks, each has about 20 MiB.
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(_native.pinned_budget() // (20 << 20)))
+    state = {"weight": torch.ones(8 << 20, dtype=torch.uint8)}
+    waiting = [save_async(state, tmp_path, shard_bytes=1) for _ in range(2)]
+    assert _native.pinned_budget() < 8 << 20
+    threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        save_async(state, tmp_path, shard_bytes=1)
+    locked()
+    assert [future.result() for future in waiting] == [None, None]
+    assert _native.pinned_budget() > 16 << 20
+    with pytest.raises(MemoryError, match="available for a snapshot"):
+        Stager().stage({"huge": torch.zeros(1).expand(100 << 20)})
 
 
 def test_layouts_past_the_scratch_memory_go_through_a_file(device, tmp_path, monkeypatch):

@@ -6,24 +6,25 @@ from pathlib import PurePath
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, StorageMeta
 
 from .._frameworks import Torch, framework_shape
-from .._model import Model
+from .._model import Model, wrap_model
+from .._native import open_distributed
 from .._options import Options
 from .._url import Location, shown
 from . import _layout
 from ._chunks import Chunk, assemble
-from ._folder import Folder
 
 
 class Catalog:
     """The open files of a checkpoint, whose chunks have been checked to fill their tensors."""
 
     def __init__(self, path: Location, options: Options) -> None:
-        models, self.save_id = Folder(path).open_checkpoint()
+        natives, self.save_id = open_distributed(path)
+        models = [wrap_model(native, options) for native in natives]
         # The file that holds each chunk.
         self.models: dict[MetadataIndex, Model] = {}
         chunks = defaultdict(list)
         framework = Torch("cpu")
-        for model in (opened._with(options) for opened in models):
+        for model in models:
             places = _layout.read_places(model.metadata)
             for name, info in model.tensors.items():
                 place = places.get(name) or _layout.Place((0,) * len(info.shape), nesting=(name,))

@@ -10,8 +10,6 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypedDict
 
-SHARD_PATTERN = "shard-*-model-*-of-*.safetensors"
-
 _PLACES_KEY = "DCP_SHARDING_INFO"
 _SUMMARY_KEY = "HIPFILE_DCP_SUMMARY"
 
@@ -35,20 +33,6 @@ class Summary(TypedDict, total=False):
     gaps: dict[str, int]
     # A planner's own data, unless it is the nesting that the places have.
     planner_data: Any
-
-
-def file_names(counts: list[int]) -> list[str]:
-    """The names for each rank's count of files, in order. A lone file is an ordinary model."""
-    if sum(counts) == 1:
-        return ["model.safetensors"]
-    return [name for rank, count in enumerate(counts) for name in shard_names(rank, count)]
-
-
-def shard_names(rank: int, count: int) -> list[str]:
-    return [
-        f"shard-{rank + 1:05}-model-{index + 1:05}-of-{count:05}.safetensors"
-        for index in range(count)
-    ]
 
 
 def to_metadata(places: Mapping[str, Place], summary: Summary) -> dict[str, str]:

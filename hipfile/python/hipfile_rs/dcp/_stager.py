@@ -13,9 +13,9 @@ from torch.distributed.checkpoint.staging import AsyncStager
 from torch.distributed.tensor import DTensor
 
 from .._memory import gpu_of_torch
-from .._native import PinnedMemory
+from .._native import PinnedMemory, check_unpinned, pinned_budget
 from .._pack import Carver, check_tensor, copy_in_pieces, is_plain, padded_size
-from .._room import check_sizes, default_device_bytes, default_pinned_bytes
+from .._save import check_sizes, default_device_bytes
 from ._subclasses import inner_tensors
 
 
@@ -23,7 +23,8 @@ class Stager(AsyncStager):
     """Takes the snapshot for `dcp.async_save`, at this point of the current stream.
 
     Up to `pinned_bytes` of a snapshot go to pinned memory, which is kept for the next save, and the
-    rest to ordinary memory. The default is a quarter of the host's free memory.
+    rest to ordinary memory. By default, all snapshots together may pin a quarter of the host's free
+    memory. One that would not fit in the rest raises `MemoryError`.
 
     `device_bytes` counts only in a `Writer`. A lone stager leaves nothing on a GPU, because
     PyTorch's writer does not wait for its copies from any GPU but the first.
@@ -67,6 +68,7 @@ class Stager(AsyncStager):
         copies = self._copy_on_gpus(sources) if self._may_stay_on_gpu else {}
         rest = {key: source for key, source in sources.items() if key not in copies}
         pinned = self._pin(rest)
+        check_unpinned(sum(source.nbytes for key, source in rest.items() if key not in pinned))
         for key, source in rest.items():
             if key in pinned:
                 copies[key] = pinned[key]
@@ -99,7 +101,7 @@ class Stager(AsyncStager):
         on_gpus = {key: it for key, it in sources.items() if _gains_from_pinning(it)}
         if not on_gpus:
             return {}
-        limit = default_pinned_bytes() if self._pinned_bytes is None else self._pinned_bytes
+        limit = pinned_budget() if self._pinned_bytes is None else self._pinned_bytes
         is_free = self._lease is not None and self._lease() is None
         if is_free and self._pinned is not None:
             limit = max(limit, self._pinned.nbytes)

@@ -20,14 +20,12 @@ from .._frameworks import DTYPE_NAMES, PAIRED
 from .._options import Options
 from .._pack import is_plain
 from .._save import SnapshotPool, save_async
-from .._url import Location, as_url, is_path_or_known_url
+from .._url import as_url, is_path_or_known_url
 from . import _layout
 from ._chunks import Chunk, assemble
-from ._draft import Draft
 from ._layout import Place, Summary
 from ._stager import Stager
 from ._subclasses import unwrap
-from ._upload import Upload
 
 
 class _Entry(NamedTuple):
@@ -37,21 +35,22 @@ class _Entry(NamedTuple):
 
 
 class _Save(NamedTuple):
-    draft: Draft | Upload
+    native: _native.DistributedSave
     storage_meta: StorageMeta
+    rank: int
     is_coordinator: bool
 
 
 class Writer(Stager, StorageWriter):
     """The `storage_writer` for `dcp.save` and `dcp.async_save`, and the latter's default stager.
 
-    The folder is `path`, or the call's `checkpoint_id`. It must be missing or empty, on a file
-    system that all ranks share. It appears whole and durable, or not at all. A save that fails or
-    is killed leaves `.NAME.draft` beside it, which the next good save to that folder removes.
+    The folder is `path`, or the call's `checkpoint_id`, on a file system that all ranks share. It
+    may also be a URL on an object store. It must be missing or empty, unless `overwrite` lets the
+    save replace a checkpoint there. The new one appears whole and durable, or not at all. Of saves
+    to one place at once that do not overwrite, the first to finish is kept, and the others fail.
 
-    It may also be a URL on an object store. Our reader then finds the checkpoint whole or not at
-    all, and the next good save there removes the shards of an unfinished one. Of saves to one
-    prefix at once, the first to finish is kept, and the others fail.
+    A save that is killed leaves `.NAME.draft` beside the folder, which the next save to that folder
+    removes before it writes. On an object store, the next good save removes its files.
 
     A snapshot takes up to `device_bytes` on each GPU from PyTorch's allocator, until its save ends.
     Those copies stall nothing but the stream. The default is half of the GPU's free memory. The
@@ -65,6 +64,7 @@ class Writer(Stager, StorageWriter):
         self,
         path: str | os.PathLike[str] | None = None,
         *,
+        overwrite: bool = False,
         device_bytes: int | None = None,
         pinned_bytes: int | None = None,
         **options: Unpack[Options],
@@ -72,10 +72,14 @@ class Writer(Stager, StorageWriter):
         _native.Hints(**options)
         self._options = options
         super().__init__(device_bytes=device_bytes, pinned_bytes=pinned_bytes)
+        self._overwrite = overwrite
         self._meta = _new_meta(path)
         # Each asynchronous save runs on a thread of its own, and may have its own folder.
         self._metas_to_start: dict[int, StorageMeta] = {}
         self._saves: dict[int, _Save] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_saves": {}}
 
     @property
     def save_id(self) -> str | None:
@@ -100,15 +104,14 @@ class Writer(Stager, StorageWriter):
             raise ValueError("the writer has no folder: give it a path, or give a checkpoint_id")
         if not kwargs.get("use_collectives", True):
             raise ValueError("the ranks publish one folder together, so they need use_collectives")
-        draft: Draft | Upload
-        if isinstance(path, Path):
-            draft = Draft(path)
-            draft.check_target()
-        else:
-            draft = Upload(os.fspath(path), kwargs.get("rank", 0))
-            if is_coordinator:
-                draft.check_target()
-        self._saves[threading.get_ident()] = _Save(draft, meta, is_coordinator)
+        # PyTorch tells a writer nothing of a failed save, which keeps its files until it is dropped.
+        others = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
+        for ident in [ident for ident in list(self._saves) if ident not in others]:
+            self._saves.pop(ident, None)
+        overwrite = self._overwrite
+        native = _native.DistributedSave(path, is_coordinator=is_coordinator, overwrite=overwrite)
+        rank = kwargs.get("rank", 0)
+        self._saves[threading.get_ident()] = _Save(native, meta, rank, is_coordinator)
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return plan
@@ -123,8 +126,9 @@ class Writer(Stager, StorageWriter):
         summary = Summary(save_id=save.storage_meta.save_id) if save.is_coordinator else Summary()
         groups = _group_in_files([_resolve(item, plan, planner) for item in plan.items])
         results = []
-        for entries, name in zip(groups, save.draft.new_names(len(groups)), strict=True):
-            self._write_file(save.draft.location_of(name), entries, summary)
+        files = save.native.new_files(save.rank, len(groups))
+        for entries, (name, location) in zip(groups, files, strict=True):
+            self._write_file(location, entries, summary)
             for item, tensor, place in entries:
                 chunk = Chunk(name, tensor.dtype, tuple(tensor.shape), place)
                 results.append(WriteResult(item.index, tensor.nbytes, chunk))
@@ -140,12 +144,12 @@ class Writer(Stager, StorageWriter):
         # A file with no tensors holds what no other does. So even an empty state has a file.
         if summary or not by_rank[0]:
             summary["save_id"] = save.storage_meta.save_id
-            (name,) = save.draft.new_names(1)
-            self._write_file(save.draft.location_of(name), [], summary)
+            ((name, location),) = save.native.new_files(save.rank, 1)
+            self._write_file(location, [], summary)
             by_rank[0].append(name)
-        save.draft.publish(by_rank)
+        save.native.commit(by_rank)
 
-    def _write_file(self, location: Location, entries: list[_Entry], summary: Summary) -> None:
+    def _write_file(self, location: str, entries: list[_Entry], summary: Summary) -> None:
         tensors = {entry.item.index.fqn: entry.tensor for entry in entries}
         places = {entry.item.index.fqn: entry.place for entry in entries}
         metadata = _layout.to_metadata(places, summary)
