@@ -61,6 +61,19 @@ fn cp_copies_to_a_new_file_over_an_old_one_through_a_link_and_into_a_folder() {
 }
 
 #[test]
+fn cp_removes_an_old_set_of_shards_before_it_writes_one() {
+    let (folder, _) = folder_with_data();
+    let at = folder.path();
+    let [first, second] = [1, 2].map(|number| format!("model-0000{number}-of-00002.safetensors"));
+    let sets =
+        format!("mkdir old new; echo 1 | tee old/{first} > old/{second}; echo 2 > new/{first}");
+    let copy = "trap '' XFSZ; ulimit -f 100; hipfile cp new/. old";
+    fails(at, &format!("{sets}; cp in new/{second}; {copy}"), "File too large");
+    assert_eq!(fs::read(at.join("old").join(first)).unwrap(), b"2\n");
+    assert!(!at.join("old").join(second).exists(), "it would pass for a part of the new set");
+}
+
+#[test]
 fn cp_refuses_bad_input_and_leaves_an_old_file_as_it_was() {
     let (folder, data) = folder_with_data();
     let at = folder.path();
