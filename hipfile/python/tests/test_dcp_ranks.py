@@ -150,10 +150,10 @@ def test_killed_save_leaves_nothing_and_two_ranks_save_what_three_load(tmp_path)
     assert survivor != 0
     assert victim == -signal.SIGKILL
     assert not (tmp_path / "ours").exists()
-    assert len(list((tmp_path / ".ours.draft").iterdir())) == 2
+    assert len(list((tmp_path / ".ours.draft").glob("shard-*"))) == 2
     retry = Writer(tmp_path / "ours")
     retry.set_up_storage_writer(is_coordinator=True)
-    assert not any((tmp_path / ".ours.draft").iterdir()), (
+    assert not any((tmp_path / ".ours.draft").glob("shard-*")), (
         "the space is free before the retry writes"
     )
     del retry

@@ -9,7 +9,8 @@ use std::time::Duration;
 use hipfile_core::base::url::{self, Discreet};
 use hipfile_core::base::{Use, error};
 
-use super::local::{Local, Lock};
+use super::local::Local;
+use super::lock::Lock;
 use super::prefix::Prefix;
 use crate::{DraftBuilder, Result};
 

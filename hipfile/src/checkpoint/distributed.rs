@@ -6,7 +6,6 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::io::ErrorKind::{AlreadyExists, NotFound, Unsupported};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -15,7 +14,8 @@ use hipfile_core::store::draft::sync_folder;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::layout::{self, LONE_FILE};
-use super::local::{Local, Lock};
+use super::local::Local;
+use super::staging::{Staging, make_like};
 use super::transaction::Replaces;
 use super::{Directory, Layout, Names, Record, Transaction, directory};
 use crate::Result;
@@ -27,13 +27,6 @@ pub struct Save {
     /// A prefix has none.
     staging: Option<Staging>,
     replaces: Replaces,
-}
-
-/// The hidden folder. Each coordinator shares its lock, so whoever has that alone may empty it.
-#[derive(Debug)]
-struct Staging {
-    folder: Local,
-    lock: Option<Lock>,
 }
 
 /// A rank, and what it may do.
@@ -50,10 +43,7 @@ impl Save {
     pub fn begin(path: &Path, role: Role) -> Result<Self> {
         let begin = || {
             let target = directory(path)?;
-            let hidden = |name: &std::ffi::OsStr| format!(".{}.draft", name.display());
-            let name = target.path().file_name().map(hidden).unwrap_or_default();
-            let folder = Local(target.path().with_file_name(name));
-            let staging = (!url::is_url(path)).then_some(Staging { folder, lock: None });
+            let staging = (!url::is_url(path)).then(|| Staging::beside(target.path()));
             let replaces = if role.overwrite { Replaces::Anything } else { Replaces::Nothing };
             let mut save = Self { target, staging, replaces };
             if role.is_coordinator {
@@ -94,12 +84,13 @@ impl Save {
     }
 
     /// Makes these durable files the checkpoint, or else deletes them.
-    pub fn commit(self, files_by_rank: &[Vec<String>]) -> Result<()> {
+    pub fn commit(mut self, files_by_rank: &[Vec<String>]) -> Result<()> {
         let files = &files_by_rank.concat();
         let committed = match &self.staging {
             Some(staging) => self.commit_folder(&staging.folder, files, usual_names(files_by_rank)),
             None => self.transaction(files).and_then(|it| it.commit(Record::manifest(files))),
         };
+        self.staging.iter_mut().for_each(|staging| staging.has_published = committed.is_ok());
         committed.map_err(|cause| error::file("save", self.target.path(), cause))
     }
 
@@ -172,52 +163,12 @@ impl Save {
     }
 }
 
-impl Staging {
-    fn enter(&mut self, target: &Path) -> Result<()> {
-        let device = |path: &Path| path.metadata().ok().map(|status| status.dev());
-        if device(target).is_some_and(|own| Some(own) != target.parent().and_then(device)) {
-            let action = "replacing a mount point (save to a folder inside it)";
-            return Err(error::os(action, rustix::io::Errno::BUSY));
-        }
-        self.remove_if_unused();
-        self.lock = self.folder.lock(Use::Shared)?;
-        make_like(&self.folder, target)
-    }
-
-    fn remove_if_unused(&self) {
-        if let Ok(Some(_lock)) = self.folder.try_lock(Use::Exclusive) {
-            let _ = fs::remove_dir_all(&self.folder.0);
-        }
-    }
-}
-
-impl Drop for Staging {
-    fn drop(&mut self) {
-        // A forked child has lost the lock, so the parent's keeps it from removing anything.
-        if self.lock.take().is_some() {
-            self.remove_if_unused();
-        }
-    }
-}
-
 /// What PyTorch's Hugging Face writer would call these files.
 fn usual_names(files_by_rank: &[Vec<String>]) -> Vec<String> {
     let of_rank =
         |(rank, count)| (0..count).map(move |index| layout::rank_file(rank, index, count));
     let names: Vec<_> = files_by_rank.iter().map(Vec::len).enumerate().flat_map(of_rank).collect();
     if names.len() == 1 { vec![LONE_FILE.into()] } else { names }
-}
-
-/// Makes `folder`, which allows no more than `model` does, if that exists.
-fn make_like(folder: &Local, model: &Path) -> Result<()> {
-    folder.make()?;
-    let (Ok(own), Ok(model)) = (folder.0.metadata(), model.metadata()) else { return Ok(()) };
-    let mode = own.mode() & (model.mode() | !0o077);
-    if mode == own.mode() {
-        return Ok(());
-    }
-    let narrowed = fs::set_permissions(&folder.0, fs::Permissions::from_mode(mode));
-    narrowed.map_err(|cause| error::os("chmod", cause))
 }
 
 fn move_file(from: &Path, to: &Path) -> Result<()> {

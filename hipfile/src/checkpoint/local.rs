@@ -1,6 +1,6 @@
 //! A folder on a disk. Its lock keeps rivals apart, and proves that an earlier writer is dead.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::ErrorKind::{AlreadyExists, NotADirectory, NotFound};
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
@@ -8,29 +8,15 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use hipfile_core::base::{NotInherited, Use, cancel, error};
+use hipfile_core::base::{Use, cancel, error};
 use hipfile_core::store::draft;
 
+use super::lock::Lock;
 use super::{Directory, Names, new_file};
 use crate::{DraftBuilder, RegisteredFile, Result};
 
 #[derive(Debug)]
 pub(super) struct Local(pub(super) PathBuf);
-
-/// A folder's lock, which ends with this value or with the process, even if that has forked.
-#[derive(Debug)]
-pub struct Lock {
-    // This comes first, so that it is dropped before the descriptor is closed.
-    _private: NotInherited,
-    handle: File,
-}
-
-impl Drop for Lock {
-    fn drop(&mut self) {
-        // Closing is not enough while a child is between its `vfork` and its `exec`.
-        let _ = self.handle.unlock();
-    }
-}
 
 impl Local {
     /// Makes the folder and its missing parents, so that they outlast a crash.
@@ -39,28 +25,9 @@ impl Local {
         fs::create_dir_all(&self.0).map_err(|cause| error::os("making the folder", cause))?;
         missing.into_iter().filter_map(Path::parent).try_for_each(draft::sync_folder)
     }
-
-    /// Takes the lock, unless another has it or the folder is gone.
-    pub(super) fn try_lock(&self, kind: Use) -> Result<Option<Lock>> {
-        let opened = unless_absent(File::open(&self.0));
-        let Some(handle) = opened.map_err(|cause| error::os("opening the folder", cause))? else {
-            return Ok(None);
-        };
-        let lock = Lock { _private: NotInherited::new(handle.as_fd()), handle };
-        let taken = match kind {
-            Use::Shared => lock.handle.try_lock_shared(),
-            Use::Exclusive => lock.handle.try_lock(),
-        };
-        // Some network file systems lock no folders, and give another error. One saver is safe there.
-        let is_busy = matches!(taken, Err(TryLockError::WouldBlock));
-        // The last holder may have removed the folder, or put another in its place.
-        let inode = |status: io::Result<fs::Metadata>| status.map(|status| status.ino()).ok();
-        let is_current = inode(lock.handle.metadata()) == inode(self.0.metadata());
-        Ok((!is_busy && is_current).then_some(lock))
-    }
 }
 
-fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+pub(super) fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(cause) if matches!(cause.kind(), NotFound | NotADirectory) => Ok(None),
         other => other.map(Some),
@@ -147,7 +114,11 @@ impl Directory for Local {
 
     fn lock(&self, kind: Use) -> Result<Option<Lock>> {
         // A blocking `flock` could not be cancelled.
-        let attempt = || self.make().and_then(|()| self.try_lock(kind)).transpose();
+        let attempt = || {
+            self.make()
+                .and_then(|()| Lock::try_take(&self.0, File::options().read(true), kind))
+                .transpose()
+        };
         cancel::poll(attempt)?.map(Some)
     }
 

@@ -2,20 +2,22 @@
 //!
 //! | Module | Is about |
 //! |---|---|
-//! | `directory`, `local`, `prefix` | where the files are: a folder, or a prefix on a server |
+//! | `directory`, `local`, `prefix`, `lock` | where the files are: a folder, or a prefix on a server |
 //! | `layout` | what the files are called |
 //! | `record` | the one file that names all the others: an index, or a manifest |
 //! | `transaction` | adding files, and committing them by replacing the record |
-//! | `distributed` | the same for ranks that cannot agree on names beforehand |
+//! | `distributed`, `staging` | the same for ranks that cannot agree on names beforehand |
 #![cfg_attr(not(feature = "__internals"), allow(dead_code, unreachable_pub, unused_imports))]
 
 mod directory;
 pub mod distributed;
 mod layout;
 mod local;
+mod lock;
 mod new_file;
 mod prefix;
 mod record;
+mod staging;
 mod transaction;
 
 pub use self::directory::{Directory, Names, directory};

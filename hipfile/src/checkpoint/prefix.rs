@@ -7,7 +7,7 @@ use std::time::Duration;
 use hipfile_core::base::Use;
 use hipfile_core::base::url::Discreet;
 
-use super::local::Lock;
+use super::lock::Lock;
 use super::{Directory, Names};
 use crate::objects::{self, Stamp};
 use crate::{DraftBuilder, Error, Result};

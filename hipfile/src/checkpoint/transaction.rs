@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 
 use hipfile_core::base::{Use, cancel, error};
 
-use super::local::Lock;
+use super::lock::Lock;
 use super::new_file::{marked_by, marker_for, unmarked};
 use super::record::{Expiries, MOST_ATTEMPTS};
 use super::{Directory, Layout, Names, NewFile, Record, Shard};
@@ -32,8 +32,8 @@ pub struct Transaction {
     directory: Arc<dyn Directory>,
     layout: Layout,
     replaces: Replaces,
-    /// The checkpoint that was there when it began, and is `Err` if its record is damaged.
-    old: Result<Option<Record>>,
+    /// The files that the record named when it began, if there was one. It is `Err` if that is damaged.
+    old: Result<Option<Names>>,
     in_place: bool,
     /// Its own files, and its claim.
     pub(super) added: Names,
@@ -57,10 +57,11 @@ impl Transaction {
         replaces: Replaces,
     ) -> Result<Self> {
         let lock = directory.lock(kind)?;
-        let old = match Record::read(&*directory, &layout) {
-            damaged @ Err(Error::Invalid { is_file_content: true, .. }) => damaged,
-            other => Ok(other?),
-        };
+        let old =
+            match Record::read(&*directory, &layout).map(|old| old.as_ref().map(Record::files)) {
+                damaged @ Err(Error::Invalid { is_file_content: true, .. }) => damaged,
+                other => Ok(other?),
+            };
         let [added, doomed, spared] = Default::default();
         Ok(Self { directory, layout, replaces, old, in_place: false, added, doomed, spared, lock })
     }
@@ -112,14 +113,15 @@ impl Transaction {
         self.in_place = in_place;
     }
 
-    fn old_files(&self) -> Names {
-        self.old.iter().flatten().flat_map(Record::files).collect()
+    fn old_files(&self) -> &Names {
+        static NONE: Names = Names::new();
+        self.old.iter().flatten().next().unwrap_or(&NONE)
     }
 
     /// The generation that the record names, if we wrote it. Fails if the record is damaged.
     pub(crate) fn committed_generation(&self) -> Result<Option<u64>> {
         self.old.as_ref().map_err(Clone::clone)?;
-        Ok(self.layout.newest(&self.old_files()))
+        Ok(self.layout.newest(self.old_files()))
     }
 
     /// Frees the space that killed saves took, and killed copies of `copied`.
@@ -127,7 +129,6 @@ impl Transaction {
         // With no lock, what looks left over may be a rival's work.
         let (Some(_), Ok(old)) = (&self.lock, &self.old) else { return Ok(()) };
         let present = self.directory.names()?;
-        let old_files = self.old_files();
         // With no record and no marker, the files may be a checkpoint that has lost its record.
         let is_marker =
             |name: &&String| marked_by(name).is_some() && self.layout.is_generated(name);
@@ -144,7 +145,7 @@ impl Transaction {
             }
         };
         let leftovers: Names =
-            present.difference(&old_files).filter(is_left_over).cloned().collect();
+            present.difference(self.old_files()).filter(is_left_over).cloned().collect();
         if !leftovers.is_empty() {
             // A crash must not bring back an older record, whose files these may be.
             self.directory.sync()?;
@@ -164,7 +165,7 @@ impl Transaction {
     fn claim(&mut self, lowest: u64) -> Result<u64> {
         let mut present = self.directory.names()?;
         for _ in 0..MOST_ATTEMPTS {
-            let last = self.layout.newest(present.union(&self.old_files())).unwrap_or(0);
+            let last = self.layout.newest(present.union(self.old_files())).unwrap_or(0);
             let exhausted =
                 || error::invalid("folder", "a shard in it has the highest step there is");
             let generation = last.checked_add(1).ok_or_else(exhausted)?.max(lowest);
@@ -192,8 +193,8 @@ impl Transaction {
     /// A file that allows no more than `mode` does, or the old checkpoint.
     fn new_file(&self, name: &str, mode: u32) -> Result<NewFile> {
         let single = format!("model.{}", self.layout.extension());
-        let old = self.old_files().pop_first().into_iter().chain([single]);
-        let mode = old.filter_map(|name| self.directory.mode(&name)).fold(mode, |all, it| all & it);
+        let old = self.old_files().first().into_iter().chain([&single]);
+        let mode = old.filter_map(|name| self.directory.mode(name)).fold(mode, |all, it| all & it);
         Ok(NewFile::new(self.directory.path_of(name)?, self.in_place).with_mode(mode))
     }
 
@@ -313,7 +314,7 @@ impl Transaction {
         let this = Self::new(directory, layout, Use::Exclusive, Replaces::Anything)?;
         this.directory.remove(&[this.layout.record().into()].into())?;
         this.directory.sync()?;
-        let mut files = &this.old_files() & &this.directory.names()?;
+        let mut files = this.old_files() & &this.directory.names()?;
         files.retain(|name| !spared.contains(name) && name.ends_with(this.layout.extension()));
         this.directory.remove(&files)
     }

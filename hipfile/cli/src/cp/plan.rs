@@ -112,7 +112,12 @@ impl Plan {
             }
         }
         for ((src, dst), mut files) in by_folder {
-            self.contents.push(Folder::new(&src, &dst, &mut files)?);
+            let folder = Folder::new(&src, &dst, &mut files)?;
+            for Item { src, opened, .. } in folder.models.iter().flat_map(|it| it.files.values()) {
+                let status = opened.as_ref().and_then(|file| status_of(src, file));
+                self.originals.extend(status.map(|status| (Identity::of(&status), src.clone())));
+            }
+            self.contents.push(folder);
             plain.extend(files.into_values());
         }
         for file in plain {
