@@ -13,8 +13,9 @@ use hipfile::{
     CachePolicy, Caching, Device, DeviceBuffer, DirectMode, Direction, ReadBatch, RegisteredFile,
     WriteBatch, internals,
 };
+use hipfile_conformance::bytes_from_disk;
 
-use crate::support::cache::{Counted, bytes_from_disk, cached_percent, needs_a_disk};
+use crate::support::cache::{Counted, cached_percent, needs_a_disk};
 use crate::support::object_mount::{ObjectMount, Refuses};
 use crate::support::*;
 
@@ -246,9 +247,7 @@ fn a_model_that_does_not_fit_stays_out(fx: &Fixture) -> Outcome {
 fn storage_that_outruns_the_cpus_is_read_around_the_cache(fx: &Fixture) -> Outcome {
     let gpu = device(fx, CachePolicy::Auto)?;
     // The verdict is the whole process's.
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let path = fx.path();
     save_cold_model(&gpu, &path)?;
     let second = Duration::from_secs(1);
@@ -278,9 +277,9 @@ fn ranks_that_load_together_read_the_disk_once(fx: &Fixture) -> Outcome {
         // The first load brings this program's own pages in.
         save_cold_model(&gpu, &fx.folder().join("own"))?;
         load(&gpu, &fx.folder().join("own"))?;
-        let before = bytes_from_disk()?;
+        let before = bytes_from_disk();
         load(&gpu, path.as_ref())?;
-        println!("{}", bytes_from_disk()? - before);
+        println!("{}", bytes_from_disk() - before);
         return Ok(());
     }
     let path = fx.path();

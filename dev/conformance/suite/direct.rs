@@ -419,9 +419,7 @@ fn past_the_cap_on_descriptors_only_strict_mode_goes_direct(fx: &Fixture) -> Out
     const LIMIT: usize = 128;
     const CAP: usize = LIMIT / 8;
     skip_unless(double::plays("ais"), "needs the double's direct path")?;
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let data = pattern(1, MIB);
     let path = fx.path_with(&data)?;
     let buffer = fx.buffer(MIB)?;
@@ -474,9 +472,7 @@ fn cufile_carries_bytes_but_never_holds_a_stream(fx: &Fixture) -> Outcome {
 fn nothing_is_created_on_a_device_not_asked_for(fx: &Fixture) -> Outcome {
     let (data, file) = scripted(fx)?;
     // A process that has opened a second GPU lends nothing, which other cases need.
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     // The fixture has used device 0, so the caller's own is 1.
     double::call(c"hipSetDevice", [1, 0, 0]);
     let gpu = Device::open(3)?;

@@ -186,14 +186,16 @@ impl Scenario {
         Ok((blew, errors))
     }
 
-    /// Leaves [`SECRET`] in the staging memory that it uses.
-    fn leave_secrets(self, fx: &Fixture, stream: &Stream) -> Outcome {
-        let (file, path) = fx.file_with(&vec![SECRET; self.file_len()])?;
-        Self { writing: false, ..self }
-            .run(&file, &stream.device().alloc(self.len)?, stream)?
-            .into_iter()
-            .try_for_each(|result| result.map(drop))?;
-        Ok(fs::remove_file(path)?)
+    /// A file that is full of [`SECRET`].
+    fn secrets(self, fx: &Fixture) -> Result<RegisteredFile> {
+        Ok(fx.file_with(&vec![SECRET; self.file_len()])?.0)
+    }
+
+    /// Leaves that file's bytes in the staging memory that it uses.
+    fn leave(self, secrets: &RegisteredFile, stream: &Stream) -> Outcome {
+        let buffer = stream.device().alloc(self.len)?;
+        let results = Self { writing: false, ..self }.run(secrets, &buffer, stream)?;
+        Ok(results.into_iter().try_for_each(|result| result.map(drop))?)
     }
 }
 
@@ -232,9 +234,8 @@ fn is_true_report(error: &Error, fault: DiskFault) -> bool {
 }
 
 fn every_disk_call_can_fail(fx: &Fixture) -> Outcome {
-    if delegated(fx)? {
-        return Ok(());
-    }
+    fx.narrow_to(Scope::Host)?;
+    run_alone(fx)?;
     without_leaks(fx, || {
         let stream = internals::device(Engine::open(&small(fx))?).stream()?;
         for (scenario, fault) in scenarios().flat_map(|it| DISK_FAULTS.map(|fault| (it, fault))) {
@@ -247,8 +248,9 @@ fn every_disk_call_can_fail(fx: &Fixture) -> Outcome {
             } else {
                 CachePolicy::Use
             });
+            let secrets = scenario.secrets(fx)?;
             sweep(scenario, |call| {
-                scenario.leave_secrets(fx, &stream)?;
+                scenario.leave(&secrets, &stream)?;
                 let (blew, errors) = scenario.attempt(&stream, &file, &path, &disk.fuse, call)?;
                 ensure!(
                     errors.iter().all(|error| blew && is_true_report(error, fault)),
@@ -310,6 +312,7 @@ fn io_uring_serves_cold_scattered_reads_and_may_fail(fx: &Fixture) -> Outcome {
 }
 
 fn a_mapping_serves_a_large_write_and_may_fail(fx: &Fixture) -> Outcome {
+    fx.narrow_to(Scope::Host)?;
     fx.only_once_per_runtime()?;
     let file_system = fx.file_with(&[])?.0.mount().map(|mount| mount.file_system);
     skip_unless(
@@ -339,13 +342,14 @@ enum History {
 /// Fails each of a scenario's driver calls in turn. Returns how many launches it makes when none fails.
 fn sweep_driver(fx: &Fixture, scenario: Scenario, history: History) -> Result<usize> {
     let (file, path) = fx.file_with(&[])?;
+    let secrets = scenario.secrets(fx)?;
     let mut launches = 0;
     sweep(scenario, |call| {
         let (gpu, driver) = flaky_device(&small(fx), usize::MAX)?;
         let stream = gpu.stream()?;
         if history == History::Used {
             gpu.load_copy_kernel();
-            scenario.leave_secrets(fx, &stream)?;
+            scenario.leave(&secrets, &stream)?;
         }
         let launches_before = driver.calls("launch");
         let (blew, errors) = scenario.attempt(&stream, &file, &path, &driver.fuse, call)?;
@@ -364,9 +368,7 @@ fn sweep_driver(fx: &Fixture, scenario: Scenario, history: History) -> Result<us
 }
 
 fn every_driver_call_can_fail(fx: &Fixture) -> Outcome {
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     without_leaks(fx, || {
         for scenario in scenarios() {
             sweep_driver(fx, scenario, History::New)?;
@@ -411,9 +413,7 @@ fn little_or_no_memory_can_be_pinned(fx: &Fixture) -> Outcome {
 fn a_lost_device_fails_what_is_in_flight(fx: &Fixture) -> Outcome {
     // The stream stays held for good, as a dead device's would, so this has a process to itself.
     skip_unless(fx.target.name == "host", "a real device cannot be lost on demand")?;
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let ((gpu, driver), (file, path)) =
         (flaky_device(&fx.target.config, usize::MAX)?, fx.file_with(b"kept")?);
     let (buffer, stream) = (gpu.alloc::<u8>(MIB)?, gpu.stream()?);

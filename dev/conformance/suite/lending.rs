@@ -271,9 +271,7 @@ fn communicator() -> Result<UnixDatagram> {
 
 fn nothing_is_lent_beside_an_nccl_group(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let lender = Lender::forced(fx)?;
     let comes_to = |reasons: &[Reason]| {
         eventually("the group is noticed", || lender.reasons().is_ok_and(|now| now == reasons))
@@ -295,9 +293,7 @@ fn nothing_is_lent_beside_an_nccl_group(fx: &Fixture) -> Outcome {
 
 fn nothing_is_lent_once_a_second_gpu_is_open(fx: &Fixture) -> Outcome {
     skip_unless(double::plays("thorough"), "needs the double's several GPUs")?;
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let lender = Lender::forced(fx)?;
     assert!(lender.read()? > 0);
     lender.lets_go()?;
@@ -308,9 +304,7 @@ fn nothing_is_lent_once_a_second_gpu_is_open(fx: &Fixture) -> Outcome {
 
 fn a_window_that_meets_a_new_group_waits_for_the_program(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let lender = Lender::forced(fx)?;
     lender.driver.once(Moment::AfterPin, || {
         std::mem::forget(communicator());

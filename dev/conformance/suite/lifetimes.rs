@@ -28,6 +28,7 @@ fn with_work_in_flight(
         (fx.file_on(disk.clone(), &data)?, fx.file_with(&[])?);
     let (first, second, mut pinned, stream) =
         (gpu.alloc::<u8>(LEN)?, gpu.alloc::<u8>(LEN)?, gpu.alloc_pinned::<u8>(LEN)?, gpu.stream()?);
+    let mut on_host = gpu.alloc_host::<u8>(LEN)?;
     let read = source.read_exact_at_async(&first, 0, &stream)?;
     second.copy_from_async(&first, &stream)?;
     second.copy_to_async(&mut pinned, &stream)?;
@@ -35,17 +36,19 @@ fn with_work_in_flight(
         read,
         target.write_at_async(&pinned, 0, &stream)?,
         target.write_at_background(&second, LEN as u64)?,
+        source.read_at_background(&mut on_host, 0)?,
+        target.write_at_background(&on_host, 2 * LEN as u64)?,
     ];
     let download = second.to_vec_async(&stream)?;
     dispose([
         Box::new(gpu),
-        Box::new((first, second, pinned)),
+        Box::new((first, second, pinned, on_host)),
         Box::new((source, target)),
         Box::new(stream),
         Box::new((completions, download)),
     ]);
     disk.resume();
-    let expected = data.repeat(2);
+    let expected = data.repeat(3);
     eventually("the work has ended", || fs::read(&path).is_ok_and(|found| found == expected))?;
     Ok(fs::remove_file(path).and(fs::remove_file(source_path))?)
 }

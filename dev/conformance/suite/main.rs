@@ -1,5 +1,6 @@
 //! One suite, written once, for every runtime. `HIPFILE_RUNTIME=hip|cuda|host` picks one, which
 //! must then be there. Otherwise each runs if it is present, and is listed as ignored if not.
+//! `HIPFILE_TEST_ALL=1` runs each case on each target, whatever its scope.
 
 mod background;
 mod bad_input;
@@ -39,45 +40,45 @@ mod tables;
 mod transactions;
 mod uploads;
 
-use support::Case;
+use support::{Case, Scope};
 
-const SUITE: &[&[Case]] = &[
-    files::CASES,
-    caching::CASES,
-    bad_input::CASES,
-    order::CASES,
-    background::CASES,
-    serving::CASES,
-    model::CASES,
-    copies::CASES,
-    events::CASES,
-    modules::CASES,
-    cudarc_views::CASES,
-    folders::CASES,
-    foreign::CASES,
-    neighbours::CASES,
-    dropping::CASES,
-    batches::CASES,
-    tables::CASES,
-    named_files::CASES,
-    drafts::CASES,
-    copy_kernel::CASES,
-    direct::CASES,
-    lending::CASES,
-    safetensors::CASES,
-    plans::CASES,
-    saving::CASES,
-    transactions::CASES,
-    objects::CASES,
-    object_faults::CASES,
-    uploads::CASES,
-    injection::CASES,
-    system::CASES,
-    sharing::CASES,
-    lifetimes::CASES,
-    soak::CASES,
+const SUITE: &[(&[Case], Scope)] = &[
+    (files::CASES, Scope::DirectPath),
+    (caching::CASES, Scope::Driver),
+    (bad_input::CASES, Scope::Driver),
+    (order::CASES, Scope::Queues),
+    (background::CASES, Scope::Queues),
+    (serving::CASES, Scope::Queues),
+    (model::CASES, Scope::Queues),
+    (copies::CASES, Scope::Queues),
+    (events::CASES, Scope::Queues),
+    (modules::CASES, Scope::Driver),
+    (cudarc_views::CASES, Scope::Driver),
+    (folders::CASES, Scope::Host),
+    (foreign::CASES, Scope::Driver),
+    (neighbours::CASES, Scope::Queues),
+    (dropping::CASES, Scope::Queues),
+    (batches::CASES, Scope::Driver),
+    (tables::CASES, Scope::Driver),
+    (named_files::CASES, Scope::Driver),
+    (drafts::CASES, Scope::Driver),
+    (copy_kernel::CASES, Scope::Driver),
+    (direct::CASES, Scope::DirectPath),
+    (lending::CASES, Scope::Driver),
+    (safetensors::CASES, Scope::Driver),
+    (plans::CASES, Scope::Driver),
+    (saving::CASES, Scope::Driver),
+    (transactions::CASES, Scope::Host),
+    (objects::CASES, Scope::Driver),
+    (object_faults::CASES, Scope::Host),
+    (uploads::CASES, Scope::Host),
+    (injection::CASES, Scope::Driver),
+    (system::CASES, Scope::Driver),
+    (sharing::CASES, Scope::Host),
+    (lifetimes::CASES, Scope::Queues),
+    (soak::CASES, Scope::Queues),
 ];
 
 fn main() -> std::process::ExitCode {
-    support::harness::main(&SUITE.concat())
+    support::harness::main(SUITE)
 }

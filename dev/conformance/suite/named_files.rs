@@ -181,9 +181,7 @@ fn a_reader_finds_a_file_whole_or_absent(fx: &Fixture) -> Outcome {
 }
 
 fn a_failed_write_fails_its_whole_file_and_leaves_the_old_one(fx: &Fixture) -> Outcome {
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let cache = fx.gpu.alloc_from(&pattern(1, 3 * MIB))?;
     let old_path = fx.path_with(b"old")?;
     let small_path = fx.path();
@@ -275,9 +273,7 @@ fn a_cancelled_batch_leaves_whole_files_and_no_drafts(fx: &Fixture) -> Outcome {
 
 fn more_files_than_the_process_may_open_go_in_one_batch(fx: &Fixture) -> Outcome {
     const FILES: usize = 600;
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let data = pattern(1, FILES * KIB);
     let source = fx.gpu.alloc_from(&data)?;
     let target = fx.buffer(data.len())?;
@@ -310,9 +306,7 @@ fn more_files_than_the_process_may_open_go_in_one_batch(fx: &Fixture) -> Outcome
 }
 
 fn a_relative_path_is_fixed_when_it_is_named(fx: &Fixture) -> Outcome {
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let bytes = fx.gpu.alloc_from(b"ab")?;
     let elsewhere = fx.path();
     fs::create_dir(&elsewhere)?;

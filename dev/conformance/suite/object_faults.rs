@@ -9,9 +9,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use hipfile::remote::Bucket;
 use hipfile::safetensors::{Checkpoint, Dtype, Model, Target};
 use hipfile::{Draft, Error, ReadBatch, RegisteredFile};
+use hipfile_conformance::observe_tracing;
 use hipfile_test_server::{Fault, Request, Server};
-use tracing::span::{Attributes, Id, Record};
-use tracing::{Event, Metadata, Subscriber};
 
 use crate::support::served::{
     self, FOR_EVER, PROTOCOLS, Protocol, SECRET_KEY, SHORT_DEADLINE, Served,
@@ -360,38 +359,10 @@ fn what_cannot_work_fails_at_once_and_says_why(fx: &Fixture) -> Outcome {
 
 static TRACED: Mutex<String> = Mutex::new(String::new());
 
-/// Keeps every span and event, of every crate.
-struct Recorder;
-
-impl Subscriber for Recorder {
-    fn enabled(&self, _: &Metadata<'_>) -> bool {
-        true
-    }
-
-    fn new_span(&self, span: &Attributes<'_>) -> Id {
-        *TRACED.lock().unwrap() += &format!("{span:?}\n");
-        Id::from_u64(1)
-    }
-
-    fn event(&self, event: &Event<'_>) {
-        *TRACED.lock().unwrap() += &format!("{event:?}\n");
-    }
-
-    fn record(&self, _: &Id, values: &Record<'_>) {
-        *TRACED.lock().unwrap() += &format!("{values:?}\n");
-    }
-
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-    fn enter(&self, _: &Id) {}
-    fn exit(&self, _: &Id) {}
-}
-
 fn no_key_or_signature_is_ever_shown(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
-    if delegated(fx)? {
-        return Ok(());
-    }
-    tracing::subscriber::set_global_default(Recorder)?;
+    run_alone(fx)?;
+    observe_tracing(|line| *TRACED.lock().unwrap() += &(line + "\n"));
     let served = Served::new()?;
     let buffer = fx.buffer(8)?;
     let mut checkpoint = Checkpoint::new(&fx.gpu);

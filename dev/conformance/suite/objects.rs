@@ -167,9 +167,7 @@ fn a_held_stream_keeps_bounded_memory_and_holds_up_nobody(fx: &Fixture) -> Outco
     fx.only_once_per_runtime()?;
     fx.needs_separate_queues()?;
     // The room is the process's, and other cases would take some.
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let served = Served::new()?;
     let data = pattern(5, 32 * MIB);
     let file = served.open(Protocol::Web, &data)?;
@@ -206,9 +204,7 @@ fn resident_bytes() -> Result<usize> {
 fn a_read_that_nobody_takes_stops_at_the_bound_on_memory(fx: &Fixture) -> Outcome {
     const COPIES: usize = 10;
     skip_unless(fx.target.name == "host", "run once")?;
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let gpu = fx.other_device(|config| config.workers = Some(1))?;
     let served = Served::new()?;
     let data = pattern(14, 64 * MIB);
@@ -304,9 +300,7 @@ fn pieces_that_have_waited_share_a_slot(fx: &Fixture) -> Outcome {
 
 fn an_urgent_read_passes_those_that_wait(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let served = Served::new()?;
     let data = pattern(7, MIB);
     let file = served.open(Protocol::Web, &data)?;
@@ -356,9 +350,7 @@ fn a_cancelled_read_ends_without_its_answers(fx: &Fixture) -> Outcome {
 
 fn more_requests_run_at_once_while_the_server_keeps_up(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let served = Served::new()?;
     let file = served.open(Protocol::Web, &pattern(9, KIB))?;
     served.server.set_pace(Duration::from_millis(40), 90_000_000);

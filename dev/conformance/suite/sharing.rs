@@ -38,9 +38,7 @@ fn descriptors_of(path: &Path) -> Result<usize> {
 fn many_open_files_leave_the_program_its_descriptors(fx: &Fixture) -> Outcome {
     const FILES: usize = 600;
     const LIMIT: usize = 1024;
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let data = pattern(1, 512 * KIB);
     let path = fx.path_with(&data)?;
     // This skips the case where there is no `O_DIRECT`.
@@ -67,9 +65,7 @@ fn many_open_files_leave_the_program_its_descriptors(fx: &Fixture) -> Outcome {
 }
 
 fn a_model_with_more_shards_than_descriptors_loads(fx: &Fixture) -> Outcome {
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let names: Vec<_> = (100..500).map(|number| format!("shard-{number}")).collect();
     let mut weight_map = json!({});
     for name in &names {
@@ -98,9 +94,7 @@ fn a_model_with_more_shards_than_descriptors_loads(fx: &Fixture) -> Outcome {
 
 fn a_block_device_is_read_with_no_descriptor_to_spare(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let data = pattern(2, MIB);
     let backing = fx.path_with(&data)?;
     let attached = Command::new("losetup").args(["--find", "--show"]).arg(&backing).output();
@@ -159,9 +153,7 @@ fn signal_mask(thread: &Path) -> Option<impl Fn(i32) -> bool + use<>> {
 }
 
 fn our_threads_block_the_programs_signals(fx: &Fixture) -> Outcome {
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     round_trips(fx, &fx.file_with(&[])?.0)?;
     let handled = [libc::SIGTERM, libc::SIGINT, libc::SIGHUP, libc::SIGCHLD, libc::SIGRTMIN()];
     let mut checked = 0;
@@ -248,9 +240,7 @@ fn the_environment_sets_workers_and_the_pinned_limit(fx: &Fixture) -> Outcome {
 fn input_that_memory_cannot_hold_is_an_error(fx: &Fixture) -> Outcome {
     const MOST_ROWS: usize = 1 << 26;
     skip_unless(fx.target.name == "host", "a GPU's driver needs more address space")?;
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let json = format!(r#"{{"a":[{}0]}}"#, "0,".repeat(49_000_000));
     let models = [fx.path_with(&framed(&json, &[]))?, fx.path_with(json.as_bytes())?];
     drop(json);

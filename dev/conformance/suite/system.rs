@@ -55,9 +55,7 @@ pub(crate) fn round_trips(fx: &Fixture, file: &RegisteredFile) -> Outcome {
 
 fn a_size_limit_gives_an_error_with_the_bytes_done(fx: &Fixture) -> Outcome {
     const LIMIT: usize = 3 * MIB + 100;
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let (gpu, data) = (fx.other_device(|config| config.workers = Some(8))?, pattern(2, 9 * MIB));
     let (buffer, wide, saved) =
         (fx.gpu.alloc_from(&data)?, gpu.alloc_from(&data)?, fx.path_with(b"the old checkpoint")?);
@@ -92,9 +90,7 @@ fn a_size_limit_gives_an_error_with_the_bytes_done(fx: &Fixture) -> Outcome {
 }
 
 fn transfers_go_on_with_no_descriptor_to_spare(fx: &Fixture) -> Outcome {
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let (file, path) = fx.file_with(&[])?;
     // A GPU driver needs descriptors of its own to start things, so let it do that first.
     round_trips(fx, &fx.file_with(&[])?.0)?;
@@ -107,9 +103,7 @@ fn transfers_go_on_with_no_descriptor_to_spare(fx: &Fixture) -> Outcome {
 }
 
 fn transfers_go_on_with_no_lockable_memory(fx: &Fixture) -> Outcome {
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     limit(Resource::Memlock, 0)?;
     round_trips(fx, &fx.file_with(&[])?.0)?;
     crate::batches::cold_small_ranges_arrive(fx)
@@ -148,9 +142,7 @@ fn deny(calls: impl IntoIterator<Item = (i64, Vec<SeccompRule>)>, errno: i32) ->
 }
 
 fn threads_take_over_where_io_uring_is_denied(fx: &Fixture) -> Outcome {
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     // The first workers have rings and lose the use of them. Later ones never get any.
     crate::batches::cold_small_ranges_arrive(fx)?;
     deny(
@@ -163,9 +155,7 @@ fn threads_take_over_where_io_uring_is_denied(fx: &Fixture) -> Outcome {
 }
 
 fn a_file_system_that_refuses_o_direct_is_buffered(fx: &Fixture) -> Outcome {
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let direct = libc::O_DIRECT as u64;
     let has_flag = |argument| {
         SeccompRule::new(vec![SeccompCondition::new(
@@ -185,9 +175,7 @@ fn a_file_system_that_refuses_o_direct_is_buffered(fx: &Fixture) -> Outcome {
 
 fn a_hundred_thousand_opens_leak_no_descriptor(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let (path, buffer) = (fx.path_with(&pattern(4, 8192))?, fx.buffer(4096)?);
     let read = |file: RegisteredFile, round: usize| {
         WAYS[round % 3].read(fx, &file.with_cache_policy(CachePolicy::Bypass), &buffer, 0)
@@ -209,9 +197,7 @@ fn a_hundred_thousand_opens_leak_no_descriptor(fx: &Fixture) -> Outcome {
 }
 
 fn a_file_can_be_descriptor_zero(fx: &Fixture) -> Outcome {
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let path = fx.path_with(&[])?;
     // SAFETY: nothing in this process reads standard input.
     unsafe { libc::close(0) };
@@ -225,9 +211,7 @@ fn a_file_can_be_descriptor_zero(fx: &Fixture) -> Outcome {
 }
 
 fn use_after_fork_is_an_error_and_never_a_hang(fx: &Fixture) -> Outcome {
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let (disk, data) = (SlowDisk::stalled(), pattern(5, MIB));
     let ((file, _), buffer, stream) =
         (fx.file_on(disk.clone(), &data)?, fx.buffer(MIB)?, fx.gpu.stream()?);
@@ -284,9 +268,7 @@ impl Interceptor for SpyingDisk {
 /// Inherited pages become copy-on-write. AMD's driver then stops the GPU and copies them, and a
 /// read in flight lands in the old ones.
 fn a_forked_child_inherits_no_memory_that_a_disk_writes_to(fx: &Fixture) -> Outcome {
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let disk = Arc::new(SpyingDisk::default());
     let data = pattern(7, 9 * MIB);
     let (file, _) = fx.file_on(disk.clone(), &data)?;
@@ -400,9 +382,7 @@ fn too_many_background_requests_are_refused(fx: &Fixture) -> Outcome {
 }
 
 fn an_idle_device_has_no_thread_awake(fx: &Fixture) -> Outcome {
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     round_trips(fx, &fx.file_with(&[])?.0)?;
     // A thread that is never scheduled has counts of context switches that never change.
     let ours = || {

@@ -8,14 +8,13 @@ use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
-use std::ptr::null_mut;
 use std::thread;
 use std::time::Duration;
 
 use hipfile::{CachePolicy, Device, DeviceBuffer, ReadBatch, RegisteredFile, Runtime};
+use hipfile_conformance::{bytes_from_disk, cached_pages};
 use parking_lot::Mutex;
 use rustix::fs::{Advice, fadvise};
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use rustix::param::page_size;
 use rustix::process::{Uid, geteuid};
 
@@ -69,23 +68,6 @@ fn make_cold(mut file: File) -> Option<File> {
         return skip("this file system keeps everything cached");
     }
     Some(File::open(format!("/proc/self/fd/{}", file.as_raw_fd())).unwrap())
-}
-
-fn cached_pages(file: &File) -> usize {
-    let mut states = vec![0; SIZE / page_size()];
-    // SAFETY: the mapping is new, and only `mincore` uses it, with a byte for each of its pages.
-    unsafe {
-        let mapping = mmap(null_mut(), SIZE, ProtFlags::READ, MapFlags::SHARED, file, 0).unwrap();
-        assert_eq!(libc::mincore(mapping, SIZE, states.as_mut_ptr()), 0);
-        munmap(mapping, SIZE).unwrap();
-    }
-    states.iter().filter(|state| *state & 1 != 0).count()
-}
-
-/// The bytes that this process has had disks read for it.
-fn bytes_from_disk() -> usize {
-    let counts = std::fs::read_to_string("/proc/self/io").unwrap();
-    counts.lines().find_map(|line| line.strip_prefix("read_bytes: ")).unwrap().parse().unwrap()
 }
 
 /// Runs `read` on a thread of another user's, with an engine whose workers are that user's too.

@@ -4,8 +4,7 @@ use std::sync::atomic::AtomicIsize;
 use std::sync::atomic::Ordering::SeqCst;
 
 use hipfile::{Device, Error, RegisteredFile};
-use tracing::span::{Attributes, Id, Record};
-use tracing::{Event, Metadata, Subscriber};
+use hipfile_conformance::observe_tracing;
 
 const LEN: usize = 1 << 20;
 
@@ -19,42 +18,9 @@ fn count_call() {
     }
 }
 
-struct Panicking;
-
-impl Subscriber for Panicking {
-    fn enabled(&self, _: &Metadata<'_>) -> bool {
-        true
-    }
-
-    fn new_span(&self, _: &Attributes<'_>) -> Id {
-        count_call();
-        Id::from_u64(1)
-    }
-
-    fn event(&self, _: &Event<'_>) {
-        count_call();
-    }
-
-    fn enter(&self, _: &Id) {
-        count_call();
-    }
-
-    fn exit(&self, _: &Id) {
-        count_call();
-    }
-
-    fn try_close(&self, _: Id) -> bool {
-        count_call();
-        true
-    }
-
-    fn record(&self, _: &Id, _: &Record<'_>) {}
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-}
-
 #[test]
 fn a_panicking_subscriber_leaves_no_stream_held() -> anyhow::Result<()> {
-    tracing::subscriber::set_global_default(Panicking)?;
+    observe_tracing(|_| count_call());
     let gpu = Device::host()?;
     let stream = gpu.stream()?;
     let file = RegisteredFile::from_fd(tempfile::tempfile()?)?;

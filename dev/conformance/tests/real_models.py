@@ -9,9 +9,9 @@ import sys
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
-from safetensors import safe_open
 
 MODELS = ["openai-community/gpt2", "google-bert/bert-base-uncased", "google/flan-t5-small"]
+SAME_TENSORS = Path(__file__).parent / "s3/same_tensors.py"
 
 
 def sha256(path):
@@ -27,10 +27,4 @@ if __name__ == "__main__":
         assert sha256(copy) == sha256(original)
 
         subprocess.run([rewrite, copy, original], check=True)
-        with safe_open(original, "np") as theirs, safe_open(copy, "np") as ours:
-            assert (ours.keys(), ours.metadata()) == (theirs.keys(), theirs.metadata())
-            for name in list(theirs.keys()):
-                found, expected = ours.get_tensor(name), theirs.get_tensor(name)
-                assert (found.dtype, found.shape) == (expected.dtype, expected.shape), name
-                assert found.tobytes() == expected.tobytes(), name
-            print(f"OK  {model}: {len(theirs.keys())} tensors, SHA-256 {sha256(original)[:16]}")
+        subprocess.run([sys.executable, SAME_TENSORS, original, copy], check=True)

@@ -2,52 +2,29 @@
 //! the global `tracing` subscriber, which holds the planning thread after each stretch.
 
 use std::io::Write;
-use std::sync::Mutex;
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Mutex, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use hipfile::{Backend, Device, Direction, Error, ReadBatch, RegisteredFile};
-use tracing::span::{Attributes, Id, Record};
-use tracing::{Event, Metadata, Subscriber};
+use hipfile_conformance::observe_tracing;
 
 const PATIENCE: Duration = Duration::from_secs(60);
-
-/// Reports each stretch, and then waits until the other end of `resume` has been dropped.
-struct Holder {
-    started: Sender<()>,
-    resume: Mutex<Receiver<()>>,
-}
-
-impl Subscriber for Holder {
-    fn enabled(&self, _: &Metadata<'_>) -> bool {
-        true
-    }
-
-    fn event(&self, event: &Event<'_>) {
-        if format!("{event:?}").contains("stretch") {
-            let _ = self.started.send(());
-            let _ = self.resume.lock().unwrap().recv();
-        }
-    }
-
-    fn new_span(&self, _: &Attributes<'_>) -> Id {
-        Id::from_u64(1)
-    }
-
-    fn record(&self, _: &Id, _: &Record<'_>) {}
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-    fn enter(&self, _: &Id) {}
-    fn exit(&self, _: &Id) {}
-}
 
 #[test]
 fn a_batch_moves_bytes_and_can_be_cancelled_while_it_is_planned() -> anyhow::Result<()> {
     const ENTRIES: usize = 40_000;
     let (started, stretches) = mpsc::channel();
-    let (hold, resume) = mpsc::channel();
-    tracing::subscriber::set_global_default(Holder { started, resume: resume.into() })?;
+    let (hold, resume) = mpsc::channel::<()>();
+    let resume = Mutex::new(resume);
+    // This reports each stretch, and then waits until `hold` has been dropped.
+    observe_tracing(move |line| {
+        if line.starts_with("event") && line.contains("stretch") {
+            let _ = started.send(());
+            let _ = resume.lock().unwrap().recv();
+        }
+    });
 
     let mut scratch = tempfile::tempfile()?;
     scratch.write_all(&[7; ENTRIES])?;

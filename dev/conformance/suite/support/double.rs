@@ -11,7 +11,7 @@ use super::Outcome;
 
 const HIP: &str = "libamdhip64.so.7";
 
-/// The whole suite, under one behaviour of the double.
+/// The suite, under one behaviour of the double.
 pub(crate) struct Suite {
     pub(crate) name: &'static str,
     words: &'static str,
@@ -59,8 +59,9 @@ impl Suite {
         if !output.status.success() {
             return Err(format!("{}\n{}", output.status, telling.join("\n")).into());
         }
-        let summary =
-            telling.iter().find(|line| line.starts_with("test result")).ok_or("it ran no tests")?;
+        let is_summary = |line: &&str| line.starts_with("test result");
+        let summary = telling.into_iter().find(is_summary);
+        let summary = summary.filter(|it| !it.contains(" 0 passed")).ok_or("it ran no tests")?;
         eprintln!("double::{}: {summary}", self.name);
         Ok(())
     }

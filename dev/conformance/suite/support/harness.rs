@@ -1,4 +1,4 @@
-//! Runs each case on each target, under a time limit: a deadlock must fail, not hang.
+//! Runs each case on the targets of its scope, under a time limit: a deadlock must fail, not hang.
 
 use std::process::ExitCode;
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
@@ -10,7 +10,7 @@ use hipfile::internals::core::pool::MIN_PINNED_LIMIT;
 use hipfile::{Error, Runtime};
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 
-use super::{Case, Fixture, Skip, double};
+use super::{Case, Fixture, PassedInChild, Skip, double, is_simulated};
 
 const TIME_LIMIT: Duration = Duration::from_secs(300);
 
@@ -20,10 +20,38 @@ pub(super) const CHILD: &str = "HIPFILE_TEST_CHILD";
 /// What a child says first if it cannot run here.
 pub(super) const SKIPPED: &str = "skipped: ";
 
+/// What can make a case's result differ, and so where it runs. Each includes those before it.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(crate) enum Scope {
+    /// Nothing below the engine. The case runs on `host`, and on a real GPU.
+    Host,
+    /// The driver: also the double with a direct path, and the simulator.
+    Driver,
+    /// A driver's limits, the count of workers, and how a stream waits.
+    Queues,
+    /// Each way in which the direct path can be absent or fail.
+    DirectPath,
+}
+
 #[derive(Clone)]
 pub(crate) struct Target {
     pub(crate) name: &'static str,
     pub(crate) config: Config,
+}
+
+impl Target {
+    /// The narrowest scope whose cases run here.
+    pub(super) fn scope(&self) -> Scope {
+        match self.name {
+            _ if std::env::var_os("HIPFILE_TEST_ALL").is_some() => Scope::Host,
+            "hip" if is_simulated() => Scope::Driver,
+            "double" if double::plays("thorough") => Scope::Driver,
+            "double" if double::plays("ais") => Scope::Queues,
+            "double" => Scope::DirectPath,
+            "host-strict" | "host-meagre" => Scope::Queues,
+            _ => Scope::Host,
+        }
+    }
 }
 
 fn targets() -> Vec<Target> {
@@ -66,6 +94,7 @@ fn run(target: &Target, case: Case) -> Result<Completion, Failed> {
     })?;
     match receiver.recv_timeout(TIME_LIMIT + crate::soak::duration()) {
         Ok(Ok(())) => Ok(Completion::Completed),
+        Ok(Err(error)) if error.is::<PassedInChild>() => Ok(Completion::Completed),
         Ok(Err(error)) => match error.downcast::<Skip>() {
             Ok(Skip(reason)) => Ok(Completion::ignored_with(reason)),
             Err(error) => Err(format!("{error:?}").into()),
@@ -78,11 +107,14 @@ fn run(target: &Target, case: Case) -> Result<Completion, Failed> {
     }
 }
 
-pub(crate) fn main(cases: &[Case]) -> ExitCode {
+pub(crate) fn main(suite: &[(&[Case], Scope)]) -> ExitCode {
+    let cases_from = |narrowest| {
+        suite.iter().filter(move |(_, scope)| *scope >= narrowest).flat_map(|(cases, _)| *cases)
+    };
     if let Ok(parent) = std::env::var(CHILD) {
         let (target, case) = parent.split_once("::").expect("a test's full name");
         let target = targets().into_iter().find(|known| known.name == target).expect("a target");
-        let case = cases.iter().find(|known| known.name == case).expect("a case");
+        let case = cases_from(Scope::Host).find(|known| known.name == case).expect("a case");
         // A child that hangs must not outlive its parent.
         let _ =
             rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL));
@@ -97,6 +129,14 @@ pub(crate) fn main(cases: &[Case]) -> ExitCode {
 
     let (targets, mut trials) = (targets(), Vec::new());
     let everything = std::env::var_os("HIPFILE_RUNTIME").is_none();
+    // These are the longest, so they start first.
+    if everything {
+        trials.extend(
+            double::SUITES
+                .iter()
+                .map(|suite| Trial::test(format!("double::{}", suite.name), || suite.run())),
+        );
+    }
     for target in &targets {
         match target.config.open_driver() {
             Err(absent @ Error::NoGpu { .. }) if everything => {
@@ -105,20 +145,13 @@ pub(crate) fn main(cases: &[Case]) -> ExitCode {
                     move || Ok(Completion::ignored_with(absent)),
                 ));
             }
-            _ => trials.extend(cases.iter().map(|&case| {
+            _ => trials.extend(cases_from(target.scope()).map(|&case| {
                 let target = target.clone();
                 Trial::ignorable_test(format!("{}::{}", target.name, case.name), move || {
                     run(&target, case)
                 })
             })),
         }
-    }
-    if everything {
-        trials.extend(
-            double::SUITES
-                .iter()
-                .map(|suite| Trial::test(format!("double::{}", suite.name), || suite.run())),
-        );
     }
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
 }

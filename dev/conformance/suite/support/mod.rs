@@ -29,6 +29,7 @@ use rustix::fs::OFlags;
 use tempfile::TempDir;
 
 pub(crate) use self::gate::{Gate, SlowDisk};
+pub(crate) use self::harness::Scope;
 use self::harness::Target;
 
 pub(crate) const KIB: usize = 1 << 10;
@@ -112,6 +113,11 @@ impl Fixture {
         )
     }
 
+    /// For a slow case whose scope is narrower than its module's.
+    pub(crate) fn narrow_to(&self, scope: Scope) -> Outcome {
+        skip_unless(scope >= self.target.scope(), "its result cannot differ here")
+    }
+
     /// For a case that is slow, and gains nothing from the host device's variants.
     pub(crate) fn only_once_per_runtime(&self) -> Outcome {
         skip_unless(
@@ -181,6 +187,16 @@ pub(crate) fn delegated(fx: &Fixture) -> Result<bool> {
         return Ok(false);
     }
     passes(&mut fx.child("alone")?).map(|()| true)
+}
+
+/// Ends a case that has passed in a child.
+#[derive(Debug, thiserror::Error)]
+#[error("it has passed in a child")]
+struct PassedInChild;
+
+/// Runs this case in a process of its own. Only that process gets past the `?` after this call.
+pub(crate) fn run_alone(fx: &Fixture) -> Outcome {
+    if delegated(fx)? { Err(PassedInChild.into()) } else { Ok(()) }
 }
 
 /// Runs a [child](Fixture::child), and checks that its case passes there.
