@@ -1,10 +1,26 @@
-//! The shape of the crate: its layers, and how much of it may use `unsafe`.
+//! The shape of the crate: its layers, and the files that may use `unsafe`.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 /// Each may import only those before it.
 const LAYERS: [&str; 8] = ["base", "device", "store", "order", "plan", "pool", "backend", "engine"];
+
+/// The files under `src` that may use `unsafe`.
+const MAY_USE_UNSAFE: &str = "
+    base/bytes.rs base/mapping.rs base/numa.rs base/process.rs base/region.rs base/signals.rs
+    base/usage.rs
+    device/copier.rs device/cuda.rs device/driver.rs device/event.rs device/hip.rs
+    device/host/lent.rs device/host/mod.rs device/host/module.rs device/kernel_test.rs
+    device/loan.rs device/memory.rs device/module.rs device/reaper.rs device/staging.rs
+    device/stream.rs device/types.rs
+    store/draft/mod.rs store/file/block_device.rs store/file/mapped.rs store/file/residency.rs
+    store/file/row_map.rs store/file/session.rs store/file/uring.rs
+    order/buffer.rs order/event/shared.rs order/stream.rs
+    backend/direct/ais.rs backend/direct/cufile.rs
+    engine/copies.rs engine/ordered/entries.rs engine/pump.rs engine/unordered/small.rs
+";
 
 struct Source {
     path: PathBuf,
@@ -56,8 +72,17 @@ fn every_file_is_in_a_layer() {
 }
 
 #[test]
-fn at_most_a_third_of_the_files_allow_unsafe() {
-    let all = sources(&root());
-    let allowing = all.iter().filter(|source| source.code.contains("unsafe ")).count();
-    assert!(3 * allowing <= all.len(), "{allowing} of {} files do", all.len());
+fn only_the_listed_files_use_unsafe() {
+    // A module inherits its parent's `allow`, so the keyword counts too.
+    let uses_unsafe =
+        |source: &Source| ["unsafe ", "unsafe_code"].iter().any(|it| source.code.contains(it));
+    let name = |source: Source| source.path.strip_prefix(root()).unwrap().display().to_string();
+    let found: BTreeSet<_> = sources(&root()).into_iter().filter(uses_unsafe).map(name).collect();
+    let listed: BTreeSet<_> = MAY_USE_UNSAFE.split_whitespace().map(String::from).collect();
+    let (to_add, to_remove) = (&found - &listed, &listed - &found);
+    assert!(
+        found == listed,
+        "in MAY_USE_UNSAFE of {}, add {to_add:?} and remove {to_remove:?}",
+        file!()
+    );
 }
