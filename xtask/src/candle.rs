@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::conda;
+use crate::tools;
 
 const TOOLKIT: [&str; 9] = [
     "cuda-version=13.0",
@@ -31,7 +31,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(shell: &Shell, args: Args) -> Result<()> {
-    let toolkit = conda::install(shell, "cuda", &TOOLKIT)?;
+    let toolkit = tools::conda(shell, "cuda", &TOOLKIT)?;
     let libraries = toolkit.join("lib");
     let stubs = libraries.join("stubs");
     let example = shell.current_dir().join("examples/candle");

@@ -1,12 +1,28 @@
 //! Uses the project as an outsider would: from a git URL, from its packages, and by `cargo install`.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use xshell::{Shell, cmd};
 
+use crate::cargo;
+
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// So many crates build in under a minute on two CPUs.
+const MOST_CRATES: usize = 70;
+
+/// Fails if the README's first command has many crates to build, or TLS, or C.
+fn check_first_run_is_small(shell: &Shell) -> Result<()> {
+    let tree = cmd!(shell, "cargo tree --locked --prefix=none").read()?;
+    let crates: BTreeSet<_> = tree.lines().map(|line| line.trim_end_matches(" (*)")).collect();
+    ensure!(crates.len() <= MOST_CRATES, "the examples need {} crates: {crates:#?}", crates.len());
+    let heavy = crates.iter().find(|name| name.starts_with("cc ") || name.contains("tls"));
+    ensure!(heavy.is_none(), "the examples need {heavy:?}");
+    Ok(())
+}
 
 /// Makes a new program out of the round trip, with this way to get `hipfile`, and runs it.
 fn round_trip(shell: &Shell, folder: &Path, source: &str) -> Result<()> {
@@ -35,9 +51,10 @@ fn published_crates(shell: &Shell) -> Result<Vec<String>> {
 ///
 /// This takes the place of Cargo's own verifying, which keeps the crates that it unpacks in its home
 /// folder, by version. From its second run on, it would build each crate against old copies of the rest.
-fn build_packages(shell: &Shell, target: &Path, folder: &Path) -> Result<String> {
+fn build_packages(shell: &Shell, folder: &Path) -> Result<String> {
     let names = published_crates(shell)?;
     let choice = names.iter().map(|name| format!("--package={name}"));
+    let target = shell.current_dir().join("target/outside");
     shell.remove_path(target.join("package"))?;
     cmd!(shell, "cargo package --quiet --no-verify --allow-dirty {choice...}").run()?;
 
@@ -63,13 +80,11 @@ fn build_packages(shell: &Shell, target: &Path, folder: &Path) -> Result<String>
 }
 
 pub(crate) fn run(shell: &Shell) -> Result<()> {
-    let (root, scratch) = (shell.current_dir(), shell.create_temp_dir()?);
-    let (outside, url) = (scratch.path(), format!("file://{}", root.display()));
-    // One build folder for all three, so that their dependencies are built once.
-    let target = root.join("target/dist");
-    shell.set_var("CARGO_TARGET_DIR", &target);
+    check_first_run_is_small(shell)?;
+    let (shell, scratch) = (&cargo::outside(shell), shell.create_temp_dir()?);
+    let (outside, url) = (scratch.path(), format!("file://{}", shell.current_dir().display()));
 
-    let patches = build_packages(shell, &target, &outside.join("packages"))?;
+    let patches = build_packages(shell, &outside.join("packages"))?;
     round_trip(
         shell,
         &outside.join("from-packages"),
@@ -78,6 +93,7 @@ pub(crate) fn run(shell: &Shell) -> Result<()> {
     round_trip(shell, &outside.join("from-git"), &format!("hipfile = {{ git = \"{url}\" }}"))?;
 
     let _outside = shell.push_dir(outside);
-    cmd!(shell, "cargo install --quiet --debug --git {url} hipfile-cli --root {outside}").run()?;
+    cmd!(shell, "cargo install --quiet --locked --debug --git {url} hipfile-cli --root {outside}")
+        .run()?;
     Ok(cmd!(shell, "{outside}/bin/hipfile check {outside}").ignore_stdout().run()?)
 }

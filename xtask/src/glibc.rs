@@ -1,11 +1,11 @@
 //! Links the C library, the tool and an example against the oldest glibc that we support.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use xshell::{Shell, cmd};
+use xshell::{PushEnv, Shell, cmd};
 
-use crate::conda;
+use crate::tools;
 
 /// The glibc of RHEL 8 and of manylinux_2_28.
 const OLDEST: &str = "2.28";
@@ -26,12 +26,16 @@ const PRODUCTS: [Product; 3] = [
     },
 ];
 
-/// Installs the oldest glibc, and gives the compiler's flags that link against it and no other.
-pub(crate) fn link_flags(shell: &Shell) -> Result<Vec<String>> {
+/// Installs the oldest glibc, and returns its folder.
+pub(crate) fn sysroot(shell: &Shell) -> Result<PathBuf> {
     ensure!(cfg!(target_arch = "x86_64"), "this task's sysroot is for x86-64");
     let package = format!("sysroot_linux-64={OLDEST}");
-    let sysroot =
-        conda::install(shell, "sysroot", &[&package])?.join("x86_64-conda-linux-gnu/sysroot");
+    Ok(tools::conda(shell, "sysroot", &[&package])?.join("x86_64-conda-linux-gnu/sysroot"))
+}
+
+/// The compiler's flags that link against the oldest glibc and no other.
+pub(crate) fn link_flags(shell: &Shell) -> Result<Vec<String>> {
+    let sysroot = sysroot(shell)?;
     let sysroot = sysroot.display();
     let arguments = [
         format!("--sysroot={sysroot}"),
@@ -63,24 +67,18 @@ fn check_symbol_versions(shell: &Shell, file: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The flag among `link_flags` that also compiles the C code of TLS against the oldest glibc.
-pub(crate) fn sysroot_flag(link_flags: &[String]) -> Result<&str> {
-    let mut arguments = link_flags.iter().filter_map(|flag| flag.strip_prefix("-Clink-arg="));
-    let sysroot = arguments.find(|argument| argument.starts_with("--sysroot="));
-    sysroot.context("the link flags name no sysroot")
-}
-
-/// Whether this machine's headers rename `strtol` and `sscanf`, as those from glibc 2.38 on do.
-fn headers_rename_functions(shell: &Shell) -> Result<bool> {
+/// Compiles the C code of TLS against the oldest glibc's headers, where this machine's own would
+/// not do: from 2.38 on they rename `strtol` and `sscanf`. Elsewhere that code is not built again.
+pub(crate) fn use_old_headers(shell: &Shell) -> Result<Option<PushEnv<'_>>> {
     let own = cmd!(shell, "getconf GNU_LIBC_VERSION").read()?;
-    Ok(parse_version(own.trim_start_matches("glibc "))? >= parse_version("2.38")?)
+    let renames = parse_version(own.trim_start_matches("glibc "))? >= parse_version("2.38")?;
+    let flag = format!("--sysroot={}", sysroot(shell)?.display());
+    Ok(renames.then(|| shell.push_env("CFLAGS", flag)))
 }
 
 pub(crate) fn run(shell: &Shell) -> Result<()> {
+    let _headers = use_old_headers(shell)?;
     let mut flags = link_flags(shell)?;
-    let sysroot = sysroot_flag(&flags)?;
-    // Setting it rebuilds the C code, so that is done only where it is needed.
-    let _headers = headers_rename_functions(shell)?.then(|| shell.push_env("CFLAGS", sysroot));
     // A shared library could otherwise leave a missing symbol for the loader to trip over.
     flags.push("-Clink-arg=-Wl,--no-undefined".into());
     let flags = &flags;

@@ -49,7 +49,7 @@ pub(crate) fn header(shell: &Shell, check: bool) -> Result<()> {
 pub(crate) struct Args {
     /// Gets lib/libhipfile.so, include/hipfile.h and lib/pkgconfig/hipfile.pc
     #[arg(long, value_name = "DIR")]
-    pub(crate) prefix: PathBuf,
+    prefix: PathBuf,
 }
 
 /// Points `link` at `target`, in place of whatever it was.
@@ -59,11 +59,15 @@ pub(crate) fn symlink(shell: &Shell, target: impl AsRef<Path>, link: &Path) -> R
 }
 
 pub(crate) fn run(shell: &Shell, Args { prefix }: Args) -> Result<()> {
-    cmd!(shell, "cargo build --release --package hipfile-capi --target-dir target").run()?;
-    let prefix = std::path::absolute(prefix)?;
+    cmd!(shell, "cargo build --release --package hipfile-capi").run()?;
+    copy(shell, Path::new("target/release"), &std::path::absolute(prefix)?)
+}
+
+/// Installs the library that has been built in the folder `built`.
+pub(crate) fn copy(shell: &Shell, built: &Path, prefix: &Path) -> Result<()> {
     let (library, header) = (prefix.join("lib/libhipfile.so.0"), prefix.join("include/hipfile.h"));
     // `install` makes a new file, which leaves programs that have the old one mapped unharmed.
-    cmd!(shell, "install -D -m 755 target/release/libhipfile.so {library}").run()?;
+    cmd!(shell, "install -D -m 755 {built}/libhipfile.so {library}").run()?;
     cmd!(shell, "install -D -m 644 {HEADER} {header}").run()?;
     symlink(shell, "libhipfile.so.0", &prefix.join("lib/libhipfile.so"))?;
     let description = format!(

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::conda;
+use crate::tools;
 
 const COPY_KERNEL: &str = "hipfile-core/kernels/copy.c";
 const TEST_KERNELS: &str = "examples/kernels/kernels.c";
@@ -101,15 +101,15 @@ fn code_object(shell: &Shell, clang: &Path, source: &Path, architecture: &str) -
 }
 
 /// The pinned tools.
-struct Llvm<'a> {
+pub(crate) struct Llvm<'a> {
     shell: &'a Shell,
     clang: PathBuf,
     objcopy: PathBuf,
 }
 
 impl<'a> Llvm<'a> {
-    fn install(shell: &'a Shell) -> Result<Self> {
-        let tools = conda::install(shell, "llvm", &LLVM)?.join("bin");
+    pub(crate) fn install(shell: &'a Shell) -> Result<Self> {
+        let tools = tools::conda(shell, "llvm", &LLVM)?.join("bin");
         Ok(Self { shell, clang: tools.join("clang-20"), objcopy: tools.join("llvm-objcopy-20") })
     }
 

@@ -5,8 +5,9 @@ mod api;
 mod bench;
 mod bindings;
 mod candle;
+mod cargo;
 mod chart;
-mod conda;
+mod ci;
 mod dist;
 mod glibc;
 mod guarantees;
@@ -20,6 +21,7 @@ mod rocm;
 mod s3;
 mod sim;
 mod stress;
+mod tools;
 mod vllm;
 
 use std::path::Path;
@@ -31,6 +33,10 @@ use xshell::Shell;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about)]
 enum Task {
+    /// Run .ci/run with every case on every target, more simulated GPUs, and the optimised wheel
+    All,
+    /// Download what the chores of .ci/run need, which they otherwise do at first use
+    Fetch,
     /// Make hip-sys's bindings again from the vendors' headers (needs libclang)
     Bindgen(bindings::Args),
     /// Build the kernels again, or check them (needs micromamba)
@@ -51,7 +57,7 @@ enum Task {
     Remote(program::Args),
     /// Run mixed work against a model for a long time
     Soak(stress::Args),
-    /// Drop and forget things with work in flight, under valgrind
+    /// Run the cases that give raw memory to other threads, under valgrind
     Memcheck,
     /// Make the C header again
     Header,
@@ -73,7 +79,7 @@ enum Task {
     Python(python::Args),
     /// Link the C library, the tool and an example against glibc 2.28 (needs micromamba)
     Glibc,
-    /// Check the Rust API and the C library's symbols against the release
+    /// Check the Rust API, the C library's symbols and the tool's flags against the releases
     Api(api::Args),
     /// Check that each line of docs/guarantees.md names a test that exists, or says it has none
     Guarantees,
@@ -84,7 +90,10 @@ fn main() -> Result<()> {
     shell.change_dir(
         Path::new(env!("CARGO_MANIFEST_DIR")).parent().context("xtask is in a workspace")?,
     );
+    shell.set_var("CARGO_TARGET_DIR", shell.current_dir().join("target"));
     match Task::parse() {
+        Task::All => ci::all(&shell),
+        Task::Fetch => ci::fetch(&shell),
         Task::Bindgen(args) => bindings::run(&shell, args),
         Task::Kernels(args) => kernels::run(&shell, args),
         Task::Abi => abi::run(&shell),

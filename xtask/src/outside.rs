@@ -5,29 +5,20 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::headers;
 use crate::install::{self, symlink};
+use crate::{cargo, headers, tools};
 
-/// The first comes only as source, and is built against our header.
-const CLIENTS: [&str; 3] =
-    ["hipfile==0.4.0.dev0", "rocm-bindings-systems==10.0.0.0.1.2", "fastsafetensors==0.5.0"];
-
-/// A Python under `target/` that has these packages.
-pub(crate) fn python(shell: &Shell, name: &str, packages: &[&str]) -> Result<PathBuf> {
-    let folder = shell.create_dir("target/python")?.join(name);
-    let python = folder.join("bin/python");
-    cmd!(shell, "python3 -m venv {folder}").run()?;
-    cmd!(
-        shell,
-        "{python} -m pip install --quiet --disable-pip-version-check --no-cache-dir {packages...}"
-    )
-    .run()?;
-    Ok(python)
-}
+/// The first comes only as source. It is built against our header, so pip must not keep it.
+const CLIENTS: [&str; 4] = [
+    "--no-cache-dir",
+    "hipfile==0.4.0.dev0",
+    "rocm-bindings-systems==10.0.0.0.1.2",
+    "fastsafetensors==0.5.0",
+];
 
 /// Installs the C library under `prefix`, and builds our C programs against it there.
 pub(crate) fn build_c_programs(shell: &Shell, prefix: &Path) -> Result<Vec<PathBuf>> {
-    install::run(shell, install::Args { prefix: prefix.into() })?;
+    install::copy(shell, &cargo::build(shell)?, prefix)?;
     let flags = cmd!(shell, "pkg-config --cflags --libs hipfile")
         .env("PKG_CONFIG_PATH", prefix.join("lib/pkgconfig"))
         .read()?;
@@ -52,9 +43,8 @@ pub(crate) fn clients(shell: &Shell) -> Result<()> {
     let (root, work) = (shell.current_dir(), shell.create_dir("target/clients")?);
     let (prefix, double) = (work.join("prefix"), shell.create_dir(work.join("double"))?);
     let programs = build_c_programs(shell, &prefix)?;
-    cmd!(shell, "cargo build --release --package hipfile-hip-double --target-dir target").run()?;
     for name in ["libamdhip64.so.7", "libamdhip64.so"] {
-        symlink(shell, root.join("target/release/libhipfile_hip_double.so"), &double.join(name))?;
+        symlink(shell, root.join("target/debug/libhipfile_hip_double.so"), &double.join(name))?;
     }
     let (library, with_double) =
         (prefix.join("lib"), std::env::join_paths([prefix.join("lib"), double.clone()])?);
@@ -74,7 +64,7 @@ pub(crate) fn clients(shell: &Shell) -> Result<()> {
     )?;
     cmd!(shell, "c++ -fsyntax-only -x c++ -I{prefix}/include {prefix}/include/hipfile.h").run()?;
     shell.set_var("ROCM_PATH", &prefix);
-    let python = python(shell, "clients", &CLIENTS)?;
+    let python = tools::python(shell, "target/python/clients", &CLIENTS)?;
     symlink(shell, double.join("libamdhip64.so"), &library.join("libamdhip64.so"))?;
     for client in ["hipfile", "rocm_bindings", "fastsafetensors"] {
         // The first uses a HIP symbol that it does not link.
@@ -88,14 +78,15 @@ pub(crate) fn clients(shell: &Shell) -> Result<()> {
     Ok(())
 }
 
+pub(crate) fn python_for_models(shell: &Shell) -> Result<PathBuf> {
+    tools::python(shell, "target/python/models", &["huggingface_hub", "safetensors", "numpy"])
+}
+
 /// Downloads three models, and compares what we load and save with Python's `safetensors`.
 pub(crate) fn models(shell: &Shell) -> Result<()> {
-    cmd!(shell, "cargo build --release --bin hipfile --example checkpoint --target-dir target")
-        .run()?;
-    let (python, scratch) = (
-        python(shell, "models", &["huggingface_hub", "safetensors", "numpy"])?,
-        shell.create_temp_dir()?,
-    );
-    let scratch = scratch.path();
-    Ok(cmd!(shell, "{python} dev/conformance/tests/real_models.py target/release/examples/checkpoint target/release/hipfile {scratch}").run()?)
+    let (built, python) = (cargo::build(shell)?, python_for_models(shell)?);
+    let scratch = shell.create_temp_dir()?;
+    let arguments =
+        [built.join("examples/checkpoint"), built.join("hipfile"), scratch.path().into()];
+    Ok(cmd!(shell, "{python} dev/conformance/tests/real_models.py {arguments...}").run()?)
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::{conda, glibc, s3};
+use crate::{cargo, glibc, s3, tools};
 
 const MATURIN: &str = "maturin==1.16.0";
 
@@ -36,32 +36,35 @@ pub(crate) struct Args {
     /// Only build the wheel, into target/wheels
     #[arg(long)]
     build: bool,
+    /// Test an optimised wheel, such as --build makes
+    #[arg(long)]
+    release: bool,
 }
 
-/// Makes a virtual environment, and returns its interpreter.
-fn environment(shell: &Shell, folder: &Path) -> Result<PathBuf> {
-    cmd!(shell, "python3 -m venv {folder}").quiet().run()?;
-    Ok(folder.join("bin/python"))
+pub(crate) fn with_maturin(shell: &Shell) -> Result<PathBuf> {
+    tools::python(shell, "target/python/maturin", &[MATURIN])
 }
 
-fn install(shell: &Shell, python: &Path, arguments: &[&str]) -> Result<()> {
-    let quietly = ["--quiet", "--disable-pip-version-check"];
-    Ok(cmd!(shell, "{python} -m pip install {quietly...} {arguments...}").run()?)
+pub(crate) fn with_torch(shell: &Shell) -> Result<PathBuf> {
+    let python = tools::conda(shell, "python/torch", &FROM_CONDA)?.join("bin/python");
+    tools::pip(shell, &python, &FROM_PYPI)?;
+    Ok(python)
 }
 
 /// Builds the one wheel for every Python from 3.11 on and every Linux from glibc 2.28 on.
 pub(crate) fn build_wheel(shell: &Shell) -> Result<PathBuf> {
-    let python = environment(shell, &shell.current_dir().join("target/python/maturin"))?;
-    install(shell, &python, &[MATURIN])?;
-    let flags = glibc::link_flags(shell)?;
-    // TLS brings C code, in which a newer glibc's headers would name functions that 2.28 lacks.
-    let _headers = shell.push_env("CFLAGS", glibc::sysroot_flag(&flags)?);
+    build_with_profile(shell, "release")
+}
+
+fn build_with_profile(shell: &Shell, profile: &str) -> Result<PathBuf> {
+    let python = with_maturin(shell)?;
+    let _headers = glibc::use_old_headers(shell)?;
     shell.remove_path("target/wheels")?;
     // The audit fails on a newer symbol, and on a link to any library but the system's own.
-    cmd!(shell, "{python} -m maturin build --quiet --locked --release --out target/wheels")
-        .args(["--manifest-path", "hipfile/python/Cargo.toml"])
+    cmd!(shell, "{python} -m maturin build --quiet --locked --profile {profile}")
+        .args(["--manifest-path", "hipfile/python/Cargo.toml", "--out", "target/wheels"])
         .args(["--compatibility", "manylinux_2_28", "--auditwheel", "check", "--"])
-        .args(flags)
+        .args(glibc::link_flags(shell)?)
         .quiet()
         .run()?;
     let wheel = shell.read_dir("target/wheels")?.pop().context("maturin made no wheel")?;
@@ -91,42 +94,38 @@ fn check_symbols_are_bound(shell: &Shell, python: &Path, wheel: &Path) -> Result
 
 /// Installs the package into a new environment that has nothing else, and uses it there.
 fn check_alone(shell: &Shell, folder: &Path, requirement: &str) -> Result<()> {
-    let python = environment(shell, folder)?;
-    install(shell, &python, &[requirement])?;
+    let python = tools::python(shell, folder, &[requirement])?;
     let _inside = shell.push_dir(folder);
     Ok(cmd!(shell, "{python} -c {ROUND_TRIP}").quiet().run()?)
 }
 
-pub(crate) fn run(shell: &Shell, args: Args) -> Result<()> {
-    let wheel = build_wheel(shell)?.to_string_lossy().into_owned();
-    println!("built {wheel}");
-    if args.build {
+/// Runs pytest on a folder of `hipfile/python`, with `wheel` installed and an S3 server.
+pub(crate) fn test(shell: &Shell, python: &Path, wheel: &Path, folder: &str) -> Result<()> {
+    tools::pip(shell, python, &["--force-reinstall", "--no-deps", &wheel.to_string_lossy()])?;
+    // The tests run from a copy, so that they cannot import the checkout's sources.
+    let scratch = shell.create_temp_dir()?;
+    cmd!(shell, "cp -r --parents hipfile/python/{folder} hipfile/python/pyproject.toml dev/compat")
+        .arg(scratch.path())
+        .run()?;
+    let server = s3::Server::start(shell)?;
+    let _outside = shell.push_dir(scratch.path().join("hipfile/python"));
+    Ok(server.client(cmd!(shell, "{python} -m pytest --quiet {folder}")).run()?)
+}
+
+pub(crate) fn run(shell: &Shell, Args { build, release }: Args) -> Result<()> {
+    if build {
+        println!("built {}", build_wheel(shell)?.display());
         return Ok(());
     }
-    let root = shell.current_dir();
-    let scratch = shell.create_temp_dir()?;
-    let outside = scratch.path();
-    check_alone(shell, &outside.join("from-wheel"), &wheel)?;
-    {
-        // An unoptimised build shows as much, and shares the dependencies that `dist` has built.
-        let _folder = shell.push_env("CARGO_TARGET_DIR", root.join("target/dist"));
-        let _profile = shell.push_env("MATURIN_PEP517_ARGS", "--profile dev");
-        let url = format!("git+file://{}#subdirectory=hipfile/python", root.display());
-        check_alone(shell, &outside.join("from-git"), &url)?;
-    }
+    shell.set_var("HIP_DOUBLE_LIBRARY", cargo::build(shell)?.join("libhipfile_hip_double.so"));
+    let wheel = build_with_profile(shell, if release { "release" } else { "dev" })?;
+    let (scratch, outside) = (shell.create_temp_dir()?, cargo::outside(shell));
+    check_alone(&outside, &scratch.path().join("from-wheel"), &wheel.to_string_lossy())?;
+    outside.set_var("MATURIN_PEP517_ARGS", "--profile dev");
+    let url = format!("git+file://{}#subdirectory=hipfile/python", shell.current_dir().display());
+    check_alone(&outside, &scratch.path().join("from-git"), &url)?;
 
-    let python = conda::install(shell, "python/torch", &FROM_CONDA)?.join("bin/python");
-    install(shell, &python, &FROM_PYPI)?;
-    install(shell, &python, &["--force-reinstall", "--no-deps", &wheel])?;
+    let python = with_torch(shell)?;
     cmd!(shell, "{python} -m mypy hipfile/python/hipfile_rs").run()?;
-    // The tests run from a copy, so that they cannot import the checkout's sources.
-    cmd!(shell, "cp -r hipfile/python/tests hipfile/python/pyproject.toml {outside}")
-        .quiet()
-        .run()?;
-    cmd!(shell, "cargo build --quiet --locked --package hipfile-hip-double").run()?;
-    let _double =
-        shell.push_env("HIP_DOUBLE_LIBRARY", root.join("target/debug/libhipfile_hip_double.so"));
-    let server = s3::Server::start(shell)?;
-    let _outside = shell.push_dir(outside);
-    Ok(server.client(cmd!(shell, "{python} -m pytest --quiet")).run()?)
+    test(shell, &python, &wheel, "tests")
 }

@@ -5,26 +5,21 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
-use crate::{conda, kernels};
+use crate::{cargo, kernels, tools};
 
 const RUNTIME: &str = "hip-runtime-amd=6.3.3";
 
 /// Installs AMD's HIP runtime under `target/`, and returns its folder.
 pub(crate) fn install(shell: &Shell) -> Result<PathBuf> {
-    conda::install(shell, "rocm", &[RUNTIME])
+    tools::conda(shell, "rocm", &[RUNTIME])
 }
 
 /// Loads the real HIP runtime where it finds no GPU.
 pub(crate) fn without_gpu(shell: &Shell) -> Result<()> {
-    let prefix = install(shell)?;
     // Only the test gets that library path: the folder has its own C++ runtime, and more.
-    let runner =
-        format!("target.'cfg(unix)'.runner=['env', 'LD_LIBRARY_PATH={}/lib']", prefix.display());
-    Ok(cmd!(
-        shell,
-        "cargo test --config {runner} --all-features --test real_hip -- --ignored --nocapture"
-    )
-    .run()?)
+    let path = format!("LD_LIBRARY_PATH={}/lib", install(shell)?.display());
+    let test = cargo::test(shell).arg(cargo::runner(&["env", &path]));
+    Ok(test.args(["--test", "real_hip", "--", "--ignored", "--nocapture"]).run()?)
 }
 
 #[derive(clap::Args)]
@@ -50,10 +45,7 @@ pub(crate) fn conformance(shell: &Shell, extent: Extent) -> Result<()> {
         Extent::Whole => &["hip::"],
         Extent::Brief => &["hip::modules::", "hip::copies::", "hip::batches::"],
     };
-    for filter in filters {
-        cmd!(shell, "cargo test --test conformance -- {filter}").run()?;
-    }
-    Ok(())
+    filters.iter().try_for_each(|filter| cargo::conformance(shell, &[], filter))
 }
 
 /// The first GPU's architecture. The kernel writes gfx90a as 90010, and gfx1100 as 110000.
@@ -79,8 +71,14 @@ pub(crate) fn with_gpu(shell: &Shell, Args { folder, brief }: Args) -> Result<()
         shell.set_var("HIPFILE_KERNELS", kernels::build_test_kernels(shell, &architecture)?);
     }
     shell.set_var("HIPFILE_RUNTIME", "hip");
-    cmd!(shell, "cargo run --release --bin hipfile -- check {folder}").run()?;
+    let tool = if brief {
+        cargo::build(shell)?.join("hipfile")
+    } else {
+        cmd!(shell, "cargo build --release --package hipfile-cli").run()?;
+        "target/release/hipfile".into()
+    };
+    cmd!(shell, "{tool} check {folder}").run()?;
     conformance(shell, if brief { Extent::Brief } else { Extent::Whole })?;
     let size: &[&str] = if brief { &["--size=64MiB", "--rounds=1"] } else { &[] };
-    Ok(cmd!(shell, "cargo run --release --bin hipfile -- bench {size...} {folder}").run()?)
+    Ok(cmd!(shell, "{tool} bench {size...} {folder}").run()?)
 }

@@ -3,15 +3,13 @@
 mod server;
 
 use std::ffi::OsString;
+use std::path::Path;
 
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
 pub(crate) use self::server::Server;
-use crate::outside;
-
-/// Naming no package selects the same features as a plain `cargo test`, whose build is then reused.
-const TESTS: [&str; 6] = ["test", "--locked", "--test", "s3", "--test", "urls"];
+use crate::{cargo, outside};
 
 const FETCH_GPT2: &str = "
 from huggingface_hub import hf_hub_download
@@ -32,14 +30,20 @@ pub(crate) fn run(shell: &Shell, args: Args) -> Result<()> {
     Ok(server.client(shell.cmd(program)).args(arguments).run()?)
 }
 
+/// Downloads GPT-2, unless that has been done, and returns its path.
+pub(crate) fn gpt2(shell: &Shell, python: &Path) -> Result<String> {
+    Ok(cmd!(shell, "{python} -c {FETCH_GPT2}").read()?)
+}
+
 fn run_tests(shell: &Shell) -> Result<()> {
+    let cargo_test = || cargo::test(shell).args(["--test", "s3", "--test", "urls"]);
     // Whatever needs the network comes first, while the user's proxy variables are still set.
-    cmd!(shell, "cargo {TESTS...} --quiet --no-run").run()?;
-    let python = outside::python(shell, "models", &["huggingface_hub", "safetensors", "numpy"])?;
-    let model = cmd!(shell, "{python} -c {FETCH_GPT2}").read()?;
+    cargo_test().args(["--quiet", "--no-run"]).run()?;
+    let python = outside::python_for_models(shell)?;
+    let model = gpt2(shell, &python)?;
 
     let server = Server::start(shell)?;
-    let tests = || server.client(cmd!(shell, "cargo {TESTS...} -- --ignored"));
+    let tests = || server.client(cargo_test().args(["--", "--ignored"]));
     tests().args(["--skip", "gpt2"]).run()?;
     Ok(tests()
         .arg("gpt2")

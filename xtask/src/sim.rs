@@ -12,7 +12,7 @@ use xshell::{Shell, cmd};
 
 use crate::install::symlink;
 use crate::rocm::{self, Extent};
-use crate::{kernels, outside};
+use crate::{cargo, kernels, outside};
 
 const SOURCES: &str = "dev/hip-sim";
 
@@ -76,11 +76,12 @@ pub(crate) fn run(shell: &Shell, Args { gpu, gpus, brief, command }: Args) -> Re
 
     let work = work_folder(shell)?;
     simulator.test_itself(shell, &work)?;
+    let built = cargo::build(shell)?;
     for (example, arguments) in EXAMPLES {
-        cmd!(shell, "cargo run --quiet --example {example} -- {arguments...}").run()?;
+        cmd!(shell, "{built}/examples/{example} {arguments...}").run()?;
     }
     for device in 0..gpus {
-        run_tool(shell, device, &work)?;
+        run_tool(shell, &built.join("hipfile"), device, &work)?;
     }
     run_c_programs(shell, &work)?;
     rocm::conformance(shell, if brief { Extent::Brief } else { Extent::Whole })?;
@@ -95,18 +96,18 @@ fn work_folder(shell: &Shell) -> Result<PathBuf> {
 }
 
 /// Runs `hipfile check`, and copies a file with `hipfile cp`.
-fn run_tool(shell: &Shell, device: u8, work: &Path) -> Result<()> {
+fn run_tool(shell: &Shell, tool: &Path, device: u8, work: &Path) -> Result<()> {
     /// This is larger than a staging block, and is no whole number of pages.
     const FILE_LEN: u32 = 20_000_003;
-    let tool = ["run", "--quiet", "--bin", "hipfile", "--", "--device", &device.to_string()];
-    cmd!(shell, "cargo {tool...} check {work}").run()?;
+    let device = device.to_string();
+    cmd!(shell, "{tool} --device {device} check {work}").run()?;
 
     let source = work.join("source");
     let copy = work.join(format!("copy-{device}"));
     let scramble = |index: u32| (index.wrapping_mul(0x9e37_79b1) >> 24) as u8;
     let bytes: Vec<u8> = (0..FILE_LEN).map(scramble).collect();
     shell.write_file(&source, &bytes)?;
-    cmd!(shell, "cargo {tool...} cp {source} {copy}").run()?;
+    cmd!(shell, "{tool} --device {device} cp {source} {copy}").run()?;
     ensure!(shell.read_binary_file(copy)? == bytes, "`hipfile cp` changed the bytes");
     Ok(())
 }

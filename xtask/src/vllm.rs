@@ -1,11 +1,11 @@
 //! Tests the Python package's plug-ins against vLLM's own wheel, on the CPU.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{conda, python, s3};
+use crate::{python, tools};
 
 const VLLM: &str = "vllm==0.35.0";
 
@@ -29,37 +29,28 @@ const LEFT_OUT: [&str; 12] = [
 ];
 
 pub(crate) fn run(shell: &Shell) -> Result<()> {
-    let python = install(shell)?;
-    let wheel = python::build_wheel(shell)?;
-    pip_install(shell, &python, &["--force-reinstall", "--no-deps", &wheel.to_string_lossy()])?;
-    // The tests run from a copy, so that they cannot import the checkout's sources.
-    let scratch = shell.create_temp_dir()?;
-    let outside = scratch.path();
-    cmd!(shell, "cp -r hipfile/python/vllm_tests {outside}").quiet().run()?;
-    let server = s3::Server::start(shell)?;
-    let _outside = shell.push_dir(outside);
-    Ok(server.client(cmd!(shell, "{python} -m pytest --quiet -ra vllm_tests")).run()?)
+    python::test(shell, &install(shell)?, &python::build_wheel(shell)?, "vllm_tests")
 }
 
 /// Returns a Python under `target/` that has vLLM, without its CUDA kernels.
 fn install(shell: &Shell) -> Result<PathBuf> {
-    let prefix = conda::install(shell, "vllm", &FROM_CONDA)?;
+    let prefix = tools::conda(shell, "vllm", &FROM_CONDA)?;
     let python = prefix.join("bin/python");
     // It is written last, so an installation that was cut short is finished the next time.
     let stamp = prefix.join("vllm.txt");
     if shell.read_file(&stamp).is_ok_and(|installed| installed == VLLM) {
         return Ok(python);
     }
-    pip_install(shell, &python, &["--no-deps", VLLM])?;
+    tools::pip(shell, &python, &["--no-cache-dir", "--no-deps", VLLM])?;
     let package = prefix.join("lib/python3.13/site-packages/vllm");
     // Its compiled parts link against CUDA.
     cmd!(shell, "find {package} -name *.so -delete").run()?;
 
     let list = "from importlib.metadata import requires; print(*requires('vllm'), sep='\\n')";
     let requirements = cmd!(shell, "{python} -c {list}").read()?;
-    let mut wanted = vec!["pytest", "triton"];
+    let mut wanted = vec!["--no-cache-dir", "--no-warn-conflicts", "pytest", "triton"];
     wanted.extend(requirements.lines().filter(|requirement| is_wanted(requirement)));
-    pip_install(shell, &python, &wanted)?;
+    tools::pip(shell, &python, &wanted)?;
     shell.write_file(stamp, VLLM)?;
     Ok(python)
 }
@@ -67,13 +58,4 @@ fn install(shell: &Shell) -> Result<PathBuf> {
 fn is_wanted(requirement: &str) -> bool {
     let is_optional = requirement.contains("extra ==");
     !is_optional && !LEFT_OUT.iter().any(|name| requirement.starts_with(name))
-}
-
-fn pip_install(shell: &Shell, python: &Path, arguments: &[&str]) -> Result<()> {
-    cmd!(shell, "{python} -m pip install --quiet --disable-pip-version-check --no-cache-dir")
-        .args(["--no-warn-conflicts", "--root-user-action=ignore"])
-        .args(arguments)
-        .quiet()
-        .run()?;
-    Ok(())
 }

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -12,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use xshell::{Cmd, Shell, TempDir};
 
-use crate::conda;
+use crate::tools;
 
 const PACKAGE: &str = "seaweedfs=4.18";
 const ACCESS_KEY: &str = "HIPFILETESTACCESSKEY";
@@ -46,9 +47,14 @@ pub(crate) struct Server {
 }
 
 impl Server {
+    /// Returns the server's program.
+    pub(crate) fn install(shell: &Shell) -> Result<PathBuf> {
+        Ok(tools::conda(shell, "seaweedfs", &[PACKAGE])?.join("bin/weed"))
+    }
+
     /// Returns once the server takes uploads.
     pub(crate) fn start(shell: &Shell) -> Result<Self> {
-        let weed = conda::install(shell, "seaweedfs", &[PACKAGE])?.join("bin/weed");
+        let weed = Self::install(shell)?;
         let folder = shell.create_temp_dir()?;
         let identities = json!({ "identities": [{
             "name": "tests",
@@ -109,21 +115,17 @@ impl Server {
         Ok(server)
     }
 
-    /// What a client needs. `HIPFILE_TEST_BUCKET` names a bucket that starts out empty.
-    pub(crate) fn variables(&self) -> Vec<(&'static str, String)> {
-        vec![
-            ("AWS_ENDPOINT_URL", format!("http://127.0.0.1:{}", self.port)),
-            ("AWS_ACCESS_KEY_ID", ACCESS_KEY.into()),
-            ("AWS_SECRET_ACCESS_KEY", SECRET_KEY.into()),
-            ("AWS_REGION", "us-east-1".into()),
-            ("HIPFILE_TEST_BUCKET", BUCKET.into()),
-        ]
-    }
-
-    /// Gives a command those variables, and none of the user's that could lead it elsewhere.
+    /// Gives a command the server's address and keys, and a bucket that starts out empty. It gets
+    /// none of the user's variables that could lead it elsewhere.
     pub(crate) fn client<'a>(&self, command: Cmd<'a>) -> Cmd<'a> {
         let inherited = std::env::vars_os().map(|(name, _)| name).filter(leads_elsewhere);
-        inherited.fold(command, Cmd::env_remove).envs(self.variables())
+        inherited
+            .fold(command, Cmd::env_remove)
+            .env("AWS_ENDPOINT_URL", format!("http://127.0.0.1:{}", self.port))
+            .env("AWS_ACCESS_KEY_ID", ACCESS_KEY)
+            .env("AWS_SECRET_ACCESS_KEY", SECRET_KEY)
+            .env("AWS_REGION", "us-east-1")
+            .env("HIPFILE_TEST_BUCKET", BUCKET)
     }
 
     fn repeat(&mut self, step: &Step) -> Result<()> {
