@@ -73,9 +73,5 @@ impl<F: Fn(String) + 'static> Subscriber for Observer<F> {
 struct Guide;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../docs/operating.md")]
-struct Operating;
-
-#[cfg(doctest)]
 #[doc = include_str!("../../docs/remote.md")]
 struct Remote;

@@ -9,8 +9,8 @@ const LAYERS: [&str; 8] = ["base", "device", "store", "order", "plan", "pool", "
 
 /// The files under `src` that may use `unsafe`.
 const MAY_USE_UNSAFE: &str = "
-    base/bytes.rs base/mapping.rs base/numa.rs base/process.rs base/region.rs base/signals.rs
-    base/usage.rs
+    base/bytes.rs base/mapping.rs base/not_inherited.rs base/numa.rs base/process.rs
+    base/region.rs base/signals.rs base/usage.rs
     device/copier.rs device/cuda.rs device/driver.rs device/event.rs device/hip.rs
     device/host/lent.rs device/host/mod.rs device/host/module.rs device/kernel_test.rs
     device/loan.rs device/memory.rs device/module.rs device/reaper.rs device/staging.rs
