@@ -1,8 +1,9 @@
-//! Generates `hip-sys/src/bindings/`: declarations only, and only those that we call.
+//! Generates `hip-sys/src/bindings/`: declarations only, and only those that we use.
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use bindgen::callbacks::{EnumVariantCustomBehavior, EnumVariantValue, ParseCallbacks};
 use xshell::Shell;
 
 use crate::headers;
@@ -14,20 +15,43 @@ pub(crate) struct Args {
     include: Vec<PathBuf>,
 }
 
+#[derive(Clone, Copy, Debug)]
 struct Vendor {
     module: &'static str,
     header: &'static str,
     /// Patterns of the names to keep, separated by white space.
     names: &'static str,
+    /// The exact names of the enum variants to keep, out of the hundreds that the header has.
+    variants: &'static str,
 }
 
-const HSA: Vendor =
-    Vendor { module: "hsa", header: "hsa/hsa_ext_amd.h", names: "hsa_amd_ais_file_(read|write)" };
+impl ParseCallbacks for Vendor {
+    fn enum_variant_behavior(
+        &self,
+        _: Option<&str>,
+        variant: &str,
+        _: EnumVariantValue,
+    ) -> Option<EnumVariantCustomBehavior> {
+        let is_kept = self.variants.split_whitespace().any(|name| name == variant);
+        (!is_kept).then_some(EnumVariantCustomBehavior::Hide)
+    }
+}
+
+const HSA: Vendor = Vendor {
+    module: "hsa",
+    header: "hsa/hsa_ext_amd.h",
+    names: "hsa_amd_ais_file_(read|write)",
+    variants: "",
+};
 
 const CUFILE: Vendor = Vendor {
     module: "cufile",
     header: "cufile.h",
     names: "cuFileDriverOpen cuFileHandleRegister cuFileHandleDeregister cuFileRead cuFileWrite",
+    variants: "
+        CU_FILE_HANDLE_TYPE_OPAQUE_FD CU_FILE_PLATFORM_NOT_SUPPORTED CU_FILE_DEVICE_NOT_SUPPORTED
+        CU_FILE_IO_DISABLED CU_FILE_IO_NOT_SUPPORTED
+        CU_FILE_CUDA_MEMORY_TYPE_INVALID CU_FILE_CUDA_POINTER_INVALID",
 };
 
 const HIP: Vendor = Vendor {
@@ -52,6 +76,10 @@ const HIP: Vendor = Vendor {
         hipMemGetAddressRange hipMemsetD32Async hipStreamGetDevice
         hipEventElapsedTime
         hipModuleLoadData hipModuleUnload hipModuleGetFunction hipModuleLaunchKernel",
+    variants: "
+        hipMemoryTypeUnregistered hipMemoryTypeHost hipMemoryTypeDevice hipMemLocationTypeDevice
+        hipMemcpyHostToDevice hipMemcpyDeviceToHost hipMemcpyDeviceToDevice hipMemcpyDefault
+        hipStreamCaptureModeRelaxed hipStreamCaptureStatusNone HIP_POINTER_ATTRIBUTE_BUFFER_ID",
 };
 
 const CUDA: Vendor = Vendor {
@@ -73,6 +101,14 @@ const CUDA: Vendor = Vendor {
         cuModuleLoadData cuModuleUnload cuModuleGetFunction cuLaunchKernel CUmemorytype_enum
         CU_MEMHOSTREGISTER_PORTABLE CU_MEMHOSTREGISTER_DEVICEMAP CU_MEMHOSTREGISTER_READ_ONLY
         CUstream_flags_enum CUevent_flags_enum CUstreamWaitValue_flags_enum",
+    variants: "
+        CU_STREAM_DEFAULT CU_STREAM_NON_BLOCKING CU_STREAM_WAIT_VALUE_GEQ
+        CU_STREAM_CAPTURE_MODE_RELAXED CU_STREAM_CAPTURE_STATUS_NONE
+        CU_EVENT_BLOCKING_SYNC CU_EVENT_DISABLE_TIMING CU_MEMORYTYPE_HOST
+        CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES
+        CU_POINTER_ATTRIBUTE_MEMORY_TYPE CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        CU_POINTER_ATTRIBUTE_RANGE_START_ADDR CU_POINTER_ATTRIBUTE_RANGE_SIZE
+        CU_POINTER_ATTRIBUTE_IS_MANAGED CU_POINTER_ATTRIBUTE_BUFFER_ID",
 };
 
 pub(crate) fn run(shell: &Shell, Args { mut include }: Args) -> Result<()> {
@@ -103,6 +139,7 @@ fn generate(vendor: &Vendor, include: &[PathBuf]) -> Result<String> {
         .clang_arg("-D__HIP_PLATFORM_AMD__")
         // Declares the first version of each function too, which older drivers have.
         .clang_arg("-D__CUDA_API_VERSION_INTERNAL")
+        .parse_callbacks(Box::new(*vendor))
         .use_core()
         .generate_comments(false)
         .disable_header_comment()

@@ -12,55 +12,12 @@ pub type __off_t = ::core::ffi::c_long;
 pub type off_t = __off_t;
 pub type CUresult = u32;
 impl CUfileOpError {
-    pub const CU_FILE_SUCCESS: CUfileOpError = CUfileOpError(0);
-    pub const CU_FILE_DRIVER_NOT_INITIALIZED: CUfileOpError = CUfileOpError(5001);
-    pub const CU_FILE_DRIVER_INVALID_PROPS: CUfileOpError = CUfileOpError(5002);
-    pub const CU_FILE_DRIVER_UNSUPPORTED_LIMIT: CUfileOpError = CUfileOpError(5003);
-    pub const CU_FILE_DRIVER_VERSION_MISMATCH: CUfileOpError = CUfileOpError(5004);
-    pub const CU_FILE_DRIVER_VERSION_READ_ERROR: CUfileOpError = CUfileOpError(5005);
-    pub const CU_FILE_DRIVER_CLOSING: CUfileOpError = CUfileOpError(5006);
     pub const CU_FILE_PLATFORM_NOT_SUPPORTED: CUfileOpError = CUfileOpError(5007);
     pub const CU_FILE_IO_NOT_SUPPORTED: CUfileOpError = CUfileOpError(5008);
     pub const CU_FILE_DEVICE_NOT_SUPPORTED: CUfileOpError = CUfileOpError(5009);
-    pub const CU_FILE_NVFS_DRIVER_ERROR: CUfileOpError = CUfileOpError(5010);
-    pub const CU_FILE_CUDA_DRIVER_ERROR: CUfileOpError = CUfileOpError(5011);
     pub const CU_FILE_CUDA_POINTER_INVALID: CUfileOpError = CUfileOpError(5012);
     pub const CU_FILE_CUDA_MEMORY_TYPE_INVALID: CUfileOpError = CUfileOpError(5013);
-    pub const CU_FILE_CUDA_POINTER_RANGE_ERROR: CUfileOpError = CUfileOpError(5014);
-    pub const CU_FILE_CUDA_CONTEXT_MISMATCH: CUfileOpError = CUfileOpError(5015);
-    pub const CU_FILE_INVALID_MAPPING_SIZE: CUfileOpError = CUfileOpError(5016);
-    pub const CU_FILE_INVALID_MAPPING_RANGE: CUfileOpError = CUfileOpError(5017);
-    pub const CU_FILE_INVALID_FILE_TYPE: CUfileOpError = CUfileOpError(5018);
-    pub const CU_FILE_INVALID_FILE_OPEN_FLAG: CUfileOpError = CUfileOpError(5019);
-    pub const CU_FILE_DIO_NOT_SET: CUfileOpError = CUfileOpError(5020);
-    pub const CU_FILE_INVALID_VALUE: CUfileOpError = CUfileOpError(5022);
-    pub const CU_FILE_MEMORY_ALREADY_REGISTERED: CUfileOpError = CUfileOpError(5023);
-    pub const CU_FILE_MEMORY_NOT_REGISTERED: CUfileOpError = CUfileOpError(5024);
-    pub const CU_FILE_PERMISSION_DENIED: CUfileOpError = CUfileOpError(5025);
-    pub const CU_FILE_DRIVER_ALREADY_OPEN: CUfileOpError = CUfileOpError(5026);
-    pub const CU_FILE_HANDLE_NOT_REGISTERED: CUfileOpError = CUfileOpError(5027);
-    pub const CU_FILE_HANDLE_ALREADY_REGISTERED: CUfileOpError = CUfileOpError(5028);
-    pub const CU_FILE_DEVICE_NOT_FOUND: CUfileOpError = CUfileOpError(5029);
-    pub const CU_FILE_INTERNAL_ERROR: CUfileOpError = CUfileOpError(5030);
-    pub const CU_FILE_GETNEWFD_FAILED: CUfileOpError = CUfileOpError(5031);
-    pub const CU_FILE_NVFS_SETUP_ERROR: CUfileOpError = CUfileOpError(5033);
     pub const CU_FILE_IO_DISABLED: CUfileOpError = CUfileOpError(5034);
-    pub const CU_FILE_BATCH_SUBMIT_FAILED: CUfileOpError = CUfileOpError(5035);
-    pub const CU_FILE_GPU_MEMORY_PINNING_FAILED: CUfileOpError = CUfileOpError(5036);
-    pub const CU_FILE_BATCH_FULL: CUfileOpError = CUfileOpError(5037);
-    pub const CU_FILE_ASYNC_NOT_SUPPORTED: CUfileOpError = CUfileOpError(5038);
-    pub const CU_FILE_INTERNAL_BATCH_SETUP_ERROR: CUfileOpError = CUfileOpError(5039);
-    pub const CU_FILE_INTERNAL_BATCH_SUBMIT_ERROR: CUfileOpError = CUfileOpError(5040);
-    pub const CU_FILE_INTERNAL_BATCH_GETSTATUS_ERROR: CUfileOpError = CUfileOpError(5041);
-    pub const CU_FILE_INTERNAL_BATCH_CANCEL_ERROR: CUfileOpError = CUfileOpError(5042);
-    pub const CU_FILE_NOMEM_ERROR: CUfileOpError = CUfileOpError(5043);
-    pub const CU_FILE_IO_ERROR: CUfileOpError = CUfileOpError(5044);
-    pub const CU_FILE_INTERNAL_BUF_REGISTER_ERROR: CUfileOpError = CUfileOpError(5045);
-    pub const CU_FILE_HASH_OPR_ERROR: CUfileOpError = CUfileOpError(5046);
-    pub const CU_FILE_INVALID_CONTEXT_ERROR: CUfileOpError = CUfileOpError(5047);
-    pub const CU_FILE_NVFS_INTERNAL_DRIVER_ERROR: CUfileOpError = CUfileOpError(5048);
-    pub const CU_FILE_BATCH_NOCOMPAT_ERROR: CUfileOpError = CUfileOpError(5049);
-    pub const CU_FILE_IO_MAX_ERROR: CUfileOpError = CUfileOpError(5050);
 }
 #[repr(transparent)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
@@ -82,8 +39,6 @@ pub type CUfileError_t = CUfileError;
 pub type CUfileFSOps_t = __BindgenOpaqueArray8<[u8; 40usize]>;
 impl CUfileFileHandleType {
     pub const CU_FILE_HANDLE_TYPE_OPAQUE_FD: CUfileFileHandleType = CUfileFileHandleType(1);
-    pub const CU_FILE_HANDLE_TYPE_OPAQUE_WIN32: CUfileFileHandleType = CUfileFileHandleType(2);
-    pub const CU_FILE_HANDLE_TYPE_USERSPACE_FS: CUfileFileHandleType = CUfileFileHandleType(3);
 }
 #[repr(transparent)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
