@@ -92,7 +92,7 @@ pub(crate) struct Sample {
     pub(crate) bytes: u64,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct ConcurrencyLimit {
     limit: f64,
     most: f64,
@@ -113,16 +113,7 @@ impl ConcurrencyLimit {
     /// For an origin that may have this many `connections`.
     pub(crate) fn new(connections: usize) -> Self {
         let most = connections.clamp(1, MAX_CONCURRENCY) as f64;
-        Self {
-            limit: INITIAL_LIMIT.min(most),
-            most,
-            timeout_factor: 1.0,
-            running: 0,
-            wait: MovingAverage::default(),
-            pace: MovingAverage::default(),
-            slowdown: MovingAverage::default(),
-            last_throttle: None,
-        }
+        Self { limit: INITIAL_LIMIT.min(most), most, timeout_factor: 1.0, ..Self::default() }
     }
 
     /// How many fetches may run at once.

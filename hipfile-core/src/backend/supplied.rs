@@ -1,6 +1,5 @@
 //! Asks a [supplier](crate::store::supply) for a job's remote bytes, and unpacks what it delivers.
 
-use std::fmt;
 use std::sync::{Arc, Weak};
 
 use super::{Piece, Work};
@@ -10,6 +9,7 @@ use crate::plan::{Extent, Plan, Request, RouteMode, Span};
 use crate::store::supply::{Consumer, Delivery, Manifest, PieceOrder, Supplier, Supply, Wanted};
 
 /// A request's handle on the fetching for one of its jobs.
+#[derive(Debug)]
 pub(crate) struct SupplyHandle(Weak<dyn Supply>);
 
 impl SupplyHandle {
@@ -29,12 +29,6 @@ impl Runner for SupplyHandle {
 
     /// Stopping the work has stopped the supply already.
     fn withdraw(&self, _: &Precedence) {}
-}
-
-impl fmt::Debug for SupplyHandle {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SupplyHandle").finish_non_exhaustive()
-    }
 }
 
 fn supplier_of(request: &Request, store: u32) -> Option<&'static dyn Supplier> {

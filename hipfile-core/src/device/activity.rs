@@ -7,7 +7,6 @@
 //! No driver can be asked about all of its streams without ending graph captures. We therefore see
 //! only the default stream, our own streams, and those that we have borrowed.
 
-use std::fmt;
 use std::ops::Deref;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
@@ -28,7 +27,7 @@ pub(crate) trait Watched: Send + Sync {
 }
 
 /// One physical GPU's activity.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub(crate) struct Activity {
     streams: Mutex<Vec<Weak<dyn Watched>>>,
     /// How many [`Busy`] guards have been made.
@@ -102,12 +101,6 @@ impl Activity {
         }
         self.release_count.fetch_add(1, SeqCst);
         is_idle
-    }
-}
-
-impl fmt::Debug for Activity {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Activity").finish_non_exhaustive()
     }
 }
 

@@ -189,6 +189,7 @@ impl State {
 }
 
 /// One physical GPU's reaper. Its thread runs only while it has work.
+#[derive(Default)]
 pub(super) struct Reaper {
     pub(super) activity: Arc<Activity>,
     /// Whether the driver waits for every stream when it releases memory.
@@ -203,14 +204,7 @@ pub(super) struct Reaper {
 
 impl Reaper {
     pub(super) fn new(releases_wait: bool) -> Arc<Self> {
-        Arc::new(Self {
-            activity: Arc::default(),
-            releases_wait,
-            state: Mutex::default(),
-            added: Condvar::new(),
-            polling: Mutex::default(),
-            releasing: Mutex::default(),
-        })
+        Arc::new(Self { releases_wait, ..Self::default() })
     }
 
     /// Releases `dropped`, if there is one, once `has_ended` says so or at once if there is none.

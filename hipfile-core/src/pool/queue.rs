@@ -62,7 +62,7 @@ pub(super) struct Picked {
 }
 
 /// How many of a pool's workers one device may have.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Quota {
     /// How many its requests are cut for. Their threads start with the device.
     pub(super) usual: usize,
@@ -157,6 +157,7 @@ impl Class {
 }
 
 /// One device's jobs.
+#[derive(Default)]
 pub(super) struct Queue {
     pub(super) id: u64,
     pub(super) quota: Quota,
@@ -171,16 +172,7 @@ pub(super) struct Queue {
 
 impl Queue {
     pub(super) fn new(id: u64, quota: Quota, home: Option<Home>) -> Self {
-        Self {
-            id,
-            quota,
-            home,
-            load: WorkerLoad::default(),
-            load_by_need: LoadByNeed::default(),
-            pace: Pace::default(),
-            classes: Default::default(),
-            jobs_added: 0,
-        }
+        Self { id, quota, home, ..Self::default() }
     }
 
     /// Adds a job at its request's present priority.

@@ -21,13 +21,12 @@ use crate::base::thread::{self, Task};
 const URGENT_MEMORY: Duration = Duration::from_secs(1);
 
 /// What decides how many of a pool's pieces run at once, besides its devices' caps.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Sizing {
+    #[default]
     Fixed,
     /// What they need, in a process with this many CPUs.
-    ByNeed {
-        cpus: usize,
-    },
+    ByNeed { cpus: usize },
 }
 
 /// What a worker is sent.
@@ -69,6 +68,7 @@ pub(super) struct Overdue {
     since: Instant,
 }
 
+#[derive(Default)]
 pub(super) struct Roster {
     pub(super) name: &'static str,
     pub(super) sizing: Sizing,
@@ -96,22 +96,7 @@ pub(super) struct Roster {
 
 impl Roster {
     pub(super) fn new(name: &'static str, sizing: Sizing) -> Self {
-        Self {
-            name,
-            sizing,
-            queues: Vec::new(),
-            quota: Quota { usual: 0, most: 0 },
-            workers: Vec::new(),
-            idle: Vec::new(),
-            load: WorkerLoad::default(),
-            load_by_need: LoadByNeed::default(),
-            depth: Depth::default(),
-            last_urgent: None,
-            lacks_a_cpu: false,
-            overseer: None,
-            is_watched: false,
-            is_closed: false,
-        }
+        Self { name, sizing, ..Self::default() }
     }
 
     pub(super) fn queue(&mut self, id: u64) -> Option<&mut Queue> {

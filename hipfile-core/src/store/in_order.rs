@@ -99,7 +99,7 @@ impl Scratch {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct State {
     /// Where the next write must start.
     next: u64,
@@ -124,13 +124,7 @@ struct InOrderSession {
 
 /// A session that gives `target` the runs of one request in order, one at a time.
 pub fn session(target: Box<dyn Session>, demand: &Demand) -> Box<dyn Session> {
-    let state = State {
-        next: demand.hull.start,
-        bytes_to_come: demand.bytes,
-        early: BTreeMap::new(),
-        scratch: None,
-        failure: None,
-    };
+    let state = State { next: demand.hull.start, bytes_to_come: demand.bytes, ..State::default() };
     Box::new(InOrderSession {
         target,
         state: Mutex::new(state),

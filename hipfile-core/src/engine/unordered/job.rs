@@ -36,6 +36,7 @@ struct Slotted {
 }
 
 /// The pieces that no worker has been given yet.
+#[derive(Default)]
 struct Backlog {
     /// Those that have no slot either.
     untouched: Range<usize>,
@@ -68,13 +69,7 @@ impl UnorderedJob {
         backend: Backend,
         plan: Plan,
     ) -> Self {
-        let backlog = Backlog {
-            untouched: 0..plan.piece_count(),
-            ahead: 0,
-            fetched: VecDeque::new(),
-            frontier: Frontier::default(),
-            is_abandoned: false,
-        };
+        let backlog = Backlog { untouched: 0..plan.piece_count(), ..Backlog::default() };
         Self {
             unordered: Arc::clone(unordered),
             part: Some(part),
