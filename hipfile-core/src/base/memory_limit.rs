@@ -49,7 +49,8 @@ static CGROUPS: LazyLock<Vec<Cgroup>> = LazyLock::new(|| {
     cgroups
 });
 
-fn of_machine() -> u64 {
+/// All of the machine's memory, in bytes.
+pub(crate) fn of_machine() -> u64 {
     let system = rustix::system::sysinfo();
     system.totalram * u64::from(system.mem_unit)
 }

@@ -332,23 +332,13 @@ impl Driver for Cuda {
         }
     }
 
-    unsafe fn wait_word(
-        &self,
-        stream: RawStream,
-        DeviceAddress(word): DeviceAddress,
-        value: u64,
-    ) -> Result<()> {
+    unsafe fn wait_word(&self, stream: RawStream, word: DeviceAddress, value: u64) -> Result<()> {
         let at_least = sys::CUstreamWaitValue_flags_enum::CU_STREAM_WAIT_VALUE_GEQ.0;
-        call!(self.cuStreamWaitValue64_v2(stream.0 as _, word as u64, value, at_least))
+        call!(self.cuStreamWaitValue64_v2(stream.0 as _, word.0 as u64, value, at_least))
     }
 
-    unsafe fn write_word(
-        &self,
-        stream: RawStream,
-        DeviceAddress(word): DeviceAddress,
-        value: u64,
-    ) -> Result<()> {
-        call!(self.cuStreamWriteValue64_v2(stream.0 as _, word as u64, value, 0))
+    unsafe fn write_word(&self, stream: RawStream, word: DeviceAddress, value: u64) -> Result<()> {
+        call!(self.cuStreamWriteValue64_v2(stream.0 as _, word.0 as u64, value, 0))
     }
 
     unsafe fn call_host(

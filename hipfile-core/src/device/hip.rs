@@ -198,12 +198,9 @@ impl Driver for Hip {
 
     unsafe fn pin(&self, HostAddress(address): HostAddress, len: usize) -> Result<DeviceAddress> {
         let host = address as *mut c_void;
+        let flags = sys::hipHostRegisterPortable | sys::hipHostRegisterMapped;
+        call!(self.hipHostRegister(host, len, flags))?;
         let mut view = null_mut();
-        call!(self.hipHostRegister(
-            host,
-            len,
-            sys::hipHostRegisterPortable | sys::hipHostRegisterMapped
-        ))?;
         call!(self.hipHostGetDevicePointer(&mut view, host, 0))
             .inspect_err(|_| _ = call!(self.hipHostUnregister(host)))
             .map(|()| DeviceAddress(view as usize))
@@ -273,11 +270,8 @@ impl Driver for Hip {
     unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
         let none = sys::hipStreamCaptureStatus::hipStreamCaptureStatusNone;
         let mut status = none;
-        unless(
-            status::CAPTURE_IMPLICIT,
-            call!(self.hipStreamIsCapturing(stream.0 as _, &mut status)),
-        )
-        .map(|answered| !answered || status != none)
+        let asked = call!(self.hipStreamIsCapturing(stream.0 as _, &mut status));
+        Ok(!unless(status::CAPTURE_IMPLICIT, asked)? || status != none)
     }
 
     unsafe fn copy(&self, stream: RawStream, copy: RawCopy) -> Result<()> {
@@ -296,40 +290,22 @@ impl Driver for Hip {
         pattern: [u8; 4],
         len: usize,
     ) -> Result<()> {
-        if let Some(byte) = single_byte(pattern) {
-            return call!(self.hipMemsetAsync(address as _, byte.into(), len, stream.0 as _));
+        let word = i32::from_ne_bytes(pattern);
+        let stream = stream.0 as _;
+        match single_byte(pattern) {
+            Some(byte) => call!(self.hipMemsetAsync(address as _, byte.into(), len, stream)),
+            None => call!(self.hipMemsetD32Async(address as _, word, len / 4, stream)),
         }
-        call!(self.hipMemsetD32Async(
-            address as _,
-            i32::from_ne_bytes(pattern),
-            len / 4,
-            stream.0 as _
-        ))
     }
 
-    unsafe fn wait_word(
-        &self,
-        stream: RawStream,
-        DeviceAddress(word): DeviceAddress,
-        value: u64,
-    ) -> Result<()> {
+    unsafe fn wait_word(&self, stream: RawStream, word: DeviceAddress, value: u64) -> Result<()> {
+        let at_least = sys::hipStreamWaitValueGte;
         // The mask is applied to the word before the comparison.
-        call!(self.hipStreamWaitValue64(
-            stream.0 as _,
-            word as _,
-            value,
-            sys::hipStreamWaitValueGte,
-            u64::MAX
-        ))
+        call!(self.hipStreamWaitValue64(stream.0 as _, word.0 as _, value, at_least, u64::MAX))
     }
 
-    unsafe fn write_word(
-        &self,
-        stream: RawStream,
-        DeviceAddress(word): DeviceAddress,
-        value: u64,
-    ) -> Result<()> {
-        call!(self.hipStreamWriteValue64(stream.0 as _, word as _, value, 0))
+    unsafe fn write_word(&self, stream: RawStream, word: DeviceAddress, value: u64) -> Result<()> {
+        call!(self.hipStreamWriteValue64(stream.0 as _, word.0 as _, value, 0))
     }
 
     unsafe fn call_host(
@@ -398,11 +374,8 @@ impl Driver for Hip {
 
     unsafe fn function(&self, module: RawModule, name: &CStr) -> Result<Option<RawFunction>> {
         let mut kernel = null_mut();
-        unless(
-            status::NOT_FOUND,
-            call!(self.hipModuleGetFunction(&mut kernel, module.0 as _, name.as_ptr())),
-        )
-        .map(|found| found.then_some(RawFunction(kernel as usize)))
+        let asked = call!(self.hipModuleGetFunction(&mut kernel, module.0 as _, name.as_ptr()));
+        Ok(unless(status::NOT_FOUND, asked)?.then_some(RawFunction(kernel as usize)))
     }
 
     unsafe fn launch(

@@ -24,7 +24,7 @@ use super::types::*;
 use super::{Driver, status};
 use crate::base::error::{self, Result};
 use crate::base::region::Region;
-use crate::base::{DeviceAddress, HostAddress, Readable, Runtime, Writable, backoff};
+use crate::base::{DeviceAddress, HostAddress, Readable, Runtime, Writable, backoff, memory_limit};
 
 /// The limits of a GPU driver, for the host device to imitate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -257,8 +257,7 @@ impl Driver for Host {
     }
 
     fn memory_info(&self) -> Result<MemoryInfo> {
-        let system = rustix::system::sysinfo();
-        let total = system.totalram as usize * system.mem_unit as usize;
+        let total = memory_limit::of_machine() as usize;
         let used: usize =
             self.allocations.read().values().map(|allocation| allocation.region.size()).sum();
         Ok(MemoryInfo { free: total.saturating_sub(used), total })
@@ -376,25 +375,15 @@ impl Driver for Host {
         self.enqueue(stream, move || bytes.fill(pattern))
     }
 
-    unsafe fn wait_word(
-        &self,
-        stream: RawStream,
-        DeviceAddress(word): DeviceAddress,
-        value: u64,
-    ) -> Result<()> {
+    unsafe fn wait_word(&self, stream: RawStream, word: DeviceAddress, value: u64) -> Result<()> {
         // SAFETY: the word is aligned, stays mapped, and is only ever accessed atomically.
-        let word = unsafe { AtomicU64::from_ptr(word as *mut u64) };
+        let word = unsafe { AtomicU64::from_ptr(word.0 as *mut u64) };
         self.enqueue(stream, move || backoff::poll(|| word.load(Acquire) >= value))
     }
 
-    unsafe fn write_word(
-        &self,
-        stream: RawStream,
-        DeviceAddress(word): DeviceAddress,
-        value: u64,
-    ) -> Result<()> {
+    unsafe fn write_word(&self, stream: RawStream, word: DeviceAddress, value: u64) -> Result<()> {
         // SAFETY: as in `wait_word`.
-        let word = unsafe { AtomicU64::from_ptr(word as *mut u64) };
+        let word = unsafe { AtomicU64::from_ptr(word.0 as *mut u64) };
         self.enqueue(stream, move || word.store(value, Release))
     }
 
