@@ -1,8 +1,6 @@
 //! What a backend is, and the one runner of pieces. A small call, a batch and a stream-ordered
 //! request all move their bytes through [`Backends::run`].
 
-mod by_stretches;
-
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -135,6 +133,22 @@ impl Backends {
             None => u64::MAX,
         };
         self.router(work, &store_len).route(|entry| work.limit(entry))
+    }
+
+    /// Routes the bytes that still count, and gives `start` the routes of each stretch in turn.
+    pub(crate) fn route_by_stretches(
+        &self,
+        work: &Work,
+        lengths: &[Result<u64>],
+        mut start: impl FnMut(&Routes) -> Result<()>,
+    ) -> Result<()> {
+        let store_len = |store: u32| *lengths[store as usize].as_ref().unwrap_or(&0);
+        let start_and_trace = |routes: &Routes| {
+            start(routes)?;
+            work.trace.event(|span| tracing::trace!(parent: span, "a stretch has been started"));
+            Ok(())
+        };
+        self.router(work, &store_len).route_by_stretches(|entry| work.limit(entry), start_and_trace)
     }
 
     /// Takes `routes` as the way that the work goes: counts them, and fails what has no route.

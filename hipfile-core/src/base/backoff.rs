@@ -46,3 +46,12 @@ pub(crate) fn poll(mut ready: impl FnMut() -> bool) {
         backoff.pause();
     }
 }
+
+/// The same for a question that can fail.
+pub(crate) fn try_poll<E>(mut ready: impl FnMut() -> Result<bool, E>) -> Result<(), E> {
+    let backoff = Backoff::new();
+    while !ready()? {
+        backoff.pause();
+    }
+    Ok(())
+}

@@ -1,7 +1,7 @@
 //! Why a backend leaves bytes to another, and what a user can do about it.
 
 use std::fmt;
-use std::ops::{BitOr, BitOrAssign};
+use std::ops::BitOrAssign;
 
 macro_rules! reasons {
     ($($name:ident: $text:literal, $remedy:literal;)*) => {
@@ -119,15 +119,6 @@ impl Reasons {
 impl From<Reason> for Reasons {
     fn from(reason: Reason) -> Self {
         Self(1 << reason as u32)
-    }
-}
-
-impl BitOr for Reasons {
-    type Output = Self;
-
-    #[inline]
-    fn bitor(self, other: Self) -> Self {
-        Self(self.0 | other.0)
     }
 }
 

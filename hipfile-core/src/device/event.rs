@@ -11,7 +11,7 @@ use super::reaper::Resource;
 use super::stream::StreamHandle;
 use super::timeline::Coverage;
 use super::{EventKind, Gpu, LiveStream, Ownership, RawEvent};
-use crate::base::backoff::Backoff;
+use crate::base::backoff;
 use crate::base::error::{self, Error, Result};
 
 /// A live event. The streams that its methods are given must be of its device.
@@ -126,11 +126,7 @@ impl EventHandle {
             let wait = || unsafe { driver.synchronize_event(self.raw) }.map(|()| true);
             return self.settle_if(wait).map(drop);
         }
-        let backoff = Backoff::new();
-        while !self.is_reached()? {
-            backoff.pause();
-        }
-        Ok(())
+        backoff::try_poll(|| self.is_reached())
     }
 
     /// The milliseconds from `start`'s record to this one's. Both have been reached.

@@ -14,7 +14,7 @@ use super::reaper::{Condition, Dropped, Reaper, Resource, Reusable};
 use super::{Driver, Identity, collectives};
 use crate::base::error::Result;
 use crate::base::thread::{Serial, Task};
-use crate::base::{Reason, Runtime, process};
+use crate::base::{Reason, Runtime, memory_limit, process};
 
 /// Dropped pinned memory may hold this share of the machine's memory while the GPU is busy.
 const UNRELEASED_SHARE: usize = 8;
@@ -148,15 +148,11 @@ impl Gpu {
 
     /// Has the reaper release something that no work uses.
     pub(super) fn reap(&self, resource: Resource) {
-        self.hand_to_reaper(Some(resource), None);
+        self.reap_after(Some(resource), None);
     }
 
-    /// Has the reaper poll `has_ended` until it is true, and then release `resource`.
-    pub(super) fn reap_after(&self, resource: Option<Resource>, has_ended: Condition) {
-        self.hand_to_reaper(resource, Some(has_ended));
-    }
-
-    fn hand_to_reaper(&self, resource: Option<Resource>, has_ended: Option<Condition>) {
+    /// Has the reaper poll `has_ended`, if given, until it is true, and then release `resource`.
+    pub(super) fn reap_after(&self, resource: Option<Resource>, has_ended: Option<Condition>) {
         if process::forked() {
             return mem::forget((resource, has_ended));
         }
@@ -179,10 +175,7 @@ impl Gpu {
     /// it. The kernel gives no timely refusal, as a driver does for device memory.
     pub(crate) fn hoards_host_memory(&self) -> bool {
         let held = self.reaper.host_bytes();
-        held > 0 && {
-            let system = rustix::system::sysinfo();
-            held > system.totalram as usize * system.mem_unit as usize / UNRELEASED_SHARE
-        }
+        held > 0 && held > memory_limit::of_machine() as usize / UNRELEASED_SHARE
     }
 
     /// Waits until all the memory dropped so far has been released. This may wait for every

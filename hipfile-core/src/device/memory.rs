@@ -228,10 +228,8 @@ impl Drop for Memory {
             Backing::Heap(owner) => pending.is_some().then_some(Resource::Heap(owner)),
             Backing::Foreign => None,
         };
-        match (resource, pending) {
-            (Some(resource), Some(has_ended)) => self.gpu.reap_after(Some(resource), has_ended),
-            (Some(resource), None) => self.gpu.reap(resource),
-            (None, _) => {}
+        if resource.is_some() {
+            self.gpu.reap_after(resource, pending);
         }
     }
 }

@@ -61,10 +61,8 @@ impl Module {
 impl Drop for Module {
     fn drop(&mut self) {
         let module = Resource::Module { raw: self.raw, image: mem::take(&mut self.image) };
-        match mem::take(&mut self.marks).into_condition() {
-            Some(has_ended) => self.gpu.reap_after(Some(module), has_ended),
-            None => self.gpu.reap(module),
-        }
+        let pending = mem::take(&mut self.marks).into_condition();
+        self.gpu.reap_after(Some(module), pending);
     }
 }
 

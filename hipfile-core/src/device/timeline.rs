@@ -211,7 +211,7 @@ impl Timeline {
             }
             has_ended
         };
-        self.gpu.reap_after(None, Box::new(has_ended));
+        self.gpu.reap_after(None, Some(Box::new(has_ended)));
     }
 
     /// Records a new event on `stream`, or gives `None` if its borrow has just ended.

@@ -5,7 +5,7 @@ use std::fmt;
 use super::route::{Offered, Ranked, Terms};
 use super::{Bidder, Request, RouteMode, Router, Routes, total_len};
 use crate::base::error::Result;
-use crate::base::{Backend, ByBackend, Reason, Reasons};
+use crate::base::{Backend, ByBackend, Reason};
 use crate::store::Caching;
 
 /// One backend's view of a request.
@@ -107,12 +107,11 @@ pub(crate) fn explain<B: Bidder + ?Sized>(
 
 fn assess(backend: Backend, ranked: Option<&Ranked<'_>>, routes: &Routes) -> Assessment {
     let bid = ranked.map(|ranked| &ranked.bid);
+    let mut reasons = routes.declined[backend];
     // A refusal is shown even if a better bid left nothing to refuse.
-    let refusal = match bid.map(|bid| &bid.terms) {
-        Some(Terms::Refuses(reasons)) => *reasons,
-        _ => Reasons::NONE,
-    };
-    let reasons = routes.declined[backend] | refusal;
+    if let Some(Terms::Refuses(refusal)) = bid.map(|bid| &bid.terms) {
+        reasons |= *refusal;
+    }
     let bytes = total_len(&routes.spans[backend]);
     let score = bid.map(|bid| bid.score).filter(|_| bytes > 0 || reasons.is_empty());
     Assessment { backend, score, bytes, reasons: reasons.iter().collect() }

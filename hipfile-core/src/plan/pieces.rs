@@ -105,12 +105,8 @@ struct Amount {
 impl Cut {
     /// Cuts `spans` so that each of `workers` has two pieces, of at most `largest` bytes each.
     pub(crate) fn shared_by(workers: usize, spans: &[Span], largest: usize, align: usize) -> Self {
-        Self::for_amount(
-            workers,
-            Amount { spans: spans.len(), bytes: total_len(spans) },
-            largest,
-            align,
-        )
+        let amount = Amount { spans: spans.len(), bytes: total_len(spans) };
+        Self::for_amount(workers, amount, largest, align)
     }
 
     /// The same for all of a request, whose spans are not known yet.

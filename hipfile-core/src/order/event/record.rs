@@ -5,9 +5,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::shared::SharedRecord;
-use crate::base::Priority;
-use crate::base::backoff::Backoff;
 use crate::base::error::{Error, Result};
+use crate::base::{Priority, backoff};
 use crate::device::{EventHandle, EventKind, OpenStream, StreamKind};
 use crate::order::Upstream;
 
@@ -48,7 +47,7 @@ impl Proxy {
     }
 
     fn wait(&self) -> Result<()> {
-        wait_until(|| self.is_reached())
+        backoff::try_poll(|| self.is_reached())
     }
 
     /// Lets go of the event, which is about to be recorded again or given back to its owner.
@@ -80,14 +79,6 @@ impl Proxy {
     }
 }
 
-fn wait_until(is_reached: impl Fn() -> Result<bool>) -> Result<()> {
-    let backoff = Backoff::new();
-    while !is_reached()? {
-        backoff.pause();
-    }
-    Ok(())
-}
-
 #[derive(Debug)]
 pub(super) enum Recorder {
     Driver(Arc<Proxy>),
@@ -113,7 +104,7 @@ impl Record {
     }
 
     pub(crate) fn wait(&self) -> Result<()> {
-        wait_until(|| self.is_reached())
+        backoff::try_poll(|| self.is_reached())
     }
 
     /// Waits for the record, and fails as a write does if it is behind a failed read.

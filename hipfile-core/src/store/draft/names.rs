@@ -7,7 +7,7 @@
 
 use std::fs;
 use std::hash::{BuildHasher, RandomState};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, FlockOperation, Mode, OFlags, flock, fstat, linkat, lstat};
@@ -19,6 +19,7 @@ use super::target::Target;
 use super::volume::{LockScope, Volume};
 use crate::base::error::{self, Result};
 use crate::base::next_serial;
+use crate::store::file::proc_path;
 
 /// How many writers of one target can have a locked draft at once. Any more get random names.
 const LOCKED_NAMES: usize = 8;
@@ -155,8 +156,4 @@ fn lock(fd: BorrowedFd<'_>) -> Result<(), Errno> {
 fn is_name_of(path: &Path, fd: BorrowedFd<'_>) -> bool {
     let (Ok(named), Ok(open)) = (lstat(path), fstat(fd)) else { return false };
     (named.st_dev, named.st_ino) == (open.st_dev, open.st_ino)
-}
-
-fn proc_path(fd: BorrowedFd<'_>) -> PathBuf {
-    format!("/proc/self/fd/{}", fd.as_raw_fd()).into()
 }

@@ -113,7 +113,7 @@ pub struct File {
     row_mapping: Mutex<Option<Arc<Mapping>>>,
 }
 
-fn proc_path(fd: BorrowedFd<'_>) -> PathBuf {
+pub(super) fn proc_path(fd: BorrowedFd<'_>) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_raw_fd()).into()
 }
 
