@@ -79,6 +79,6 @@ pub(crate) fn with_gpu(shell: &Shell, Args { folder, brief }: Args) -> Result<()
     };
     cmd!(shell, "{tool} check {folder}").run()?;
     conformance(shell, if brief { Extent::Brief } else { Extent::Whole })?;
-    let size: &[&str] = if brief { &["--size=64MiB", "--rounds=1"] } else { &[] };
+    let size: &[&str] = if brief { &["--size=8MiB", "--rounds=1"] } else { &[] };
     Ok(cmd!(shell, "{tool} bench {size...} {folder}").run()?)
 }
