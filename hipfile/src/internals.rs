@@ -11,9 +11,12 @@ use hipfile_core::store::file::File;
 pub use crate::checkpoint::{
     Directory, Layout, Names, NewFile, Record, Transaction, directory, distributed,
 };
-#[cfg(feature = "safetensors")]
-pub use crate::safetensors::save::Reservation;
 use crate::{Device, RegisteredFile, Source, operand};
+#[cfg(feature = "safetensors")]
+pub use crate::{
+    parallel::{REMOTE_THREADS, try_map},
+    safetensors::save::Reservation,
+};
 
 /// A device over any engine.
 pub fn device(engine: Arc<Engine>) -> Device {

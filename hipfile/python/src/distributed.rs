@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use hipfile::internals::distributed::{self, Opened, Role, Save};
+use hipfile::internals::{REMOTE_THREADS, try_map};
 use hipfile::safetensors;
 use parking_lot::Mutex;
 use pyo3::exceptions::PyValueError;
@@ -11,7 +12,7 @@ use pyo3::prelude::*;
 
 use crate::errors::OrRaise;
 use crate::model::Model;
-use crate::waiting::{cancellably, in_parallel, interruptibly};
+use crate::waiting::{cancellably, interruptibly};
 
 /// One rank's part in a save.
 #[pyclass(frozen, module = "hipfile_rs._native")]
@@ -49,7 +50,8 @@ pub(crate) fn open_distributed(
     path: PathBuf,
 ) -> PyResult<(Vec<Model>, Option<String>)> {
     let open = |path: &PathBuf| safetensors::Model::open(path).map(Model);
-    interruptibly(py, move || match distributed::open(&path, |paths| in_parallel(paths, open))? {
+    let open_all = move |paths: &[PathBuf]| try_map(paths, REMOTE_THREADS, open);
+    interruptibly(py, move || match distributed::open(&path, open_all)? {
         Some(Opened { files, save_id }) => Ok((files, save_id)),
         None => Ok((vec![open(&path)?], None)),
     })

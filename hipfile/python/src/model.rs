@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+use hipfile::internals::{REMOTE_THREADS, try_map};
 use hipfile::remote;
 use hipfile::safetensors::{self, LoadOptions, LoadPlan, OpenOptions, TensorSlice};
 use pyo3::exceptions::PyKeyError;
@@ -18,7 +19,7 @@ use crate::memory::{Memory, gpu_of, with_bytes};
 use crate::reports::{self, Explanation};
 use crate::request::Request;
 use crate::table::Table;
-use crate::waiting::{in_parallel, interruptibly};
+use crate::waiting::interruptibly;
 
 /// A tensor's name, type, shape, file, offset and size.
 type Description<'a> = (&'a str, String, &'a [usize], Bound<'a, PyAny>, u64, usize);
@@ -88,7 +89,8 @@ impl Model {
     /// Opens many models at once, so that their round trips overlap.
     #[staticmethod]
     fn open_each(py: Python<'_>, urls: Vec<PathBuf>) -> PyResult<Vec<Self>> {
-        interruptibly(py, move || in_parallel(&urls, |url| safetensors::Model::open(url).map(Self)))
+        let open = |url: &PathBuf| safetensors::Model::open(url).map(Self);
+        interruptibly(py, move || try_map(&urls, REMOTE_THREADS, open))
     }
 
     fn tensors<'a>(&'a self, py: Python<'a>) -> PyResult<Vec<Description<'a>>> {

@@ -1,7 +1,6 @@
 //! Calls that wait for a server or a lock, made so that Ctrl-C does not have to wait with them.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 
@@ -11,9 +10,6 @@ use pyo3::exceptions::{PyKeyboardInterrupt, PyRuntimeError};
 use pyo3::prelude::*;
 
 use crate::errors::OrRaise;
-
-/// Each call spends its time on round trips, so this does not follow the number of CPUs.
-const MOST_CALLS_AT_ONCE: usize = 32;
 
 /// Runs `call` on another thread, and waits for it with the GIL released.
 ///
@@ -65,31 +61,4 @@ pub(crate) fn cancellably<T: Send>(
 ) -> PyResult<T> {
     let (result, raised) = deferring_signals(py, call);
     raised.map_or_else(|| result.or_raise(), Err)
-}
-
-/// The results of `call` for all items, in their order. No call starts after one has failed.
-pub(crate) fn in_parallel<Item: Sync, T: Send>(
-    items: &[Item],
-    call: impl Fn(&Item) -> hipfile::Result<T> + Sync,
-) -> hipfile::Result<Vec<T>> {
-    let mut results: Vec<_> = items.iter().map(|_| None).collect();
-    let queue = Mutex::new(items.iter().zip(&mut results));
-    let has_failed = AtomicBool::new(false);
-    let work = || {
-        while !has_failed.load(Relaxed) {
-            let Some((item, result)) = queue.lock().next() else { return };
-            if result.insert(call(item)).is_err() {
-                has_failed.store(true, Relaxed);
-            }
-        }
-    };
-    thread::scope(|scope| {
-        for _ in 1..items.len().min(MOST_CALLS_AT_ONCE) {
-            // This thread works too, so a helper that cannot be started only costs time.
-            _ = thread::Builder::new().spawn_scoped(scope, work);
-        }
-        work();
-    });
-    // An item has no result only if another has failed.
-    results.into_iter().flatten().collect()
 }

@@ -1,21 +1,18 @@
 //! Opens a model's files, on a disk or on a server, and reads their headers.
 
 use std::path::{Path, PathBuf};
-use std::thread;
 
-use hipfile_core::base::{HostBytes, error, heap, signals, url};
+use hipfile_core::base::{HostBytes, error, heap, url};
 use hipfile_core::store::{self, Run};
 use rustix::fs::{Advice, fadvise};
 
 use super::header::{self, Content};
 use crate::backing::Backing;
+use crate::parallel::{self, REMOTE_THREADS};
 use crate::{Error, RegisteredFile, Result, objects};
 
 /// The request that opens an object brings this much of it, which is all of most headers and indexes.
 const START_BYTES: usize = 128 << 10;
-
-/// How many objects are opened at once.
-const OPENED_TOGETHER: usize = 32;
 
 /// An open file, and what its start says.
 pub(super) struct Source {
@@ -44,26 +41,8 @@ impl Source {
     /// each takes a round trip and none takes a descriptor.
     pub(super) fn open_each(paths: &[PathBuf]) -> impl Iterator<Item = Result<Self>> {
         let are_urls = paths.first().is_some_and(|path| url::is_url(path));
-        paths.chunks(if are_urls { OPENED_TOGETHER } else { 1 }).flat_map(Self::open_together)
-    }
-
-    fn open_together(paths: &[PathBuf]) -> Vec<Result<Self>> {
-        thread::scope(|scope| {
-            let start = |path| thread::Builder::new().spawn_scoped(scope, move || Self::open(path));
-            let others: Vec<_> = paths[1..]
-                .iter()
-                .map(|path| (path, signals::blocked_during(|| start(path))))
-                .collect();
-            let mut opened = vec![Self::open(&paths[0])];
-            // What no thread has opened is opened here.
-            opened.extend(others.into_iter().map(|(path, thread)| {
-                thread
-                    .ok()
-                    .and_then(|thread| thread.join().ok())
-                    .unwrap_or_else(|| Self::open(path))
-            }));
-            opened
-        })
+        let groups = paths.chunks(if are_urls { REMOTE_THREADS } else { 1 });
+        groups.flat_map(|group| parallel::map(group, group.len(), |path| Self::open(path)))
     }
 }
 

@@ -6,15 +6,16 @@ use std::io::Read;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result, ensure};
+use hipfile::internals::{REMOTE_THREADS, try_map};
 use hipfile::remote::{is_url, redact};
 use hipfile::{Completion, Device, DeviceBuffer, Draft, RegisteredFile};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::buffers::Buffers;
 use super::download::Downloads;
-use super::lanes::{self, REMOTE_LANES};
 use super::plan::{Item, Plan};
 use super::{Args, verify};
 
@@ -22,7 +23,7 @@ pub(super) struct Copier<'a> {
     args: &'a Args,
     buffers: Buffers,
     /// How many files are copied at once.
-    lanes: usize,
+    threads: usize,
     downloads: Downloads,
     /// It draws nothing unless standard error is a terminal.
     progress: ProgressBar,
@@ -43,8 +44,8 @@ impl<'a> Copier<'a> {
         let progress = ProgressBar::new(plan.files().map(|it| it.len).fold(0, u64::saturating_add))
             .with_style(style)
             .with_finish(ProgressFinish::AndClear);
-        let lanes = if plan.is_remote { REMOTE_LANES } else { 1 };
-        Ok(Self { args, buffers, lanes, downloads: Downloads::new(gpu), progress })
+        let threads = if plan.is_remote { REMOTE_THREADS } else { 1 };
+        Ok(Self { args, buffers, threads, downloads: Downloads::new(gpu), progress })
     }
 
     /// Returns once each of the files has been committed, or given up after a failure.
@@ -59,13 +60,20 @@ impl<'a> Copier<'a> {
         })
     }
 
-    /// Has `copy` work on as many files at once as pays.
+    /// Has `copy` work on as many files at once as pays, and gives the first failure.
     pub(super) fn for_each<T: Sync>(
         &self,
         files: &[T],
         copy: impl Fn(&T) -> Result<()> + Sync,
     ) -> Result<()> {
-        lanes::for_each(files, self.lanes, copy, || self.buffers.close())
+        let failure = OnceLock::new();
+        let fail = |error| {
+            // The failure is noted first, so that the errors of interrupted copies cannot hide it.
+            let _ = failure.set(error);
+            self.buffers.close();
+        };
+        let _ = try_map(files, self.threads, |file| copy(file).map_err(fail));
+        failure.into_inner().map_or(Ok(()), Err)
     }
 
     /// Fills and commits `draft`, which is for `dst`.

@@ -3,7 +3,6 @@
 mod buffers;
 mod copier;
 mod download;
-mod lanes;
 mod models;
 mod plan;
 mod prefix;

@@ -9,11 +9,10 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, bail, ensure};
 use hipfile::RegisteredFile;
 use hipfile::internals::{Directory, Layout, Names, Record, Transaction, directory};
+use hipfile::internals::{REMOTE_THREADS, try_map};
 use hipfile::remote::redact;
-use parking_lot::Mutex;
 
 use super::copier::{Copier, status_of};
-use super::lanes::{self, REMOTE_LANES};
 use super::plan::Item;
 
 /// A checkpoint whose files have been opened together, and so are those of one save.
@@ -204,17 +203,5 @@ fn has_files(directory: &dyn Directory, layout: &Layout) -> Result<bool> {
 
 /// A file that is open can be read to its end after a save has deleted it.
 fn open_all(paths: &[PathBuf]) -> hipfile::Result<Vec<RegisteredFile>> {
-    let opened = Mutex::new(BTreeMap::new());
-    let open = |path: &PathBuf| {
-        let file = RegisteredFile::open(path);
-        opened.lock().insert(path.clone(), file);
-        Ok(())
-    };
-    // This thread is a lane too, and opens whatever the others have not.
-    let _ = lanes::for_each(paths, REMOTE_LANES, open, || ());
-    let mut opened = opened.into_inner();
-    paths
-        .iter()
-        .map(|path| opened.remove(path).unwrap_or_else(|| RegisteredFile::open(path)))
-        .collect()
+    try_map(paths, REMOTE_THREADS, |path| RegisteredFile::open(path))
 }

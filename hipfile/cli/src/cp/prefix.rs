@@ -7,9 +7,9 @@ use std::sync::OnceLock;
 
 use anyhow::{Result, ensure};
 use hipfile::RegisteredFile;
+use hipfile::internals::{REMOTE_THREADS, try_map};
 use hipfile::remote::{self, Listed, redact};
 
-use super::lanes::{self, REMOTE_LANES};
 use super::plan::is_index;
 
 pub(super) struct Object {
@@ -48,7 +48,7 @@ impl Tree {
         // An object and a marker may have one name, and then both would open the object.
         objects.sort_by(|one, other| one.name.cmp(&other.name).then(other.len.cmp(&one.len)));
         objects.dedup_by(|later, earlier| later.name == earlier.name);
-        lanes::for_each(&objects, REMOTE_LANES, Object::open_early, || ())?;
+        try_map(&objects, REMOTE_THREADS, Object::open_early)?;
         let is_marker = |object: &mut Object| object.len == 0 && object.opened.get().is_none();
         folders.extend(objects.extract_if(.., is_marker).map(|marker| marker.name));
         Ok(Self { objects, folders })
