@@ -59,8 +59,13 @@ type Extract<T> = Box<dyn Fn(&Outcome) -> Result<T> + Send + Sync>;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Completion<T = usize> {
-    handle: Handle,
+    request: Running,
     extract: Extract<T>,
+}
+
+/// The part of a completion that does not depend on its result's type.
+struct Running {
+    handle: Handle,
     seen: AtomicBool,
     cancels_on_drop: bool,
 }
@@ -77,20 +82,22 @@ impl<T> Completion<T> {
         handle: Handle,
         extract: impl Fn(&Outcome) -> Result<T> + Send + Sync + 'static,
     ) -> Self {
-        Self {
-            handle,
-            extract: Box::new(extract),
-            seen: AtomicBool::new(false),
-            cancels_on_drop: false,
-        }
+        let request = Running { handle, seen: AtomicBool::new(false), cancels_on_drop: false };
+        Self { request, extract: Box::new(extract) }
+    }
+
+    /// The same request, with its count of bytes for a result.
+    #[cfg(feature = "__internals")]
+    pub(crate) fn counted(self) -> Completion {
+        Completion { request: self.request, extract: Box::new(Outcome::total) }
     }
 
     fn look(&self, how: impl FnOnce(&order::Completion) -> Option<&Outcome>) -> Option<Result<T>> {
         if process::forked() {
             return Some(Err(crate::Error::Forked));
         }
-        let outcome = how(self.handle.completion())?;
-        self.seen.store(true, Relaxed);
+        let outcome = how(self.request.handle.completion())?;
+        self.request.seen.store(true, Relaxed);
         Some((self.extract)(outcome))
     }
 
@@ -121,7 +128,7 @@ impl<T> Completion<T> {
     /// Whether waiting would return at once. This takes nothing, and reports no failure.
     #[must_use]
     pub fn is_finished(&self) -> bool {
-        process::forked() || self.handle.completion().outcome().is_some()
+        process::forked() || self.request.handle.completion().outcome().is_some()
     }
 
     /// Calls `notify` once the request [has ended](Self::is_finished), which may be now. It may run
@@ -131,7 +138,7 @@ impl<T> Completion<T> {
         if self.is_finished() {
             notify.call(());
         } else {
-            self.handle.completion().then(move || _ = notify.call(()));
+            self.request.handle.completion().then(move || _ = notify.call(()));
         }
     }
 
@@ -141,7 +148,7 @@ impl<T> Completion<T> {
     #[must_use = "dropping it lets the request run on"]
     pub fn hold(self, value: impl Send + 'static) -> Self {
         if !process::forked() {
-            self.handle.completion().hold(Box::new(value));
+            self.request.handle.completion().hold(Box::new(value));
         }
         self
     }
@@ -149,7 +156,7 @@ impl<T> Completion<T> {
     /// Makes dropping this [`cancel`](Self::cancel) the request.
     #[must_use = "dropping it cancels the request"]
     pub fn cancel_on_drop(mut self) -> Self {
-        self.cancels_on_drop = true;
+        self.request.cancels_on_drop = true;
         self
     }
 
@@ -159,7 +166,7 @@ impl<T> Completion<T> {
     /// A stream-ordered request still ends in its turn, and counts as a failure on its stream. Its
     /// copies are already queued, so a read leaves zeros where it did not read.
     pub fn cancel(&self) {
-        self.handle.cancel();
+        self.request.handle.cancel();
     }
 }
 
@@ -171,7 +178,7 @@ impl<T> Future for Completion<T> {
     }
 }
 
-impl<T> Drop for Completion<T> {
+impl Drop for Running {
     fn drop(&mut self) {
         if self.cancels_on_drop {
             self.handle.cancel();
@@ -184,6 +191,6 @@ impl<T> Drop for Completion<T> {
 
 impl<T> fmt::Debug for Completion<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.handle.fmt(f)
+        self.request.handle.fmt(f)
     }
 }

@@ -11,7 +11,7 @@ use hipfile_core::store::file::File;
 pub use crate::checkpoint::{
     Directory, Layout, Names, NewFile, Record, Transaction, directory, distributed,
 };
-use crate::{Device, RegisteredFile, Source, operand};
+use crate::{Completion, Device, RegisteredFile, Source, operand};
 #[cfg(feature = "safetensors")]
 pub use crate::{
     parallel::{REMOTE_THREADS, try_map},
@@ -36,6 +36,11 @@ pub fn file(file: File) -> RegisteredFile {
 /// The file behind a registered one, unless that is an object or is written in order.
 pub fn local(file: &RegisteredFile) -> Option<&Arc<File>> {
     file.local()
+}
+
+/// The same request, with its count of bytes for a result. A batch's first failure fails it.
+pub fn counted<T>(completion: Completion<T>) -> Completion {
+    completion.counted()
 }
 
 /// A buffer's bytes, as the engine sees them.

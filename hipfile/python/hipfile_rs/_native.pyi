@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, Protocol, final
+from typing import Any, Literal, final
 
+from ._frameworks import SavedTensor
 from ._integers import Ranges
 from ._model import Read
 from ._raw import Description
+from ._save import Destination
 from ._table import Order
 
 __version__: str
@@ -134,28 +136,10 @@ class DistributedSave:
     def new_files(self, rank: int, count: int) -> list[tuple[str, str]]: ...
     def commit(self, files_by_rank: Sequence[Sequence[str]]) -> None: ...
 
-class _Tensor(Protocol):
-    @property
-    def name(self) -> str: ...
-    @property
-    def dtype(self) -> str: ...
-    @property
-    def shape(self) -> Sequence[int]: ...
-    @property
-    def memory(self) -> Memory: ...
-
-class _Destination(Protocol):
-    @property
-    def path(self) -> str | PathLike[str]: ...
-    @property
-    def shard_bytes(self) -> int | None: ...
-    @property
-    def hints(self) -> Hints: ...
-
 def save(
-    tensors: Sequence[_Tensor],
+    tensors: Sequence[SavedTensor],
     metadata: dict[str, str],
-    destination: _Destination,
+    destination: Destination,
     pool: SnapshotPool,
     stream: int,
 ) -> Request: ...

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ._frameworks import PAIRED, CuPy, Framework, NumPy, Torch, framework_shape
 from ._memory import locate, locate_torch
 from ._model import Bounds, Read, TensorInfo
+from ._pack import span_bytes
 
 # Each row with a pitch costs the engine about this much memory, so shorter ones are copied.
 SHORTEST_PITCHED_ROW = 256
@@ -92,9 +93,7 @@ def direct_read(target: Target, framework: Framework) -> Read | None:
         raise ValueError("the tensor is sparse or quantized")
     strides = [stride * tensor.element_size() for stride in tensor.stride()]
     _check_distinct(shape, strides)
-    last = sum((side - 1) * stride for side, stride in zip(shape, strides, strict=True))
-    span = 0 if 0 in shape else last + tensor.element_size()
-    memory = locate_torch(tensor, nbytes=span).memory
+    memory = locate_torch(tensor, nbytes=span_bytes(tensor)).memory
     if is_same_type and tensor.is_contiguous():
         return Read(info.name, bounds, memory)
     if is_same_type and (pitch := _pitch(shape, strides, tensor.element_size())):

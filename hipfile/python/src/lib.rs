@@ -34,33 +34,23 @@ fn check_process() -> PyResult<()> {
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use super::devices::Gpu;
-    #[pymodule_export]
-    use super::distributed::{DistributedSave, open_distributed};
-    #[pymodule_export]
-    use super::file::File;
-    #[pymodule_export]
-    use super::hints::Hints;
-    #[pymodule_export]
-    use super::memory::Memory;
-    #[pymodule_export]
-    use super::model::Model;
-    #[pymodule_export]
-    use super::raw::transfer_raw;
-    #[pymodule_export]
-    use super::remote::{Upload, is_url, join, list_objects, redact};
-    #[pymodule_export]
-    use super::reports::{bytes_moved, stats};
-    #[pymodule_export]
-    use super::request::Request;
-    #[pymodule_export]
-    use super::save::{PinnedMemory, SnapshotPool, check_unpinned, pinned_budget, save};
-    #[pymodule_export]
-    use super::schedule::{Group, Schedule};
-    #[pymodule_export]
-    use super::table::Table;
-    #[pymodule_export]
-    use super::{check_process, is_forked};
+    use super::{
+        check_process,
+        devices::Gpu,
+        distributed::{DistributedSave, open_distributed},
+        file::File,
+        hints::Hints,
+        is_forked,
+        memory::Memory,
+        model::Model,
+        raw::transfer_raw,
+        remote::{Upload, is_url, join, list_objects, redact},
+        reports::{bytes_moved, stats},
+        request::Request,
+        save::{PinnedMemory, SnapshotPool, check_unpinned, pinned_budget, save},
+        schedule::{Group, Schedule},
+        table::Table,
+    };
 
     #[pymodule_export]
     #[allow(non_upper_case_globals)]

@@ -4,65 +4,16 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use hipfile::safetensors::Progress;
-use hipfile::{BatchResults, Completion, Event};
+use hipfile::{Completion, Event, internals};
 use pyo3::prelude::*;
 
 use crate::errors::OrRaise;
 use crate::memory::Memory;
 
-/// A result that is a count of bytes.
-pub(crate) trait Count: 'static {
-    fn count(self) -> hipfile::Result<usize>;
-}
-
-impl Count for usize {
-    fn count(self) -> hipfile::Result<usize> {
-        Ok(self)
-    }
-}
-
-impl Count for () {
-    fn count(self) -> hipfile::Result<usize> {
-        Ok(0)
-    }
-}
-
-impl Count for BatchResults {
-    fn count(self) -> hipfile::Result<usize> {
-        self.total()
-    }
-}
-
-/// A completion of any type.
-trait Pending: Send + Sync {
-    fn wait(&self, timeout: Duration) -> Option<hipfile::Result<usize>>;
-    fn is_finished(&self) -> bool;
-    fn cancel(&self);
-    fn on_finish(&self, notify: Box<dyn FnOnce() + Send>);
-}
-
-impl<T: Count> Pending for Completion<T> {
-    fn wait(&self, timeout: Duration) -> Option<hipfile::Result<usize>> {
-        self.wait_timeout(timeout).map(|result| result?.count())
-    }
-
-    fn is_finished(&self) -> bool {
-        self.is_finished()
-    }
-
-    fn cancel(&self) {
-        self.cancel();
-    }
-
-    fn on_finish(&self, notify: Box<dyn FnOnce() + Send>) {
-        self.on_finish(notify);
-    }
-}
-
 /// Dropping it cancels the request and waits, since its memory is then let go.
 #[pyclass(frozen, module = "hipfile_rs._native")]
 pub(crate) struct Request {
-    pending: Box<dyn Pending>,
+    completion: Completion,
     progress: Option<Progress>,
     /// What the request starts after. Dropping it sooner would cost a stream.
     _event: Option<Event>,
@@ -70,12 +21,13 @@ pub(crate) struct Request {
 }
 
 impl Request {
-    pub(crate) fn new(
-        completion: Completion<impl Count>,
+    pub(crate) fn new<T>(
+        completion: Completion<T>,
         event: Option<Event>,
         memories: Vec<Py<Memory>>,
     ) -> Self {
-        Self { pending: Box::new(completion), progress: None, _event: event, _memories: memories }
+        let completion = internals::counted(completion);
+        Self { completion, progress: None, _event: event, _memories: memories }
     }
 
     pub(crate) fn with_progress(mut self, progress: Progress) -> Self {
@@ -89,16 +41,16 @@ impl Request {
     /// The count of bytes, or `None` if the request has not ended in time.
     fn wait(&self, py: Python<'_>, timeout_ms: u64) -> PyResult<Option<usize>> {
         let timeout = Duration::from_millis(timeout_ms);
-        py.detach(|| self.pending.wait(timeout)).transpose().or_raise()
+        py.detach(|| self.completion.wait_timeout(timeout)).transpose().or_raise()
     }
 
     fn is_finished(&self) -> bool {
-        self.pending.is_finished()
+        self.completion.is_finished()
     }
 
     fn cancel(&self) {
         if hipfile::check_process().is_ok() {
-            self.pending.cancel();
+            self.completion.cancel();
         }
     }
 
@@ -111,7 +63,7 @@ impl Request {
     fn signal(&self, eventfd: i32) -> PyResult<()> {
         let eventfd = std::fs::File::from(duplicate(eventfd)?);
         let add_one = move || _ = std::io::Write::write(&mut &eventfd, &1u64.to_ne_bytes());
-        self.pending.on_finish(Box::new(add_one));
+        self.completion.on_finish(add_one);
         Ok(())
     }
 }
@@ -128,9 +80,9 @@ pub(crate) fn duplicate(descriptor: i32) -> std::io::Result<OwnedFd> {
 
 impl Drop for Request {
     fn drop(&mut self) {
-        if !self.pending.is_finished() {
-            self.pending.cancel();
+        if !self.completion.is_finished() {
+            self.completion.cancel();
         }
-        while self.pending.wait(Duration::from_secs(1)).is_none() {}
+        while self.completion.wait_timeout(Duration::from_secs(1)).is_none() {}
     }
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use hipfile::PinnedBuffer;
 use hipfile::internals::Reservation;
-use hipfile::safetensors::{self, Checkpoint, Dtype, Target};
+use hipfile::safetensors::{self, Checkpoint, Target};
 use pyo3::prelude::*;
 
 use crate::devices::{self, Gpu};
@@ -122,12 +122,7 @@ pub(crate) fn save(
         let mut sources = tensors.iter().map(borrow).collect::<hipfile::Result<Vec<_>>>()?;
         let mut checkpoint = Checkpoint::new(&device);
         for (Tensor { name, dtype, shape, .. }, source) in tensors.iter().zip(&mut sources) {
-            with_bytes!(source, |bytes| checkpoint.add(
-                name,
-                dtype.parse::<Dtype>()?,
-                shape,
-                bytes
-            ))?;
+            with_bytes!(source, |bytes| checkpoint.add(name, dtype.parse()?, shape, bytes))?;
         }
         metadata.into_iter().for_each(|(key, value)| checkpoint.set_metadata(key, value));
         checkpoint.save_async(&destination.target(), &pool.0, &devices::stream(&device, stream)?)
