@@ -37,21 +37,6 @@ pub struct HostBuffer<T: Pod> {
     element: PhantomData<T>,
 }
 
-/// A range of a [`HostBuffer`], as the source of a transfer.
-#[derive(Clone, Copy)]
-pub struct HostSlice<'a, T: Pod> {
-    view: View<'a>,
-    element: PhantomData<&'a [T]>,
-}
-
-/// A range of a [`HostBuffer`], as the destination of a transfer. It can be copied and sliced, so
-/// that one borrow serves every entry of a batch.
-#[derive(Clone, Copy)]
-pub struct HostSliceMut<'a, T: Pod> {
-    view: View<'a>,
-    element: PhantomData<&'a mut [T]>,
-}
-
 /// # Host memory
 impl Device {
     /// Allocates `len` zeroed elements of host memory that is page-aligned and not pinned. It is

@@ -4,10 +4,25 @@
 //! ever alive while a transfer changes it. Blocks of one allocation never overlap, so that holds
 //! for each of them alone.
 
-/// The methods of a buffer and its two kinds of slice. The buffer has the field `bytes`, whose
-/// memory is initialised, aligned and not null. Each slice has the field `view`.
+/// Defines a buffer's two kinds of slice, and the methods of all three. The buffer has the field
+/// `bytes`, whose memory is initialised, aligned and not null.
 macro_rules! host_methods {
     ($buffer:ident, $slice:ident, $slice_mut:ident) => {
+        #[doc = concat!("A range of a [`", stringify!($buffer), "`], as the source of a transfer.")]
+        #[derive(Clone, Copy)]
+        pub struct $slice<'a, T: Pod> {
+            view: View<'a>,
+            element: PhantomData<&'a [T]>,
+        }
+
+        #[doc = concat!("A range of a [`", stringify!($buffer), "`], as the destination of a transfer.")]
+        /// It can be copied and sliced, so that one borrow serves every entry of a batch.
+        #[derive(Clone, Copy)]
+        pub struct $slice_mut<'a, T: Pod> {
+            view: View<'a>,
+            element: PhantomData<&'a mut [T]>,
+        }
+
         #[allow(unsafe_code)]
         impl<T: Pod> $buffer<T> {
             #[inline]

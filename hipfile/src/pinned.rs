@@ -56,21 +56,6 @@ pub struct PinnedBuffer<T: Pod> {
     element: PhantomData<T>,
 }
 
-/// A range of a [`PinnedBuffer`], as the source of a transfer.
-#[derive(Clone, Copy)]
-pub struct PinnedSlice<'a, T: Pod> {
-    view: View<'a>,
-    element: PhantomData<&'a [T]>,
-}
-
-/// A range of a [`PinnedBuffer`], as the destination of a transfer. It can be copied and sliced,
-/// so that one borrow serves every entry of a batch.
-#[derive(Clone, Copy)]
-pub struct PinnedSliceMut<'a, T: Pod> {
-    view: View<'a>,
-    element: PhantomData<&'a mut [T]>,
-}
-
 /// # Pinned memory
 impl Device {
     /// Allocates `len` zeroed elements of pinned host memory.
