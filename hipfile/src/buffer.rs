@@ -343,8 +343,8 @@ fn download_async<T: Pod + Send>(view: View<'_>, stream: &Stream) -> Result<Comp
     let mut elements = zeroed::<T>(view.size() / size_of::<T>())?;
     let address = HostAddress(elements.as_mut_ptr() as usize);
     let filled = Arc::new(Mutex::new(None));
-    let shelf = Arc::clone(&filled);
-    let keeper = Box::new(move |_: &_| *shelf.lock() = Some(elements));
+    let slot = Arc::clone(&filled);
+    let keeper = Box::new(move |_: &_| *slot.lock() = Some(elements));
     // SAFETY: the keeper owns the `Vec`, which nothing can reach until it has been called.
     let handle =
         unsafe { view.engine.copies.download_async(address, view.bytes, keeper, &stream.inner) }?;

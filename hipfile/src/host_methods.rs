@@ -67,7 +67,7 @@ macro_rules! host_methods {
             ///
             /// # Errors
             /// [`Error::Invalid`](crate::Error::Invalid) if `len` is 0, or
-            /// [`Error::OutOfMemory`](crate::Error::OutOfMemory) if the list has no room.
+            /// [`Error::OutOfMemory`](crate::Error::OutOfMemory) if the list cannot be allocated.
             pub fn into_blocks(self, len: usize) -> Result<Vec<Self>> {
                 if len == 0 {
                     return Err(hipfile_core::base::error::invalid("block length", "it is 0"));

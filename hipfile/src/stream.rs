@@ -14,7 +14,7 @@ use crate::{Device, Error, Event, Priority, Result};
 /// A transfer holds its stream while the disk works. Drivers run many streams on a few hardware
 /// queues, so that can delay other streams too; a background request never does. About 1,000
 /// entries fit in a queue, which is 5 GiB of one transfer or 250 small ones, and queueing more
-/// blocks until there is room.
+/// blocks until earlier entries have ended.
 ///
 /// A failed read fails the file writes queued behind it, on this stream or through an [`Event`],
 /// until [`synchronize`](Self::synchronize) or [`take_error`](Self::take_error) has reported it.

@@ -34,8 +34,8 @@ impl Buffer {
 
         let info = PointerInfo::of(base as *const u8, reach)?;
         require(info.device_index().is_some() || takes_host, hipFileHipMemoryTypeInvalid)?;
-        let room = info.bytes_following().unwrap_or((isize::MAX as usize).saturating_sub(base));
-        let len = registered.map_or(room, |len| len.min(room));
+        let rest = info.bytes_following().unwrap_or((isize::MAX as usize).saturating_sub(base));
+        let len = registered.map_or(rest, |len| len.min(rest));
         Ok(Self { base, len, info, options })
     }
 

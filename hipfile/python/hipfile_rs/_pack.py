@@ -62,12 +62,12 @@ def pack(tensors: Mapping[str, Any], path: Location) -> dict[str, Any]:
     """
     packed = {}
     too_large = {}
-    room = SCRATCH_BYTES
+    free_bytes = SCRATCH_BYTES
     for name, tensor in tensors.items():
         if tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
             packed[name] = tensor
-        elif tensor.nbytes <= room:
-            room -= tensor.nbytes
+        elif tensor.nbytes <= free_bytes:
+            free_bytes -= tensor.nbytes
             packed[name] = tensor.new_empty(tensor.shape).copy_(tensor.detach())
         else:
             too_large[name] = tensor

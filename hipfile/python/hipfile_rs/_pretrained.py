@@ -169,15 +169,15 @@ def _framework(device: Any, *, is_offloading: bool) -> Torch | None:
 def _convert(framework: Torch, conversions: list[_Conversion]) -> None:
     """Converts on the device, within the memory that the model will take there anyway.
 
-    The smallest tensors are allocated last and converted on the CPU. Until then, their room serves
-    as the others' scratch.
+    The smallest tensors are allocated last and converted on the CPU. Until then, their memory
+    serves as the others' scratch.
     """
     conversions.sort(key=lambda conversion: conversion.nbytes, reverse=True)
     last = []
-    room = 0
-    while conversions and room < 2 * _scratch.BUFFER_BYTES:
+    spare_bytes = 0
+    while conversions and spare_bytes < 2 * _scratch.BUFFER_BYTES:
         last.append(conversions.pop())
-        room += last[-1].nbytes
+        spare_bytes += last[-1].nbytes
 
     targets: defaultdict[Model, dict[str, Any]] = defaultdict(dict)
     for conversion in conversions:

@@ -12,7 +12,7 @@ from ._options import Options
 from ._pack import check_tensor, pack
 from ._url import as_location
 
-# Room beyond a snapshot's own size, so that it can lie in its pages as direct I/O needs.
+# Bytes beyond a snapshot's own size, so that it can lie in its pages as direct I/O needs.
 _PADDING_BYTES = 1 << 20
 
 
@@ -29,7 +29,7 @@ class SnapshotPool:
 
     A snapshot goes to `device_bytes` of its tensors' GPU, and then to `pinned_bytes` of the host.
     The first save allocates them, and they stay until the pool is dropped and its saves have ended.
-    A save waits while earlier ones hold room that it needs.
+    A save waits while earlier ones hold memory that it needs.
     """
 
     def __init__(self, *, device_bytes: int = 0, pinned_bytes: int = 0) -> None:
@@ -89,8 +89,8 @@ def save_async(
     # Packing may have moved all that a GPU had to the host.
     if not any(tensor.is_cuda for tensor in tensors.values()):
         gpu = None
-    room = (pool or _default_pool(tensors, device))._on(gpu)
-    request = _native.save(entries, dict(metadata or {}), destination, room, current_stream(gpu))
+    native = (pool or _default_pool(tensors, device))._on(gpu)
+    request = _native.save(entries, dict(metadata or {}), destination, native, current_stream(gpu))
     return Future([request], lambda _: None, is_write=True)
 
 

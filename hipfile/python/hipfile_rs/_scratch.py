@@ -11,7 +11,7 @@ from ._native import Memory
 from ._progress import Requests
 from ._targets import Target
 
-# There are two buffers, so that one is read while the other is copied. A buffer with no room for
+# There are two buffers, so that one is read while the other is copied. A buffer too full for
 # another part holds over 64 MiB, which is enough for the engine to lend the page cache.
 BUFFER_BYTES = 80 << 20
 PART_BYTES = 15 << 20

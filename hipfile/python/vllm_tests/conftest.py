@@ -22,7 +22,7 @@ os.environ.update(
 
 import rank
 
-PATIENCE_SECONDS = 600
+TIMEOUT_SECONDS = 600
 
 
 @pytest.fixture(scope="session")
@@ -38,7 +38,7 @@ def on_ranks(tmp_path_factory):
 
     def call(function, *args, **kwargs):
         calls = [pool.submit(function, *args, **kwargs) for pool in pools]
-        return [call.result(PATIENCE_SECONDS) for call in calls]
+        return [call.result(TIMEOUT_SECONDS) for call in calls]
 
     yield call
     for pool in pools:

@@ -44,7 +44,7 @@ impl<'a> Checkpoint<'a> {
     /// Adds a tensor that is a copy of plain bytes, such as a random generator's state.
     ///
     /// # Errors
-    /// As for [`add`](Self::add), or the host has no room for the copy.
+    /// As for [`add`](Self::add), or the host has no memory for the copy.
     pub fn add_bytes(
         &mut self,
         name: impl Into<String>,
@@ -78,8 +78,8 @@ impl<'a> Checkpoint<'a> {
 
     /// Writes the file, syncs it, and only then puts it in the place of whatever `path` names.
     /// After a crash, a kill or an error, the old file is whole. This waits for earlier work on the
-    /// tensors, and needs room for both files. A symbolic link is itself replaced, by a file that
-    /// allows no more than the link's target does.
+    /// tensors, and needs disk space for both files. A symbolic link is itself replaced, by a file
+    /// that allows no more than the link's target does.
     ///
     /// **The tensors must not change until this returns.** Otherwise the file mixes their old and
     /// new values, and nothing reports it. To go on training, use [`save_async`](Self::save_async).
@@ -103,8 +103,8 @@ impl<'a> Checkpoint<'a> {
     ///
     /// The stream copies them to the pool's device memory, and then to its pinned memory. What fits
     /// in neither is written first, and this call blocks until it has been. It also blocks while
-    /// earlier saves hold room that it needs. Tensors in host memory are copied during the call,
-    /// after our own transfers that fill them: to pinned room, or to the heap if they have at most
+    /// earlier saves hold memory that it needs. Tensors in host memory are copied during the call,
+    /// after our own transfers that fill them: to pinned memory, or to the heap if they have at most
     /// 64 KiB. So the tensors are free once this has returned and the stream has passed this point.
     ///
     /// This process's saves to one target land in the order that they were asked for. One that is

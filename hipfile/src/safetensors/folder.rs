@@ -10,7 +10,7 @@ use hipfile_core::base::{error, url};
 
 use super::header::Content;
 use super::names::{self, Role};
-use super::source::{self, Source};
+use super::parsed::{self, ParsedFile};
 use crate::{Error, Result, objects};
 
 /// These two names come before all others.
@@ -25,7 +25,7 @@ pub(super) enum Found {
     /// One file, which holds the tensors or is their index.
     File(PathBuf),
     /// The same, which the search has opened already.
-    Opened(PathBuf, Box<Source>),
+    Opened(PathBuf, Box<ParsedFile>),
     /// A complete set of shards with no index, in order.
     Set(Vec<PathBuf>),
 }
@@ -63,14 +63,14 @@ fn find_on_server(url: &Path) -> Result<Found> {
     let is_prefix = shown.ends_with('/') || shown.matches('/').count() == 2;
     let mut urls = vec![index_url.clone(), file_url.clone()];
     urls.extend((!is_prefix).then(|| url.to_owned()));
-    let mut opened: Vec<_> = Source::open_each(&urls).collect();
+    let mut opened: Vec<_> = ParsedFile::open_each(&urls).collect();
     let index = opened.remove(0);
     let file = opened.remove(0);
     let itself = match opened.pop() {
-        Some(Ok(source)) => return Ok(Found::Opened(url.to_owned(), Box::new(source))),
+        Some(Ok(parsed)) => return Ok(Found::Opened(url.to_owned(), Box::new(parsed))),
         itself => itself.and_then(Result::err),
     };
-    let is_there = |source: &Result<Source>| !source.as_ref().is_err_and(may_mean_absent);
+    let is_there = |parsed: &Result<ParsedFile>| !parsed.as_ref().is_err_and(may_mean_absent);
     if is_there(&index) {
         let index = Box::new(index?);
         if is_there(&file) {
@@ -174,10 +174,10 @@ impl Set {
 
 /// The paths of the files that an index names.
 fn shards_of(index: &Path) -> Result<Vec<PathBuf>> {
-    Ok(match Source::open(index)?.content {
+    Ok(match ParsedFile::open(index)?.content {
         // A name that leaves the prefix is refused when the index is opened as a model.
         Content::Index(shards) => {
-            shards.keys().flat_map(|name| source::sibling(index, name)).collect()
+            shards.keys().flat_map(|name| parsed::sibling(index, name)).collect()
         }
         Content::Tensors { .. } => Vec::new(),
     })

@@ -1,7 +1,7 @@
 //! The JSON of a header or an index.
 //!
 //! No value is parsed into a tree, which can take a hundred times the size of its text. What is
-//! left is bounded, and there is known to be room for it before parsing starts.
+//! left is bounded, and parsing starts only if there is enough memory for it.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -26,7 +26,7 @@ pub(super) struct Header {
 /// The names of the tensors that an index assigns to each shard.
 pub(super) type Index = BTreeMap<String, Vec<String>>;
 
-fn check_room(text: &[u8]) -> Result<()> {
+fn check_memory(text: &[u8]) -> Result<()> {
     /// Two bytes of a shape become a word, in a list that grows by doubling and is then copied.
     const PER_BYTE: usize = 16;
     /// A member has a place in two maps, and an allocation each for its name and its value.
@@ -40,7 +40,7 @@ fn invalid_header(cause: impl Display) -> Error {
 }
 
 pub(super) fn header(text: &[u8]) -> Result<Header> {
-    check_room(text)?;
+    check_memory(text)?;
     let members: Members<'_> = serde_json::from_slice(text).map_err(invalid_header)?;
     let mut metadata: Option<BTreeMap<_, _>> = None;
     let mut tensors: Vec<(String, TensorInfo)> = Vec::with_capacity(members.len());
@@ -59,7 +59,7 @@ pub(super) fn header(text: &[u8]) -> Result<Header> {
 }
 
 pub(super) fn index(text: &[u8]) -> Result<Index> {
-    check_room(text)?;
+    check_memory(text)?;
     let members: Members<'_> = serde_json::from_slice(text)
         .map_err(|cause| malformed(format!("it is not a valid index: {cause}")))?;
     let weight_map: Members<'_> = members

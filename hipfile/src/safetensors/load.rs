@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use hipfile_core::base::error;
 
-use super::reads::{Reads, room_for};
+use super::reads::{Reads, padded_bytes};
 use super::schedule::{FIRST_GROUP_BYTES, Schedule};
 use super::{Dtype, LoadOptions, Model, TensorSlice};
 use crate::{Device, DeviceBuffer, DeviceSlice, Error, Result, Runtime};
@@ -58,7 +58,7 @@ struct Placer<'a> {
 impl<'a> Placer<'a> {
     /// Fails if the slices cannot all be placed.
     fn new(device: &'a Device, slices: &[TensorSlice<'_>], shares_one: bool) -> Result<Self> {
-        let needed: u128 = slices.iter().map(|slice| room_for(slice) as u128).sum();
+        let needed: u128 = slices.iter().map(|slice| padded_bytes(slice) as u128).sum();
         let mut free = device.free_bytes()?;
         let mut can_fit = true;
         if needed > free as u128 {
@@ -67,8 +67,8 @@ impl<'a> Placer<'a> {
             free = memory.free;
             // With unified memory, a driver does not count the page cache as free, so only
             // allocating can tell. The host device's allocations succeed until they are touched.
-            let room = if device.runtime() == Runtime::Host { memory.free } else { memory.total };
-            can_fit = needed <= room as u128;
+            let limit = if device.runtime() == Runtime::Host { memory.free } else { memory.total };
+            can_fit = needed <= limit as u128;
         }
         let refusal = || {
             let reason = format!("the model needs that much, and only {free} bytes are free");
@@ -110,7 +110,7 @@ impl<'a> Placer<'a> {
                 (Arc::new(self.device.alloc_unfilled(slice.bytes())?), 0)
             }
         };
-        self.used += room_for(slice);
+        self.used += padded_bytes(slice);
         Ok(Tensor {
             dtype: slice.info().dtype(),
             shape: slice.shape().to_vec(),

@@ -28,13 +28,13 @@ mod load;
 mod model;
 mod names;
 mod options;
+mod parsed;
 mod plan;
 mod reads;
 pub(crate) mod save;
 mod schedule;
 mod shard;
 mod slice;
-mod source;
 mod stream;
 
 pub use self::checkpoint::Checkpoint;

@@ -10,10 +10,10 @@ use hipfile_core::base::url::Discreet;
 use super::folder::{self, Found};
 use super::header::{Content, malformed};
 use super::json::Index;
+use super::parsed::{self, ParsedFile};
 use super::shard::{self, Shard};
-use super::source::{self, Source};
 use super::{Dtype, LoadOptions, names};
-use crate::{Direction, Error, Explanation, RegisteredFile, Result, Table};
+use crate::{Direction, Error, Explanation, RegisteredFile, Result, Source, Table};
 
 /// Each further attempt to open a model means that a whole save ended during the one before.
 const MOST_ATTEMPTS: usize = 100;
@@ -137,8 +137,8 @@ impl Model {
         let path = path.as_ref();
         for _ in 0..MOST_ATTEMPTS {
             let model = match folder::find(path)? {
-                Found::File(file) => Self::from_file(&file, Source::open(&file)?, options)?,
-                Found::Opened(file, source) => Self::from_file(&file, *source, options)?,
+                Found::File(file) => Self::from_file(&file, ParsedFile::open(&file)?, options)?,
+                Found::Opened(file, parsed) => Self::from_file(&file, *parsed, options)?,
                 Found::Set(shards) => Some(Self::from_set(&shards)?),
             };
             if let Some(model) = model {
@@ -153,29 +153,29 @@ impl Model {
     /// are opened this way share a few descriptors, which those that were read last have.
     #[doc(hidden)]
     pub fn open_cached(path: &Path) -> Result<Self> {
-        let mut model = Self::from_tensors(path, Source::open(path)?)?;
+        let mut model = Self::from_tensors(path, ParsedFile::open(path)?)?;
         let shard = Shard::cached(model.file(0)?, path);
         model.shards[0] = shard.map_err(|cause| error::file("load", path, cause))?;
         Ok(model)
     }
 
     /// Gives `None` if the file is an index that has been replaced, and its shards are not all there.
-    fn from_file(path: &Path, source: Source, options: &OpenOptions) -> Result<Option<Self>> {
-        let Content::Index(index) = &source.content else {
-            return Self::from_tensors(path, source).map(Some);
+    fn from_file(path: &Path, parsed: ParsedFile, options: &OpenOptions) -> Result<Option<Self>> {
+        let Content::Index(index) = &parsed.content else {
+            return Self::from_tensors(path, parsed).map(Some);
         };
         let result = Self::from_index(path, index, options);
         let is_whole = result.as_ref().is_ok_and(|model| model.missing.is_empty());
         // A save deletes the old shards only after it has replaced the index.
-        if !is_whole && is_replaced(&source.file, path, index, &result) {
+        if !is_whole && is_replaced(&parsed.file, path, index, &result) {
             return Ok(None);
         }
         result.map(Some)
     }
 
-    fn from_tensors(path: &Path, source: Source) -> Result<Self> {
+    fn from_tensors(path: &Path, parsed: ParsedFile) -> Result<Self> {
         let mut model = Self::default();
-        let tensors = model.add_shard(path, source)?;
+        let tensors = model.add_shard(path, parsed)?;
         model.add_tensors(tensors)?;
         // Loaders open shards one by one, and each may fit in memory where all do not.
         let shards = path.file_name().and_then(|name| names::shard_count(name.to_str()?));
@@ -187,10 +187,10 @@ impl Model {
         let shards: Result<Vec<_>> = index.keys().map(|name| shard_path(path, name)).collect();
         let shards = shards.map_err(|cause| error::file("load", path, cause))?;
         let mut model = Self::default();
-        for ((shard, names), source) in
-            shards.iter().zip(index.values()).zip(Source::open_each(&shards))
+        for ((shard, names), parsed) in
+            shards.iter().zip(index.values()).zip(ParsedFile::open_each(&shards))
         {
-            match source.and_then(|source| model.add_shard(shard, source)) {
+            match parsed.and_then(|parsed| model.add_shard(shard, parsed)) {
                 Ok(tensors) => model.add_assigned(tensors, names, shard)?,
                 Err(error) if options.skip_missing_shards && error.kind() == NotFound => {
                     model.missing.extend_from_slice(names);
@@ -213,17 +213,17 @@ impl Model {
 
     fn from_set(shards: &[PathBuf]) -> Result<Self> {
         let mut model = Self::default();
-        for (shard, source) in shards.iter().zip(Source::open_each(shards)) {
-            let tensors = model.add_shard(shard, source?)?;
+        for (shard, parsed) in shards.iter().zip(ParsedFile::open_each(shards)) {
+            let tensors = model.add_shard(shard, parsed?)?;
             model.add_tensors(tensors)?;
         }
         Ok(model)
     }
 
     /// Keeps a shard and its metadata, and returns its tensors in the order in which they lie.
-    fn add_shard(&mut self, path: &Path, source: Source) -> Result<Vec<TensorInfo>> {
+    fn add_shard(&mut self, path: &Path, parsed: ParsedFile) -> Result<Vec<TensorInfo>> {
         let fail = |cause| error::file("load", path, cause);
-        let Source { file, content: Content::Tensors { header, data_start } } = source else {
+        let ParsedFile { file, content: Content::Tensors { header, data_start } } = parsed else {
             return Err(fail(malformed("it is JSON, where a shard should be")));
         };
         let shared_path = Discreet::new(path);
@@ -320,7 +320,7 @@ impl Model {
     /// The model has no tensors, or its first shard cannot be opened.
     pub fn explain<'a>(
         &self,
-        buffer: impl crate::Source<'a>,
+        buffer: impl Source<'a>,
         options: &LoadOptions<'_>,
     ) -> Result<Explanation> {
         let first = self.tensors.first();
@@ -372,14 +372,15 @@ fn is_replaced(file: &RegisteredFile, path: &Path, index: &Index, model: &Result
     let lacks_a_shard = model.as_ref().err().is_none_or(|error| {
         error.kind() == NotFound || matches!(error.root_cause(), Error::Invalid { .. })
     });
-    let is_other = |source: Source| !matches!(source.content, Content::Index(now) if now == *index);
-    lacks_a_shard && Source::open(path).is_ok_and(is_other)
+    let is_other =
+        |parsed: ParsedFile| !matches!(parsed.content, Content::Index(now) if now == *index);
+    lacks_a_shard && ParsedFile::open(path).is_ok_and(is_other)
 }
 
 /// Only the name is held to the folder: in a hub's cache, each shard is a link out of it.
 fn shard_path(index: &Path, name: &str) -> Result<PathBuf> {
     let stays_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
-    let path = source::sibling(index, name).ok();
+    let path = parsed::sibling(index, name).ok();
     path.filter(|_| Path::new(name).components().all(stays_inside))
         .ok_or_else(|| malformed(format!("the shard name {name:?} leaves the model's folder")))
 }

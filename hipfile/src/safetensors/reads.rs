@@ -9,7 +9,7 @@ use crate::{Completion, Result};
 pub(super) const TENSOR_ALIGN: usize = 256;
 
 /// The bytes that a slice takes up among others in one allocation.
-pub(super) fn room_for(slice: &TensorSlice<'_>) -> usize {
+pub(super) fn padded_bytes(slice: &TensorSlice<'_>) -> usize {
     slice.bytes().next_multiple_of(TENSOR_ALIGN)
 }
 

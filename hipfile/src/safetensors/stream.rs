@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use hipfile_core::base::error;
 
-use super::reads::{Group, Reads, TENSOR_ALIGN, room_for};
+use super::reads::{Group, Reads, TENSOR_ALIGN, padded_bytes};
 use super::{LoadOptions, Model, TensorInfo, TensorSlice, shard};
 use crate::{Device, DeviceBuffer, DeviceSlice, Error, Result};
 
@@ -48,9 +48,9 @@ impl Ring {
     }
 }
 
-/// An empty tensor takes room too, so that each has a place of its own.
-fn room_in_ring(slice: &TensorSlice<'_>) -> usize {
-    if slice.bytes() == 0 { TENSOR_ALIGN } else { room_for(slice) }
+/// An empty tensor takes some bytes too, so that each has a place of its own.
+fn bytes_in_ring(slice: &TensorSlice<'_>) -> usize {
+    if slice.bytes() == 0 { TENSOR_ALIGN } else { padded_bytes(slice) }
 }
 
 /// A model's tensors, one after another in the order of its files, from [`Model::stream`]. Later
@@ -97,7 +97,7 @@ impl<'a> StreamedTensor<'a> {
 
 impl Model {
     /// Goes through the tensors that `options` chooses, in at most `budget` bytes of device memory.
-    /// With room for several of the largest, reading never stops for you.
+    /// If that holds several of the largest, reading never stops for you.
     ///
     /// ```
     /// use hipfile::safetensors::{Checkpoint, Dtype, LoadOptions, Model};
@@ -128,12 +128,12 @@ impl Model {
     ) -> Result<TensorStream<'a>> {
         let slices = options.slices(self)?;
         let largest = slices.iter().max_by_key(|slice| slice.bytes());
-        if let Some(slice) = largest.filter(|slice| room_in_ring(slice) > budget) {
-            let (name, room) = (slice.info().name(), room_in_ring(slice));
-            let reason = format!("it is {budget} bytes, and {name:?} alone needs {room}");
+        if let Some(slice) = largest.filter(|slice| bytes_in_ring(slice) > budget) {
+            let (name, needed) = (slice.info().name(), bytes_in_ring(slice));
+            let reason = format!("it is {budget} bytes, and {name:?} alone needs {needed}");
             return Err(error::invalid("budget", reason));
         }
-        let size = slices.iter().map(room_in_ring).fold(0, usize::saturating_add).min(budget);
+        let size = slices.iter().map(bytes_in_ring).fold(0, usize::saturating_add).min(budget);
         let mut stream = TensorStream {
             model: self,
             options,
@@ -181,7 +181,7 @@ impl TensorStream<'_> {
         Ok(())
     }
 
-    /// Starts reads for as long as there is room for a group, so that tiny tensors are not read
+    /// Starts reads for as long as a group fits in the ring, so that tiny tensors are not read
     /// one by one.
     fn read_ahead(&mut self) -> Result<()> {
         let enough = (self.ring.size / READS_IN_BUDGET).min(LONGEST_READ);
@@ -195,7 +195,7 @@ impl TensorStream<'_> {
                 if group.bytes >= enough || larger.reopened > may_reopen {
                     break;
                 }
-                let Some(start) = self.ring.take(room_in_ring(slice)) else { break };
+                let Some(start) = self.ring.take(bytes_in_ring(slice)) else { break };
                 plan.read(slice.clone(), self.buffer.slice(start..start + slice.bytes())?)?;
                 group = larger;
             }

@@ -207,7 +207,7 @@ pub unsafe extern "C" fn hipFileBatchIOGetStatus(
         );
         let count = entries.ended.len().min(*nr as usize);
         for (index, ended) in entries.ended.drain(..count).enumerate() {
-            // SAFETY: the caller passes room for `*nr` events.
+            // SAFETY: the caller passes an array of `*nr` events.
             unsafe { iocbp.add(index).write(event(ended)) };
         }
         entries.count -= count;

@@ -12,7 +12,7 @@ use super::target::{NEW_MODE, NewIndex};
 use crate::Result;
 use crate::checkpoint::{Directory, Layout, NewFile, Shard, Transaction, directory};
 use crate::safetensors::header::{Content, malformed};
-use crate::safetensors::source::Source;
+use crate::safetensors::parsed::ParsedFile;
 
 /// One of several processes that each save a shard of one checkpoint. They need share only the
 /// folder, and a barrier of yours:
@@ -98,7 +98,7 @@ impl Rank {
             let shard_of = |rank| Shard { generation: step, index: rank, count: self.count };
             let path_of = |rank| directory.path_of(&Layout::model().shard_name(shard_of(rank)));
             let paths: Vec<_> = (0..self.count).map(path_of).collect::<Result<_>>()?;
-            for (rank, source) in Source::open_each(&paths).enumerate() {
+            for (rank, source) in ParsedFile::open_each(&paths).enumerate() {
                 if source.as_ref().is_err_and(|cause| cause.kind() == NotFound) {
                     let reason = format!("rank {rank} of {} has not saved step {step}", self.count);
                     return Err(error::invalid("checkpoint", reason));

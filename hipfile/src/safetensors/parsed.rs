@@ -15,12 +15,12 @@ use crate::{Error, RegisteredFile, Result, objects};
 const START_BYTES: usize = 128 << 10;
 
 /// An open file, and what its start says.
-pub(super) struct Source {
+pub(super) struct ParsedFile {
     pub(super) file: RegisteredFile,
     pub(super) content: Content,
 }
 
-impl Source {
+impl ParsedFile {
     pub(super) fn open(path: &Path) -> Result<Self> {
         let (file, start) = if url::is_url(path) {
             let open = || {
