@@ -104,8 +104,8 @@ impl<'a> Checkpoint<'a> {
     /// The stream copies them to the pool's device memory, and then to its pinned memory. What fits
     /// in neither is written first, and this call blocks until it has been. It also blocks while
     /// earlier saves hold memory that it needs. Tensors in host memory are copied during the call,
-    /// after our own transfers that fill them: to pinned memory, or to the heap if they have at most
-    /// 64 KiB. So the tensors are free once this has returned and the stream has passed this point.
+    /// after our own transfers that fill them: to pinned memory, or to the heap if they have at
+    /// most 64 KiB. So they are free once this has returned and the stream has passed this point.
     ///
     /// This process's saves to one target land in the order that they were asked for. One that is
     /// behind a failed read on the stream fails, and leaves the old checkpoint. So does one that is
