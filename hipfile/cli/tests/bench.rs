@@ -1,35 +1,16 @@
 //! `hipfile bench` at its smallest size, on the host device.
 
+mod common;
+
 use std::fs;
 use std::path::Path;
-use std::process::{Command, Output};
 
 use serde_json::{Value, json};
 
+use self::common::{fails, shell, works};
+
 fn folder() -> tempfile::TempDir {
     tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
-}
-
-fn bench(folder: &Path, arguments: &str) -> Output {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_hipfile"));
-    command.arg("bench").args(arguments.split(' '));
-    command.current_dir(folder).env("HIPFILE_RUNTIME", "host").output().unwrap()
-}
-
-/// Runs a benchmark that must work, and gives its standard output.
-#[track_caller]
-fn works(folder: &Path, arguments: &str) -> String {
-    let output = bench(folder, arguments);
-    assert!(output.status.success(), "{output:?}");
-    String::from_utf8(output.stdout).unwrap()
-}
-
-#[track_caller]
-fn fails(folder: &Path, arguments: &str, words: &str) {
-    let output = bench(folder, arguments);
-    let said = String::from_utf8_lossy(&output.stderr);
-    let errors: Vec<_> = said.lines().filter(|line| !line.contains("host device")).collect();
-    assert!(!output.status.success() && errors.len() == 1 && errors[0].contains(words), "{said}");
 }
 
 /// The first of the benchmark's rows with this `id`.
@@ -47,7 +28,8 @@ fn bench_runs_every_workload_and_writes_over_nothing() {
     let folder = folder();
     fs::write(folder.path().join("model.safetensors"), "kept").unwrap();
     let json: Value =
-        serde_json::from_str(&works(folder.path(), ". --size 8M --rounds 1 --json")).unwrap();
+        serde_json::from_str(&works(folder.path(), "hipfile bench . --size 8M --rounds 1 --json"))
+            .unwrap();
     let rows = json["rows"].as_array().unwrap();
     let is_of_life = |row: &&Value| row["id"].as_str().unwrap().starts_with("life_");
     let others = rows.iter().filter(|row| row["cpus"].is_null() && !is_of_life(row)).count();
@@ -57,9 +39,9 @@ fn bench_runs_every_workload_and_writes_over_nothing() {
     }
     assert_eq!(row(&json, "cpus_file")["cpus"], 1);
     assert!(rows.iter().all(|row| row["hipfile"].as_f64().is_some_and(f64::is_finite)));
-    fails(folder.path(), "model.safetensors", "never written over");
-    fails(folder.path(), ". --size 512k", "at least 8 MiB");
-    fails(folder.path(), ". --size 1000T", "needs twice");
+    fails(folder.path(), "hipfile bench model.safetensors", "never written over");
+    fails(folder.path(), "hipfile bench . --size 512k", "at least 8 MiB");
+    fails(folder.path(), "hipfile bench . --size 1000T", "needs twice");
     assert_eq!(fs::read(folder.path().join("model.safetensors")).unwrap(), b"kept");
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
 }
@@ -70,7 +52,7 @@ fn bench_gives_rate_and_cpu_cost_by_cpu_count_and_no_target_on_the_host_device()
     let at = folder.path();
     let count = std::thread::available_parallelism().unwrap().get().min(2);
     let options = format!("--only cpus --cpus {count} --save results.json");
-    let text = works(at, &format!(". --size 8M --rounds 1 {options}"));
+    let text = works(at, &format!("hipfile bench . --size 8M --rounds 1 {options}"));
     assert!(text.contains("CPU ms/GB") && text.contains("% lent"), "{text}");
     assert!(!text.contains("target") && !text.contains("MISSED"), "{text}");
 
@@ -88,8 +70,8 @@ fn bench_gives_rate_and_cpu_cost_by_cpu_count_and_no_target_on_the_host_device()
     }
     assert_eq!(row(&results, "cpus_staged")["lent_share"], 0.0);
     assert!(row(&results, "cpus_lent")["lent_share"].as_f64() > Some(0.0));
-    fails(at, ". --cpus 0", "counts from 1");
-    fails(at, ". --cpus 2,100000", "counts from 1");
+    fails(at, "hipfile bench . --cpus 0", "counts from 1");
+    fails(at, "hipfile bench . --cpus 2,100000", "counts from 1");
 }
 
 #[test]
@@ -97,13 +79,13 @@ fn bench_uses_its_input_again_and_no_other_file() {
     let folder = folder();
     let at = folder.path();
     fs::write(at.join("in"), "kept").unwrap();
-    let options = ". --rounds 1 --only calls --input";
-    works(at, &format!("{options} kept --size 8M"));
+    let bench = "hipfile bench . --rounds 1 --only calls --input";
+    works(at, &format!("{bench} kept --size 8M"));
     let made = || fs::metadata(at.join("kept")).unwrap().modified().unwrap();
     let first = made();
-    works(at, &format!("{options} kept --size 8M"));
-    fails(at, &format!("{options} kept --size 9M"), "never written over");
-    fails(at, &format!("{options} in --size 8M"), "never written over");
+    works(at, &format!("{bench} kept --size 8M"));
+    fails(at, &format!("{bench} kept --size 9M"), "never written over");
+    fails(at, &format!("{bench} in --size 8M"), "never written over");
     assert_eq!(made(), first);
     assert_eq!(fs::read(at.join("in")).unwrap(), b"kept");
 }
@@ -133,10 +115,9 @@ fn bench_drops_slow_peers_and_outlasts_those_that_fail() {
     let at = folder.path();
     fs::write(at.join("text"), PEERS).unwrap();
     // A file that this process wrote could still be open in another test's child, and so not run.
-    let installed = Command::new("install").args(["text", "peers"]).current_dir(at).status();
-    assert!(installed.unwrap().success());
-    let options = ". --size 8M --only cpus --cpus 1 --save results.json";
-    works(at, &format!("{options} --peers ./peers --peer-timeout 3"));
+    assert!(shell(at, "install text peers").status.success());
+    let bench = "hipfile bench . --size 8M --only cpus --cpus 1 --save results.json";
+    works(at, &format!("{bench} --peers ./peers --peer-timeout 3"));
 
     let results = saved_results(at);
     let peers = row(&results, "cpus_file")["peers"].as_array().unwrap();
@@ -154,7 +135,7 @@ fn bench_drops_slow_peers_and_outlasts_those_that_fail() {
         assert_eq!(question["task"]["cpus"].as_array().unwrap().len(), 1);
     }
 
-    works(at, &format!("{options} --peers false"));
+    works(at, &format!("{bench} --peers false"));
     let results = saved_results(at);
     assert_eq!(results["peer_failures"], json!(["starting the peers failed: its process ended"]));
     assert_eq!(row(&results, "cpus_file")["peers"], json!([]));

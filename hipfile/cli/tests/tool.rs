@@ -1,48 +1,18 @@
 //! The tool as a user runs it, on the host device.
 
+mod common;
+
 use std::fs;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
-use std::process::{Command, Output};
 
 use serde_json::Value;
 
-fn shell(folder: &Path, line: &str) -> Output {
-    let script = format!("hipfile() {{ \"$0\" \"$@\"; }}; {line}");
-    Command::new("sh")
-        .args(["-c", &script, env!("CARGO_BIN_EXE_hipfile")])
-        .current_dir(folder)
-        .env("HIPFILE_RUNTIME", "host")
-        .output()
-        .unwrap()
-}
-
-/// Runs a line that must work, and gives its standard output.
-#[track_caller]
-fn works(folder: &Path, line: &str) -> String {
-    let output = shell(folder, line);
-    assert!(output.status.success(), "{output:?}");
-    assert!(String::from_utf8_lossy(&output.stderr).contains("running on the host device"));
-    String::from_utf8(output.stdout).unwrap()
-}
-
-#[track_caller]
-fn fails(folder: &Path, line: &str, words: &str) {
-    let output = shell(folder, line);
-    let said = String::from_utf8(output.stderr).unwrap();
-    let errors: Vec<_> =
-        said.lines().filter(|line| !line.contains("running on the host device")).collect();
-    assert!(
-        !output.status.success() && errors.len() == 1 && errors[0].contains(words),
-        "{line}: {said}"
-    );
-}
+use self::common::{fails, shell, works};
 
 fn folder_with_data() -> (tempfile::TempDir, Vec<u8>) {
-    let (folder, data) = (
-        tempfile::tempdir().unwrap(),
-        (0..3_000_001u32).map(|index| (index % 253) as u8).collect::<Vec<_>>(),
-    );
+    let folder = tempfile::tempdir().unwrap();
+    let data: Vec<_> = (0..3_000_001u32).map(|index| (index % 253) as u8).collect();
     fs::write(folder.path().join("in"), &data).unwrap();
     (folder, data)
 }
@@ -119,11 +89,7 @@ fn check_explains_and_verifies_a_folder_or_a_file() {
     );
     assert!(fs::read(folder.path().join("in")).unwrap() == data);
     fails(folder.path(), "hipfile check absent", "absent");
-    fails(
-        folder.path(),
-        "HIPFILE_STATS_LEVEL=high; export HIPFILE_STATS_LEVEL; hipfile check",
-        "HIPFILE_STATS_LEVEL",
-    );
+    fails(folder.path(), "export HIPFILE_STATS_LEVEL=high; hipfile check", "HIPFILE_STATS_LEVEL");
 }
 
 #[test]
@@ -220,9 +186,9 @@ fn cp_verify_keeps_the_old_file_if_the_copy_differs() {
     let (folder, _) = folder_with_data();
     let at = folder.path();
     fs::write(at.join("old"), "kept").unwrap();
-    fs::File::options().write(true).open(at.join("in")).unwrap().set_len(32 << 20).unwrap();
     // The original's first bytes keep changing, so the copy is out of date when it is compared.
     let original = fs::File::options().write(true).open(at.join("in")).unwrap();
+    original.set_len(32 << 20).unwrap();
     let output = std::thread::scope(|scope| {
         let copy = scope.spawn(|| shell(at, "hipfile cp --verify --chunk 64k in old"));
         for count in (0u64..).take_while(|_| !copy.is_finished()) {

@@ -1,12 +1,13 @@
 //! `cp` and `check` with URLs, as a user runs them on the host device. The ignored tests need the
 //! real S3 server of `cargo xtask s3`, and the others have one that misbehaves on request.
 
+mod common;
 #[path = "../../../dev/conformance/tests/s3/seaweed.rs"]
 mod seaweed;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::process::Command;
+use std::process::Output;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
@@ -42,60 +43,32 @@ struct User {
     prefix: String,
 }
 
-struct Outcome {
-    is_success: bool,
-    stdout: String,
-    stderr: String,
-}
-
 impl User {
-    fn of_seaweed(prefix: &Prefix) -> Self {
-        let url = prefix.url("").trim_end_matches('/').into();
-        Self { folder: TempDir::new().unwrap(), values: VARIABLES.map(variable), prefix: url }
-    }
-
-    fn of_mock(mock: &Server) -> Self {
-        let values = [&mock.url(), "MOCKACCESSKEY", SECRET, "us-east-1"].map(String::from);
-        Self { folder: TempDir::new().unwrap(), values, prefix: "s3://bucket".into() }
-    }
-
     #[track_caller]
-    fn run(&self, line: &str) -> Outcome {
-        let script = format!("set -e; hipfile() {{ \"$0\" \"$@\"; }}; {line}");
-        let output = Command::new("sh")
-            .args(["-c", &script, env!("CARGO_BIN_EXE_hipfile")])
-            .current_dir(&self.folder)
+    fn run(&self, line: &str) -> Output {
+        let output = common::command(self.folder.path(), &format!("set -e; {line}"))
             .env_clear()
             .envs(std::env::var_os("PATH").map(|path| ("PATH", path)))
             .envs(VARIABLES.iter().zip(&self.values))
-            .env("HIPFILE_RUNTIME", "host")
             .env("P", &self.prefix)
             .output()
             .unwrap();
-        let stdout = String::from_utf8(output.stdout).unwrap();
-        let stderr = String::from_utf8(output.stderr).unwrap();
+        let said = String::from_utf8([&*output.stdout, &*output.stderr].concat()).unwrap();
         let [_, key, secret_key, _] = &self.values;
         for secret in [SECRET, key, secret_key] {
-            assert!(!stdout.contains(secret) && !stderr.contains(secret), "{stdout}{stderr}");
+            assert!(!said.contains(secret), "{said}");
         }
-        Outcome { is_success: output.status.success(), stdout, stderr }
+        output
     }
 
-    /// Gives the standard output.
     #[track_caller]
     fn works(&self, line: &str) -> String {
-        let Outcome { is_success, stdout, stderr } = self.run(line);
-        assert!(is_success, "{line}: {stdout}{stderr}");
-        stdout
+        common::expect_success(line, self.run(line))
     }
 
-    /// Expects one line of error that has `words`, and gives the standard output.
     #[track_caller]
     fn fails(&self, line: &str, words: &str) -> String {
-        let Outcome { is_success, stdout, stderr } = self.run(line);
-        let errors: Vec<_> = stderr.lines().filter(|line| !line.contains("host device")).collect();
-        assert!(!is_success && errors.len() == 1 && errors[0].contains(words), "{line}: {stderr}");
-        stdout
+        common::expect_failure(line, self.run(line), words)
     }
 
     fn write(&self, folder: &str, files: &Objects) {
@@ -123,12 +96,20 @@ fn objects(lengths: &[(&str, usize)]) -> Objects {
     lengths.iter().zip(0..).map(object).collect()
 }
 
-/// A server whose bucket has these objects.
-fn mock_with(objects: &Objects) -> Arc<Server> {
+/// A new prefix on the real server, and a user of it.
+fn new_prefix(name: &str) -> (Prefix, User) {
+    let prefix = Prefix::new(name);
+    let url = prefix.url("").trim_end_matches('/').into();
+    (prefix, User { folder: TempDir::new().unwrap(), values: VARIABLES.map(variable), prefix: url })
+}
+
+/// A server whose bucket has these objects, and a user of it.
+fn mock_with(objects: &Objects) -> (Arc<Server>, User) {
     let mock = Server::start();
     mock.create_bucket("bucket");
     objects.iter().for_each(|(name, bytes)| mock.put(&format!("bucket/{name}"), bytes));
-    Arc::new(mock)
+    let values = [&mock.url(), "MOCKACCESSKEY", SECRET, "us-east-1"].map(String::from);
+    (Arc::new(mock), User { folder: TempDir::new().unwrap(), values, prefix: "s3://bucket".into() })
 }
 
 fn stored(mock: &Server) -> Objects {
@@ -170,8 +151,7 @@ fn steps(report: &Value) -> Value {
 #[ignore = "needs seaweedfs: cargo xtask s3"]
 #[test]
 fn cp_uploads_copies_and_downloads_a_file() {
-    let prefix = Prefix::new("cp-file");
-    let user = User::of_seaweed(&prefix);
+    let (prefix, user) = new_prefix("cp-file");
     let original = objects(&[("in", LARGE)]);
     user.write("", &original);
     user.works(
@@ -191,8 +171,7 @@ fn cp_uploads_copies_and_downloads_a_file() {
 #[ignore = "needs seaweedfs: cargo xtask s3"]
 #[test]
 fn cp_uploads_copies_and_downloads_a_folder() {
-    let prefix = Prefix::new("cp-folder");
-    let user = User::of_seaweed(&prefix);
+    let (prefix, user) = new_prefix("cp-folder");
     let mut model = objects(&[("a.index.json", 2), ("big", LARGE), ("empty", 0), ("é %?#+/x", 5)]);
     model.extend((0..70).map(|index| (format!("small/{index}"), pattern(3000, index))));
     user.write("model", &model);
@@ -212,8 +191,7 @@ fn cp_uploads_copies_and_downloads_a_folder() {
 #[ignore = "needs seaweedfs: cargo xtask s3"]
 #[test]
 fn cp_takes_a_real_servers_folder_markers_for_folders() {
-    let prefix = Prefix::new("cp-markers");
-    let user = User::of_seaweed(&prefix);
+    let (prefix, user) = new_prefix("cp-markers");
     for marker in ["model/", "model/sub/", "model/void/"] {
         prefix.put(marker, b"");
     }
@@ -225,8 +203,7 @@ fn cp_takes_a_real_servers_folder_markers_for_folders() {
 #[ignore = "needs seaweedfs: cargo xtask s3"]
 #[test]
 fn a_failed_cp_keeps_the_old_file_or_object_and_leaves_no_parts() {
-    let prefix = Prefix::new("cp-fails");
-    let mut user = User::of_seaweed(&prefix);
+    let (prefix, mut user) = new_prefix("cp-fails");
     prefix.put("old", b"kept");
     prefix.put("big", &pattern(LARGE, 0));
     user.fails("echo kept > old; hipfile cp $P/absent old", "no such object");
@@ -236,7 +213,7 @@ fn a_failed_cp_keeps_the_old_file_or_object_and_leaves_no_parts() {
     user.fails("hipfile cp /proc/self/status $P/old", "more than the 0 bytes");
 
     // This source fails once the upload has sent some parts.
-    let source = mock_with(&objects(&[("in", 40 * MIB)]));
+    let (source, _) = mock_with(&objects(&[("in", 40 * MIB)]));
     source.set_faults(|request| (request.range.as_ref()?.start >= 36 << 20).then_some(DENIED));
     user.fails(&format!("hipfile cp {}/bucket/in $P/old", source.url()), "403");
 
@@ -251,8 +228,7 @@ fn a_failed_cp_keeps_the_old_file_or_object_and_leaves_no_parts() {
 #[ignore = "needs seaweedfs: cargo xtask s3"]
 #[test]
 fn check_removes_its_object_from_a_prefix() {
-    let prefix = Prefix::new("check");
-    let user = User::of_seaweed(&prefix);
+    let (prefix, user) = new_prefix("check");
     prefix.put("model/object", b"kept");
     let text = user.works("hipfile check $P/new/");
     assert!(
@@ -269,7 +245,7 @@ fn check_removes_its_object_from_a_prefix() {
 #[ignore = "needs seaweedfs: cargo xtask s3"]
 #[test]
 fn check_says_whether_the_object_the_bucket_or_the_key_is_wrong() {
-    let mut user = User::of_seaweed(&Prefix::new("check-fails"));
+    let (_, mut user) = new_prefix("check-fails");
     let text = user.fails("hipfile check $P/absent", "no such object");
     assert!(text.contains("open         failed") && text.contains("remedy"), "{text}");
     let report = parse(&user.fails("hipfile check --json s3://no-such-bucket", "no such bucket"));
@@ -285,8 +261,7 @@ fn check_says_whether_the_object_the_bucket_or_the_key_is_wrong() {
 #[test]
 fn cp_refuses_a_copy_onto_or_into_itself() {
     let before = objects(&[("m/a", 5), ("m/n/n/a", 6)]);
-    let mock = mock_with(&before);
-    let user = User::of_mock(&mock);
+    let (mock, user) = mock_with(&before);
     for ends in ["$P/m/a $P/m/a", "$P/m/a $P/m/", "$P/m/a s3a://bucket/m/a"] {
         user.fails(&format!("hipfile cp {ends}"), "the same object");
     }
@@ -306,8 +281,7 @@ fn cp_refuses_keys_that_do_not_fit_the_folder_before_it_writes() {
         ("m//escaped", "cannot list"),
         ("m/a/b", "both an object and a prefix"),
     ] {
-        let mock = mock_with(&objects(&[("m/a", 5), (key, 5)]));
-        let user = User::of_mock(&mock);
+        let (_mock, user) = mock_with(&objects(&[("m/a", 5), (key, 5)]));
         user.fails("hipfile cp $P/m out", words);
         assert_eq!(fs::read_dir(&user.folder).unwrap().count(), 0, "{key}");
     }
@@ -315,8 +289,7 @@ fn cp_refuses_keys_that_do_not_fit_the_folder_before_it_writes() {
 
 #[test]
 fn cp_refuses_a_name_that_no_key_can_have_before_it_writes() {
-    let mock = mock_with(&Objects::new());
-    let user = User::of_mock(&mock);
+    let (mock, user) = mock_with(&Objects::new());
     user.fails(r"mkdir m; : > m/a; : > m/$(printf 'z\377'); hipfile cp m $P", "not UTF-8");
     assert!(stored(&mock).is_empty());
 }
@@ -324,8 +297,7 @@ fn cp_refuses_a_name_that_no_key_can_have_before_it_writes() {
 #[test]
 fn cp_makes_folders_of_markers_and_files_of_empty_objects() {
     let all = objects(&[("m/sub/a", 5), ("m/empty", 0), ("m/", 0), ("m/sub/", 0), ("m/void/", 0)]);
-    let mock = mock_with(&all);
-    let user = User::of_mock(&mock);
+    let (mock, user) = mock_with(&all);
     let modes = user.works("umask 027; hipfile cp $P/m out; stat -c %A out/void out/empty");
     assert_eq!(modes, "drwxr-x---\n-rw-r-----\n");
     assert_eq!(user.files("out"), objects(&[("sub/a", 5), ("empty", 0)]));
@@ -337,12 +309,11 @@ fn cp_makes_folders_of_markers_and_files_of_empty_objects() {
 #[test]
 fn cp_copies_no_index_unless_all_else_has_arrived() {
     let model = objects(&[("m/a.index.json", 5), ("m/b", 5), ("m/c", MIB)]);
-    let mock = mock_with(&model);
+    let (mock, user) = mock_with(&model);
     mock.set_faults(|request| {
         let moves_bytes = is_read(request) || request.method == "PUT";
         (moves_bytes && request.path.ends_with("/c")).then_some(DENIED)
     });
-    let user = User::of_mock(&mock);
     user.fails("hipfile cp $P/m out", "m/c");
     assert!(user.files("out").iter().all(|(name, bytes)| name == "b" && *bytes == model["m/b"]));
 
@@ -353,10 +324,9 @@ fn cp_copies_no_index_unless_all_else_has_arrived() {
 
 #[test]
 fn cp_copies_no_index_that_was_replaced_after_the_listing() {
-    let mock = mock_with(&objects(&[("m/a.index.json", 5), ("m/shard", 5)]));
+    let (mock, user) = mock_with(&objects(&[("m/a.index.json", 5), ("m/shard", 5)]));
     let reads_shard = |request: &Request| request.path.ends_with("shard");
     replace_before(&mock, reads_shard, "bucket/m/a.index.json", b"newer".into());
-    let user = User::of_mock(&mock);
     user.fails("hipfile cp $P/m out", "replaced");
     assert!(user.files("out").keys().eq(["shard"]));
 }
@@ -409,8 +379,7 @@ fn a_copy_of_a_model_that_is_killed_at_any_request_leaves_the_old_one_or_the_new
     for (form, is_upload) in FORMS.into_iter().flat_map(|form| [(form, true), (form, false)]) {
         for number in 0.. {
             let (on_server, on_disk) = if is_upload { (1, 2) } else { (2, 1) };
-            let mock = mock_with(&checkpoint(form, on_server));
-            let user = User::of_mock(&mock);
+            let (mock, user) = mock_with(&checkpoint(form, on_server));
             user.write("disk", &checkpoint(form, on_disk));
             let copy = if is_upload { "cp disk/m/. $P/m" } else { "cp $P/m/. disk/m" };
             let target = || if is_upload { stored(&mock) } else { user.files("disk") };
@@ -419,7 +388,8 @@ fn a_copy_of_a_model_that_is_killed_at_any_request_leaves_the_old_one_or_the_new
                 let pid = fs::read_to_string(&pid).unwrap().trim().parse().unwrap();
                 kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
             });
-            let has_ended = user.run(&format!("echo $$ > pid; exec \"$0\" {copy}")).is_success;
+            let has_ended =
+                user.run(&format!("echo $$ > pid; exec \"$0\" {copy}")).status.success();
             let steps = steps_in(&target(), form[0]);
             assert!(steps == [2, 2] || (steps == [1, 1] && !has_ended), "{form:?} at {number}");
 
@@ -435,8 +405,7 @@ fn a_copy_of_a_model_that_is_killed_at_any_request_leaves_the_old_one_or_the_new
 
 #[test]
 fn a_copy_of_a_model_is_whole_although_a_save_replaces_its_source() {
-    let mock = mock_with(&checkpoint(FORMS[0], 1));
-    let user = User::of_mock(&mock);
+    let (mock, user) = mock_with(&checkpoint(FORMS[0], 1));
     user.write("", &checkpoint(FORMS[0], 2));
     let source = user.folder.path().join("m");
     at_request(&mock, 0, move || {
@@ -453,8 +422,7 @@ fn a_copy_of_a_model_is_whole_although_a_save_replaces_its_source() {
 #[test]
 fn cp_keeps_a_new_models_names_and_refuses_one_that_is_not_whole() {
     for form in FORMS {
-        let mock = mock_with(&Objects::new());
-        let user = User::of_mock(&mock);
+        let (mock, user) = mock_with(&Objects::new());
         let model = checkpoint(form, 1);
         user.write("", &model);
         user.works("hipfile cp m $P/; mkdir disk; hipfile cp $P/m disk");
@@ -473,17 +441,15 @@ fn cp_verify_reads_both_a_source_object_and_an_upload_again() {
     let original = objects(&[("in", 9 * MIB)]);
     let mut spoiled = original["in"].clone();
     spoiled[5_000_000] ^= 1;
-    let mock = mock_with(&Objects::new());
-    let user = User::of_mock(&mock);
+    let (mock, user) = mock_with(&Objects::new());
     user.write("", &original);
     let opens = |request: &Request| request.range == Some(0..1);
     replace_before(&mock, opens, "bucket/up", spoiled);
     user.fails("hipfile cp --verify in $P/up", "they differ at offset 5000000");
 
     // The request to open it comes first, and the one that copies it second.
-    let mock = mock_with(&objects(&[("a", 100)]));
+    let (mock, user) = mock_with(&objects(&[("a", 100)]));
     mock.set_faults(|request| (request.number > 1).then_some(DENIED));
-    let user = User::of_mock(&mock);
     user.fails("echo kept > old; hipfile cp --verify $P/a old", "cannot verify");
     assert_eq!(user.files(""), Objects::from([("old".into(), b"kept\n".into())]));
 }
@@ -516,18 +482,16 @@ impl Gate {
 fn cp_has_many_files_and_many_chunks_in_flight() {
     let small: Objects = (0..40).map(|index| (format!("m/{index}"), pattern(9, index))).collect();
     for model in [small.clone(), objects(&[("m/large", 80 * MIB)])] {
-        let mock = mock_with(&model);
+        let (mock, user) = mock_with(&model);
         let gate = Gate::new(16);
         mock.set_faults(move |request| if is_read(request) { gate.hold(request) } else { None });
-        let user = User::of_mock(&mock);
         user.works("hipfile cp $P/m .");
         assert!(user.files("") == model);
     }
 
-    let mock = mock_with(&Objects::new());
+    let (mock, user) = mock_with(&Objects::new());
     let gate = Gate::new(16);
     mock.set_faults(move |request| gate.hold(request));
-    let user = User::of_mock(&mock);
     user.write("", &small);
     user.works("hipfile cp m $P");
     assert_eq!(stored(&mock), small);
@@ -543,9 +507,8 @@ fn cp_has_many_files_and_many_chunks_in_flight() {
 #[test]
 fn a_signed_url_works_and_no_output_has_its_signature() {
     let original = objects(&[("a b", 5000)]);
-    let mock = mock_with(&original);
+    let (mock, user) = mock_with(&original);
     mock.set_faults(|request| (request.query != format!("sig={SECRET}")).then_some(DENIED));
-    let user = User::of_mock(&mock);
     let bucket = mock.url().replace("//", &format!("//me:{SECRET}@")) + "/bucket";
     let signed = format!("'{bucket}/a%20b?sig={SECRET}'");
     user.works(&format!("hipfile cp --verify {signed} .; hipfile check {signed}"));
@@ -568,8 +531,7 @@ fn a_signed_url_works_and_no_output_has_its_signature() {
 
 #[test]
 fn check_only_reads_an_object() {
-    let mock = mock_with(&objects(&[("object", 5000), ("empty", 0)]));
-    let user = User::of_mock(&mock);
+    let (mock, user) = mock_with(&objects(&[("object", 5000), ("empty", 0)]));
     let report = parse(&user.works("hipfile check --json $P/object"));
     assert_eq!(steps(&report), json!([["open", null]]));
     assert_eq!((&report["verified_bytes"], &report["error"]), (&json!(5000), &Value::Null));
@@ -579,11 +541,10 @@ fn check_only_reads_an_object() {
 
 #[test]
 fn check_names_the_object_that_it_cannot_remove() {
-    let mock = mock_with(&Objects::new());
+    let (mock, user) = mock_with(&Objects::new());
     mock.set_faults(|request| {
         (request.method == "DELETE" || request.parameter("delete").is_some()).then_some(DENIED)
     });
-    let user = User::of_mock(&mock);
     let report = parse(&user.fails("hipfile check --json $P/p/", "s3://bucket/p/.hipfile-"));
     assert!(report["error"].as_str().unwrap().contains(&mock.keys()[0]), "{report}");
     let all = json!([["list", null], ["upload", null], ["open", null], ["remove", 403]]);
@@ -592,9 +553,9 @@ fn check_names_the_object_that_it_cannot_remove() {
 
 #[test]
 fn check_removes_its_object_when_it_cannot_read_it() {
-    let mock = mock_with(&Objects::new());
+    let (mock, user) = mock_with(&Objects::new());
     mock.set_faults(|request| is_read(request).then_some(DENIED));
-    let text = User::of_mock(&mock).fails("hipfile check $P", "403");
+    let text = user.fails("hipfile check $P", "403");
     assert!(text.contains("the blocking round trip failed") && text.contains("remove       works"));
     assert!(mock.keys().is_empty() && mock.unfinished_uploads() == 0);
 }
