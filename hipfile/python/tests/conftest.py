@@ -1,22 +1,41 @@
 """What the tests share."""
 
+import multiprocessing
 import os
 from uuid import uuid4
 
 import hipfile_rs
 import pytest
+import torch
 from s3_client import Prefix
 from web_server import WebServer
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 
 def bytes_read():
     return sum(read for read, _ in hipfile_rs.bytes_moved().values())
 
 
+def bytes_of(tensor):
+    return tensor.detach().cpu().view(torch.uint8).numpy().tobytes()
+
+
+def freed(tensor):
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+def run_in_fork(function, *arguments):
+    worker = multiprocessing.get_context("fork").Process(target=function, args=arguments)
+    worker.start()
+    worker.join(60)
+    assert worker.exitcode == 0
+
+
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     """Each PyTorch device in turn. On ROCm, a GPU is called "cuda" too."""
-    torch = pytest.importorskip("torch")
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("there is no GPU")
     return request.param

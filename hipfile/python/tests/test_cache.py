@@ -15,8 +15,6 @@ import torch.distributed.checkpoint as dcp
 from hipfile_rs import File, Model
 from hipfile_rs.safetensors.torch import load_file, save_file
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.distributed is disabled")
-
 STATE = {str(number): torch.full((1 << 20,), float(number)) for number in range(8)}
 
 

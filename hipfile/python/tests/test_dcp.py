@@ -10,18 +10,14 @@ import time
 import weakref
 from dataclasses import replace
 
-import hipfile_rs
 import pytest
-
-torch = pytest.importorskip("torch")
-stock = pytest.importorskip("safetensors.torch")
-dcp = pytest.importorskip("torch.distributed.checkpoint")
-
+import safetensors.torch as stock
+import torch
+import torch.distributed.checkpoint as dcp
+from conftest import bytes_read
 from hipfile_rs.dcp import Reader, Stager, Writer, _stager
 from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from_keys
 from torch.utils._pytree import tree_map_only
-
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
 class Boxed(torch.Tensor):
@@ -87,10 +83,6 @@ def save(state, path, **options):
 def loaded(state, path, **options):
     dcp.load(state, storage_reader=Reader(path, **options))
     return state
-
-
-def bytes_read():
-    return sum(read for read, _ in hipfile_rs.bytes_moved().values())
 
 
 def test_training_state_round_trips(device, tmp_path):

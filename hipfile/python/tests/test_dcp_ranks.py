@@ -11,10 +11,8 @@ from pathlib import Path
 
 import hipfile_rs
 import pytest
-
-torch = pytest.importorskip("torch")
-dcp = pytest.importorskip("torch.distributed.checkpoint")
-
+import torch
+import torch.distributed.checkpoint as dcp
 from hipfile_rs.dcp import Reader, Writer
 from torch import distributed
 from torch.distributed._shard import sharded_tensor
@@ -128,8 +126,8 @@ def run_ranks(work, count, *arguments):
     """The exit code of each rank. `torchrun` would stop them all when one dies."""
     command = [sys.executable, inspect.getfile(work), work.__name__, *arguments]
     ranks = [
-        subprocess.Popen(command, env=environment(RANK=str(rank), WORLD_SIZE=str(count)))
-        for rank in range(count)
+        subprocess.Popen(command, env=environment(RANK=it, LOCAL_RANK=it, WORLD_SIZE=str(count)))
+        for it in map(str, range(count))
     ]
     try:
         return [rank.wait(timeout=180) for rank in ranks]

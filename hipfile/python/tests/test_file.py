@@ -3,7 +3,6 @@
 import asyncio
 import errno
 import gc
-import multiprocessing
 import weakref
 from array import array
 
@@ -11,6 +10,7 @@ import hipfile_rs
 import numpy as np
 import pytest
 import torch
+from conftest import bytes_of, freed, needs_gpu, run_in_fork
 from hipfile_rs import File
 
 DATA = np.random.default_rng(15).integers(1, 256, 3 << 20, dtype=np.uint8)
@@ -21,10 +21,6 @@ def path(tmp_path):
     path = tmp_path / "data"
     DATA.tofile(path)
     return path
-
-
-def bytes_of(tensor):
-    return tensor.detach().cpu().view(torch.uint8).numpy().tobytes()
 
 
 class OnlyDlpack:
@@ -71,9 +67,8 @@ def test_cupy_is_filled_after_its_current_stream(path):
         assert tensor.get().tobytes() == DATA[: 1 << 20].tobytes()
 
 
+@needs_gpu
 def test_work_follows_torchs_current_stream(tmp_path):
-    if not torch.cuda.is_available():
-        pytest.skip("there is no GPU")
     with torch.cuda.stream(torch.cuda.Stream()), File(tmp_path / "out", "w") as file:
         tensor = torch.zeros(1 << 20, dtype=torch.uint8, device="cuda")
         torch.cuda._sleep(400_000_000)
@@ -171,12 +166,6 @@ def test_errors_are_the_usual_exceptions(path, tmp_path):
         file.read(bytearray(1))
 
 
-def freed(device):
-    tensor = torch.zeros(64, device=device)
-    tensor.untyped_storage().resize_(0)
-    return tensor
-
-
 def read_only(_):
     return np.frombuffer(bytes(8), np.uint8)
 
@@ -187,7 +176,7 @@ def read_only(_):
         (lambda _: bytes(8), "read-only"),
         (read_only, "read-only"),
         (lambda _: OnlyDlpack(read_only(_)), "read-only"),
-        (freed, "freed"),
+        (lambda device: freed(torch.zeros(64, device=device)), "freed"),
         (lambda _: torch.zeros(4, device="meta"), "meta"),
         (lambda device: torch.zeros(4, 4, device=device).T, "not contiguous"),
         (lambda device: OnlyDlpack(torch.zeros(8, device=device)[::2]), "not contiguous"),
@@ -235,12 +224,8 @@ def work_after_fork(inherited, path):
                 call(tensor)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_worker_reads_into_cpu_memory_and_says_what_it_cannot_do(path):
     file = File(path)
     pending = file.read_async(bytearray(DATA.size))
-    worker = multiprocessing.get_context("fork").Process(target=work_after_fork, args=(file, path))
-    worker.start()
-    worker.join(60)
-    assert worker.exitcode == 0
+    run_in_fork(work_after_fork, file, path)
     assert pending.result() == DATA.size

@@ -19,9 +19,8 @@ def run(tmp_path):
     (tmp_path / "data").write_bytes(os.urandom(SIZE))
     environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "HIP_DOUBLE": "no-hip-ais"}
 
-    def run(case):
-        script = Path(__file__).with_name("on_hip_double.py")
-        command = [sys.executable, script, case, tmp_path / "data"]
+    def run(script, *arguments):
+        command = [sys.executable, Path(__file__).with_name(script), *arguments, tmp_path / "data"]
         ended = subprocess.run(
             command, env=environment, capture_output=True, text=True, timeout=60, check=False
         )
@@ -32,9 +31,13 @@ def run(tmp_path):
 
 @pytest.mark.parametrize("case", ["round_trip", "stream_order", "interruption", "bad_tensors"])
 def test_case(run, case):
-    run(case)
+    run("on_hip_double.py", case)
+
+
+def test_raw_addresses_and_order(run):
+    run("raw_on_hip_double.py")
 
 
 def test_exit_finishes_a_write_and_gives_up_a_read(run, tmp_path):
-    run("exit_with_work_in_flight")
+    run("on_hip_double.py", "exit_with_work_in_flight")
     assert (tmp_path / "out").read_bytes() == b"\x07" * SIZE

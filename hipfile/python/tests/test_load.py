@@ -6,7 +6,7 @@ import hipfile_rs
 import numpy as np
 import pytest
 import torch
-from conftest import bytes_read
+from conftest import bytes_read, freed
 from hipfile_rs import _frameworks, _scratch
 from safetensors.torch import save_file
 
@@ -126,12 +126,6 @@ def test_cupy_arrays_are_filled(path, weights):
     assert all(targets[name].tolist() == weights[name].tolist() for name in targets)
 
 
-def freed(device, dtype):
-    tensor = torch.zeros(7, dtype=dtype, device=device)
-    tensor.untyped_storage().resize_(0)
-    return tensor
-
-
 BAD_TARGETS = {
     "no tensor 'nothing'": lambda device: ("nothing", (), torch.zeros(7)),
     "shape is": lambda device: ("counts", (), torch.zeros(1, 7, device=device)),
@@ -140,8 +134,8 @@ BAD_TARGETS = {
     "tuple of slices": lambda device: ("counts", (3,), torch.zeros(())),
     "has 2 slices": lambda device: ("counts", (slice(7), slice(1)), torch.zeros(7)),
     "read-only": lambda device: ("counts", (), np.frombuffer(bytes(56), np.int64)),
-    "freed": lambda device: ("counts", (), freed(device, torch.int64)),
-    "no storage": lambda device: ("counts", (), freed(device, torch.int8)),
+    "freed": lambda device: ("counts", (), freed(torch.zeros(7, device=device).long())),
+    "no storage": lambda device: ("counts", (), freed(torch.zeros(7, device=device).char())),
     "expanded": lambda device: ("counts", (), torch.zeros(1, device=device).expand(7)),
     "device meta": lambda device: ("counts", (), torch.zeros(7, device="meta")),
     "sparse": lambda device: ("counts", (), torch.zeros(7).to_sparse()),

@@ -1,30 +1,21 @@
 """Transfers between files by path and memory by address."""
 
 import gc
-import os
-import subprocess
-import sys
 from array import array
-from pathlib import Path
 
 import hipfile_rs
 import numpy as np
 import pytest
 import torch
+from conftest import bytes_of, needs_gpu
 from hipfile_rs import transfer_raw
 
 # About a third of a second of a GPU's clock.
 SLOW_CYCLES = 500_000_000
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-
 
 def random_bytes(*shape, device):
     return torch.randint(1, 256, shape, dtype=torch.uint8, device=device)
-
-
-def contents(tensor):
-    return tensor.cpu().numpy().tobytes()
 
 
 def whole(tensor, offset=0):
@@ -53,7 +44,7 @@ def test_thousands_of_pages_of_many_tensors_go_to_their_files_and_back(device, t
     stores = [(path, ranges(sources, page)) for page, path in enumerate(paths)]
     assert transfer_raw("write", stores, device=device).result() == size
     for page, path in enumerate(paths):
-        assert path.read_bytes() == b"".join(contents(source[page]) for source in sources)
+        assert path.read_bytes() == b"".join(bytes_of(source[page]) for source in sources)
 
     loads = [(path, ranges(targets, pages - 1 - page)) for page, path in enumerate(paths)]
     assert transfer_raw("read", loads, device=device).result() == size
@@ -80,7 +71,7 @@ def test_ranges_come_as_lists_or_arrays(device, tmp_path, form):
     address = target.data_ptr()
     ranges = form([(address + 3, 2, 0), (0, 0, 99), (address, 1, 5)])
     assert transfer_raw("read", [(path, ranges)], device=target.device).result() == 3
-    assert contents(target) == b"f\0\0ab\0"
+    assert bytes_of(target) == b"f\0\0ab\0"
 
 
 def test_a_write_replaces_the_file_and_leaves_zeros_in_its_gaps(device, tmp_path):
@@ -88,7 +79,7 @@ def test_a_write_replaces_the_file_and_leaves_zeros_in_its_gaps(device, tmp_path
     path.write_bytes(b"x" * 100)
     source = random_bytes(4, device=device)
     transfer_raw("write", [(path, whole(source, 2) + whole(source, 9))], device=device).result()
-    assert path.read_bytes() == bytes(2) + contents(source) + bytes(3) + contents(source)
+    assert path.read_bytes() == bytes(2) + bytes_of(source) + bytes(3) + bytes_of(source)
     assert list(tmp_path.iterdir()) == [path]
 
 
@@ -105,7 +96,7 @@ def test_a_missing_file_is_named_and_the_others_are_read(device, tmp_path):
     files = [(tmp_path / "miss", whole(missed)), (tmp_path / "hit", whole(hit))]
     with pytest.raises(FileNotFoundError, match="miss"):
         transfer_raw("read", files, device=device).result()
-    assert contents(hit) == b"abcd"
+    assert bytes_of(hit) == b"abcd"
 
 
 def test_a_short_file_is_an_error(device, tmp_path):
@@ -202,17 +193,3 @@ def test_it_starts_after_an_event_that_the_caller_has_dropped(device, tmp_path, 
     gc.collect()
     future.result()
     assert (tmp_path / "file").read_bytes() == b"\7" * 4096
-
-
-def test_addresses_and_order_on_the_hip_double(tmp_path):
-    library = os.environ.get("HIP_DOUBLE_LIBRARY")
-    if library is None:
-        pytest.skip("HIP_DOUBLE_LIBRARY does not name the test double")
-    (tmp_path / "libamdhip64.so.7").symlink_to(library)
-    (tmp_path / "data").write_bytes(os.urandom(1 << 20))
-    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "HIP_DOUBLE": "no-hip-ais"}
-    command = [sys.executable, Path(__file__).with_name("raw_on_hip_double.py"), tmp_path / "data"]
-    ended = subprocess.run(
-        command, env=environment, capture_output=True, text=True, timeout=60, check=False
-    )
-    assert (ended.returncode, ended.stderr) == (0, ""), ended.stderr

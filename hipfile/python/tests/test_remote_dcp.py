@@ -5,16 +5,12 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-
-torch = pytest.importorskip("torch")
-stock = pytest.importorskip("safetensors.torch")
-dcp = pytest.importorskip("torch.distributed.checkpoint")
-
+import safetensors.torch as stock
+import torch
+import torch.distributed.checkpoint as dcp
 from hipfile_rs.dcp import Reader, Writer
 from test_dcp import assert_equal, loaded, training_state
 from test_dcp_ranks import DyingWriter, be_a_rank, run_ranks, sharded, whole_tensors, zeros
-
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 MANIFEST = ".manifest.json"
 TORCH_SHARD = "shard-00001-model-00001-of-00001.safetensors"

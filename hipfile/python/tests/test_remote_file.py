@@ -13,7 +13,9 @@ from pathlib import Path
 
 import hipfile_rs
 import pytest
-from hipfile_rs import File, Model
+import torch
+from hipfile_rs import File, Model, dcp
+from hipfile_rs.safetensors.torch import load_file, save_file
 
 # This is more than one part of an upload, so the server holds some of it before the end.
 LARGE = random.Random(0).randbytes(20 << 20)
@@ -203,10 +205,6 @@ def test_what_an_object_cannot_do_is_refused(web):
 
 
 def calls_that_take_a_path():
-    torch = pytest.importorskip("torch")
-    from hipfile_rs import dcp
-    from hipfile_rs.safetensors.torch import load_file, save_file
-
     tensors = {"a": torch.ones(1)}
     return [
         Model,

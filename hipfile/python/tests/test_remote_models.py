@@ -7,10 +7,8 @@ from pathlib import Path
 
 import hipfile_rs
 import pytest
-
-torch = pytest.importorskip("torch")
-stock = pytest.importorskip("safetensors.torch")
-
+import safetensors.torch as stock
+import torch
 from hipfile_rs import Model, _pack
 from hipfile_rs.safetensors import SafetensorError, safe_open
 from hipfile_rs.safetensors import numpy as our_numpy

@@ -1,14 +1,13 @@
 """Rows by their indices."""
 
 import asyncio
-import multiprocessing
 import os
 
 import numpy
 import pytest
 import safetensors
 import torch
-from conftest import bytes_read
+from conftest import bytes_read, run_in_fork
 from hipfile_rs import File, Model
 from hipfile_rs.safetensors import safe_open
 from safetensors.torch import save_file
@@ -125,14 +124,10 @@ def read_in_worker(table, path):
         assert numpy.array_equal(file.get_slice("table")[[7, -1, 7]].numpy(), rows)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_worker_reads_rows_too(path):
     table = table_of_file(path)
     table.read_rows(torch.zeros(20, 6, 4), range(20))
-    worker = multiprocessing.get_context("fork").Process(target=read_in_worker, args=(table, path))
-    worker.start()
-    worker.join(60)
-    assert worker.exitcode == 0
+    run_in_fork(read_in_worker, table, path)
 
 
 def test_rows_of_an_object(prefix, path):

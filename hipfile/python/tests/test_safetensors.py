@@ -18,8 +18,6 @@ from conftest import bytes_read
 from hipfile_rs import _native
 from hipfile_rs._frameworks import DTYPE_NAMES
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-
 
 def plain(value):
     """Something that compares equal only for the same types, shapes, devices and bits."""

@@ -10,11 +10,10 @@ import weakref
 
 import hipfile_rs
 import pytest
+import safetensors.torch as stock
+import torch
+from conftest import freed, needs_gpu
 from hipfile_rs import SnapshotPool, _native, _pack, save_async
-
-torch = pytest.importorskip("torch")
-stock = pytest.importorskip("safetensors.torch")
-
 from hipfile_rs.dcp import Stager
 
 
@@ -117,7 +116,7 @@ def test_future_keeps_no_tensor(device, tmp_path):
     assert stock.load_file(tmp_path / "m")["weight"].eq(3).all()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@needs_gpu
 def test_snapshot_is_at_its_point_of_the_current_stream(tmp_path):
     weight = torch.zeros(1 << 22, device="cuda")
     torch.cuda.synchronize()
@@ -143,11 +142,9 @@ def test_shards_and_metadata(device, tmp_path):
 def test_bad_input_is_refused_and_the_old_file_stays(device, tmp_path):
     path = tmp_path / "m"
     path.write_bytes(b"old")
-    freed = torch.ones(4, 4, device=device).T
-    freed.untyped_storage().resize_(0)
     for value, kind, words in [
         (3, TypeError, "'bad' is a int"),
-        (freed, ValueError, "'bad' has no storage"),
+        (freed(torch.ones(4, 4, device=device).T), ValueError, "'bad' has no storage"),
         (torch.eye(2).to_sparse(), ValueError, "sparse"),
         (torch.ones(2, device="meta"), ValueError, "meta"),
         (torch.ones(2, dtype=torch.complex128), ValueError, "complex128"),

@@ -1,15 +1,15 @@
-"""`from_pretrained` through this package, against the same call without it."""
+"""`from_pretrained` with this package and without it. This file is also each rank's program."""
 
 import gc
 import resource
-import subprocess
 import sys
 
 import hipfile_rs
 import pytest
 import torch
-from conftest import bytes_read
+from conftest import bytes_read, needs_gpu
 from hipfile_rs import _scratch
+from test_dcp_ranks import be_a_rank, run_ranks
 
 transformers = pytest.importorskip("transformers")
 AutoModel = transformers.AutoModelForCausalLM
@@ -102,10 +102,9 @@ def test_weights_that_stay_on_disk_are_not_read(llama, tmp_path, device):
     assert torch.equal(patched(tokens).logits, stock(tokens).logits)
 
 
+@needs_gpu
 @pytest.mark.parametrize("dtype", ["auto", torch.bfloat16])
 def test_the_peak_on_a_gpu_is_no_higher(llama, dtype, monkeypatch):
-    if not torch.cuda.is_available():
-        pytest.skip("there is no GPU")
     monkeypatch.setattr(_scratch, "BUFFER_BYTES", 32 << 10)
     monkeypatch.setattr(_scratch, "PART_BYTES", 8 << 10)
 
@@ -122,49 +121,25 @@ def test_the_peak_on_a_gpu_is_no_higher(llama, dtype, monkeypatch):
         assert peak() <= stock
 
 
-RANK = """
-import os, sys, torch, hipfile_rs
-from transformers import AutoModelForCausalLM
-from transformers.distributed import DistributedConfig
+def load_own_share(model_folder, _folder):
+    from transformers.distributed import DistributedConfig
 
-folder, store = sys.argv[1:]
-rank = int(os.environ["RANK"])
-torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    def load():
+        config = DistributedConfig(tp_size=2)
+        model = AutoModel.from_pretrained(model_folder, distributed_config=config)
+        return {name: getattr(t, "_local_tensor", t) for name, t in model.state_dict().items()}
 
-def load():
-    model = AutoModelForCausalLM.from_pretrained(
-        folder, distributed_config=DistributedConfig(tp_size=2)
-    )
-    return {name: getattr(t, "_local_tensor", t) for name, t in model.state_dict().items()}
-
-stock = load()
-hipfile_rs.transformers.enable()
-patched = load()
-torch.testing.assert_close(patched, stock, rtol=0, atol=0)
-count = sum(read for read, _ in hipfile_rs.bytes_moved().values())
-assert count == sum(tensor.nbytes for tensor in patched.values())
-print(count)
-torch.distributed.destroy_process_group()
-"""
+    stock = load()
+    hipfile_rs.transformers.enable()
+    patched = load()
+    torch.testing.assert_close(patched, stock, rtol=0, atol=0)
+    assert bytes_read() == sum(tensor.nbytes for tensor in patched.values())
+    assert 0 < bytes_read() < stored_bytes(model_folder)
 
 
 def test_each_tensor_parallel_rank_reads_only_its_share(llama, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    ranks = []
-    for rank in "01":
-        monkeypatch.setenv("RANK", rank)
-        monkeypatch.setenv("LOCAL_RANK", rank)
-        command = [sys.executable, "-c", RANK, llama, tmp_path / "store"]
-        ranks.append(subprocess.Popen(command, stdout=subprocess.PIPE))
-    try:
-        outputs = [rank.communicate(timeout=120)[0] for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert [rank.returncode for rank in ranks] == [0, 0]
-    assert all(0 < int(output.split()[-1]) < stored_bytes(llama) for output in outputs)
+    assert run_ranks(load_own_share, 2, llama, tmp_path) == [0, 0]
 
 
 def test_an_unknown_release_warns_and_loads_in_its_own_way(llama, monkeypatch):
@@ -183,3 +158,7 @@ def test_a_second_patch_leaves_the_first_in_place(llama):
         AutoModel.from_pretrained(llama)
     AutoModel.from_pretrained(llama)
     assert bytes_read() - before == stored_bytes(llama)
+
+
+if __name__ == "__main__":
+    be_a_rank(globals())
