@@ -34,13 +34,15 @@ fn cp_copies_to_a_new_file_over_an_old_one_through_a_link_and_into_a_folder() {
 fn cp_removes_an_old_set_of_shards_before_it_writes_one() {
     let (folder, _) = folder_with_data();
     let at = folder.path();
-    let [first, second] = [1, 2].map(|number| format!("model-0000{number}-of-00002.safetensors"));
-    let sets =
-        format!("mkdir old new; echo 1 | tee old/{first} > old/{second}; echo 2 > new/{first}");
+    let [first, second] = [1, 2].map(|number| format!("fp16-0000{number}-of-00002.safetensors"));
+    let other = "old/fp8-00001-of-00002.safetensors";
+    let old = format!("echo 1 | tee old/{first} old/{second} > {other}");
+    let sets = format!("mkdir old new; {old}; echo 2 > new/{first}");
     let copy = "trap '' XFSZ; ulimit -f 100; hipfile cp new/. old";
     fails(at, &format!("{sets}; cp in new/{second}; {copy}"), "File too large");
     assert_eq!(fs::read(at.join("old").join(first)).unwrap(), b"2\n");
     assert!(!at.join("old").join(second).exists(), "it would pass for a part of the new set");
+    assert!(at.join(other).exists());
 }
 
 #[test]
@@ -159,6 +161,8 @@ fn cp_refuses_a_bad_folder_before_it_writes() {
     fails(at, line, "the same file");
     assert!(fs::read(at.join("model/a")).unwrap() == data);
     assert_eq!(fs::read_dir(at.join("out")).unwrap().count(), 1);
+    fs::write(at.join("model/model.bin.index.json"), r#"{"weight_map": {"w": "a"}}"#).unwrap();
+    fails(at, "hipfile cp model/. out", "the same file");
 }
 
 #[test]

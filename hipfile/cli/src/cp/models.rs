@@ -17,7 +17,7 @@ use super::plan::Item;
 
 /// A checkpoint whose files have been opened together, and so are those of one save.
 pub(super) struct Model {
-    layout: Layout,
+    pub(super) layout: Layout,
     record: Record,
     pub(super) files: BTreeMap<String, Item>,
     /// When each local file had last been written.
@@ -82,11 +82,15 @@ impl Folder {
     /// Shards with no record cannot be replaced together. So the old set goes first, and readers
     /// refuse the new one until it is complete.
     pub(super) fn remove_old_sets(&self) -> Result<()> {
-        let set_of = |name: &String| name.replace(|letter: char| letter.is_ascii_digit(), "");
+        // The files of all the ranks of a distributed checkpoint are one set.
+        let set_of = |name: &String| match Layout::Manifest.is_other_form(name) {
+            true => String::new(),
+            false => whole(name),
+        };
         let mut old = self.target_names()?;
         let overwritten = self.plain.intersection(&old).filter(|name| is_shard(name));
         let sets: Names = overwritten.map(set_of).collect();
-        old.retain(|name| sets.contains(&set_of(name)));
+        old.retain(|name| is_shard(name) && sets.contains(&set_of(name)));
         if !old.is_empty() {
             self.target.remove(&old)?;
             self.target.sync()?;

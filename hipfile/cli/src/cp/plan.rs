@@ -113,9 +113,11 @@ impl Plan {
         }
         for ((src, dst), mut files) in by_folder {
             let folder = Folder::new(&src, &dst, &mut files)?;
-            for Item { src, opened, .. } in folder.models.iter().flat_map(|it| it.files.values()) {
-                let status = opened.as_ref().and_then(|file| status_of(src, file));
-                self.originals.extend(status.map(|status| (Identity::of(&status), src.clone())));
+            for model in folder.models.iter().filter(|_| !is_url(&src)) {
+                let names = model.files.keys().map(String::as_str).chain([model.layout.record()]);
+                // A save may have deleted one since it was opened.
+                let identify = |path: PathBuf| Some((Identity::of(&path.metadata().ok()?), path));
+                self.originals.extend(names.filter_map(|name| identify(src.join(name))));
             }
             self.contents.push(folder);
             plain.extend(files.into_values());
