@@ -44,12 +44,11 @@ fn named_tests(text: &str) -> impl Iterator<Item = Test<'_>> {
         .map(|(file, name)| Test { file, name })
 }
 
-/// Whether `source` runs `name`, as a `#[test]` or as one of the conformance suite's `cases!`.
+/// Whether `source` runs `name`, as a `#[test]` or as a case of the conformance suite.
 fn runs(source: &str, name: &str) -> bool {
     let source: String = source.split_whitespace().collect();
-    let cases = source.split_once("cases![").and_then(|(_, rest)| rest.split_once(']'));
-    let is_case = cases.is_some_and(|(list, _)| list.split(',').any(|case| case == name));
-    is_case || source.contains(&format!("#[test]fn{name}("))
+    source.contains(&format!("#[test]fn{name}("))
+        || source.contains(&format!("pubfn{name}(fx:&Fixture"))
 }
 
 fn exists(shell: &Shell, Test { file, name }: &Test<'_>) -> bool {

@@ -11,20 +11,7 @@ use hipfile::{Error, Priority};
 
 use crate::support::*;
 
-cases![
-    a_completion_can_be_polled_timed_out_and_awaited,
-    a_waker_that_blocks_holds_up_no_transfer,
-    a_stalled_read_holds_up_no_stream,
-    an_urgent_read_passes_a_stalled_bulk_write,
-    higher_priority_goes_first_under_a_cap_of_one_worker,
-    cancelling_stops_at_the_next_piece,
-    a_blocking_batch_can_be_interrupted_whether_it_runs_or_waits,
-    cancelling_a_request_that_waits_its_turn_ends_it_at_once,
-    requests_on_the_same_bytes_run_in_the_order_given,
-    a_dropped_completions_failure_reaches_the_device,
-];
-
-fn a_completion_can_be_polled_timed_out_and_awaited(fx: &Fixture) -> Outcome {
+pub fn a_completion_can_be_polled_timed_out_and_awaited(fx: &Fixture) -> Outcome {
     let (disk, data) = (SlowDisk::stalled(), pattern(1, MIB));
     let ((file, _), buffer) = (fx.file_on(disk.clone(), &data)?, fx.buffer(MIB)?);
     let read = file.read_at_background(&buffer, 0)?;
@@ -36,7 +23,7 @@ fn a_completion_can_be_polled_timed_out_and_awaited(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_waker_that_blocks_holds_up_no_transfer(fx: &Fixture) -> Outcome {
+pub fn a_waker_that_blocks_holds_up_no_transfer(fx: &Fixture) -> Outcome {
     struct Stuck(Mutex<(mpsc::Sender<()>, mpsc::Receiver<()>)>);
     impl Wake for Stuck {
         fn wake(self: Arc<Self>) {
@@ -58,7 +45,7 @@ fn a_waker_that_blocks_holds_up_no_transfer(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_stalled_read_holds_up_no_stream(fx: &Fixture) -> Outcome {
+pub fn a_stalled_read_holds_up_no_stream(fx: &Fixture) -> Outcome {
     let disk = SlowDisk::stalled();
     let ((file, _), target, other) =
         (fx.file_on(disk.clone(), &pattern(3, MIB))?, fx.buffer(MIB)?, fx.buffer(8)?);
@@ -73,7 +60,7 @@ fn a_stalled_read_holds_up_no_stream(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn an_urgent_read_passes_a_stalled_bulk_write(fx: &Fixture) -> Outcome {
+pub fn an_urgent_read_passes_a_stalled_bulk_write(fx: &Fixture) -> Outcome {
     let (gpu, disk, data) =
         (fx.other_device(|config| config.workers = Some(4))?, SlowDisk::stalled(), pattern(4, MIB));
     let ((slow, _), (cached, _)) = (fx.file_on(disk.clone(), &[])?, fx.file_with(&data)?);
@@ -88,7 +75,7 @@ fn an_urgent_read_passes_a_stalled_bulk_write(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn higher_priority_goes_first_under_a_cap_of_one_worker(fx: &Fixture) -> Outcome {
+pub fn higher_priority_goes_first_under_a_cap_of_one_worker(fx: &Fixture) -> Outcome {
     let (gpu, disk) = (fx.other_device(|config| config.workers = Some(1))?, SlowDisk::stalled());
     let ((file, _), buffer) = (fx.file_on(disk.clone(), &pattern(5, 100))?, gpu.alloc::<u8>(400)?);
     let read = |index: usize, priority| {
@@ -105,7 +92,7 @@ fn higher_priority_goes_first_under_a_cap_of_one_worker(fx: &Fixture) -> Outcome
     Ok(())
 }
 
-fn a_blocking_batch_can_be_interrupted_whether_it_runs_or_waits(fx: &Fixture) -> Outcome {
+pub fn a_blocking_batch_can_be_interrupted_whether_it_runs_or_waits(fx: &Fixture) -> Outcome {
     let gpu = fx.other_device(|config| config.workers = Some(2))?;
     let data = pattern(4, 20 * MIB);
     let disk = SlowDisk::stalled();
@@ -138,7 +125,7 @@ fn a_blocking_batch_can_be_interrupted_whether_it_runs_or_waits(fx: &Fixture) ->
     Ok(())
 }
 
-fn cancelling_stops_at_the_next_piece(fx: &Fixture) -> Outcome {
+pub fn cancelling_stops_at_the_next_piece(fx: &Fixture) -> Outcome {
     const WORKERS: usize = 4;
     let gpu = fx.other_device(|config| config.workers = Some(WORKERS))?;
     let buffer = gpu.alloc::<u8>(80 * MIB)?;
@@ -160,7 +147,7 @@ fn cancelling_stops_at_the_next_piece(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn cancelling_a_request_that_waits_its_turn_ends_it_at_once(fx: &Fixture) -> Outcome {
+pub fn cancelling_a_request_that_waits_its_turn_ends_it_at_once(fx: &Fixture) -> Outcome {
     let (disk, data) = (SlowDisk::stalled(), pattern(6, 4096));
     let ((slow, _), (target, path), buffer) =
         (fx.file_on(disk.clone(), &data)?, fx.file_with(&[])?, fx.buffer(4096)?);
@@ -175,7 +162,7 @@ fn cancelling_a_request_that_waits_its_turn_ends_it_at_once(fx: &Fixture) -> Out
     Ok(())
 }
 
-fn requests_on_the_same_bytes_run_in_the_order_given(fx: &Fixture) -> Outcome {
+pub fn requests_on_the_same_bytes_run_in_the_order_given(fx: &Fixture) -> Outcome {
     const LEN: usize = 3000;
     let data = pattern(7, 500 * LEN);
     let ((source, _), (target, path), buffer) =
@@ -189,7 +176,7 @@ fn requests_on_the_same_bytes_run_in_the_order_given(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_dropped_completions_failure_reaches_the_device(fx: &Fixture) -> Outcome {
+pub fn a_dropped_completions_failure_reaches_the_device(fx: &Fixture) -> Outcome {
     let ((full, _), buffer) =
         (fx.file_on(SlowDisk::failing_at(50, libc::ENOSPC), &[])?, fx.buffer(100)?);
     assert_fails!(full.write_at_background(&buffer, 0)?.wait(), Error::Os { .. });

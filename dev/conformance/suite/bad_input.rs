@@ -12,19 +12,7 @@ use hipfile::{Device, Error, RegisteredFile, Runtime, Stream, internals};
 
 use crate::support::*;
 
-cases![
-    a_wrong_device_index_or_setting_is_named,
-    a_range_outside_the_buffer_is_refused,
-    an_offset_that_overflows_is_refused,
-    only_files_can_be_registered,
-    the_access_mode_is_held_to,
-    writes_with_o_append_are_refused_not_misplaced,
-    an_allocation_that_cannot_be_had_is_an_error,
-    another_devices_stream_is_refused,
-    a_stream_under_capture_is_refused,
-];
-
-fn a_wrong_device_index_or_setting_is_named(fx: &Fixture) -> Outcome {
+pub fn a_wrong_device_index_or_setting_is_named(fx: &Fixture) -> Outcome {
     let builder = || Device::builder().runtime(fx.gpu.runtime());
     for index in [99, usize::MAX] {
         assert_fails!(
@@ -43,7 +31,7 @@ fn a_wrong_device_index_or_setting_is_named(fx: &Fixture) -> Outcome {
 }
 
 #[allow(clippy::reversed_empty_ranges)]
-fn a_range_outside_the_buffer_is_refused(fx: &Fixture) -> Outcome {
+pub fn a_range_outside_the_buffer_is_refused(fx: &Fixture) -> Outcome {
     let (buffer, mut pinned) = (fx.gpu.alloc::<u32>(10)?, fx.gpu.alloc_pinned::<u32>(10)?);
     assert_fails!(buffer.slice(5..11), Error::OutOfRange { .. }, "5..11", "10 elements");
     assert_fails!(buffer.slice(6..5), Error::OutOfRange { .. });
@@ -54,7 +42,7 @@ fn a_range_outside_the_buffer_is_refused(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn an_offset_that_overflows_is_refused(fx: &Fixture) -> Outcome {
+pub fn an_offset_that_overflows_is_refused(fx: &Fixture) -> Outcome {
     let ((file, _), buffer) = (fx.file_with(b"x")?, fx.buffer(100)?);
     for (way, offset) in
         WAYS.into_iter().flat_map(|way| [(way, usize::MAX), (way, i64::MAX as usize - 99)])
@@ -72,7 +60,7 @@ fn an_offset_that_overflows_is_refused(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn only_files_can_be_registered(fx: &Fixture) -> Outcome {
+pub fn only_files_can_be_registered(fx: &Fixture) -> Outcome {
     let pipe = fx.path();
     rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, 0o600.into())?;
     for (path, kind) in [
@@ -93,7 +81,7 @@ fn only_files_can_be_registered(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn the_access_mode_is_held_to(fx: &Fixture) -> Outcome {
+pub fn the_access_mode_is_held_to(fx: &Fixture) -> Outcome {
     let (path, buffer) = (fx.path_with(b"kept")?, fx.buffer(4096)?);
     let (read_only, write_only) = (
         RegisteredFile::open(&path)?,
@@ -112,7 +100,7 @@ fn the_access_mode_is_held_to(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn writes_with_o_append_are_refused_not_misplaced(fx: &Fixture) -> Outcome {
+pub fn writes_with_o_append_are_refused_not_misplaced(fx: &Fixture) -> Outcome {
     let (path, buffer) = (fx.path_with(b"kept")?, fx.buffer(4)?);
     let file = open(&path, libc::O_APPEND)?;
     for way in WAYS {
@@ -123,7 +111,7 @@ fn writes_with_o_append_are_refused_not_misplaced(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn an_allocation_that_cannot_be_had_is_an_error(fx: &Fixture) -> Outcome {
+pub fn an_allocation_that_cannot_be_had_is_an_error(fx: &Fixture) -> Outcome {
     assert_fails!(fx.gpu.alloc::<u8>(1 << 55), Error::OutOfMemory { .. }, "free");
     assert_fails!(fx.gpu.alloc::<u64>(usize::MAX), Error::OutOfMemory { .. });
     assert_fails!(fx.gpu.alloc_pinned::<u8>(usize::MAX), Error::OutOfMemory { .. });
@@ -131,7 +119,7 @@ fn an_allocation_that_cannot_be_had_is_an_error(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn another_devices_stream_is_refused(fx: &Fixture) -> Outcome {
+pub fn another_devices_stream_is_refused(fx: &Fixture) -> Outcome {
     let ((file, _), theirs) = (fx.file_with(b"data")?, fx.other_device(|_| {})?.stream()?);
     let buffer = fx.buffer(4)?;
     assert_fails!(
@@ -144,7 +132,7 @@ fn another_devices_stream_is_refused(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_stream_under_capture_is_refused(fx: &Fixture) -> Outcome {
+pub fn a_stream_under_capture_is_refused(fx: &Fixture) -> Outcome {
     let (file, path) = fx.file_with(b"kept")?;
     let refused = |stream: &Stream, buffer: &hipfile::DeviceBuffer<u8>| {
         assert_fails!(file.read_at_async(buffer, 0, stream), Error::Capturing, "graph capture");

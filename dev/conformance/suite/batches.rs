@@ -12,26 +12,6 @@ use hipfile::{
 
 use crate::support::*;
 
-cases![
-    scattered_ranges_arrive_with_and_without_the_copy_kernel,
-    cold_small_ranges_arrive,
-    a_batch_spans_files_buffers_and_kinds_of_memory,
-    one_bad_entry_fails_alone,
-    an_entry_is_not_taken_for_valid_by_its_likeness_to_the_last,
-    neighbouring_allocations_are_not_copied_as_one,
-    overlapping_destinations_are_refused_with_both_named,
-    two_buffers_over_one_memory_overlap_only_where_their_bytes_do,
-    neighbours_are_merged_into_few_calls,
-    strided_reads_gather_columns,
-    batches_on_different_bytes_of_one_buffer_do_not_wait_for_each_other,
-    a_large_batch_gives_each_entry_its_bytes_and_its_result,
-    a_large_batch_is_written_and_read_back,
-    a_large_batch_leaves_its_large_ranges_to_the_direct_path,
-    a_large_batch_is_read_in_file_order_with_neighbours_merged,
-    a_large_batch_with_one_overlap_moves_nothing,
-    a_large_batch_lets_others_by_and_can_be_cancelled,
-];
-
 macro_rules! run {
     ($fx:expr, $way:expr, $batch:expr) => {
         match $way {
@@ -79,7 +59,7 @@ fn read_scattered(
     Ok(())
 }
 
-fn scattered_ranges_arrive_with_and_without_the_copy_kernel(fx: &Fixture) -> Outcome {
+pub fn scattered_ranges_arrive_with_and_without_the_copy_kernel(fx: &Fixture) -> Outcome {
     let shapes = [
         (7, 2000, true),
         (512, 1500, false),
@@ -110,7 +90,7 @@ fn scattered_ranges_arrive_with_and_without_the_copy_kernel(fx: &Fixture) -> Out
     Ok(())
 }
 
-pub(crate) fn cold_small_ranges_arrive(fx: &Fixture) -> Outcome {
+pub fn cold_small_ranges_arrive(fx: &Fixture) -> Outcome {
     let data = pattern(1, 2 * 4096 * 1500);
     let (file, path) = fx.file_with(&data)?;
     for (way, policy) in
@@ -130,7 +110,7 @@ pub(crate) fn cold_small_ranges_arrive(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_batch_spans_files_buffers_and_kinds_of_memory(fx: &Fixture) -> Outcome {
+pub fn a_batch_spans_files_buffers_and_kinds_of_memory(fx: &Fixture) -> Outcome {
     let lens = [0, 1, 5000, 3 * MIB + 1];
     let files = lens.map(|len| fx.file_with(&pattern(len, len)).unwrap().0);
     for way in WAYS {
@@ -153,7 +133,7 @@ fn a_batch_spans_files_buffers_and_kinds_of_memory(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn neighbouring_allocations_are_not_copied_as_one(fx: &Fixture) -> Outcome {
+pub fn neighbouring_allocations_are_not_copied_as_one(fx: &Fixture) -> Outcome {
     const LEN: usize = 64 * KIB;
     let data = pattern(5, 32 * LEN);
     let mut buffers = (0..32).map(|_| fx.buffer(LEN)).collect::<Result<Vec<_>>>()?;
@@ -175,7 +155,7 @@ fn neighbouring_allocations_are_not_copied_as_one(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn one_bad_entry_fails_alone(fx: &Fixture) -> Outcome {
+pub fn one_bad_entry_fails_alone(fx: &Fixture) -> Outcome {
     let data = pattern(2, 10_000);
     let (file, path) = fx.file_on(SlowDisk::failing_at(3500, libc::EIO), &data)?;
     let (write_only, theirs) = (
@@ -204,7 +184,7 @@ fn one_bad_entry_fails_alone(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn an_entry_is_not_taken_for_valid_by_its_likeness_to_the_last(fx: &Fixture) -> Outcome {
+pub fn an_entry_is_not_taken_for_valid_by_its_likeness_to_the_last(fx: &Fixture) -> Outcome {
     let (file, _) = fx.file_with(b"abcdefgh")?;
     let (other_file, _) = fx.file_with(b"ABCDEFGH")?;
     let buffer = fx.buffer(8)?;
@@ -231,7 +211,7 @@ fn an_entry_is_not_taken_for_valid_by_its_likeness_to_the_last(fx: &Fixture) -> 
     Ok(())
 }
 
-fn overlapping_destinations_are_refused_with_both_named(fx: &Fixture) -> Outcome {
+pub fn overlapping_destinations_are_refused_with_both_named(fx: &Fixture) -> Outcome {
     let ((file, path), buffer) = (fx.file_with(&[1; 100])?, fx.buffer(100)?);
     let opened_again = open(&path, 0)?;
     for way in WAYS {
@@ -258,7 +238,7 @@ fn overlapping_destinations_are_refused_with_both_named(fx: &Fixture) -> Outcome
 }
 
 #[allow(unsafe_code)]
-fn two_buffers_over_one_memory_overlap_only_where_their_bytes_do(fx: &Fixture) -> Outcome {
+pub fn two_buffers_over_one_memory_overlap_only_where_their_bytes_do(fx: &Fixture) -> Outcome {
     let (file, _) = fx.file_with(b"abc")?;
     let owner = fx.buffer(3)?;
     // SAFETY: the owner outlives the alias, and each batch is waited for.
@@ -276,7 +256,7 @@ fn two_buffers_over_one_memory_overlap_only_where_their_bytes_do(fx: &Fixture) -
     Ok(())
 }
 
-fn neighbours_are_merged_into_few_calls(fx: &Fixture) -> Outcome {
+pub fn neighbours_are_merged_into_few_calls(fx: &Fixture) -> Outcome {
     let (disk, data) = (SlowDisk::stalled(), pattern(3, 4000 * 100));
     disk.resume();
     let ranges: Vec<_> = Random(1)
@@ -290,7 +270,7 @@ fn neighbours_are_merged_into_few_calls(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn strided_reads_gather_columns(fx: &Fixture) -> Outcome {
+pub fn strided_reads_gather_columns(fx: &Fixture) -> Outcome {
     let data = pattern(4, 4 * MIB);
     let (file, _) = fx.file_with(&data)?;
     for (way, (row, pitch, rows)) in WAYS.into_iter().flat_map(|way| {
@@ -330,7 +310,9 @@ fn strided_reads_gather_columns(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn batches_on_different_bytes_of_one_buffer_do_not_wait_for_each_other(fx: &Fixture) -> Outcome {
+pub fn batches_on_different_bytes_of_one_buffer_do_not_wait_for_each_other(
+    fx: &Fixture,
+) -> Outcome {
     let (gpu, disk) = (fx.other_device(|config| config.workers = Some(4))?, SlowDisk::stalled());
     let ((slow, _), (quick, _), buffer) =
         (fx.file_on(disk.clone(), &[1; 10])?, fx.file_with(&[2; 10])?, gpu.alloc::<u8>(4)?);
@@ -369,7 +351,7 @@ fn read_cells<'a>(
     Ok(batch)
 }
 
-fn a_large_batch_gives_each_entry_its_bytes_and_its_result(fx: &Fixture) -> Outcome {
+pub fn a_large_batch_gives_each_entry_its_bytes_and_its_result(fx: &Fixture) -> Outcome {
     fx.engine().load_copy_kernel();
     // The second file ends in the middle of a cell, and has a bad one before that.
     let contents = [pattern(1, LARGE * CELL), pattern(2, LARGE * CELL / 2 + 5)];
@@ -404,7 +386,7 @@ fn a_large_batch_gives_each_entry_its_bytes_and_its_result(fx: &Fixture) -> Outc
     Ok(())
 }
 
-fn a_large_batch_is_written_and_read_back(fx: &Fixture) -> Outcome {
+pub fn a_large_batch_is_written_and_read_back(fx: &Fixture) -> Outcome {
     let gpu = fx.other_device(|_| {})?;
     hipfile::internals::engine(&gpu).load_copy_kernel();
     let data = pattern(4, LARGE * CELL);
@@ -428,7 +410,7 @@ fn a_large_batch_is_written_and_read_back(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_large_batch_leaves_its_large_ranges_to_the_direct_path(fx: &Fixture) -> Outcome {
+pub fn a_large_batch_leaves_its_large_ranges_to_the_direct_path(fx: &Fixture) -> Outcome {
     const BANDS: usize = 4;
     let gpu = fx.other_device(|_| {})?;
     hipfile::internals::engine(&gpu).load_copy_kernel();
@@ -465,7 +447,7 @@ impl Interceptor for Offsets {
     }
 }
 
-fn a_large_batch_is_read_in_file_order_with_neighbours_merged(fx: &Fixture) -> Outcome {
+pub fn a_large_batch_is_read_in_file_order_with_neighbours_merged(fx: &Fixture) -> Outcome {
     let gpu = fx.other_device(|config| config.workers = Some(1))?;
     hipfile::internals::engine(&gpu).load_copy_kernel();
     let disk = Arc::new(Offsets::default());
@@ -478,7 +460,7 @@ fn a_large_batch_is_read_in_file_order_with_neighbours_merged(fx: &Fixture) -> O
     Ok(())
 }
 
-fn a_large_batch_with_one_overlap_moves_nothing(fx: &Fixture) -> Outcome {
+pub fn a_large_batch_with_one_overlap_moves_nothing(fx: &Fixture) -> Outcome {
     let disk = Arc::new(Offsets::default());
     let (file, _) = fx.file_on(disk.clone(), &[1; LARGE * CELL])?;
     let buffer = fx.buffer(LARGE * CELL)?;
@@ -503,7 +485,7 @@ fn a_large_batch_with_one_overlap_moves_nothing(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_large_batch_lets_others_by_and_can_be_cancelled(fx: &Fixture) -> Outcome {
+pub fn a_large_batch_lets_others_by_and_can_be_cancelled(fx: &Fixture) -> Outcome {
     let gpu = fx.other_device(|config| config.workers = Some(2))?;
     hipfile::internals::engine(&gpu).load_copy_kernel();
     let disk = SlowDisk::stalled();

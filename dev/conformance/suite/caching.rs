@@ -19,21 +19,6 @@ use crate::support::cache::{Counted, cached_percent, needs_a_disk};
 use crate::support::object_mount::{ObjectMount, Refuses};
 use crate::support::*;
 
-cases![
-    the_policy_decides_what_stays_in_the_page_cache,
-    a_whole_file_is_fetched_in_blocks_once,
-    a_part_of_a_file_stays_out,
-    a_file_opened_direct_stays_out_under_any_setting,
-    the_direct_path_leaves_the_cache_empty,
-    a_model_is_left_cached_by_any_way_to_load_it,
-    a_model_that_does_not_fit_stays_out,
-    storage_that_outruns_the_cpus_is_read_around_the_cache,
-    a_fuse_mount_is_read_around_the_cache,
-    ranks_that_load_together_read_the_disk_once,
-    only_a_blocking_save_is_left_cached_unless_asked,
-    files_by_path_stay_out_unless_asked,
-];
-
 const LEN: usize = 32 * MIB;
 
 /// A model has this many tensors, of 512 rows each.
@@ -98,7 +83,7 @@ fn assert_cached(path: &Path) {
     assert_eq!(cached_percent(path).unwrap(), 100, "of {path:?}");
 }
 
-fn the_policy_decides_what_stays_in_the_page_cache(fx: &Fixture) -> Outcome {
+pub fn the_policy_decides_what_stays_in_the_page_cache(fx: &Fixture) -> Outcome {
     use CachePolicy::{Auto, Bypass, NoReuse, Use};
     let path = cold_file(fx)?;
     for (setting, policy, read, write) in [
@@ -129,7 +114,7 @@ fn the_policy_decides_what_stays_in_the_page_cache(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_whole_file_is_fetched_in_blocks_once(fx: &Fixture) -> Outcome {
+pub fn a_whole_file_is_fetched_in_blocks_once(fx: &Fixture) -> Outcome {
     let gpu = device(fx, CachePolicy::Auto)?;
     let (path, stream) = (cold_file(fx)?, gpu.stream()?);
     for way in WAYS {
@@ -155,7 +140,7 @@ fn a_whole_file_is_fetched_in_blocks_once(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_part_of_a_file_stays_out(fx: &Fixture) -> Outcome {
+pub fn a_part_of_a_file_stays_out(fx: &Fixture) -> Outcome {
     let buffer = device(fx, CachePolicy::Auto)?.alloc::<u8>(LEN / 4)?;
     let path = cold_file(fx)?;
     let file = RegisteredFile::open(&path)?;
@@ -165,7 +150,7 @@ fn a_part_of_a_file_stays_out(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_file_opened_direct_stays_out_under_any_setting(fx: &Fixture) -> Outcome {
+pub fn a_file_opened_direct_stays_out_under_any_setting(fx: &Fixture) -> Outcome {
     let path = cold_file(fx)?;
     let direct = open(&path, libc::O_DIRECT)?;
     let automatic = direct.with_cache_policy(CachePolicy::Auto);
@@ -178,7 +163,7 @@ fn a_file_opened_direct_stays_out_under_any_setting(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn the_direct_path_leaves_the_cache_empty(fx: &Fixture) -> Outcome {
+pub fn the_direct_path_leaves_the_cache_empty(fx: &Fixture) -> Outcome {
     skip_unless(double::plays("ais"), "needs the double's direct path")?;
     needs_a_disk(fx)?;
     let (path, buffer) = (cold_file(fx)?, fx.buffer(LEN)?);
@@ -189,7 +174,7 @@ fn the_direct_path_leaves_the_cache_empty(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_model_is_left_cached_by_any_way_to_load_it(fx: &Fixture) -> Outcome {
+pub fn a_model_is_left_cached_by_any_way_to_load_it(fx: &Fixture) -> Outcome {
     let (gpu, path) = (device(fx, CachePolicy::Auto)?, fx.path());
     save_cold_model(&gpu, &path)?;
     assert_eq!(caching_of_load(&gpu, &path)?, Some(Caching::Fits));
@@ -215,7 +200,7 @@ fn a_model_is_left_cached_by_any_way_to_load_it(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_model_that_does_not_fit_stays_out(fx: &Fixture) -> Outcome {
+pub fn a_model_that_does_not_fit_stays_out(fx: &Fixture) -> Outcome {
     let gpu = device(fx, CachePolicy::Auto)?;
     let one_of_many = fx.folder().join("model-00001-of-9999999.safetensors");
     save_cold_model(&gpu, &one_of_many)?;
@@ -244,7 +229,7 @@ fn a_model_that_does_not_fit_stays_out(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn storage_that_outruns_the_cpus_is_read_around_the_cache(fx: &Fixture) -> Outcome {
+pub fn storage_that_outruns_the_cpus_is_read_around_the_cache(fx: &Fixture) -> Outcome {
     let gpu = device(fx, CachePolicy::Auto)?;
     // The verdict is the whole process's.
     run_alone(fx)?;
@@ -259,7 +244,7 @@ fn storage_that_outruns_the_cpus_is_read_around_the_cache(fx: &Fixture) -> Outco
     Ok(())
 }
 
-fn a_fuse_mount_is_read_around_the_cache(fx: &Fixture) -> Outcome {
+pub fn a_fuse_mount_is_read_around_the_cache(fx: &Fixture) -> Outcome {
     let buffer = device(fx, CachePolicy::Auto)?.alloc::<u8>(LEN)?;
     let mount = ObjectMount::new(fx, Refuses::NothingMore)?;
     let path = mount.folder().join("file");
@@ -271,7 +256,7 @@ fn a_fuse_mount_is_read_around_the_cache(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn ranks_that_load_together_read_the_disk_once(fx: &Fixture) -> Outcome {
+pub fn ranks_that_load_together_read_the_disk_once(fx: &Fixture) -> Outcome {
     let gpu = device(fx, CachePolicy::Auto)?;
     if let Some(path) = role() {
         // The first load brings this program's own pages in.
@@ -297,7 +282,7 @@ fn ranks_that_load_together_read_the_disk_once(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn only_a_blocking_save_is_left_cached_unless_asked(fx: &Fixture) -> Outcome {
+pub fn only_a_blocking_save_is_left_cached_unless_asked(fx: &Fixture) -> Outcome {
     let gpu = device(fx, CachePolicy::Auto)?;
     let data = gpu.alloc_from(&pattern(21, LEN))?;
     let checkpoint = checkpoint(&gpu, &data)?;
@@ -328,7 +313,7 @@ fn only_a_blocking_save_is_left_cached_unless_asked(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn files_by_path_stay_out_unless_asked(fx: &Fixture) -> Outcome {
+pub fn files_by_path_stay_out_unless_asked(fx: &Fixture) -> Outcome {
     let gpu = device(fx, CachePolicy::Auto)?;
     let data = gpu.alloc_from(&pattern(21, MIB))?;
     for (policy, percent) in [(None, 0), (Some(CachePolicy::Use), 100)] {

@@ -5,20 +5,7 @@ use hipfile::{Error, Launch, Pod, Stream};
 
 use crate::support::*;
 
-cases![
-    new_buffers_are_zeroed,
-    pageable_memory_goes_up_and_down_at_every_size,
-    an_upload_has_read_its_source_when_it_returns,
-    pinned_and_device_memory_copy_every_way,
-    pinned_accessors_wait_for_work_in_flight,
-    fills_take_elements_of_any_size,
-    invalid_copies_are_errors,
-    many_small_copies_in_flight_all_arrive,
-    chunked_vector_add_over_several_streams,
-    a_forgotten_download_is_harmless,
-];
-
-fn new_buffers_are_zeroed(fx: &Fixture) -> Outcome {
+pub fn new_buffers_are_zeroed(fx: &Fixture) -> Outcome {
     for _ in 0..3 {
         let (buffer, pinned) = (fx.gpu.alloc::<u8>(MIB + 1)?, fx.gpu.alloc_pinned::<u8>(MIB + 1)?);
         assert_same(&buffer.to_vec()?, &vec![0; MIB + 1]);
@@ -30,7 +17,7 @@ fn new_buffers_are_zeroed(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn pageable_memory_goes_up_and_down_at_every_size(fx: &Fixture) -> Outcome {
+pub fn pageable_memory_goes_up_and_down_at_every_size(fx: &Fixture) -> Outcome {
     for len in [0, 1, 4097, MIB, MIB + 1, 70 * MIB + 3] {
         let (data, buffer) = (pattern(len, len + 1), fx.buffer(len + 3)?);
         let part = buffer.slice(3..)?;
@@ -45,7 +32,7 @@ fn pageable_memory_goes_up_and_down_at_every_size(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn an_upload_has_read_its_source_when_it_returns(fx: &Fixture) -> Outcome {
+pub fn an_upload_has_read_its_source_when_it_returns(fx: &Fixture) -> Outcome {
     for len in [100, 3 * MIB] {
         let (data, buffer, mut pinned) =
             (pattern(1, len), fx.buffer(len)?, fx.gpu.alloc_pinned(len)?);
@@ -61,7 +48,7 @@ fn an_upload_has_read_its_source_when_it_returns(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn pinned_and_device_memory_copy_every_way(fx: &Fixture) -> Outcome {
+pub fn pinned_and_device_memory_copy_every_way(fx: &Fixture) -> Outcome {
     let values: Vec<u32> = (0..100_000).collect();
     for stream in [None, Some(&fx.stream), Some(&fx.gpu.default_stream())] {
         let (mut up, mut down) =
@@ -81,7 +68,7 @@ fn pinned_and_device_memory_copy_every_way(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn pinned_accessors_wait_for_work_in_flight(fx: &Fixture) -> Outcome {
+pub fn pinned_accessors_wait_for_work_in_flight(fx: &Fixture) -> Outcome {
     let (data, mut pinned, buffer) =
         (pattern(2, MIB), fx.gpu.alloc_pinned::<u8>(MIB)?, fx.buffer(MIB)?);
     let (file, _) = fx.file_with(&data)?;
@@ -99,7 +86,7 @@ fn pinned_accessors_wait_for_work_in_flight(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn fills_take_elements_of_any_size(fx: &Fixture) -> Outcome {
+pub fn fills_take_elements_of_any_size(fx: &Fixture) -> Outcome {
     fn check<T: Pod + PartialEq + Default + std::fmt::Debug>(stream: &Stream, value: T) -> Outcome {
         for (len, ordered) in [(1, false), (1000, true), (1001, false)] {
             let buffer = stream.device().alloc::<T>(len + 2)?;
@@ -121,7 +108,7 @@ fn fills_take_elements_of_any_size(fx: &Fixture) -> Outcome {
     check(on, [1u8, 2, 3]).and(check(on, [5u32, 5])).and(check(on, [1u64, 2, 3, 4, 5]))
 }
 
-fn invalid_copies_are_errors(fx: &Fixture) -> Outcome {
+pub fn invalid_copies_are_errors(fx: &Fixture) -> Outcome {
     let (buffer, mut pinned) = (fx.buffer(8)?, fx.gpu.alloc_pinned::<u8>(9)?);
     assert_fails!(buffer.upload(&[0; 9]), Error::Invalid { .. }, "9 bytes", "destination 8");
     assert_fails!(buffer.upload_async(&[0; 7], &fx.stream), Error::Invalid { .. });
@@ -140,7 +127,7 @@ fn invalid_copies_are_errors(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn many_small_copies_in_flight_all_arrive(fx: &Fixture) -> Outcome {
+pub fn many_small_copies_in_flight_all_arrive(fx: &Fixture) -> Outcome {
     for (len, copies) in [(1024, 16), (1024, 4), (4096, 64), (6000, 3000)] {
         let (mut up, mut down, buffer) =
             (fx.gpu.alloc_pinned(len)?, fx.gpu.alloc_pinned(len)?, fx.gpu.alloc::<f32>(len)?);
@@ -158,7 +145,7 @@ fn many_small_copies_in_flight_all_arrive(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn chunked_vector_add_over_several_streams(fx: &Fixture) -> Outcome {
+pub fn chunked_vector_add_over_several_streams(fx: &Fixture) -> Outcome {
     const LEN: usize = 100_003;
     let add = fx.kernels()?.function("add")?;
     for (count, blocking_up, blocking_down) in
@@ -194,7 +181,7 @@ fn chunked_vector_add_over_several_streams(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_forgotten_download_is_harmless(fx: &Fixture) -> Outcome {
+pub fn a_forgotten_download_is_harmless(fx: &Fixture) -> Outcome {
     let buffer = fx.buffer(2 * MIB)?;
     buffer.register()?;
     let gate = Gate::hold(&fx.stream)?;

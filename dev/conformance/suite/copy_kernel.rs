@@ -5,8 +5,6 @@ use hipfile::{Device, ReadBatch, Runtime};
 use crate::support::flaky::flaky_device;
 use crate::support::*;
 
-cases![every_runtime_has_a_working_kernel, a_gpu_works_without_a_kernel_that_it_cannot_use];
-
 /// Reads many small ranges in reverse order, which is the kernel's job where there is one.
 fn small_ranges_arrive(fx: &Fixture, gpu: &Device) -> Outcome {
     const EACH: usize = 1000;
@@ -23,7 +21,7 @@ fn small_ranges_arrive(fx: &Fixture, gpu: &Device) -> Outcome {
     Ok(())
 }
 
-fn every_runtime_has_a_working_kernel(fx: &Fixture) -> Outcome {
+pub fn every_runtime_has_a_working_kernel(fx: &Fixture) -> Outcome {
     let (gpu, driver) = flaky_device(&fx.target.config, usize::MAX)?;
     assert!(gpu.load_copy_kernel());
     let launches_before = driver.calls("launch");
@@ -33,7 +31,7 @@ fn every_runtime_has_a_working_kernel(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_gpu_works_without_a_kernel_that_it_cannot_use(fx: &Fixture) -> Outcome {
+pub fn a_gpu_works_without_a_kernel_that_it_cannot_use(fx: &Fixture) -> Outcome {
     if role().is_some() {
         assert!(!fx.engine().load_copy_kernel());
         return small_ranges_arrive(fx, &fx.gpu);

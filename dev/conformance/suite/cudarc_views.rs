@@ -10,16 +10,6 @@ use hipfile::{Error, Runtime};
 use crate::safetensors::{bytes_of, file_of};
 use crate::support::*;
 
-cases![
-    slices_and_views_are_read_into_and_written_from,
-    batches_take_views,
-    a_plan_fills_views_whole_and_side_by_side,
-    a_slice_dropped_on_another_thread_outlasts_its_read,
-    a_slice_outlasts_its_read_on_a_stream_that_is_dropped,
-    a_source_is_not_overwritten_after_another_reader,
-    a_slice_of_another_context_object_is_refused,
-];
-
 /// Enough that a transfer is still under way when the next few calls have been made.
 const SLOW: usize = 256 * MIB;
 
@@ -37,7 +27,7 @@ fn streams(fx: &Fixture) -> Result<[Arc<CudaStream>; 3]> {
     ])
 }
 
-fn slices_and_views_are_read_into_and_written_from(fx: &Fixture) -> Outcome {
+pub fn slices_and_views_are_read_into_and_written_from(fx: &Fixture) -> Outcome {
     for theirs in streams(fx)? {
         let mut data = pattern(3, 5 * MIB);
         let (source, _) = fx.file_with(&data)?;
@@ -59,7 +49,7 @@ fn slices_and_views_are_read_into_and_written_from(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn batches_take_views(fx: &Fixture) -> Outcome {
+pub fn batches_take_views(fx: &Fixture) -> Outcome {
     for theirs in streams(fx)? {
         let (source, _) = fx.file_with(b"abcdefgh")?;
         let (target, path) = fx.file_with(&[])?;
@@ -82,7 +72,7 @@ fn batches_take_views(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_plan_fills_views_whole_and_side_by_side(fx: &Fixture) -> Outcome {
+pub fn a_plan_fills_views_whole_and_side_by_side(fx: &Fixture) -> Outcome {
     for theirs in streams(fx)? {
         let described = [("q", "U8", &[3, 4][..]), ("k", "U8", &[3, 2])];
         let [q_bytes, k_bytes] = described.map(bytes_of);
@@ -118,7 +108,7 @@ fn assert_reuse_is_undisturbed(home: &Arc<CudaStream>) -> Outcome {
     Ok(())
 }
 
-fn a_slice_dropped_on_another_thread_outlasts_its_read(fx: &Fixture) -> Outcome {
+pub fn a_slice_dropped_on_another_thread_outlasts_its_read(fx: &Fixture) -> Outcome {
     for theirs in streams(fx)? {
         let (file, _) = fx.file_with(&vec![7; SLOW])?;
         let stream = SharedStream::new(&theirs)?;
@@ -135,7 +125,7 @@ fn a_slice_dropped_on_another_thread_outlasts_its_read(fx: &Fixture) -> Outcome 
     Ok(())
 }
 
-fn a_slice_outlasts_its_read_on_a_stream_that_is_dropped(fx: &Fixture) -> Outcome {
+pub fn a_slice_outlasts_its_read_on_a_stream_that_is_dropped(fx: &Fixture) -> Outcome {
     let home = context(fx)?.default_stream();
     let (file, _) = fx.file_with(&vec![7; SLOW])?;
     let stream = SharedStream::new(&home.context().new_stream()?)?;
@@ -148,7 +138,7 @@ fn a_slice_outlasts_its_read_on_a_stream_that_is_dropped(fx: &Fixture) -> Outcom
     Ok(())
 }
 
-fn a_source_is_not_overwritten_after_another_reader(fx: &Fixture) -> Outcome {
+pub fn a_source_is_not_overwritten_after_another_reader(fx: &Fixture) -> Outcome {
     let home = context(fx)?.new_stream()?;
     let (file, path) = fx.file_with(&[])?;
     let stream = SharedStream::new(&home.context().new_stream()?)?;
@@ -162,7 +152,7 @@ fn a_source_is_not_overwritten_after_another_reader(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_slice_of_another_context_object_is_refused(fx: &Fixture) -> Outcome {
+pub fn a_slice_of_another_context_object_is_refused(fx: &Fixture) -> Outcome {
     let [ours, other, _] = streams(fx)?;
     let (file, _) = fx.file_with(b"a")?;
     let stream = SharedStream::new(&ours)?;

@@ -11,29 +11,6 @@ use hipfile::{
 
 use crate::support::*;
 
-cases![
-    explain_and_counters_agree_on_what_carried_the_bytes,
-    the_environment_is_obeyed_and_checked,
-    an_aligned_middle_goes_direct_and_only_edges_are_staged,
-    cached_data_is_staged_unless_the_file_was_opened_direct,
-    a_stream_proves_the_path_for_a_new_write_only_file,
-    a_late_refusal_is_finished_by_staging_and_remembered,
-    a_stream_learns_of_a_refusal_from_its_probe,
-    a_refusal_after_the_probe_is_an_error_and_remembered,
-    real_errors_are_reported_and_never_retried,
-    any_failure_is_a_refusal_until_a_transfer_has_worked,
-    a_refusal_of_a_buffer_leaves_its_file_direct,
-    borrowed_plain_memory_goes_direct_on_a_stream,
-    the_kernels_capability_bit_is_read_before_any_transfer,
-    no_kernel_runs_between_a_direct_read_and_an_acquire,
-    cufile_is_not_held_to_amds_file_systems,
-    strict_mode_fails_instead_of_falling_back,
-    past_the_cap_on_descriptors_only_strict_mode_goes_direct,
-    cufile_carries_bytes_but_never_holds_a_stream,
-    nothing_is_created_on_a_device_not_asked_for,
-    the_doubles_device_memory_faults_and_rocm_5_is_refused,
-];
-
 const LEN: usize = 12 * MIB;
 
 /// The bytes that the direct and the staged backend have carried.
@@ -67,7 +44,7 @@ fn scripted(fx: &Fixture) -> Result<(Vec<u8>, RegisteredFile)> {
     with_direct_path(fx)
 }
 
-fn explain_and_counters_agree_on_what_carried_the_bytes(fx: &Fixture) -> Outcome {
+pub fn explain_and_counters_agree_on_what_carried_the_bytes(fx: &Fixture) -> Outcome {
     let (file, buffer) = (open(&fx.path_with(&pattern(1, LEN))?, libc::O_DIRECT)?, fx.buffer(LEN)?);
     // The first transfer is what finds out that a driver refuses.
     file.read_exact_at(&buffer, 0)?;
@@ -108,7 +85,7 @@ fn explain_and_counters_agree_on_what_carried_the_bytes(fx: &Fixture) -> Outcome
     Ok(())
 }
 
-fn the_environment_is_obeyed_and_checked(fx: &Fixture) -> Outcome {
+pub fn the_environment_is_obeyed_and_checked(fx: &Fixture) -> Outcome {
     let Some(role) = role() else {
         fx.only_once_per_runtime()?;
         for (role, name, value) in [
@@ -140,7 +117,7 @@ fn the_environment_is_obeyed_and_checked(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn an_aligned_middle_goes_direct_and_only_edges_are_staged(fx: &Fixture) -> Outcome {
+pub fn an_aligned_middle_goes_direct_and_only_edges_are_staged(fx: &Fixture) -> Outcome {
     let (data, file) = with_direct_path(fx)?;
     for (round, way) in (1..).zip(WAYS) {
         let (buffer, path) = (fx.buffer(LEN + MIB)?, fx.path_with(&[])?);
@@ -157,7 +134,7 @@ fn an_aligned_middle_goes_direct_and_only_edges_are_staged(fx: &Fixture) -> Outc
     Ok(())
 }
 
-fn cached_data_is_staged_unless_the_file_was_opened_direct(fx: &Fixture) -> Outcome {
+pub fn cached_data_is_staged_unless_the_file_was_opened_direct(fx: &Fixture) -> Outcome {
     let (data, _) = with_direct_path(fx)?;
     let ((file, path), buffer) = (fx.file_with(&data)?, fx.buffer(LEN)?);
     file.read_exact_at(&buffer, 0)?;
@@ -178,7 +155,7 @@ fn cached_data_is_staged_unless_the_file_was_opened_direct(fx: &Fixture) -> Outc
     Ok(())
 }
 
-fn a_stream_proves_the_path_for_a_new_write_only_file(fx: &Fixture) -> Outcome {
+pub fn a_stream_proves_the_path_for_a_new_write_only_file(fx: &Fixture) -> Outcome {
     use std::os::unix::fs::OpenOptionsExt;
     let ((data, _), path) = (with_direct_path(fx)?, fx.path());
     let file = RegisteredFile::from_fd(
@@ -199,7 +176,7 @@ fn a_stream_proves_the_path_for_a_new_write_only_file(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_late_refusal_is_finished_by_staging_and_remembered(fx: &Fixture) -> Outcome {
+pub fn a_late_refusal_is_finished_by_staging_and_remembered(fx: &Fixture) -> Outcome {
     for (errno, reason) in [
         (libc::ENODEV, Reason::Refused),
         (libc::EREMOTEIO, Reason::Refused),
@@ -229,7 +206,7 @@ fn a_late_refusal_is_finished_by_staging_and_remembered(fx: &Fixture) -> Outcome
     Ok(())
 }
 
-fn a_stream_learns_of_a_refusal_from_its_probe(fx: &Fixture) -> Outcome {
+pub fn a_stream_learns_of_a_refusal_from_its_probe(fx: &Fixture) -> Outcome {
     let ((data, file), buffer) = (scripted(fx)?, fx.buffer(LEN)?);
     double::fail(0, 1, libc::ENODEV);
     Way::Ordered.read(fx, &file, &buffer, 0)?;
@@ -241,7 +218,7 @@ fn a_stream_learns_of_a_refusal_from_its_probe(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_refusal_after_the_probe_is_an_error_and_remembered(fx: &Fixture) -> Outcome {
+pub fn a_refusal_after_the_probe_is_an_error_and_remembered(fx: &Fixture) -> Outcome {
     let ((data, file), buffer) = (scripted(fx)?, fx.buffer(LEN)?);
     double::fail(1, 1, libc::EREMOTEIO);
     assert_fails!(Way::Ordered.read(fx, &file, &buffer, 0), Error::NotDirect(Reason::Refused));
@@ -250,7 +227,7 @@ fn a_refusal_after_the_probe_is_an_error_and_remembered(fx: &Fixture) -> Outcome
     Ok(())
 }
 
-fn real_errors_are_reported_and_never_retried(fx: &Fixture) -> Outcome {
+pub fn real_errors_are_reported_and_never_retried(fx: &Fixture) -> Outcome {
     let ((_, file), buffer) = (scripted(fx)?, fx.buffer(MIB)?);
     file.read_exact_at(&buffer, 0)?;
     for (way, errno) in WAYS.into_iter().flat_map(|way| {
@@ -271,7 +248,7 @@ fn real_errors_are_reported_and_never_retried(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn any_failure_is_a_refusal_until_a_transfer_has_worked(fx: &Fixture) -> Outcome {
+pub fn any_failure_is_a_refusal_until_a_transfer_has_worked(fx: &Fixture) -> Outcome {
     const IN_THE_RUNTIME: i32 = 0;
     let errnos = [libc::EIO, libc::EINVAL, libc::EBADF, libc::ENOMEM, IN_THE_RUNTIME];
     let (data, file) = scripted(fx)?;
@@ -292,7 +269,7 @@ fn any_failure_is_a_refusal_until_a_transfer_has_worked(fx: &Fixture) -> Outcome
     Ok(())
 }
 
-fn a_refusal_of_a_buffer_leaves_its_file_direct(fx: &Fixture) -> Outcome {
+pub fn a_refusal_of_a_buffer_leaves_its_file_direct(fx: &Fixture) -> Outcome {
     let (data, file) = scripted(fx)?;
     let buffers = [fx.buffer(MIB)?, fx.buffer(MIB)?, fx.buffer(MIB)?];
     file.read_exact_at(&buffers[0], 0)?;
@@ -310,7 +287,7 @@ fn a_refusal_of_a_buffer_leaves_its_file_direct(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn borrowed_plain_memory_goes_direct_on_a_stream(fx: &Fixture) -> Outcome {
+pub fn borrowed_plain_memory_goes_direct_on_a_stream(fx: &Fixture) -> Outcome {
     let (data, file) = with_direct_path(fx)?;
     let owner = fx.buffer(LEN)?;
     // SAFETY: the owner outlives the borrow and the read.
@@ -325,7 +302,7 @@ fn borrowed_plain_memory_goes_direct_on_a_stream(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn the_kernels_capability_bit_is_read_before_any_transfer(fx: &Fixture) -> Outcome {
+pub fn the_kernels_capability_bit_is_read_before_any_transfer(fx: &Fixture) -> Outcome {
     skip_unless(double::plays("ais"), "needs the double's direct path")?;
     if let Some(role) = role() {
         let file = open(&fx.path_with(&pattern(1, MIB))?, libc::O_DIRECT)?;
@@ -349,7 +326,7 @@ fn the_kernels_capability_bit_is_read_before_any_transfer(fx: &Fixture) -> Outco
 }
 
 /// On a card, a stale line would show in the sums. The double counts kernels that could see one.
-fn no_kernel_runs_between_a_direct_read_and_an_acquire(fx: &Fixture) -> Outcome {
+pub fn no_kernel_runs_between_a_direct_read_and_an_acquire(fx: &Fixture) -> Outcome {
     const SMALL: usize = 64 * KIB;
     let (data, file) = with_direct_path(fx)?;
     if double::is_loaded() && role().is_none() {
@@ -380,7 +357,7 @@ fn no_kernel_runs_between_a_direct_read_and_an_acquire(fx: &Fixture) -> Outcome 
     Ok(())
 }
 
-fn cufile_is_not_held_to_amds_file_systems(fx: &Fixture) -> Outcome {
+pub fn cufile_is_not_held_to_amds_file_systems(fx: &Fixture) -> Outcome {
     skip_unless(double::plays("thorough"), "needs the double's cuFile")?;
     let in_memory = rustix::fs::memfd_create("file", rustix::fs::MemfdFlags::CLOEXEC)?;
     let file = RegisteredFile::from_fd(in_memory)?;
@@ -396,7 +373,7 @@ fn cufile_is_not_held_to_amds_file_systems(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn strict_mode_fails_instead_of_falling_back(fx: &Fixture) -> Outcome {
+pub fn strict_mode_fails_instead_of_falling_back(fx: &Fixture) -> Outcome {
     let ((data, file), gpu) =
         (scripted(fx)?, fx.other_device(|config| config.direct = DirectMode::Strict)?);
     let buffer = gpu.alloc::<u8>(LEN)?;
@@ -415,7 +392,7 @@ fn strict_mode_fails_instead_of_falling_back(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn past_the_cap_on_descriptors_only_strict_mode_goes_direct(fx: &Fixture) -> Outcome {
+pub fn past_the_cap_on_descriptors_only_strict_mode_goes_direct(fx: &Fixture) -> Outcome {
     const LIMIT: usize = 128;
     const CAP: usize = LIMIT / 8;
     skip_unless(double::plays("ais"), "needs the double's direct path")?;
@@ -446,7 +423,7 @@ fn past_the_cap_on_descriptors_only_strict_mode_goes_direct(fx: &Fixture) -> Out
     Ok(())
 }
 
-fn cufile_carries_bytes_but_never_holds_a_stream(fx: &Fixture) -> Outcome {
+pub fn cufile_carries_bytes_but_never_holds_a_stream(fx: &Fixture) -> Outcome {
     skip_unless(double::plays("thorough"), "needs the double's cuFile")?;
     let ((data, file), gpu) =
         (scripted(fx)?, fx.other_device(|config| config.force_cufile = true)?);
@@ -469,7 +446,7 @@ fn cufile_carries_bytes_but_never_holds_a_stream(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn nothing_is_created_on_a_device_not_asked_for(fx: &Fixture) -> Outcome {
+pub fn nothing_is_created_on_a_device_not_asked_for(fx: &Fixture) -> Outcome {
     let (data, file) = scripted(fx)?;
     // A process that has opened a second GPU lends nothing, which other cases need.
     run_alone(fx)?;
@@ -501,7 +478,7 @@ fn nothing_is_created_on_a_device_not_asked_for(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn the_doubles_device_memory_faults_and_rocm_5_is_refused(fx: &Fixture) -> Outcome {
+pub fn the_doubles_device_memory_faults_and_rocm_5_is_refused(fx: &Fixture) -> Outcome {
     skip_unless(fx.gpu.runtime() == Runtime::Hip && double::plays("thorough"), "needs the double")?;
     if role().is_some() {
         let buffer = fx.buffer(1)?;

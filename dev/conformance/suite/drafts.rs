@@ -16,26 +16,6 @@ use crate::support::object_mount::{ObjectMount, Refuses};
 use crate::support::served::{Protocol, Served};
 use crate::support::*;
 
-cases![
-    a_draft_replaces_the_file_only_when_it_is_committed,
-    a_draft_that_lacks_a_write_cannot_be_committed,
-    what_cannot_be_replaced_is_refused_at_once,
-    a_name_may_have_255_bytes,
-    the_old_mode_is_kept_under_any_umask,
-    a_link_is_replaced_unless_it_is_followed,
-    the_old_acl_is_kept_and_the_folders_is_not_added,
-    the_owner_is_kept_or_else_access_narrows,
-    a_mount_without_chmod_takes_a_second_save,
-    a_killed_writers_draft_goes_and_a_living_ones_stays,
-    a_killed_writer_leaves_nothing_on_a_local_disk,
-    racing_writers_each_publish_a_whole_file,
-    a_mount_without_rename_fails_before_writing,
-    a_batch_tries_a_mounts_rename_only_once,
-    an_in_place_draft_is_written_in_order,
-    an_in_place_draft_keeps_the_order_of_its_requests,
-    an_in_place_write_fails_as_a_whole,
-];
-
 const ACCESS_ACL: &str = "system.posix_acl_access";
 const DEFAULT_ACL: &str = "system.posix_acl_default";
 
@@ -95,7 +75,7 @@ fn acl_of(path: &Path) -> Option<Vec<u8>> {
     getxattr(path, ACCESS_ACL, &mut bytes).ok().map(|len| bytes[..len].to_vec())
 }
 
-fn a_draft_replaces_the_file_only_when_it_is_committed(fx: &Fixture) -> Outcome {
+pub fn a_draft_replaces_the_file_only_when_it_is_committed(fx: &Fixture) -> Outcome {
     let data = pattern(1, 5 * MIB + 1);
     let buffer = fx.gpu.alloc_from(&data)?;
     let path = fx.path_with(b"old")?;
@@ -120,7 +100,7 @@ fn a_draft_replaces_the_file_only_when_it_is_committed(fx: &Fixture) -> Outcome 
     Ok(())
 }
 
-fn a_draft_that_lacks_a_write_cannot_be_committed(fx: &Fixture) -> Outcome {
+pub fn a_draft_that_lacks_a_write_cannot_be_committed(fx: &Fixture) -> Outcome {
     let buffer = fx.gpu.alloc_from(b"new")?;
     let (path, served) = (fx.path_with(b"old")?, Served::new()?);
     served.put("object", b"old");
@@ -153,7 +133,7 @@ fn a_draft_that_lacks_a_write_cannot_be_committed(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn what_cannot_be_replaced_is_refused_at_once(fx: &Fixture) -> Outcome {
+pub fn what_cannot_be_replaced_is_refused_at_once(fx: &Fixture) -> Outcome {
     let pipe = fx.path();
     rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, Mode::from(0o600))?;
     for in_place in [false, true] {
@@ -171,7 +151,7 @@ fn what_cannot_be_replaced_is_refused_at_once(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_name_may_have_255_bytes(fx: &Fixture) -> Outcome {
+pub fn a_name_may_have_255_bytes(fx: &Fixture) -> Outcome {
     let path = fx.folder().join("n".repeat(255));
     for (replace, bytes) in REPLACERS.into_iter().zip([b"one", b"two"]) {
         replace(fx, &path, bytes)?;
@@ -180,7 +160,7 @@ fn a_name_may_have_255_bytes(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn the_old_mode_is_kept_under_any_umask(fx: &Fixture) -> Outcome {
+pub fn the_old_mode_is_kept_under_any_umask(fx: &Fixture) -> Outcome {
     if delegated(fx)? {
         return Ok(());
     }
@@ -205,7 +185,7 @@ fn the_old_mode_is_kept_under_any_umask(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_link_is_replaced_unless_it_is_followed(fx: &Fixture) -> Outcome {
+pub fn a_link_is_replaced_unless_it_is_followed(fx: &Fixture) -> Outcome {
     if delegated(fx)? {
         return Ok(());
     }
@@ -233,7 +213,7 @@ fn a_link_is_replaced_unless_it_is_followed(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn the_old_acl_is_kept_and_the_folders_is_not_added(fx: &Fixture) -> Outcome {
+pub fn the_old_acl_is_kept_and_the_folders_is_not_added(fx: &Fixture) -> Outcome {
     let (listed, plain) = (fx.path_with(b"old")?, fx.path_with(b"old")?);
     set_strangers_acl(&listed, ACCESS_ACL)?;
     set_mode(&plain, 0o640)?;
@@ -249,7 +229,7 @@ fn the_old_acl_is_kept_and_the_folders_is_not_added(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn the_owner_is_kept_or_else_access_narrows(fx: &Fixture) -> Outcome {
+pub fn the_owner_is_kept_or_else_access_narrows(fx: &Fixture) -> Outcome {
     let strangers_file = |mode| {
         let path = fx.path_with(b"old")?;
         set_mode(&path, mode)?;
@@ -287,7 +267,7 @@ fn the_owner_is_kept_or_else_access_narrows(fx: &Fixture) -> Outcome {
     std::thread::scope(|scope| scope.spawn(without_chown).join().unwrap())
 }
 
-fn a_mount_without_chmod_takes_a_second_save(fx: &Fixture) -> Outcome {
+pub fn a_mount_without_chmod_takes_a_second_save(fx: &Fixture) -> Outcome {
     if delegated(fx)? {
         return Ok(());
     }
@@ -325,7 +305,7 @@ fn kill(mut writer: Child) -> Outcome {
     Ok(())
 }
 
-fn a_killed_writers_draft_goes_and_a_living_ones_stays(fx: &Fixture) -> Outcome {
+pub fn a_killed_writers_draft_goes_and_a_living_ones_stays(fx: &Fixture) -> Outcome {
     match role() {
         None => return passes(&mut fx.child("alone")?),
         Some(path) if path != "alone" => return be_writer(fx, &path),
@@ -355,7 +335,7 @@ fn a_killed_writers_draft_goes_and_a_living_ones_stays(fx: &Fixture) -> Outcome 
     Ok(())
 }
 
-fn a_killed_writer_leaves_nothing_on_a_local_disk(fx: &Fixture) -> Outcome {
+pub fn a_killed_writer_leaves_nothing_on_a_local_disk(fx: &Fixture) -> Outcome {
     if let Some(path) = role() {
         return be_writer(fx, &path);
     }
@@ -367,7 +347,7 @@ fn a_killed_writer_leaves_nothing_on_a_local_disk(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn racing_writers_each_publish_a_whole_file(fx: &Fixture) -> Outcome {
+pub fn racing_writers_each_publish_a_whole_file(fx: &Fixture) -> Outcome {
     const LEN: usize = 20 * KIB;
     let path = fx.path();
     let write = |writer: u8| {
@@ -386,7 +366,7 @@ fn racing_writers_each_publish_a_whole_file(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_mount_without_rename_fails_before_writing(fx: &Fixture) -> Outcome {
+pub fn a_mount_without_rename_fails_before_writing(fx: &Fixture) -> Outcome {
     if delegated(fx)? {
         return Ok(());
     }
@@ -401,7 +381,7 @@ fn a_mount_without_rename_fails_before_writing(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_batch_tries_a_mounts_rename_only_once(fx: &Fixture) -> Outcome {
+pub fn a_batch_tries_a_mounts_rename_only_once(fx: &Fixture) -> Outcome {
     const FILES: usize = 20;
     if delegated(fx)? {
         return Ok(());
@@ -414,7 +394,7 @@ fn a_batch_tries_a_mounts_rename_only_once(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn an_in_place_draft_is_written_in_order(fx: &Fixture) -> Outcome {
+pub fn an_in_place_draft_is_written_in_order(fx: &Fixture) -> Outcome {
     const PART: usize = 3 * MIB + 1;
     const PARTS: usize = 6;
     if delegated(fx)? {
@@ -462,7 +442,7 @@ fn an_in_place_draft_is_written_in_order(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn an_in_place_draft_keeps_the_order_of_its_requests(fx: &Fixture) -> Outcome {
+pub fn an_in_place_draft_keeps_the_order_of_its_requests(fx: &Fixture) -> Outcome {
     if delegated(fx)? {
         return Ok(());
     }
@@ -482,7 +462,7 @@ fn an_in_place_draft_keeps_the_order_of_its_requests(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn an_in_place_write_fails_as_a_whole(fx: &Fixture) -> Outcome {
+pub fn an_in_place_write_fails_as_a_whole(fx: &Fixture) -> Outcome {
     if delegated(fx)? {
         return Ok(());
     }

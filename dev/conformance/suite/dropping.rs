@@ -10,17 +10,6 @@ use hipfile::{Device, EventFlags, Runtime, Stream, internals};
 use crate::support::flaky::flaky_device;
 use crate::support::*;
 
-cases![
-    dropping_blocks_no_queueing_on_a_held_stream,
-    memory_is_released_once_the_streams_are_idle_and_no_sooner,
-    dropped_device_memory_goes_back_to_the_driver,
-    memory_that_is_not_released_yet_is_reused_and_zeroed,
-    thousands_of_drops_do_not_fill_a_held_stream,
-    a_dropped_busy_stream_does_not_stall_other_requests,
-    an_event_outlives_the_stream_that_it_was_recorded_on,
-    waiting_for_an_event_does_not_block_a_query_of_it,
-];
-
 /// Long enough for the reaper to have begun whatever it was going to.
 fn let_the_reaper_run() {
     std::thread::sleep(Duration::from_millis(60));
@@ -35,7 +24,7 @@ fn on_each_kind_of_stream(gpu: &Device, case: impl Fn(&Stream) -> Outcome) -> Ou
     case(&unsafe { gpu.borrow_stream(raw.0 as _) }?)
 }
 
-fn dropping_blocks_no_queueing_on_a_held_stream(fx: &Fixture) -> Outcome {
+pub fn dropping_blocks_no_queueing_on_a_held_stream(fx: &Fixture) -> Outcome {
     let data = pattern(1, 64 * KIB);
     let (file, _) = fx.file_with(&data)?;
     let buffer = fx.buffer(data.len())?;
@@ -64,7 +53,7 @@ fn dropping_blocks_no_queueing_on_a_held_stream(fx: &Fixture) -> Outcome {
     })
 }
 
-fn memory_is_released_once_the_streams_are_idle_and_no_sooner(fx: &Fixture) -> Outcome {
+pub fn memory_is_released_once_the_streams_are_idle_and_no_sooner(fx: &Fixture) -> Outcome {
     let (gpu, driver) = flaky_device(&fx.target.config, usize::MAX)?;
     let releases_wait = internals::engine(&gpu).gpu().driver().identity().quirks;
     skip_unless(releases_wait.releases_wait_for_streams, "releasing waits for nothing here")?;
@@ -80,7 +69,7 @@ fn memory_is_released_once_the_streams_are_idle_and_no_sooner(fx: &Fixture) -> O
     })
 }
 
-fn dropped_device_memory_goes_back_to_the_driver(fx: &Fixture) -> Outcome {
+pub fn dropped_device_memory_goes_back_to_the_driver(fx: &Fixture) -> Outcome {
     const LEN: usize = 256 * MIB;
     let buffer = fx.gpu.alloc::<u8>(LEN)?;
     let while_held = fx.gpu.free_bytes()?;
@@ -88,7 +77,7 @@ fn dropped_device_memory_goes_back_to_the_driver(fx: &Fixture) -> Outcome {
     eventually("it is free", || fx.gpu.free_bytes().is_ok_and(|free| free > while_held + LEN / 2))
 }
 
-fn memory_that_is_not_released_yet_is_reused_and_zeroed(fx: &Fixture) -> Outcome {
+pub fn memory_that_is_not_released_yet_is_reused_and_zeroed(fx: &Fixture) -> Outcome {
     let quirks = fx.engine().gpu().driver().identity().quirks;
     skip_unless(quirks.releases_wait_for_streams, "memory is released at once here")?;
     // This stands for a busy GPU, and holds up none of the queues that the fills need.
@@ -107,7 +96,7 @@ fn memory_that_is_not_released_yet_is_reused_and_zeroed(fx: &Fixture) -> Outcome
     Ok(())
 }
 
-fn thousands_of_drops_do_not_fill_a_held_stream(fx: &Fixture) -> Outcome {
+pub fn thousands_of_drops_do_not_fill_a_held_stream(fx: &Fixture) -> Outcome {
     // With an event for each drop, these would pass the thousand entries that a queue takes.
     const COUNT: usize = 700;
     let buffers: Vec<_> = (0..COUNT).map(|_| fx.gpu.alloc::<u8>(8)).collect::<Result<_, _>>()?;
@@ -122,7 +111,7 @@ fn thousands_of_drops_do_not_fill_a_held_stream(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_dropped_busy_stream_does_not_stall_other_requests(fx: &Fixture) -> Outcome {
+pub fn a_dropped_busy_stream_does_not_stall_other_requests(fx: &Fixture) -> Outcome {
     let data = pattern(2, MIB);
     let (file, _) = fx.file_with(&data)?;
     let behind_stream = fx.buffer(MIB)?;
@@ -151,7 +140,7 @@ fn a_dropped_busy_stream_does_not_stall_other_requests(fx: &Fixture) -> Outcome 
 }
 
 /// HIP reads that stream whenever the event is used. The double ends the process if it is gone.
-fn an_event_outlives_the_stream_that_it_was_recorded_on(fx: &Fixture) -> Outcome {
+pub fn an_event_outlives_the_stream_that_it_was_recorded_on(fx: &Fixture) -> Outcome {
     let event = fx.gpu.event()?;
     event.record(&fx.gpu.stream()?)?;
     let_the_reaper_run();
@@ -160,7 +149,7 @@ fn an_event_outlives_the_stream_that_it_was_recorded_on(fx: &Fixture) -> Outcome
     Ok(fx.stream.wait_event(&event)?)
 }
 
-fn waiting_for_an_event_does_not_block_a_query_of_it(fx: &Fixture) -> Outcome {
+pub fn waiting_for_an_event_does_not_block_a_query_of_it(fx: &Fixture) -> Outcome {
     skip_unless(fx.gpu.runtime() != Runtime::Host, "only drivers lock their events")?;
     let event = fx.gpu.event_with(EventFlags::BLOCKING_SYNC)?;
     let gate = Gate::hold(&fx.stream)?;

@@ -8,21 +8,11 @@ use hipfile::{Error, Event, EventFlags, EventHandle};
 
 use crate::support::*;
 
-cases![
-    flags_are_validated,
-    an_event_never_recorded_is_complete,
-    an_event_follows_its_latest_record,
-    elapsed_time_and_each_of_its_errors,
-    an_importer_sees_later_records,
-    an_importer_outlives_an_exporter_that_is_killed,
-    a_stale_or_foreign_handle_is_an_error,
-];
-
 fn shareable() -> EventFlags {
     EventFlags::INTERPROCESS | EventFlags::DISABLE_TIMING
 }
 
-fn flags_are_validated(fx: &Fixture) -> Outcome {
+pub fn flags_are_validated(fx: &Fixture) -> Outcome {
     let (device, system) = (EventFlags::RELEASE_TO_DEVICE, EventFlags::RELEASE_TO_SYSTEM);
     for flags in
         [EventFlags::BLOCKING_SYNC, EventFlags::DISABLE_TIMING | device, system, shareable()]
@@ -42,7 +32,7 @@ fn flags_are_validated(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn an_event_never_recorded_is_complete(fx: &Fixture) -> Outcome {
+pub fn an_event_never_recorded_is_complete(fx: &Fixture) -> Outcome {
     let exported = fx.gpu.event_with(shareable())?;
     for event in [&fx.gpu.event()?, &exported, &fx.gpu.open_event(exported.export()?)?] {
         assert!(event.query()?);
@@ -52,7 +42,7 @@ fn an_event_never_recorded_is_complete(fx: &Fixture) -> Outcome {
     Ok(fx.stream.synchronize()?)
 }
 
-fn an_event_follows_its_latest_record(fx: &Fixture) -> Outcome {
+pub fn an_event_follows_its_latest_record(fx: &Fixture) -> Outcome {
     fx.needs_separate_queues()?;
     let (event, waiter, idle) = (fx.gpu.event()?, fx.gpu.stream()?, fx.gpu.stream()?);
     let gate = Gate::hold(&fx.stream)?;
@@ -66,7 +56,7 @@ fn an_event_follows_its_latest_record(fx: &Fixture) -> Outcome {
     Ok(waiter.synchronize()?)
 }
 
-fn elapsed_time_and_each_of_its_errors(fx: &Fixture) -> Outcome {
+pub fn elapsed_time_and_each_of_its_errors(fx: &Fixture) -> Outcome {
     let (start, end, untimed) =
         (fx.gpu.event()?, fx.gpu.event()?, fx.gpu.event_with(EventFlags::DISABLE_TIMING)?);
     let elsewhere = fx.other_device(|_| {})?.event()?;
@@ -124,7 +114,7 @@ impl Exporter {
     }
 }
 
-fn an_importer_sees_later_records(fx: &Fixture) -> Outcome {
+pub fn an_importer_sees_later_records(fx: &Fixture) -> Outcome {
     if role().is_some() {
         return export(fx);
     }
@@ -149,7 +139,7 @@ fn an_importer_sees_later_records(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn an_importer_outlives_an_exporter_that_is_killed(fx: &Fixture) -> Outcome {
+pub fn an_importer_outlives_an_exporter_that_is_killed(fx: &Fixture) -> Outcome {
     if role().is_some() {
         return export(fx);
     }
@@ -175,7 +165,7 @@ fn an_importer_outlives_an_exporter_that_is_killed(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_stale_or_foreign_handle_is_an_error(fx: &Fixture) -> Outcome {
+pub fn a_stale_or_foreign_handle_is_an_error(fx: &Fixture) -> Outcome {
     let stale = fx.gpu.event_with(shareable())?.export()?;
     let _with_its_descriptor_number = fx.gpu.event_with(shareable())?;
     assert_fails!(fx.gpu.open_event(stale), Error::ExporterGone);

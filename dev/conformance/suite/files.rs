@@ -14,27 +14,6 @@ use hipfile::{CachePolicy, Error, RegisteredFile};
 
 use crate::support::*;
 
-cases![
-    reads_at_any_offset_length_and_address,
-    a_small_call_watches_a_word_where_that_is_faster,
-    writes_at_any_offset_length_and_address,
-    pinned_buffers_are_sources_and_destinations,
-    read_past_end_returns_true_count_and_leaves_the_rest,
-    exact_read_past_end_fails_with_the_count,
-    zero_bytes_succeed_and_start_nothing,
-    odd_length_written_with_o_direct_is_exact,
-    one_call_moves_more_than_4_gib,
-    transfers_larger_than_the_pinned_limit_stay_within_it,
-    typed_buffers_slice_by_element,
-    length_and_sync_wait_for_pending_writes,
-    a_duplicate_leaves_the_callers_descriptor_alone,
-    a_renamed_or_unlinked_file_is_still_the_one_used,
-    many_workers_extend_a_file_through_the_page_cache,
-    slow_storage_gets_a_deep_queue_whatever_the_cpus,
-    unaligned_neighbours_from_many_threads_never_damage_each_other,
-    a_thread_that_never_touched_the_gpu_can_do_everything,
-];
-
 /// File offsets, buffer offsets and lengths around each boundary that the engine has.
 const RANGES: [(usize, usize, usize); 12] = [
     (0, 0, 1),
@@ -61,7 +40,7 @@ fn every_opening(path: &std::path::Path) -> Result<[RegisteredFile; 3]> {
     ])
 }
 
-fn reads_at_any_offset_length_and_address(fx: &Fixture) -> Outcome {
+pub fn reads_at_any_offset_length_and_address(fx: &Fixture) -> Outcome {
     let data = pattern(1, ROOM);
     let path = fx.path_with(&data)?;
     for (file, way) in every_opening(&path)?.iter().flat_map(|file| WAYS.map(|way| (file, way))) {
@@ -78,7 +57,7 @@ fn reads_at_any_offset_length_and_address(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn writes_at_any_offset_length_and_address(fx: &Fixture) -> Outcome {
+pub fn writes_at_any_offset_length_and_address(fx: &Fixture) -> Outcome {
     let (data, path) = (pattern(2, ROOM), fx.path_with(&[])?);
     let buffer = fx.gpu.alloc_from(&data)?;
     for (file, way) in every_opening(&path)?.iter().flat_map(|file| WAYS.map(|way| (file, way))) {
@@ -102,7 +81,7 @@ fn writes_at_any_offset_length_and_address(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn pinned_buffers_are_sources_and_destinations(fx: &Fixture) -> Outcome {
+pub fn pinned_buffers_are_sources_and_destinations(fx: &Fixture) -> Outcome {
     let data = pattern(4, 6 * MIB + 100);
     let (source, mut pinned) = (fx.path_with(&data)?, fx.gpu.alloc_pinned::<u8>(ROOM)?);
     for (flags, way) in
@@ -129,7 +108,7 @@ fn pinned_buffers_are_sources_and_destinations(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn read_past_end_returns_true_count_and_leaves_the_rest(fx: &Fixture) -> Outcome {
+pub fn read_past_end_returns_true_count_and_leaves_the_rest(fx: &Fixture) -> Outcome {
     let data = pattern(5, 3 * MIB + 777);
     let path = fx.path_with(&data)?;
     for (file, way) in every_opening(&path)?.iter().flat_map(|file| WAYS.map(|way| (file, way))) {
@@ -149,7 +128,7 @@ fn read_past_end_returns_true_count_and_leaves_the_rest(fx: &Fixture) -> Outcome
     Ok(())
 }
 
-fn exact_read_past_end_fails_with_the_count(fx: &Fixture) -> Outcome {
+pub fn exact_read_past_end_fails_with_the_count(fx: &Fixture) -> Outcome {
     let (file, _) = fx.file_with(&pattern(7, 1000))?;
     for len in [4096, MIB] {
         let buffer = fx.buffer(len)?;
@@ -168,7 +147,7 @@ fn exact_read_past_end_fails_with_the_count(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn zero_bytes_succeed_and_start_nothing(fx: &Fixture) -> Outcome {
+pub fn zero_bytes_succeed_and_start_nothing(fx: &Fixture) -> Outcome {
     let ((file, path), empty) = (fx.file_with(b"kept")?, fx.gpu.alloc::<u64>(0)?);
     for way in WAYS {
         assert_eq!(
@@ -180,7 +159,7 @@ fn zero_bytes_succeed_and_start_nothing(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn odd_length_written_with_o_direct_is_exact(fx: &Fixture) -> Outcome {
+pub fn odd_length_written_with_o_direct_is_exact(fx: &Fixture) -> Outcome {
     let data = pattern(8, 28_824_000);
     let buffer = fx.gpu.alloc_from(&data)?;
     for way in WAYS {
@@ -206,7 +185,7 @@ impl Interceptor for Sparse {
     }
 }
 
-fn one_call_moves_more_than_4_gib(fx: &Fixture) -> Outcome {
+pub fn one_call_moves_more_than_4_gib(fx: &Fixture) -> Outcome {
     const LEN: usize = (4 << 30) + 6 * MIB + 1;
     fx.only_once_per_runtime()?;
     skip_unless(fx.gpu.free_bytes()? > 3 * LEN, "the device has too little memory")?;
@@ -233,7 +212,7 @@ fn one_call_moves_more_than_4_gib(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn transfers_larger_than_the_pinned_limit_stay_within_it(fx: &Fixture) -> Outcome {
+pub fn transfers_larger_than_the_pinned_limit_stay_within_it(fx: &Fixture) -> Outcome {
     let gpu = fx.other_device(|config| config.pinned_limit = 16 * MIB)?;
     let data = pattern(9, 40 * MIB);
     let ((file, _), buffer) = (fx.file_with(&data)?, gpu.alloc::<u8>(data.len())?);
@@ -254,7 +233,7 @@ fn transfers_larger_than_the_pinned_limit_stay_within_it(fx: &Fixture) -> Outcom
     Ok(())
 }
 
-fn typed_buffers_slice_by_element(fx: &Fixture) -> Outcome {
+pub fn typed_buffers_slice_by_element(fx: &Fixture) -> Outcome {
     let (file, _) = fx.file_with(bytemuck::cast_slice(&[1.5f32, 2.5, 3.5]))?;
     let buffer = fx.gpu.alloc::<f32>(5)?;
     assert_eq!(file.read_at(buffer.slice(1..)?.slice(1..=2)?, 4)?, 8);
@@ -264,7 +243,7 @@ fn typed_buffers_slice_by_element(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn length_and_sync_wait_for_pending_writes(fx: &Fixture) -> Outcome {
+pub fn length_and_sync_wait_for_pending_writes(fx: &Fixture) -> Outcome {
     let ((file, path), buffer) = (fx.file_with(&[])?, fx.buffer(MIB)?);
     let checks: [&dyn Fn() -> hipfile::Result<()>; 3] =
         [&|| file.len().map(drop), &|| file.sync_data(), &|| file.set_len(2 * MIB as u64 + 9)];
@@ -279,7 +258,7 @@ fn length_and_sync_wait_for_pending_writes(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_duplicate_leaves_the_callers_descriptor_alone(fx: &Fixture) -> Outcome {
+pub fn a_duplicate_leaves_the_callers_descriptor_alone(fx: &Fixture) -> Outcome {
     let (path, buffer) = (fx.path_with(&pattern(10, 5 * MIB))?, fx.buffer(5 * MIB - 1)?);
     open(&path, libc::O_DIRECT)?;
     for flags in [0, libc::O_DIRECT] {
@@ -295,7 +274,7 @@ fn a_duplicate_leaves_the_callers_descriptor_alone(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_renamed_or_unlinked_file_is_still_the_one_used(fx: &Fixture) -> Outcome {
+pub fn a_renamed_or_unlinked_file_is_still_the_one_used(fx: &Fixture) -> Outcome {
     let data = pattern(11, MIB);
     let ((file, path), buffer) = (fx.file_with(&data)?, fx.buffer(MIB)?);
     fs::rename(fx.path_with(&pattern(12, MIB))?, path)?;
@@ -304,7 +283,7 @@ fn a_renamed_or_unlinked_file_is_still_the_one_used(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn slow_storage_gets_a_deep_queue_whatever_the_cpus(fx: &Fixture) -> Outcome {
+pub fn slow_storage_gets_a_deep_queue_whatever_the_cpus(fx: &Fixture) -> Outcome {
     let gpu = fx.other_device(|config| {
         config.workers = None;
         config.pinned_limit = 256 * MIB;
@@ -322,7 +301,7 @@ fn slow_storage_gets_a_deep_queue_whatever_the_cpus(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn unaligned_neighbours_from_many_threads_never_damage_each_other(fx: &Fixture) -> Outcome {
+pub fn unaligned_neighbours_from_many_threads_never_damage_each_other(fx: &Fixture) -> Outcome {
     for (len, count) in [(1001, 400), (300_007, 24), (4 * MIB + 13, 6)] {
         let (data, path) = (pattern(14, len * count), fx.path_with(&[])?);
         let (files, buffer) = (every_opening(&path)?, fx.gpu.alloc_from(&data)?);
@@ -349,7 +328,7 @@ fn unaligned_neighbours_from_many_threads_never_damage_each_other(fx: &Fixture) 
     Ok(())
 }
 
-fn a_thread_that_never_touched_the_gpu_can_do_everything(fx: &Fixture) -> Outcome {
+pub fn a_thread_that_never_touched_the_gpu_can_do_everything(fx: &Fixture) -> Outcome {
     let data = pattern(15, MIB);
     let (file, _) = fx.file_with(&data)?;
     for (way, len) in WAYS.into_iter().flat_map(|way| [(way, 4096), (way, MIB)]) {
@@ -362,7 +341,7 @@ fn a_thread_that_never_touched_the_gpu_can_do_everything(fx: &Fixture) -> Outcom
     Ok(())
 }
 
-pub(crate) fn many_workers_extend_a_file_through_the_page_cache(fx: &Fixture) -> Outcome {
+pub fn many_workers_extend_a_file_through_the_page_cache(fx: &Fixture) -> Outcome {
     let (gpu, data) =
         (fx.other_device(|config| config.workers = Some(8))?, pattern(16, 21 * MIB + 5));
     let buffer = gpu.alloc_from(&data)?;
@@ -378,7 +357,7 @@ pub(crate) fn many_workers_extend_a_file_through_the_page_cache(fx: &Fixture) ->
     Ok(())
 }
 
-fn a_small_call_watches_a_word_where_that_is_faster(fx: &Fixture) -> Outcome {
+pub fn a_small_call_watches_a_word_where_that_is_faster(fx: &Fixture) -> Outcome {
     let quirks = fx.engine().gpu().driver().identity().quirks;
     skip_unless(
         quirks.words_tell_sooner && !fx.target.config.force_callbacks,

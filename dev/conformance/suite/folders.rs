@@ -10,18 +10,6 @@ use serde_json::json;
 use crate::safetensors::{bytes_of, file_of, write_index};
 use crate::support::*;
 
-cases![
-    a_folders_only_model_opens_by_any_known_name,
-    the_usual_names_come_first,
-    an_index_beside_a_file_that_it_does_not_name_is_refused,
-    a_folder_with_several_models_or_none_says_what_it_holds,
-    shards_with_no_index_open_only_as_a_complete_set,
-    a_hub_caches_folder_means_its_current_snapshot,
-    a_node_opens_its_own_shards_when_it_asks_to,
-    tensors_that_an_index_omits_are_listed,
-    opening_during_saves_gives_one_whole_model,
-];
-
 /// A new folder of files, each with a tensor of four bytes for each of the words beside its name.
 fn folder_of(fx: &Fixture, files: &[(&str, &str)]) -> Result<PathBuf> {
     let folder = fx.path();
@@ -50,7 +38,7 @@ fn loaded(fx: &Fixture, model: &Model) -> Result<String> {
     Ok(names(model.tensors()))
 }
 
-fn a_folders_only_model_opens_by_any_known_name(fx: &Fixture) -> Outcome {
+pub fn a_folders_only_model_opens_by_any_known_name(fx: &Fixture) -> Outcome {
     for stem in ["diffusion_pytorch_model", "adapter_model", "consolidated", "model.fp16"] {
         let name = format!("{stem}.safetensors");
         let hidden = format!("._{name}");
@@ -69,7 +57,7 @@ fn a_folders_only_model_opens_by_any_known_name(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn the_usual_names_come_first(fx: &Fixture) -> Outcome {
+pub fn the_usual_names_come_first(fx: &Fixture) -> Outcome {
     let files = [
         ("model.safetensors", "a"),
         ("model.fp16.safetensors", "b"),
@@ -83,7 +71,7 @@ fn the_usual_names_come_first(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn an_index_beside_a_file_that_it_does_not_name_is_refused(fx: &Fixture) -> Outcome {
+pub fn an_index_beside_a_file_that_it_does_not_name_is_refused(fx: &Fixture) -> Outcome {
     let folder = folder_of(fx, &[("model.safetensors", "new"), ("shard", "old")])?;
     let index = write_index(&folder, json!({"old": "shard"}))?;
     let both = "both model.safetensors.index.json and model.safetensors";
@@ -97,7 +85,7 @@ fn an_index_beside_a_file_that_it_does_not_name_is_refused(fx: &Fixture) -> Outc
     Ok(())
 }
 
-fn a_folder_with_several_models_or_none_says_what_it_holds(fx: &Fixture) -> Outcome {
+pub fn a_folder_with_several_models_or_none_says_what_it_holds(fx: &Fixture) -> Outcome {
     for (files, expected) in [
         (
             &["adapter_model.safetensors", "model.fp16.safetensors"][..],
@@ -127,7 +115,7 @@ fn a_folder_with_several_models_or_none_says_what_it_holds(fx: &Fixture) -> Outc
     Ok(())
 }
 
-fn shards_with_no_index_open_only_as_a_complete_set(fx: &Fixture) -> Outcome {
+pub fn shards_with_no_index_open_only_as_a_complete_set(fx: &Fixture) -> Outcome {
     for pattern in [
         "model-0000#-of-00002.safetensors",
         "model.fp16-#-of-2.safetensors",
@@ -146,7 +134,7 @@ fn shards_with_no_index_open_only_as_a_complete_set(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_hub_caches_folder_means_its_current_snapshot(fx: &Fixture) -> Outcome {
+pub fn a_hub_caches_folder_means_its_current_snapshot(fx: &Fixture) -> Outcome {
     let cache = folder_of(fx, &[("snapshots/aaaa/model.safetensors", "old")])?;
     assert_eq!(loaded(fx, &Model::open(&cache)?)?, "old");
 
@@ -166,7 +154,7 @@ fn a_hub_caches_folder_means_its_current_snapshot(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_node_opens_its_own_shards_when_it_asks_to(fx: &Fixture) -> Outcome {
+pub fn a_node_opens_its_own_shards_when_it_asks_to(fx: &Fixture) -> Outcome {
     let folder = folder_of(fx, &[("two", "a b")])?;
     write_index(&folder, json!({"a": "three", "b": "two", "c": "one"}))?;
     assert_fails!(Model::open(&folder), Error::Os { .. }, "one");
@@ -184,7 +172,7 @@ fn a_node_opens_its_own_shards_when_it_asks_to(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn tensors_that_an_index_omits_are_listed(fx: &Fixture) -> Outcome {
+pub fn tensors_that_an_index_omits_are_listed(fx: &Fixture) -> Outcome {
     let folder = folder_of(fx, &[("one", "a b extra"), ("two", "b")])?;
     write_index(&folder, json!({"a": "one", "b": "two"}))?;
     let model = Model::open(&folder)?;
@@ -195,7 +183,7 @@ fn tensors_that_an_index_omits_are_listed(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn opening_during_saves_gives_one_whole_model(fx: &Fixture) -> Outcome {
+pub fn opening_during_saves_gives_one_whole_model(fx: &Fixture) -> Outcome {
     const SHARDS: usize = 8;
     let folder = folder_of(fx, &[])?;
     let drafts = folder_of(fx, &[])?;

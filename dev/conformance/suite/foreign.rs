@@ -7,14 +7,7 @@ use hipfile::{Error, Runtime};
 
 use crate::support::*;
 
-cases![
-    borrowed_objects_work_and_stay_their_owners,
-    bad_pointers_and_handles_are_refused,
-    our_objects_can_be_lent,
-    the_callers_current_context_is_left_as_it_was
-];
-
-fn borrowed_objects_work_and_stay_their_owners(fx: &Fixture) -> Outcome {
+pub fn borrowed_objects_work_and_stay_their_owners(fx: &Fixture) -> Outcome {
     let (theirs, data) = (fx.engine().gpu().driver(), pattern(1, MIB));
     let ((file, _), mut found) = (fx.file_with(&data)?, vec![0u8; MIB]);
     let (address, raw_stream, raw_event) = (
@@ -46,7 +39,7 @@ fn borrowed_objects_work_and_stay_their_owners(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn bad_pointers_and_handles_are_refused(fx: &Fixture) -> Outcome {
+pub fn bad_pointers_and_handles_are_refused(fx: &Fixture) -> Outcome {
     let (buffer, mut pageable) = (fx.gpu.alloc::<u32>(1024)?, [0u32; 4]);
     // SAFETY: each is refused, or is the default stream.
     unsafe {
@@ -73,7 +66,7 @@ fn bad_pointers_and_handles_are_refused(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn our_objects_can_be_lent(fx: &Fixture) -> Outcome {
+pub fn our_objects_can_be_lent(fx: &Fixture) -> Outcome {
     let ((file, path), buffer) = (fx.file_with(&[])?, fx.buffer(4096)?);
     // SAFETY: the stream and the buffer outlive the fill, which the write is ordered behind.
     unsafe {
@@ -90,7 +83,7 @@ fn our_objects_can_be_lent(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn the_callers_current_context_is_left_as_it_was(fx: &Fixture) -> Outcome {
+pub fn the_callers_current_context_is_left_as_it_was(fx: &Fixture) -> Outcome {
     skip_unless(fx.gpu.runtime() == Runtime::Cuda, "only CUDA has contexts")?;
     let ((file, _), mut current) = (fx.file_with(&pattern(2, MIB))?, std::ptr::null_mut());
     for way in WAYS {

@@ -15,16 +15,6 @@ use hipfile::{
 use crate::support::flaky::{DiskFault, FlakyDisk, Fuse, flaky_device};
 use crate::support::*;
 
-cases![
-    every_disk_call_can_fail,
-    io_uring_serves_cold_scattered_reads_and_may_fail,
-    a_mapping_serves_a_large_write_and_may_fail,
-    every_driver_call_can_fail,
-    every_launch_of_the_copy_kernel_can_fail,
-    little_or_no_memory_can_be_pinned,
-    a_lost_device_fails_what_is_in_flight
-];
-
 /// What earlier transfers leave in the staging memory. No pattern has this byte.
 const SECRET: u8 = 0xfd;
 
@@ -233,7 +223,7 @@ fn is_true_report(error: &Error, fault: DiskFault) -> bool {
     }
 }
 
-fn every_disk_call_can_fail(fx: &Fixture) -> Outcome {
+pub fn every_disk_call_can_fail(fx: &Fixture) -> Outcome {
     fx.narrow_to(Scope::Host)?;
     run_alone(fx)?;
     without_leaks(fx, || {
@@ -301,7 +291,7 @@ fn sweep_short_cut(
     Ok(())
 }
 
-fn io_uring_serves_cold_scattered_reads_and_may_fail(fx: &Fixture) -> Outcome {
+pub fn io_uring_serves_cold_scattered_reads_and_may_fail(fx: &Fixture) -> Outcome {
     skip_unless(io_uring::IoUring::new(1).is_ok(), "io_uring is forbidden here")?;
     let stream = internals::device(Engine::open(&small(fx))?).stream()?;
     // Whatever goes around the cache counts as cold. Unaligned ranges would be gathered instead.
@@ -311,7 +301,7 @@ fn io_uring_serves_cold_scattered_reads_and_may_fail(fx: &Fixture) -> Outcome {
     scattered().map(aligned).into_iter().try_for_each(sweep)
 }
 
-fn a_mapping_serves_a_large_write_and_may_fail(fx: &Fixture) -> Outcome {
+pub fn a_mapping_serves_a_large_write_and_may_fail(fx: &Fixture) -> Outcome {
     fx.narrow_to(Scope::Host)?;
     fx.only_once_per_runtime()?;
     let file_system = fx.file_with(&[])?.0.mount().map(|mount| mount.file_system);
@@ -367,7 +357,7 @@ fn sweep_driver(fx: &Fixture, scenario: Scenario, history: History) -> Result<us
     Ok(launches)
 }
 
-fn every_driver_call_can_fail(fx: &Fixture) -> Outcome {
+pub fn every_driver_call_can_fail(fx: &Fixture) -> Outcome {
     run_alone(fx)?;
     without_leaks(fx, || {
         for scenario in scenarios() {
@@ -378,7 +368,7 @@ fn every_driver_call_can_fail(fx: &Fixture) -> Outcome {
     })
 }
 
-fn every_launch_of_the_copy_kernel_can_fail(fx: &Fixture) -> Outcome {
+pub fn every_launch_of_the_copy_kernel_can_fail(fx: &Fixture) -> Outcome {
     skip_unless(fx.gpu.load_copy_kernel(), "this runtime has no copy kernel")?;
     for scenario in scattered().into_iter().flat_map(Scenario::and_write) {
         ensure!(sweep_driver(fx, scenario, History::Used)? > 0, "{scenario:?} launched nothing");
@@ -386,7 +376,7 @@ fn every_launch_of_the_copy_kernel_can_fail(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn little_or_no_memory_can_be_pinned(fx: &Fixture) -> Outcome {
+pub fn little_or_no_memory_can_be_pinned(fx: &Fixture) -> Outcome {
     let (file, path) = fx.file_with(&[])?;
     for (largest_pin, scenario) in scenarios().flat_map(|it| [(64 * KIB, it), (0, it)]) {
         let (gpu, _) = flaky_device(
@@ -410,7 +400,7 @@ fn little_or_no_memory_can_be_pinned(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_lost_device_fails_what_is_in_flight(fx: &Fixture) -> Outcome {
+pub fn a_lost_device_fails_what_is_in_flight(fx: &Fixture) -> Outcome {
     // The stream stays held for good, as a dead device's would, so this has a process to itself.
     skip_unless(fx.target.name == "host", "a real device cannot be lost on demand")?;
     run_alone(fx)?;

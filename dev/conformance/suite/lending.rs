@@ -20,26 +20,6 @@ use hipfile::{
 use crate::support::flaky::{FlakyDriver, Moment, flaky_device};
 use crate::support::*;
 
-cases![
-    blocking_and_background_reads_are_lent_and_then_let_go,
-    a_batch_lends_its_large_ranges_and_stages_the_rest,
-    a_model_is_lent,
-    explain_says_why_a_read_is_not_lent,
-    by_default_nothing_is_lent_while_the_gpu_is_busy,
-    a_gpu_that_becomes_busy_keeps_its_windows_and_the_rest_is_staged,
-    a_release_that_was_held_up_stops_lending_for_a_while,
-    nothing_is_lent_beside_an_nccl_group,
-    nothing_is_lent_once_a_second_gpu_is_open,
-    a_window_that_meets_a_new_group_waits_for_the_program,
-    lent_bytes_keep_to_their_limit,
-    a_window_serves_one_request,
-    a_file_cut_short_is_an_error,
-    a_file_that_changes_under_a_window_is_read_again,
-    a_driver_that_refuses_is_a_quiet_fallback,
-    no_failed_call_loses_a_byte_or_a_window,
-    a_cancelled_read_lets_go_of_its_windows,
-];
-
 /// Enough to be lent by default.
 const LARGE: usize = 72 * MIB;
 
@@ -122,7 +102,7 @@ fn needs_windows_that_keep_their_pages(fx: &Fixture) -> Outcome {
     skip_unless(!is_amds_driver, "a cut under a window faults an AMD GPU")
 }
 
-fn blocking_and_background_reads_are_lent_and_then_let_go(fx: &Fixture) -> Outcome {
+pub fn blocking_and_background_reads_are_lent_and_then_let_go(fx: &Fixture) -> Outcome {
     let lender = Lender::forced(fx)?;
     let Lender { file, buffer, data, .. } = &lender;
     assert_eq!(file.explain(Direction::Read, buffer, 0)?.chosen(), Some(Backend::Lent));
@@ -144,7 +124,7 @@ fn blocking_and_background_reads_are_lent_and_then_let_go(fx: &Fixture) -> Outco
     Ok(())
 }
 
-fn a_batch_lends_its_large_ranges_and_stages_the_rest(fx: &Fixture) -> Outcome {
+pub fn a_batch_lends_its_large_ranges_and_stages_the_rest(fx: &Fixture) -> Outcome {
     let lender = Lender::forced(fx)?;
     // Neighbours with a small one between them, one that overlaps them, and one far off.
     let ranges = [
@@ -167,7 +147,7 @@ fn a_batch_lends_its_large_ranges_and_stages_the_rest(fx: &Fixture) -> Outcome {
     lender.lets_go()
 }
 
-fn a_model_is_lent(fx: &Fixture) -> Outcome {
+pub fn a_model_is_lent(fx: &Fixture) -> Outcome {
     let lender = Lender::forced(fx)?;
     lender.read()?;
     let parts = [("a", 0..5 * MIB), ("b", 5 * MIB..5 * MIB + 10), ("c", 6 * MIB..12 * MIB)];
@@ -188,7 +168,7 @@ fn a_model_is_lent(fx: &Fixture) -> Outcome {
     lender.lets_go()
 }
 
-fn explain_says_why_a_read_is_not_lent(fx: &Fixture) -> Outcome {
+pub fn explain_says_why_a_read_is_not_lent(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     let off = Lender::new(fx, 8 * MIB, |config| config.lending = Lending::Off)?;
     assert_eq!((off.reasons()?, off.read()?), (vec![Reason::LendingOff], 0));
@@ -218,7 +198,7 @@ fn explain_says_why_a_read_is_not_lent(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn by_default_nothing_is_lent_while_the_gpu_is_busy(fx: &Fixture) -> Outcome {
+pub fn by_default_nothing_is_lent_while_the_gpu_is_busy(fx: &Fixture) -> Outcome {
     fx.needs_separate_queues()?;
     let lender = Lender::automatic(fx)?;
     assert!(lender.read()? > 0);
@@ -228,7 +208,7 @@ fn by_default_nothing_is_lent_while_the_gpu_is_busy(fx: &Fixture) -> Outcome {
     gate.open()
 }
 
-fn a_gpu_that_becomes_busy_keeps_its_windows_and_the_rest_is_staged(fx: &Fixture) -> Outcome {
+pub fn a_gpu_that_becomes_busy_keeps_its_windows_and_the_rest_is_staged(fx: &Fixture) -> Outcome {
     let lender = Lender::automatic(fx)?;
     lender.needs_releases_that_wait()?;
     // It stands for a stream that is held, and leaves the hardware queues free.
@@ -252,7 +232,7 @@ fn a_gpu_that_becomes_busy_keeps_its_windows_and_the_rest_is_staged(fx: &Fixture
     lender.lets_go()
 }
 
-fn a_release_that_was_held_up_stops_lending_for_a_while(fx: &Fixture) -> Outcome {
+pub fn a_release_that_was_held_up_stops_lending_for_a_while(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     let lender = Lender::automatic(fx)?;
     // This is what a kernel on a stream that the library cannot see does to a release.
@@ -269,7 +249,7 @@ fn communicator() -> Result<UnixDatagram> {
     Ok(UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name)?)?)
 }
 
-fn nothing_is_lent_beside_an_nccl_group(fx: &Fixture) -> Outcome {
+pub fn nothing_is_lent_beside_an_nccl_group(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     run_alone(fx)?;
     let lender = Lender::forced(fx)?;
@@ -291,7 +271,7 @@ fn nothing_is_lent_beside_an_nccl_group(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn nothing_is_lent_once_a_second_gpu_is_open(fx: &Fixture) -> Outcome {
+pub fn nothing_is_lent_once_a_second_gpu_is_open(fx: &Fixture) -> Outcome {
     skip_unless(double::plays("thorough"), "needs the double's several GPUs")?;
     run_alone(fx)?;
     let lender = Lender::forced(fx)?;
@@ -302,7 +282,7 @@ fn nothing_is_lent_once_a_second_gpu_is_open(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_window_that_meets_a_new_group_waits_for_the_program(fx: &Fixture) -> Outcome {
+pub fn a_window_that_meets_a_new_group_waits_for_the_program(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     run_alone(fx)?;
     let lender = Lender::forced(fx)?;
@@ -318,7 +298,7 @@ fn a_window_that_meets_a_new_group_waits_for_the_program(fx: &Fixture) -> Outcom
     lender.lets_go()
 }
 
-fn lent_bytes_keep_to_their_limit(fx: &Fixture) -> Outcome {
+pub fn lent_bytes_keep_to_their_limit(fx: &Fixture) -> Outcome {
     const LIMIT: usize = 9 * MIB;
     let lender = Lender::new(fx, 40 * MIB, |config| config.lent_limit = Some(LIMIT))?;
     let mut lent = 0;
@@ -334,7 +314,7 @@ fn lent_bytes_keep_to_their_limit(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_window_serves_one_request(fx: &Fixture) -> Outcome {
+pub fn a_window_serves_one_request(fx: &Fixture) -> Outcome {
     let mut lender = Lender::new(fx, 8 * MIB, |config| config.lent_limit = Some(64 * MIB))?;
     // The first read's windows stay pinned, with pages that the direct write takes out of the cache.
     let gpu = lender.gpu.clone();
@@ -349,7 +329,7 @@ fn a_window_serves_one_request(fx: &Fixture) -> Outcome {
     lender.lets_go()
 }
 
-fn a_file_cut_short_is_an_error(fx: &Fixture) -> Outcome {
+pub fn a_file_cut_short_is_an_error(fx: &Fixture) -> Outcome {
     needs_windows_that_keep_their_pages(fx)?;
     for moment in [Moment::BeforePin, Moment::AfterPin] {
         let lender = Lender::forced(fx)?;
@@ -362,7 +342,7 @@ fn a_file_cut_short_is_an_error(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_file_that_changes_under_a_window_is_read_again(fx: &Fixture) -> Outcome {
+pub fn a_file_that_changes_under_a_window_is_read_again(fx: &Fixture) -> Outcome {
     needs_windows_that_keep_their_pages(fx)?;
     let lender = Lender::new(fx, 3 * MIB, |config| config.workers = Some(1))?;
     let data = lender.data.clone();
@@ -377,7 +357,7 @@ fn a_file_that_changes_under_a_window_is_read_again(fx: &Fixture) -> Outcome {
     lender.lets_go()
 }
 
-fn a_driver_that_refuses_is_a_quiet_fallback(fx: &Fixture) -> Outcome {
+pub fn a_driver_that_refuses_is_a_quiet_fallback(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     let lender = Lender::automatic(fx)?;
     lender.driver.refuses_windows.store(true, SeqCst);
@@ -388,7 +368,7 @@ fn a_driver_that_refuses_is_a_quiet_fallback(fx: &Fixture) -> Outcome {
     lender.lets_go()
 }
 
-fn no_failed_call_loses_a_byte_or_a_window(fx: &Fixture) -> Outcome {
+pub fn no_failed_call_loses_a_byte_or_a_window(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     let lender = Lender::new(fx, 6 * MIB, |_| {})?;
     lender.read()?;
@@ -409,7 +389,7 @@ fn no_failed_call_loses_a_byte_or_a_window(fx: &Fixture) -> Outcome {
     lender.lets_go()
 }
 
-fn a_cancelled_read_lets_go_of_its_windows(fx: &Fixture) -> Outcome {
+pub fn a_cancelled_read_lets_go_of_its_windows(fx: &Fixture) -> Outcome {
     let lender = Lender::new(fx, 40 * MIB, |config| config.workers = Some(1))?;
     let step = Arc::new(AtomicUsize::new(0));
     let pump_step = Arc::clone(&step);

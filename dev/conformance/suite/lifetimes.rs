@@ -8,12 +8,6 @@ use hipfile::internals::core::pool::MIN_PINNED_LIMIT;
 
 use crate::support::*;
 
-cases![
-    everything_can_be_dropped_in_every_order,
-    everything_can_be_forgotten,
-    a_panic_with_work_in_flight_loses_nothing
-];
-
 const LEN: usize = 300 * KIB;
 
 /// Starts work that cannot end yet, hands all that it uses to `dispose`, and checks the result.
@@ -53,7 +47,7 @@ fn with_work_in_flight(
     Ok(fs::remove_file(path).and(fs::remove_file(source_path))?)
 }
 
-fn everything_can_be_dropped_in_every_order(fx: &Fixture) -> Outcome {
+pub fn everything_can_be_dropped_in_every_order(fx: &Fixture) -> Outcome {
     for order in 0..120 {
         // A device of its own, so that the work in flight is its last owner.
         let gpu = fx.other_device(|config| {
@@ -70,7 +64,7 @@ fn everything_can_be_dropped_in_every_order(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn everything_can_be_forgotten(fx: &Fixture) -> Outcome {
+pub fn everything_can_be_forgotten(fx: &Fixture) -> Outcome {
     for forgotten in 1..32 {
         with_work_in_flight(fx, fx.gpu.clone(), |things| {
             (0..)
@@ -82,7 +76,7 @@ fn everything_can_be_forgotten(fx: &Fixture) -> Outcome {
     Ok(fx.gpu.synchronize()?)
 }
 
-fn a_panic_with_work_in_flight_loses_nothing(fx: &Fixture) -> Outcome {
+pub fn a_panic_with_work_in_flight_loses_nothing(fx: &Fixture) -> Outcome {
     with_work_in_flight(fx, fx.other_device(|_| {})?, |things| {
         let unwind = std::panic::AssertUnwindSafe(move || {
             let _dropped_while_unwinding = things;

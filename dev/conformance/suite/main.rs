@@ -1,6 +1,8 @@
 //! One suite, written once, for every runtime. `HIPFILE_RUNTIME=hip|cuda|host` picks one, which
 //! must then be there. Otherwise each runs if it is present, and is listed as ignored if not.
 //! `HIPFILE_TEST_ALL=1` runs each case on each target, whatever its scope.
+// A case is a `pub fn` of one of these modules, which is how `build.rs` finds it.
+#![allow(unreachable_pub)]
 
 mod background;
 mod bad_input;
@@ -42,41 +44,43 @@ mod uploads;
 
 use support::{Case, Scope};
 
+include!(concat!(env!("OUT_DIR"), "/cases.rs"));
+
 const SUITE: &[(&[Case], Scope)] = &[
-    (files::CASES, Scope::DirectPath),
-    (caching::CASES, Scope::Driver),
-    (bad_input::CASES, Scope::Driver),
-    (order::CASES, Scope::Queues),
-    (background::CASES, Scope::Queues),
-    (serving::CASES, Scope::Queues),
-    (model::CASES, Scope::Queues),
-    (copies::CASES, Scope::Queues),
-    (events::CASES, Scope::Queues),
-    (modules::CASES, Scope::Driver),
-    (cudarc_views::CASES, Scope::Driver),
-    (folders::CASES, Scope::Host),
-    (foreign::CASES, Scope::Driver),
-    (neighbours::CASES, Scope::Queues),
-    (dropping::CASES, Scope::Queues),
-    (batches::CASES, Scope::Driver),
-    (tables::CASES, Scope::Driver),
-    (named_files::CASES, Scope::Driver),
-    (drafts::CASES, Scope::Driver),
-    (copy_kernel::CASES, Scope::Driver),
-    (direct::CASES, Scope::DirectPath),
-    (lending::CASES, Scope::Driver),
-    (safetensors::CASES, Scope::Driver),
-    (plans::CASES, Scope::Driver),
-    (saving::CASES, Scope::Driver),
-    (transactions::CASES, Scope::Host),
-    (objects::CASES, Scope::Driver),
-    (object_faults::CASES, Scope::Host),
-    (uploads::CASES, Scope::Host),
-    (injection::CASES, Scope::Driver),
-    (system::CASES, Scope::Driver),
-    (sharing::CASES, Scope::Host),
-    (lifetimes::CASES, Scope::Queues),
-    (soak::CASES, Scope::Queues),
+    (FILES, Scope::DirectPath),
+    (CACHING, Scope::Driver),
+    (BAD_INPUT, Scope::Driver),
+    (ORDER, Scope::Queues),
+    (BACKGROUND, Scope::Queues),
+    (SERVING, Scope::Queues),
+    (MODEL, Scope::Queues),
+    (COPIES, Scope::Queues),
+    (EVENTS, Scope::Queues),
+    (MODULES, Scope::Driver),
+    (CUDARC_VIEWS, Scope::Driver),
+    (FOLDERS, Scope::Host),
+    (FOREIGN, Scope::Driver),
+    (NEIGHBOURS, Scope::Queues),
+    (DROPPING, Scope::Queues),
+    (BATCHES, Scope::Driver),
+    (TABLES, Scope::Driver),
+    (NAMED_FILES, Scope::Driver),
+    (DRAFTS, Scope::Driver),
+    (COPY_KERNEL, Scope::Driver),
+    (DIRECT, Scope::DirectPath),
+    (LENDING, Scope::Driver),
+    (SAFETENSORS, Scope::Driver),
+    (PLANS, Scope::Driver),
+    (SAVING, Scope::Driver),
+    (TRANSACTIONS, Scope::Host),
+    (OBJECTS, Scope::Driver),
+    (OBJECT_FAULTS, Scope::Host),
+    (UPLOADS, Scope::Host),
+    (INJECTION, Scope::Driver),
+    (SYSTEM, Scope::Driver),
+    (SHARING, Scope::Host),
+    (LIFETIMES, Scope::Queues),
+    (SOAK, Scope::Queues),
 ];
 
 fn main() -> std::process::ExitCode {

@@ -7,8 +7,6 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use crate::support::*;
 
-cases![random_operations_match_a_model];
-
 const BUFFER: usize = 6 * MIB;
 
 #[derive(Clone, Copy, Debug)]
@@ -123,7 +121,7 @@ fn run(fx: &Fixture, steps: &[Step]) -> Outcome {
     Ok(std::fs::remove_file(path)?)
 }
 
-fn random_operations_match_a_model(fx: &Fixture) -> Outcome {
+pub fn random_operations_match_a_model(fx: &Fixture) -> Outcome {
     let seed = std::env::var("HIPFILE_TEST_SEED").map_or(Ok(1), |seed| seed.parse())?;
     let config = Config {
         cases: 40,

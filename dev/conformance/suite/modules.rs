@@ -6,15 +6,7 @@ use hipfile::{ByValue, Error, Launch};
 use crate::kernels;
 use crate::support::*;
 
-cases![
-    typed_and_packed_arguments_reach_the_kernel,
-    transfers_and_kernels_keep_stream_order,
-    a_launch_keeps_its_buffers_and_module,
-    five_hundred_and_twelve_threads_load_launch_and_check,
-    bad_images_names_and_launches_are_errors,
-];
-
-fn typed_and_packed_arguments_reach_the_kernel(fx: &Fixture) -> Outcome {
+pub fn typed_and_packed_arguments_reach_the_kernel(fx: &Fixture) -> Outcome {
     fx.kernels()?;
     let (values, launch) =
         (fx.gpu.alloc_from(&[1u32, 2, 3])?, Launch::new_3d([2, 1, 1], [32, 1, 1]).shared_bytes(16));
@@ -38,7 +30,7 @@ fn typed_and_packed_arguments_reach_the_kernel(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn transfers_and_kernels_keep_stream_order(fx: &Fixture) -> Outcome {
+pub fn transfers_and_kernels_keep_stream_order(fx: &Fixture) -> Outcome {
     const LEN: usize = 1 << 16;
     const ROUNDS: u64 = 300;
     let (stir, values) = (fx.kernels()?.function("stir")?, (0..4 * LEN as u32).collect::<Vec<_>>());
@@ -61,7 +53,7 @@ fn transfers_and_kernels_keep_stream_order(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_launch_keeps_its_buffers_and_module(fx: &Fixture) -> Outcome {
+pub fn a_launch_keeps_its_buffers_and_module(fx: &Fixture) -> Outcome {
     let (add, sum) = (fx.kernels()?.function("add")?, fx.gpu.alloc::<u32>(MIB)?);
     let (left, right) =
         (fx.gpu.alloc_from(&vec![2u32; MIB])?, fx.gpu.alloc_from(&vec![3u32; MIB])?);
@@ -74,7 +66,7 @@ fn a_launch_keeps_its_buffers_and_module(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn five_hundred_and_twelve_threads_load_launch_and_check(fx: &Fixture) -> Outcome {
+pub fn five_hundred_and_twelve_threads_load_launch_and_check(fx: &Fixture) -> Outcome {
     fx.kernels()?;
     let (image, start) = (kernels::image(&fx.gpu)?, std::sync::Barrier::new(512));
     let run = |number: u32| {
@@ -98,7 +90,7 @@ fn five_hundred_and_twelve_threads_load_launch_and_check(fx: &Fixture) -> Outcom
     })
 }
 
-fn bad_images_names_and_launches_are_errors(fx: &Fixture) -> Outcome {
+pub fn bad_images_names_and_launches_are_errors(fx: &Fixture) -> Outcome {
     let (module, image) = (fx.kernels()?, kernels::image(&fx.gpu)?);
     for name in ["absent", "", "a\0b", "malloc"] {
         assert_fails!(module.function(name), Error::NoSuchKernel(_));

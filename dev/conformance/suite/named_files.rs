@@ -15,19 +15,6 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use crate::batches::run;
 use crate::support::*;
 
-cases![
-    scattered_pages_go_to_new_folders_and_come_back,
-    a_missing_or_short_file_fails_alone,
-    nothing_is_touched_before_the_batch_has_its_turn,
-    a_reader_finds_a_file_whole_or_absent,
-    a_failed_write_fails_its_whole_file_and_leaves_the_old_one,
-    a_file_that_cannot_be_made_fails_alone,
-    a_cancelled_batch_leaves_whole_files_and_no_drafts,
-    more_files_than_the_process_may_open_go_in_one_batch,
-    a_relative_path_is_fixed_when_it_is_named,
-    strict_mode_refuses_to_stage_a_named_file,
-];
-
 /// These pages of `cache`, one after the other in a file.
 fn pages<'a>(
     cache: &'a DeviceBuffer<u8>,
@@ -52,7 +39,7 @@ fn set_limit(resource: Resource, limit: usize) -> Outcome {
     Ok(setrlimit(resource, Rlimit { current: Some(limit as u64), ..getrlimit(resource) })?)
 }
 
-fn scattered_pages_go_to_new_folders_and_come_back(fx: &Fixture) -> Outcome {
+pub fn scattered_pages_go_to_new_folders_and_come_back(fx: &Fixture) -> Outcome {
     const FILES: usize = 3;
     const PAGES_IN_A_FILE: usize = 8;
     // A file is a part of one piece, then several pieces, and then large enough to avoid the cache.
@@ -89,7 +76,7 @@ fn scattered_pages_go_to_new_folders_and_come_back(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_missing_or_short_file_fails_alone(fx: &Fixture) -> Outcome {
+pub fn a_missing_or_short_file_fails_alone(fx: &Fixture) -> Outcome {
     const PAGE: usize = 4 * KIB;
     let data = pattern(1, 2 * PAGE);
     let whole_path = fx.path_with(&data)?;
@@ -118,7 +105,7 @@ fn a_missing_or_short_file_fails_alone(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn nothing_is_touched_before_the_batch_has_its_turn(fx: &Fixture) -> Outcome {
+pub fn nothing_is_touched_before_the_batch_has_its_turn(fx: &Fixture) -> Outcome {
     for way in [Way::Background, Way::Ordered] {
         let source = fx.buffer(KIB)?;
         let target = fx.buffer(KIB)?;
@@ -149,7 +136,7 @@ fn nothing_is_touched_before_the_batch_has_its_turn(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_reader_finds_a_file_whole_or_absent(fx: &Fixture) -> Outcome {
+pub fn a_reader_finds_a_file_whole_or_absent(fx: &Fixture) -> Outcome {
     const LEN: usize = 2 * MIB;
     let versions = [pattern(1, LEN), pattern(2, LEN)];
     let sources = [fx.gpu.alloc_from(&versions[0])?, fx.gpu.alloc_from(&versions[1])?];
@@ -180,7 +167,7 @@ fn a_reader_finds_a_file_whole_or_absent(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_failed_write_fails_its_whole_file_and_leaves_the_old_one(fx: &Fixture) -> Outcome {
+pub fn a_failed_write_fails_its_whole_file_and_leaves_the_old_one(fx: &Fixture) -> Outcome {
     run_alone(fx)?;
     let cache = fx.gpu.alloc_from(&pattern(1, 3 * MIB))?;
     let old_path = fx.path_with(b"old")?;
@@ -205,7 +192,7 @@ fn a_failed_write_fails_its_whole_file_and_leaves_the_old_one(fx: &Fixture) -> O
     Ok(())
 }
 
-fn a_file_that_cannot_be_made_fails_alone(fx: &Fixture) -> Outcome {
+pub fn a_file_that_cannot_be_made_fails_alone(fx: &Fixture) -> Outcome {
     let bytes = fx.gpu.alloc_from(b"ab")?;
     let folder = fx.path();
     fs::create_dir(&folder)?;
@@ -242,7 +229,7 @@ fn a_file_that_cannot_be_made_fails_alone(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_cancelled_batch_leaves_whole_files_and_no_drafts(fx: &Fixture) -> Outcome {
+pub fn a_cancelled_batch_leaves_whole_files_and_no_drafts(fx: &Fixture) -> Outcome {
     let data = pattern(1, 3 * MIB);
     let cache = fx.gpu.alloc_from(&data)?;
     let mut batch = WriteBatch::new(&fx.gpu);
@@ -271,7 +258,7 @@ fn a_cancelled_batch_leaves_whole_files_and_no_drafts(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn more_files_than_the_process_may_open_go_in_one_batch(fx: &Fixture) -> Outcome {
+pub fn more_files_than_the_process_may_open_go_in_one_batch(fx: &Fixture) -> Outcome {
     const FILES: usize = 600;
     run_alone(fx)?;
     let data = pattern(1, FILES * KIB);
@@ -305,7 +292,7 @@ fn more_files_than_the_process_may_open_go_in_one_batch(fx: &Fixture) -> Outcome
     Ok(())
 }
 
-fn a_relative_path_is_fixed_when_it_is_named(fx: &Fixture) -> Outcome {
+pub fn a_relative_path_is_fixed_when_it_is_named(fx: &Fixture) -> Outcome {
     run_alone(fx)?;
     let bytes = fx.gpu.alloc_from(b"ab")?;
     let elsewhere = fx.path();
@@ -319,7 +306,7 @@ fn a_relative_path_is_fixed_when_it_is_named(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn strict_mode_refuses_to_stage_a_named_file(fx: &Fixture) -> Outcome {
+pub fn strict_mode_refuses_to_stage_a_named_file(fx: &Fixture) -> Outcome {
     let gpu = fx.other_device(|config| config.direct = DirectMode::Strict)?;
     let path = fx.path_with(b"ab")?;
     let on_device = gpu.alloc::<u8>(2)?;

@@ -10,22 +10,11 @@ use hipfile::{Backend, DeviceBuffer, Direction, Error, Priority, Reason, Runtime
 use crate::support::vendor::{Name, Vendor};
 use crate::support::*;
 
-cases![
-    no_call_ends_another_threads_capture,
-    no_call_ends_the_capture_of_a_stream_that_we_have_used,
-    querying_leaves_the_applications_pending_error_alone,
-    expandable_segments_are_read_into_and_written_from,
-    pool_memory_is_read_into_and_written_from,
-    two_allocations_side_by_side_are_not_taken_for_one,
-    a_stream_can_synchronize_with_the_default_one,
-    streams_of_each_priority_carry_transfers,
-];
-
 fn on_another_thread(work: impl FnOnce() -> Outcome + Send) -> Outcome {
     std::thread::scope(|scope| scope.spawn(work).join().unwrap())
 }
 
-fn no_call_ends_another_threads_capture(fx: &Fixture) -> Outcome {
+pub fn no_call_ends_another_threads_capture(fx: &Fixture) -> Outcome {
     let vendor = Vendor::of(&fx.gpu)?;
     let theirs = fx.engine().gpu().driver().create_stream(StreamKind::default())?;
     let everything = || {
@@ -60,7 +49,7 @@ fn no_call_ends_another_threads_capture(fx: &Fixture) -> Outcome {
     vendor.capturing(theirs.0, || on_another_thread(everything))
 }
 
-fn no_call_ends_the_capture_of_a_stream_that_we_have_used(fx: &Fixture) -> Outcome {
+pub fn no_call_ends_the_capture_of_a_stream_that_we_have_used(fx: &Fixture) -> Outcome {
     let vendor = Vendor::of(&fx.gpu)?;
     let theirs = fx.engine().gpu().driver().create_stream(StreamKind::default())?;
     // SAFETY: the stream is never destroyed.
@@ -85,7 +74,7 @@ fn no_call_ends_the_capture_of_a_stream_that_we_have_used(fx: &Fixture) -> Outco
     Ok(())
 }
 
-fn querying_leaves_the_applications_pending_error_alone(fx: &Fixture) -> Outcome {
+pub fn querying_leaves_the_applications_pending_error_alone(fx: &Fixture) -> Outcome {
     const INVALID_DEVICE: u32 = 101;
     let vendor = Vendor::of(&fx.gpu)?;
     let keeps_errors =
@@ -132,7 +121,7 @@ fn transfers_work(fx: &Fixture, buffer: &DeviceBuffer<u8>) -> Outcome {
     Ok(())
 }
 
-fn expandable_segments_are_read_into_and_written_from(fx: &Fixture) -> Outcome {
+pub fn expandable_segments_are_read_into_and_written_from(fx: &Fixture) -> Outcome {
     const SEGMENT: usize = 2 * MIB;
     const COUNT: usize = 5;
     let start = Vendor::of(&fx.gpu)?.expandable_segment(SEGMENT, COUNT)? as *mut u8;
@@ -144,14 +133,14 @@ fn expandable_segments_are_read_into_and_written_from(fx: &Fixture) -> Outcome {
     transfers_work(fx, &borrow(COUNT * SEGMENT)?)
 }
 
-fn pool_memory_is_read_into_and_written_from(fx: &Fixture) -> Outcome {
+pub fn pool_memory_is_read_into_and_written_from(fx: &Fixture) -> Outcome {
     const LEN: usize = 6 * MIB;
     let start = Vendor::of(&fx.gpu)?.pool_memory(LEN)?;
     // SAFETY: the memory is never freed.
     transfers_work(fx, &unsafe { fx.gpu.borrow_buffer(start as *mut u8, LEN) }?)
 }
 
-fn two_allocations_side_by_side_are_not_taken_for_one(fx: &Fixture) -> Outcome {
+pub fn two_allocations_side_by_side_are_not_taken_for_one(fx: &Fixture) -> Outcome {
     const LEN: usize = 64 * KIB;
     let buffers: Vec<_> = (0..32).map(|_| fx.gpu.alloc::<u8>(LEN)).collect::<Result<_, _>>()?;
     let starts: Vec<_> = buffers.iter().map(DeviceBuffer::as_ptr).collect();
@@ -163,7 +152,7 @@ fn two_allocations_side_by_side_are_not_taken_for_one(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_stream_can_synchronize_with_the_default_one(fx: &Fixture) -> Outcome {
+pub fn a_stream_can_synchronize_with_the_default_one(fx: &Fixture) -> Outcome {
     let created = fx.gpu.stream_builder().synchronize_with_default(true).create()?;
     let default = fx.gpu.default_stream();
     let buffer = fx.buffer(4096)?;
@@ -181,7 +170,7 @@ fn a_stream_can_synchronize_with_the_default_one(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn streams_of_each_priority_carry_transfers(fx: &Fixture) -> Outcome {
+pub fn streams_of_each_priority_carry_transfers(fx: &Fixture) -> Outcome {
     let data = pattern(3, MIB);
     let (file, _) = fx.file_with(&data)?;
     let mut numbers = Vec::new();

@@ -17,26 +17,11 @@ use crate::support::served::{
 };
 use crate::support::*;
 
-cases![
-    cuts_stalls_and_busy_servers_are_retried,
-    a_cut_request_goes_on_from_its_last_byte,
-    one_request_that_crawls_or_stalls_holds_up_nothing,
-    the_rest_of_a_long_request_that_stalls_is_divided,
-    past_the_deadline_the_error_names_all_and_the_stream_is_free,
-    a_dead_server_costs_one_deadline_and_no_other_object,
-    a_replaced_object_is_an_error_and_never_a_mix,
-    an_object_whose_versions_cannot_be_told_apart_is_refused,
-    a_wrong_range_or_encoding_gives_the_right_bytes_or_an_error,
-    redirects_and_signed_urls_are_followed,
-    what_cannot_work_fails_at_once_and_says_why,
-    no_key_or_signature_is_ever_shown,
-];
-
 fn status(status: u16, code: &'static str) -> Fault {
     Fault::Status { status, code }
 }
 
-fn cuts_stalls_and_busy_servers_are_retried(fx: &Fixture) -> Outcome {
+pub fn cuts_stalls_and_busy_servers_are_retried(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     let data = pattern(1, 3 * MIB + 1);
     let faults = [
@@ -67,7 +52,7 @@ fn cuts_stalls_and_busy_servers_are_retried(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_cut_request_goes_on_from_its_last_byte(fx: &Fixture) -> Outcome {
+pub fn a_cut_request_goes_on_from_its_last_byte(fx: &Fixture) -> Outcome {
     let served = Served::new()?;
     let data = pattern(2, 700 * KIB);
     for protocol in PROTOCOLS {
@@ -80,7 +65,7 @@ fn a_cut_request_goes_on_from_its_last_byte(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn one_request_that_crawls_or_stalls_holds_up_nothing(fx: &Fixture) -> Outcome {
+pub fn one_request_that_crawls_or_stalls_holds_up_nothing(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     let served = Served::new()?;
     let data = pattern(3, 40 * MIB);
@@ -101,7 +86,7 @@ fn one_request_that_crawls_or_stalls_holds_up_nothing(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn the_rest_of_a_long_request_that_stalls_is_divided(fx: &Fixture) -> Outcome {
+pub fn the_rest_of_a_long_request_that_stalls_is_divided(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     let served = Served::new()?;
     let data = pattern(11, 96 * MIB);
@@ -121,7 +106,7 @@ fn the_rest_of_a_long_request_that_stalls_is_divided(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn past_the_deadline_the_error_names_all_and_the_stream_is_free(fx: &Fixture) -> Outcome {
+pub fn past_the_deadline_the_error_names_all_and_the_stream_is_free(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     let data = pattern(4, 2 * KIB);
     for (protocol, fault, words) in [
@@ -148,7 +133,7 @@ fn past_the_deadline_the_error_names_all_and_the_stream_is_free(fx: &Fixture) ->
     Ok(())
 }
 
-fn a_dead_server_costs_one_deadline_and_no_other_object(fx: &Fixture) -> Outcome {
+pub fn a_dead_server_costs_one_deadline_and_no_other_object(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     let [dead, sound] = [Served::on(Server::start(), SHORT_DEADLINE)?, Served::new()?];
     let data = pattern(5, KIB);
@@ -169,7 +154,7 @@ fn a_dead_server_costs_one_deadline_and_no_other_object(fx: &Fixture) -> Outcome
     Ok(())
 }
 
-fn a_replaced_object_is_an_error_and_never_a_mix(fx: &Fixture) -> Outcome {
+pub fn a_replaced_object_is_an_error_and_never_a_mix(fx: &Fixture) -> Outcome {
     let old = pattern(6, 4 * MIB);
     let buffer = fx.buffer(old.len())?;
     for protocol in PROTOCOLS {
@@ -199,7 +184,7 @@ fn a_replaced_object_is_an_error_and_never_a_mix(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn an_object_whose_versions_cannot_be_told_apart_is_refused(fx: &Fixture) -> Outcome {
+pub fn an_object_whose_versions_cannot_be_told_apart_is_refused(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     let served = Served::new()?;
     let url = served.url(Protocol::Web, "data");
@@ -219,7 +204,7 @@ fn an_object_whose_versions_cannot_be_told_apart_is_refused(fx: &Fixture) -> Out
     })
 }
 
-fn a_wrong_range_or_encoding_gives_the_right_bytes_or_an_error(fx: &Fixture) -> Outcome {
+pub fn a_wrong_range_or_encoding_gives_the_right_bytes_or_an_error(fx: &Fixture) -> Outcome {
     let served = Served::new()?;
     let data = pattern(9, 4 * MIB);
     let wanted = 2 * MIB..2 * MIB + 1000;
@@ -269,7 +254,7 @@ fn a_wrong_range_or_encoding_gives_the_right_bytes_or_an_error(fx: &Fixture) -> 
     Ok(())
 }
 
-fn redirects_and_signed_urls_are_followed(fx: &Fixture) -> Outcome {
+pub fn redirects_and_signed_urls_are_followed(fx: &Fixture) -> Outcome {
     let [hub, mirror] = [Served::new()?, Served::new()?];
     let data = pattern(10, 3 * MIB);
     mirror.put("a:b=c", &data);
@@ -313,7 +298,7 @@ fn redirects_and_signed_urls_are_followed(fx: &Fixture) -> Outcome {
 }
 
 /// The deadline is an hour, so a case that waited for it would hang.
-fn what_cannot_work_fails_at_once_and_says_why(fx: &Fixture) -> Outcome {
+pub fn what_cannot_work_fails_at_once_and_says_why(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     let fails = |url: &str, kind: ErrorKind, words: &str| {
         let error = assert_fails!(RegisteredFile::open(url), Error::Remote { .. }, url, words);
@@ -359,7 +344,7 @@ fn what_cannot_work_fails_at_once_and_says_why(fx: &Fixture) -> Outcome {
 
 static TRACED: Mutex<String> = Mutex::new(String::new());
 
-fn no_key_or_signature_is_ever_shown(fx: &Fixture) -> Outcome {
+pub fn no_key_or_signature_is_ever_shown(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     run_alone(fx)?;
     observe_tracing(|line| *TRACED.lock().unwrap() += &(line + "\n"));

@@ -15,28 +15,7 @@ use hipfile::{
 use crate::support::served::{PROTOCOLS, Protocol, Served};
 use crate::support::*;
 
-cases![
-    any_range_arrives_in_every_way,
-    a_batch_mixes_objects_files_and_kinds_of_memory,
-    near_ranges_share_a_request_and_far_ones_do_not,
-    a_stream_fetches_ahead_but_fills_only_at_its_turn,
-    a_late_request_reads_where_it_is_placed,
-    a_held_stream_keeps_bounded_memory_and_holds_up_nobody,
-    a_read_that_nobody_takes_stops_at_the_bound_on_memory,
-    requests_that_wait_for_a_server_hold_up_no_local_one,
-    a_piece_that_finds_a_slot_needs_no_worker,
-    pieces_that_have_waited_share_a_slot,
-    an_urgent_read_passes_those_that_wait,
-    a_cancelled_read_ends_without_its_answers,
-    more_requests_run_at_once_while_the_server_keeps_up,
-    the_caller_may_have_a_runtime_of_its_own,
-    a_store_of_the_users_serves_any_bucket,
-    reads_go_through_a_proxy_that_is_set,
-    a_url_is_never_taken_for_a_local_path,
-    bad_settings_are_refused_by_name,
-];
-
-fn any_range_arrives_in_every_way(fx: &Fixture) -> Outcome {
+pub fn any_range_arrives_in_every_way(fx: &Fixture) -> Outcome {
     let served = Served::new()?;
     let data = pattern(1, 11 * MIB + 77);
     let ranges =
@@ -70,7 +49,7 @@ fn any_range_arrives_in_every_way(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_batch_mixes_objects_files_and_kinds_of_memory(fx: &Fixture) -> Outcome {
+pub fn a_batch_mixes_objects_files_and_kinds_of_memory(fx: &Fixture) -> Outcome {
     let servers = [Served::new()?, Served::new()?];
     let contents = [pattern(1, 3 * MIB), pattern(2, 3 * MIB), pattern(3, 3 * MIB)];
     let files = [
@@ -111,7 +90,7 @@ fn a_batch_mixes_objects_files_and_kinds_of_memory(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn near_ranges_share_a_request_and_far_ones_do_not(fx: &Fixture) -> Outcome {
+pub fn near_ranges_share_a_request_and_far_ones_do_not(fx: &Fixture) -> Outcome {
     let data = pattern(2, 8 * MIB);
     let read = |count: usize, pitch: usize| -> Result<Served> {
         let served = Served::new()?;
@@ -132,7 +111,7 @@ fn near_ranges_share_a_request_and_far_ones_do_not(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_stream_fetches_ahead_but_fills_only_at_its_turn(fx: &Fixture) -> Outcome {
+pub fn a_stream_fetches_ahead_but_fills_only_at_its_turn(fx: &Fixture) -> Outcome {
     let served = Served::new()?;
     let data = pattern(3, 2 * MIB);
     let file = served.open(Protocol::S3, &data)?;
@@ -151,7 +130,7 @@ fn a_stream_fetches_ahead_but_fills_only_at_its_turn(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_late_request_reads_where_it_is_placed(fx: &Fixture) -> Outcome {
+pub fn a_late_request_reads_where_it_is_placed(fx: &Fixture) -> Outcome {
     let served = Served::new()?;
     let data = pattern(4, 4 * MIB);
     let file = served.open(Protocol::S3, &data)?;
@@ -163,7 +142,7 @@ fn a_late_request_reads_where_it_is_placed(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_held_stream_keeps_bounded_memory_and_holds_up_nobody(fx: &Fixture) -> Outcome {
+pub fn a_held_stream_keeps_bounded_memory_and_holds_up_nobody(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     fx.needs_separate_queues()?;
     // The room is the process's, and other cases would take some.
@@ -201,7 +180,7 @@ fn resident_bytes() -> Result<usize> {
     Ok(resident * rustix::param::page_size())
 }
 
-fn a_read_that_nobody_takes_stops_at_the_bound_on_memory(fx: &Fixture) -> Outcome {
+pub fn a_read_that_nobody_takes_stops_at_the_bound_on_memory(fx: &Fixture) -> Outcome {
     const COPIES: usize = 10;
     skip_unless(fx.target.name == "host", "run once")?;
     run_alone(fx)?;
@@ -237,7 +216,7 @@ fn a_read_that_nobody_takes_stops_at_the_bound_on_memory(fx: &Fixture) -> Outcom
     Ok(())
 }
 
-fn requests_that_wait_for_a_server_hold_up_no_local_one(fx: &Fixture) -> Outcome {
+pub fn requests_that_wait_for_a_server_hold_up_no_local_one(fx: &Fixture) -> Outcome {
     let served = Served::new()?;
     let data = pattern(6, 2 * MIB);
     let object = served.open(Protocol::Web, &data)?;
@@ -257,7 +236,7 @@ fn requests_that_wait_for_a_server_hold_up_no_local_one(fx: &Fixture) -> Outcome
     Ok(())
 }
 
-fn a_piece_that_finds_a_slot_needs_no_worker(fx: &Fixture) -> Outcome {
+pub fn a_piece_that_finds_a_slot_needs_no_worker(fx: &Fixture) -> Outcome {
     let gpu = fx.other_device(|config| config.workers = Some(1))?;
     let served = Served::new()?;
     let data = pattern(11, MIB);
@@ -279,7 +258,7 @@ fn a_piece_that_finds_a_slot_needs_no_worker(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn pieces_that_have_waited_share_a_slot(fx: &Fixture) -> Outcome {
+pub fn pieces_that_have_waited_share_a_slot(fx: &Fixture) -> Outcome {
     let gpu = fx.other_device(|config| config.workers = Some(1))?;
     let served = Served::new()?;
     let data = pattern(12, 5 * MIB + 1);
@@ -298,7 +277,7 @@ fn pieces_that_have_waited_share_a_slot(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn an_urgent_read_passes_those_that_wait(fx: &Fixture) -> Outcome {
+pub fn an_urgent_read_passes_those_that_wait(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     run_alone(fx)?;
     let served = Served::new()?;
@@ -322,7 +301,7 @@ fn an_urgent_read_passes_those_that_wait(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_cancelled_read_ends_without_its_answers(fx: &Fixture) -> Outcome {
+pub fn a_cancelled_read_ends_without_its_answers(fx: &Fixture) -> Outcome {
     let served = Served::new()?;
     let data = pattern(8, 6 * MIB);
     let file = served.open(Protocol::S3, &data)?;
@@ -348,7 +327,7 @@ fn a_cancelled_read_ends_without_its_answers(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn more_requests_run_at_once_while_the_server_keeps_up(fx: &Fixture) -> Outcome {
+pub fn more_requests_run_at_once_while_the_server_keeps_up(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     run_alone(fx)?;
     let served = Served::new()?;
@@ -362,7 +341,7 @@ fn more_requests_run_at_once_while_the_server_keeps_up(fx: &Fixture) -> Outcome 
     Ok(())
 }
 
-fn the_caller_may_have_a_runtime_of_its_own(fx: &Fixture) -> Outcome {
+pub fn the_caller_may_have_a_runtime_of_its_own(fx: &Fixture) -> Outcome {
     let served = Served::new()?;
     let data = pattern(10, MIB);
     served.put("data", &data);
@@ -380,7 +359,7 @@ fn the_caller_may_have_a_runtime_of_its_own(fx: &Fixture) -> Outcome {
     Ok(file.read_exact_at(&buffer, 0)?)
 }
 
-fn a_store_of_the_users_serves_any_bucket(fx: &Fixture) -> Outcome {
+pub fn a_store_of_the_users_serves_any_bucket(fx: &Fixture) -> Outcome {
     let bucket = format!("gs://own-{}", fx.target.name);
     Bucket::new(&bucket).store(Arc::new(InMemory::new())).register()?;
     for len in [0, 5, 17 * MIB] {
@@ -403,7 +382,7 @@ fn a_store_of_the_users_serves_any_bucket(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn reads_go_through_a_proxy_that_is_set(fx: &Fixture) -> Outcome {
+pub fn reads_go_through_a_proxy_that_is_set(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     let [store, proxy] = [Served::new()?, Served::new()?];
     let data = pattern(13, MIB);
@@ -423,7 +402,7 @@ fn reads_go_through_a_proxy_that_is_set(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_url_is_never_taken_for_a_local_path(fx: &Fixture) -> Outcome {
+pub fn a_url_is_never_taken_for_a_local_path(fx: &Fixture) -> Outcome {
     let url = Served::new()?.url(Protocol::S3, "data");
     let buffer = fx.buffer(8)?;
     assert_fails!(RegisteredFile::create(&url), Error::Invalid { .. }, "Draft");
@@ -438,7 +417,7 @@ fn a_url_is_never_taken_for_a_local_path(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn bad_settings_are_refused_by_name(fx: &Fixture) -> Outcome {
+pub fn bad_settings_are_refused_by_name(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     let served = Served::new()?;
     for (bucket, words) in [

@@ -9,27 +9,7 @@ use hipfile::{Direction, Error, Placement, StreamTransfer};
 
 use crate::support::*;
 
-cases![
-    a_transfer_waits_for_earlier_work_and_later_work_sees_it,
-    queueing_does_not_wait_for_the_disk,
-    a_read_sees_what_an_earlier_write_added_to_the_file,
-    events_order_transfers_across_streams,
-    a_held_stream_delays_no_other_stream_or_call,
-    more_streams_than_queues_and_rings_all_finish,
-    thousands_of_operations_before_one_sync_all_complete,
-    a_blocking_call_waits_for_pending_work_on_its_bytes,
-    a_failed_read_fails_the_writes_behind_it_until_reported,
-    a_failed_read_fails_writes_behind_an_event,
-    a_failed_read_shows_no_other_operations_bytes,
-    a_cancelled_read_releases_its_stream,
-    a_file_cut_short_before_a_reads_turn_is_an_error,
-    the_device_reports_a_dropped_streams_failure,
-    a_panic_in_a_hook_leaves_no_stream_held,
-    host_callbacks_give_the_same_order,
-    a_late_request_is_placed_at_its_turn,
-];
-
-fn a_transfer_waits_for_earlier_work_and_later_work_sees_it(fx: &Fixture) -> Outcome {
+pub fn a_transfer_waits_for_earlier_work_and_later_work_sees_it(fx: &Fixture) -> Outcome {
     for (stream, len) in [&fx.stream, &fx.gpu.default_stream()]
         .into_iter()
         .flat_map(|stream| [(stream, 4096), (stream, 5 * MIB + 1)])
@@ -61,7 +41,7 @@ fn a_transfer_waits_for_earlier_work_and_later_work_sees_it(fx: &Fixture) -> Out
     Ok(())
 }
 
-fn queueing_does_not_wait_for_the_disk(fx: &Fixture) -> Outcome {
+pub fn queueing_does_not_wait_for_the_disk(fx: &Fixture) -> Outcome {
     let (disk, data) = (SlowDisk::stalled(), pattern(2, 20 * MIB));
     let ((file, path), buffer) = (fx.file_on(disk.clone(), &data)?, fx.buffer(data.len())?);
     let read = file.read_at_async(&buffer, 0, &fx.stream)?;
@@ -76,7 +56,7 @@ fn queueing_does_not_wait_for_the_disk(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_read_sees_what_an_earlier_write_added_to_the_file(fx: &Fixture) -> Outcome {
+pub fn a_read_sees_what_an_earlier_write_added_to_the_file(fx: &Fixture) -> Outcome {
     for len in [100, 3 * MIB + 5, 70 * MIB] {
         let data = pattern(3, len);
         let ((file, _), source, target) =
@@ -91,7 +71,7 @@ fn a_read_sees_what_an_earlier_write_added_to_the_file(fx: &Fixture) -> Outcome 
     Ok(())
 }
 
-fn events_order_transfers_across_streams(fx: &Fixture) -> Outcome {
+pub fn events_order_transfers_across_streams(fx: &Fixture) -> Outcome {
     let (disk, data) = (SlowDisk::stalled(), pattern(4, 3 * MIB));
     let ((source, _), (target, path)) = (fx.file_on(disk.clone(), &data)?, fx.file_with(&[])?);
     let (buffer, other, event) = (fx.buffer(data.len())?, fx.gpu.stream()?, fx.gpu.event()?);
@@ -106,7 +86,7 @@ fn events_order_transfers_across_streams(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_held_stream_delays_no_other_stream_or_call(fx: &Fixture) -> Outcome {
+pub fn a_held_stream_delays_no_other_stream_or_call(fx: &Fixture) -> Outcome {
     fx.needs_separate_queues()?;
     let data = pattern(5, 40 * MIB);
     let ((file, _), held) = (fx.file_with(&data)?, [fx.gpu.stream()?, fx.gpu.stream()?]);
@@ -128,7 +108,7 @@ fn a_held_stream_delays_no_other_stream_or_call(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn more_streams_than_queues_and_rings_all_finish(fx: &Fixture) -> Outcome {
+pub fn more_streams_than_queues_and_rings_all_finish(fx: &Fixture) -> Outcome {
     for (count, len) in [(100, 70 * KIB), (12, 9 * MIB)] {
         let data = pattern(6, count * len);
         let ((source, _), (target, path), buffer) =
@@ -144,7 +124,7 @@ fn more_streams_than_queues_and_rings_all_finish(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn thousands_of_operations_before_one_sync_all_complete(fx: &Fixture) -> Outcome {
+pub fn thousands_of_operations_before_one_sync_all_complete(fx: &Fixture) -> Outcome {
     const LEN: usize = 1000;
     let data = pattern(7, 5000 * LEN);
     let ((source, _), (target, path), buffer) =
@@ -158,7 +138,7 @@ fn thousands_of_operations_before_one_sync_all_complete(fx: &Fixture) -> Outcome
     Ok(())
 }
 
-fn a_blocking_call_waits_for_pending_work_on_its_bytes(fx: &Fixture) -> Outcome {
+pub fn a_blocking_call_waits_for_pending_work_on_its_bytes(fx: &Fixture) -> Outcome {
     for (len, way) in [(4096, Way::Blocking), (MIB, Way::Blocking), (MIB, Way::Background)] {
         let data = pattern(8, len);
         let ((source, _), (target, path), buffer) =
@@ -186,7 +166,7 @@ fn a_blocking_call_waits_for_pending_work_on_its_bytes(fx: &Fixture) -> Outcome 
     Ok(())
 }
 
-fn a_failed_read_fails_the_writes_behind_it_until_reported(fx: &Fixture) -> Outcome {
+pub fn a_failed_read_fails_the_writes_behind_it_until_reported(fx: &Fixture) -> Outcome {
     let data = pattern(9, 2 * MIB);
     let (bad, _) = fx.file_on(SlowDisk::failing_at(MIB as u64, libc::EIO), &data)?;
     let ((good, _), (target, path), buffer) =
@@ -217,7 +197,7 @@ fn a_failed_read_fails_the_writes_behind_it_until_reported(fx: &Fixture) -> Outc
     Ok(())
 }
 
-fn a_failed_read_fails_writes_behind_an_event(fx: &Fixture) -> Outcome {
+pub fn a_failed_read_fails_writes_behind_an_event(fx: &Fixture) -> Outcome {
     let ((short, _), (target, path), buffer) =
         (fx.file_with(b"too short")?, fx.file_with(b"kept")?, fx.buffer(4096)?);
     let (other, event) = (fx.gpu.stream()?, fx.gpu.event()?);
@@ -232,7 +212,7 @@ fn a_failed_read_fails_writes_behind_an_event(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_failed_read_shows_no_other_operations_bytes(fx: &Fixture) -> Outcome {
+pub fn a_failed_read_shows_no_other_operations_bytes(fx: &Fixture) -> Outcome {
     let (data, secret) = (pattern(10, 12 * MIB), vec![0xfd; 12 * MIB]);
     let ((bad, _), (other, _)) = (
         fx.file_on(SlowDisk::failing_at(3 * MIB as u64 + 1, libc::EIO), &data)?,
@@ -250,7 +230,7 @@ fn a_failed_read_shows_no_other_operations_bytes(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_cancelled_read_releases_its_stream(fx: &Fixture) -> Outcome {
+pub fn a_cancelled_read_releases_its_stream(fx: &Fixture) -> Outcome {
     const WORKERS: usize = 4;
     let gpu = fx.other_device(|config| config.workers = Some(WORKERS))?;
     let stream = gpu.stream()?;
@@ -271,7 +251,7 @@ fn a_cancelled_read_releases_its_stream(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_file_cut_short_before_a_reads_turn_is_an_error(fx: &Fixture) -> Outcome {
+pub fn a_file_cut_short_before_a_reads_turn_is_an_error(fx: &Fixture) -> Outcome {
     let (path, buffer) = (fx.path_with(&pattern(12, 2 * MIB))?, fx.buffer(2 * MIB)?);
     buffer.register()?;
     for file in [open(&path, 0)?, open(&path, libc::O_DIRECT)?] {
@@ -286,14 +266,14 @@ fn a_file_cut_short_before_a_reads_turn_is_an_error(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn the_device_reports_a_dropped_streams_failure(fx: &Fixture) -> Outcome {
+pub fn the_device_reports_a_dropped_streams_failure(fx: &Fixture) -> Outcome {
     let (full, _) = fx.file_on(SlowDisk::failing_at(0, libc::ENOSPC), &[])?;
     full.write_at_async(&fx.buffer(100)?, 0, &fx.gpu.stream()?)?;
     assert_fails!(fx.gpu.synchronize(), Error::Os { .. }, "No space left");
     Ok(fx.gpu.synchronize()?)
 }
 
-fn host_callbacks_give_the_same_order(fx: &Fixture) -> Outcome {
+pub fn host_callbacks_give_the_same_order(fx: &Fixture) -> Outcome {
     let (gpu, data) =
         (fx.other_device(|config| config.force_callbacks = true)?, pattern(13, 30 * MIB));
     let ((source, _), (target, path), buffer) =
@@ -309,7 +289,7 @@ fn host_callbacks_give_the_same_order(fx: &Fixture) -> Outcome {
 }
 
 /// What the C ABI's asynchronous calls are made of.
-fn a_late_request_is_placed_at_its_turn(fx: &Fixture) -> Outcome {
+pub fn a_late_request_is_placed_at_its_turn(fx: &Fixture) -> Outcome {
     const ROOM: usize = 12 * MIB;
     skip_unless(fx.engine().ordered.takes_late(Place::Device), "this runtime has no copy kernel")?;
     let (mut memory, mut disk) = (pattern(14, ROOM), pattern(15, ROOM - 100));
@@ -344,7 +324,7 @@ fn a_late_request_is_placed_at_its_turn(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_panic_in_a_hook_leaves_no_stream_held(fx: &Fixture) -> Outcome {
+pub fn a_panic_in_a_hook_leaves_no_stream_held(fx: &Fixture) -> Outcome {
     // Unlike `panic!`, this prints nothing.
     fn planted<T>() -> T {
         std::panic::resume_unwind(Box::new("a planted panic"))

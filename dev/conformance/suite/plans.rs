@@ -10,21 +10,6 @@ use crate::support::cache::cached_percent;
 use crate::support::flaky::flaky_device;
 use crate::support::*;
 
-cases![
-    a_tensor_is_found_by_name_with_its_file_and_offset,
-    any_box_of_a_tensor_arrives_packed_or_pitched,
-    projections_are_fused_and_heads_replicated_in_each_way,
-    slices_interleave_in_one_buffer,
-    a_plan_on_a_stream_waits_for_its_turn,
-    only_a_ranks_share_is_moved,
-    bypass_keeps_a_column_slice_out_of_the_cache,
-    bad_slices_and_destinations_are_named_and_change_nothing,
-    a_stream_gives_every_tensor_within_its_budget,
-    a_stream_reads_ahead_and_keeps_a_tensor_until_its_copy_has_run,
-    a_stream_reports_a_failed_read_again_and_again,
-    a_low_figure_for_free_memory_refuses_no_load_that_fits,
-];
-
 fn model_of(fx: &Fixture, tensors: &[Described<'_>]) -> Result<Model> {
     Ok(Model::open(fx.path_with(&file_of(tensors))?)?)
 }
@@ -48,7 +33,7 @@ fn run(fx: &Fixture, plan: LoadPlan<'_>, way: Way) -> hipfile::Result<usize> {
     }
 }
 
-fn a_tensor_is_found_by_name_with_its_file_and_offset(fx: &Fixture) -> Outcome {
+pub fn a_tensor_is_found_by_name_with_its_file_and_offset(fx: &Fixture) -> Outcome {
     let tensors: [Described<'_>; 2] = [("a", "F16", &[3, 5]), ("b", "U8", &[9])];
     let model = model_of(fx, &tensors)?;
     assert!(model.get("c").is_none());
@@ -60,7 +45,7 @@ fn a_tensor_is_found_by_name_with_its_file_and_offset(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn any_box_of_a_tensor_arrives_packed_or_pitched(fx: &Fixture) -> Outcome {
+pub fn any_box_of_a_tensor_arrives_packed_or_pitched(fx: &Fixture) -> Outcome {
     let tensor: Described<'_> = ("t", "F16", &[3, 4, 5, 6]);
     let model = model_of(fx, &[("before", "U8", &[3]), tensor])?;
     let mut random = Random(14);
@@ -94,7 +79,7 @@ fn any_box_of_a_tensor_arrives_packed_or_pitched(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn projections_are_fused_and_heads_replicated_in_each_way(fx: &Fixture) -> Outcome {
+pub fn projections_are_fused_and_heads_replicated_in_each_way(fx: &Fixture) -> Outcome {
     const HEAD: usize = 64 * 512 * 2;
     let tensors: [Described<'_>; 5] = [
         ("q", "BF16", &[4 * 64, 512]),
@@ -125,7 +110,7 @@ fn projections_are_fused_and_heads_replicated_in_each_way(fx: &Fixture) -> Outco
     Ok(())
 }
 
-fn slices_interleave_in_one_buffer(fx: &Fixture) -> Outcome {
+pub fn slices_interleave_in_one_buffer(fx: &Fixture) -> Outcome {
     let tensors: [Described<'_>; 2] = [("gate", "U8", &[3000, 100]), ("up", "U8", &[3000, 28])];
     let model = model_of(fx, &tensors)?;
     let [gate, up] = tensors.map(bytes_of);
@@ -142,7 +127,7 @@ fn slices_interleave_in_one_buffer(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_plan_on_a_stream_waits_for_its_turn(fx: &Fixture) -> Outcome {
+pub fn a_plan_on_a_stream_waits_for_its_turn(fx: &Fixture) -> Outcome {
     let tensor: Described<'_> = ("t", "U8", &[300, 1000]);
     let model = model_of(fx, &[tensor])?;
     let buffer = fx.buffer(300_000)?;
@@ -162,7 +147,7 @@ fn a_plan_on_a_stream_waits_for_its_turn(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn only_a_ranks_share_is_moved(fx: &Fixture) -> Outcome {
+pub fn only_a_ranks_share_is_moved(fx: &Fixture) -> Outcome {
     let tensors: [Described<'_>; 2] = [("up", "U8", &[4096, 512]), ("down", "U8", &[512, 4096])];
     let model = model_of(fx, &tensors)?;
     let (gpu, driver) = flaky_device(&fx.target.config, usize::MAX)?;
@@ -180,7 +165,7 @@ fn only_a_ranks_share_is_moved(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn bypass_keeps_a_column_slice_out_of_the_cache(fx: &Fixture) -> Outcome {
+pub fn bypass_keeps_a_column_slice_out_of_the_cache(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     for columns in [256, 8192, 512 * KIB] {
         let tensor: Described<'_> = ("t", "U8", &[16 * MIB / columns, columns]);
@@ -200,7 +185,7 @@ fn bypass_keeps_a_column_slice_out_of_the_cache(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn bad_slices_and_destinations_are_named_and_change_nothing(fx: &Fixture) -> Outcome {
+pub fn bad_slices_and_destinations_are_named_and_change_nothing(fx: &Fixture) -> Outcome {
     let model = model_of(fx, &[("w", "F16", &[4, 6]), ("nibbles", "F4", &[4, 3])])?;
     let (w, nibbles) = (model.get("w").unwrap(), model.get("nibbles").unwrap());
     assert_fails!(w.narrow(2, 0..1), Error::Invalid { .. }, "\"w\"", "no axis 2");
@@ -231,7 +216,7 @@ fn bad_slices_and_destinations_are_named_and_change_nothing(fx: &Fixture) -> Out
     Ok(())
 }
 
-fn a_stream_gives_every_tensor_within_its_budget(fx: &Fixture) -> Outcome {
+pub fn a_stream_gives_every_tensor_within_its_budget(fx: &Fixture) -> Outcome {
     let mut random = Random(3);
     let names: Vec<_> = (0..120).map(|index| format!("t{index:03}")).collect();
     let shapes: Vec<_> =
@@ -269,7 +254,7 @@ fn eight_tensors(fx: &Fixture) -> Result<(Model, Vec<u8>)> {
     Ok((model_of(fx, &tensors)?, tensors.map(bytes_of).concat()))
 }
 
-fn a_stream_reads_ahead_and_keeps_a_tensor_until_its_copy_has_run(fx: &Fixture) -> Outcome {
+pub fn a_stream_reads_ahead_and_keeps_a_tensor_until_its_copy_has_run(fx: &Fixture) -> Outcome {
     fx.needs_separate_queues()?;
     let (model, expected) = eight_tensors(fx)?;
     let copies = fx.buffer(expected.len())?;
@@ -288,7 +273,7 @@ fn a_stream_reads_ahead_and_keeps_a_tensor_until_its_copy_has_run(fx: &Fixture) 
     Ok(())
 }
 
-fn a_stream_reports_a_failed_read_again_and_again(fx: &Fixture) -> Outcome {
+pub fn a_stream_reports_a_failed_read_again_and_again(fx: &Fixture) -> Outcome {
     let (model, _) = eight_tensors(fx)?;
     let cut = model.get("f").unwrap();
     std::fs::File::options().write(true).open(cut.path())?.set_len(cut.offset() + 1)?;
@@ -302,7 +287,7 @@ fn a_stream_reports_a_failed_read_again_and_again(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_low_figure_for_free_memory_refuses_no_load_that_fits(fx: &Fixture) -> Outcome {
+pub fn a_low_figure_for_free_memory_refuses_no_load_that_fits(fx: &Fixture) -> Outcome {
     skip_unless(fx.gpu.runtime() != Runtime::Host, "the host device's figure is exact")?;
     let (model, expected) = eight_tensors(fx)?;
     let (gpu, driver) = flaky_device(&fx.target.config, usize::MAX)?;

@@ -9,17 +9,6 @@ use serde_json::json;
 
 use crate::support::*;
 
-cases![
-    every_dtype_loads_whatever_the_headers_length,
-    a_sharded_model_loads_through_a_hub_caches_links,
-    ranks_load_their_shares_along_any_axis,
-    a_checkpoint_opens_with_the_reference_crate,
-    impostors_and_damaged_files_are_named,
-    a_bad_index_is_named,
-    the_last_of_two_tensors_with_one_name_wins,
-    a_model_larger_than_the_device_is_refused_before_reading,
-];
-
 const DTYPES: &str = "BOOL F4 F6_E2M3 F6_E3M2 U8 I8 F8_E5M2 F8_E4M3 F8_E8M0 F8_E4M3FNUZ F8_E5M2FNUZ I16 U16 F16 BF16 I32 U32 F32 C64 F64 I64 U64";
 
 pub(crate) type Described<'a> = (&'a str, &'a str, &'a [usize]);
@@ -45,7 +34,7 @@ pub(crate) fn file_of(tensors: &[Described<'_>]) -> Vec<u8> {
     framed(&(header.clone() + &" "[header.len() % 2..]), &data)
 }
 
-fn every_dtype_loads_whatever_the_headers_length(fx: &Fixture) -> Outcome {
+pub fn every_dtype_loads_whatever_the_headers_length(fx: &Fixture) -> Outcome {
     let mut tensors: Vec<Described<'_>> =
         DTYPES.split(' ').map(|dtype| (dtype, dtype, &[3, 4][..])).collect();
     tensors.extend([
@@ -84,7 +73,7 @@ pub(crate) fn write_index(folder: &Path, map: serde_json::Value) -> Result<PathB
     Ok(path)
 }
 
-fn a_sharded_model_loads_through_a_hub_caches_links(fx: &Fixture) -> Outcome {
+pub fn a_sharded_model_loads_through_a_hub_caches_links(fx: &Fixture) -> Outcome {
     let tensors: [Described<'_>; 3] =
         [("a", "F32", &[100, 100]), ("b", "U8", &[5]), ("c", "F16", &[9, 9])];
     let snapshot = fx.path();
@@ -116,7 +105,7 @@ fn a_sharded_model_loads_through_a_hub_caches_links(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn ranks_load_their_shares_along_any_axis(fx: &Fixture) -> Outcome {
+pub fn ranks_load_their_shares_along_any_axis(fx: &Fixture) -> Outcome {
     let (weight, bias): (Described<'_>, Described<'_>) =
         (("weight", "F16", &[7, 500, 2]), ("bias", "F4", &[6]));
     let model = Model::open(fx.path_with(&file_of(&[weight, bias]))?)?;
@@ -152,7 +141,7 @@ fn ranks_load_their_shares_along_any_axis(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_checkpoint_opens_with_the_reference_crate(fx: &Fixture) -> Outcome {
+pub fn a_checkpoint_opens_with_the_reference_crate(fx: &Fixture) -> Outcome {
     let tensors: [Described<'_>; 5] = [
         ("odd", "U8", &[3]),
         ("big", "BF16", &[2501, 1001]),
@@ -191,7 +180,7 @@ fn a_checkpoint_opens_with_the_reference_crate(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn impostors_and_damaged_files_are_named(fx: &Fixture) -> Outcome {
+pub fn impostors_and_damaged_files_are_named(fx: &Fixture) -> Outcome {
     let good = file_of(&[("a", "F32", &[100])]);
     let entry = |dtype, offsets| {
         framed(
@@ -232,7 +221,7 @@ fn impostors_and_damaged_files_are_named(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_bad_index_is_named(fx: &Fixture) -> Outcome {
+pub fn a_bad_index_is_named(fx: &Fixture) -> Outcome {
     fs::write(fx.folder().join("shard"), file_of(&[("a", "U8", &[1])]))?;
     let open = |map| Model::open(write_index(fx.folder(), map).unwrap());
     assert_fails!(
@@ -261,7 +250,7 @@ fn a_bad_index_is_named(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn the_last_of_two_tensors_with_one_name_wins(fx: &Fixture) -> Outcome {
+pub fn the_last_of_two_tensors_with_one_name_wins(fx: &Fixture) -> Outcome {
     let entry = |dtype| json!({"dtype": dtype, "shape": [1], "data_offsets": [0, 1]});
     let header = format!(r#"{{"a":{},"a":{},"__metadata__":null}}"#, entry("I8"), entry("U8"));
     let model = Model::open(fx.path_with(&framed(&header, &[0]))?)?;
@@ -269,7 +258,7 @@ fn the_last_of_two_tensors_with_one_name_wins(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_model_larger_than_the_device_is_refused_before_reading(fx: &Fixture) -> Outcome {
+pub fn a_model_larger_than_the_device_is_refused_before_reading(fx: &Fixture) -> Outcome {
     let len = fx.gpu.free_bytes()? + (64 << 30);
     let header = framed(
         &json!({"huge": {"dtype": "U8", "shape": [len], "data_offsets": [0, len]}}).to_string(),

@@ -11,27 +11,6 @@ use hipfile::{DeviceBuffer, Error};
 
 use crate::support::*;
 
-cases![
-    a_snapshot_is_of_its_point_on_the_stream_with_any_room,
-    a_save_with_room_waits_for_neither_its_stream_nor_its_folder,
-    borrowed_host_tensors_are_free_once_the_call_returns,
-    a_host_tensor_may_be_filled_while_its_snapshot_is_taken,
-    a_second_save_takes_what_room_is_left_or_waits,
-    saves_to_one_target_land_in_order,
-    a_save_behind_a_failed_read_leaves_the_old_file,
-    a_cancelled_save_leaves_the_old_file,
-    a_failed_save_that_nobody_waits_for_is_reported,
-    equal_input_gives_an_equal_file,
-    shards_keep_to_their_limit_and_replace_the_old_checkpoint,
-    only_a_checkpoints_own_files_are_deleted,
-    a_failed_sharded_save_leaves_the_old_checkpoint,
-    ranks_commit_together_or_not_at_all,
-    a_shard_of_an_earlier_run_is_never_committed,
-    a_killed_sharded_save_leaves_one_whole_checkpoint,
-    a_reader_sees_one_checkpoint_while_it_is_replaced,
-    checkpoints_can_be_written_in_place,
-];
-
 const INDEX: &str = "model.safetensors.index.json";
 const SIZES: [usize; 5] = [300_001, 0, 7, 200_000, 500_003];
 const TOTAL: usize = 1_000_011;
@@ -101,7 +80,7 @@ fn warm_pool(fx: &Fixture, device: usize, pinned: usize) -> anyhow::Result<Snaps
     Ok(pool)
 }
 
-fn a_snapshot_is_of_its_point_on_the_stream_with_any_room(fx: &Fixture) -> Outcome {
+pub fn a_snapshot_is_of_its_point_on_the_stream_with_any_room(fx: &Fixture) -> Outcome {
     let source = State::at(fx, 1)?;
     let rooms = [(TOTAL, 0), (0, TOTAL), (400_000, 2 * TOTAL), (100_001, 250_000), (1, 1), (0, 0)];
     for (device, pinned) in rooms {
@@ -125,7 +104,7 @@ fn a_snapshot_is_of_its_point_on_the_stream_with_any_room(fx: &Fixture) -> Outco
     Ok(())
 }
 
-fn a_save_with_room_waits_for_neither_its_stream_nor_its_folder(fx: &Fixture) -> Outcome {
+pub fn a_save_with_room_waits_for_neither_its_stream_nor_its_folder(fx: &Fixture) -> Outcome {
     for (device, pinned) in [(TOTAL, 0), (0, TOTAL), (TOTAL - 5000, 5000)] {
         let pool = warm_pool(fx, device, pinned)?;
         let state = State::at(fx, 1)?;
@@ -152,7 +131,7 @@ fn a_save_with_room_waits_for_neither_its_stream_nor_its_folder(fx: &Fixture) ->
     Ok(())
 }
 
-fn borrowed_host_tensors_are_free_once_the_call_returns(fx: &Fixture) -> Outcome {
+pub fn borrowed_host_tensors_are_free_once_the_call_returns(fx: &Fixture) -> Outcome {
     // SAFETY: the fixture keeps its stream for longer than this case runs.
     let stream = unsafe { fx.gpu.borrow_stream(fx.stream.as_raw()) }?;
     for pinned in [0, 400_000, 2 * TOTAL] {
@@ -176,7 +155,7 @@ fn borrowed_host_tensors_are_free_once_the_call_returns(fx: &Fixture) -> Outcome
     Ok(())
 }
 
-fn a_host_tensor_may_be_filled_while_its_snapshot_is_taken(fx: &Fixture) -> Outcome {
+pub fn a_host_tensor_may_be_filled_while_its_snapshot_is_taken(fx: &Fixture) -> Outcome {
     let pool = SnapshotPool::new(&fx.gpu, 0, MIB)?;
     for len in [100, MIB] {
         let (ones, path) = (fx.gpu.alloc_from(&vec![1u8; len])?, fx.path());
@@ -194,7 +173,7 @@ fn a_host_tensor_may_be_filled_while_its_snapshot_is_taken(fx: &Fixture) -> Outc
     Ok(())
 }
 
-fn a_second_save_takes_what_room_is_left_or_waits(fx: &Fixture) -> Outcome {
+pub fn a_second_save_takes_what_room_is_left_or_waits(fx: &Fixture) -> Outcome {
     let pool = warm_pool(fx, TOTAL + TOTAL / 2, TOTAL)?;
     let states = [State::at(fx, 0)?, State::at(fx, 1)?, State::at(fx, 2)?];
     let paths = [fx.path(), fx.path(), fx.path()];
@@ -214,7 +193,7 @@ fn a_second_save_takes_what_room_is_left_or_waits(fx: &Fixture) -> Outcome {
     paths.iter().enumerate().try_for_each(|(step, path)| assert_step(path, step))
 }
 
-fn saves_to_one_target_land_in_order(fx: &Fixture) -> Outcome {
+pub fn saves_to_one_target_land_in_order(fx: &Fixture) -> Outcome {
     let pool = warm_pool(fx, 3 * TOTAL, 0)?;
     let states = [State::at(fx, 0)?, State::at(fx, 1)?, State::at(fx, 2)?];
     let link = fx.path();
@@ -238,7 +217,7 @@ fn saves_to_one_target_land_in_order(fx: &Fixture) -> Outcome {
     assert_step(&path, 2)
 }
 
-fn a_save_behind_a_failed_read_leaves_the_old_file(fx: &Fixture) -> Outcome {
+pub fn a_save_behind_a_failed_read_leaves_the_old_file(fx: &Fixture) -> Outcome {
     let (bad, _) = fx.file_on(SlowDisk::failing_at(0, libc::EIO), &bytes_at(1, 0))?;
     for (room, in_place) in [(TOTAL, false), (0, false), (TOTAL, true)] {
         let pool = SnapshotPool::new(&fx.gpu, room, 0)?;
@@ -257,7 +236,7 @@ fn a_save_behind_a_failed_read_leaves_the_old_file(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_cancelled_save_leaves_the_old_file(fx: &Fixture) -> Outcome {
+pub fn a_cancelled_save_leaves_the_old_file(fx: &Fixture) -> Outcome {
     let pool = warm_pool(fx, 0, TOTAL)?;
     let path = fx.path_with(b"old")?;
     let state = State::at(fx, 1)?;
@@ -271,7 +250,7 @@ fn a_cancelled_save_leaves_the_old_file(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_failed_save_that_nobody_waits_for_is_reported(fx: &Fixture) -> Outcome {
+pub fn a_failed_save_that_nobody_waits_for_is_reported(fx: &Fixture) -> Outcome {
     let target = Target::file(fx.path().join("in-a-missing-folder"));
     for room in [TOTAL, 0] {
         let pool = SnapshotPool::new(&fx.gpu, room, 0)?;
@@ -285,7 +264,7 @@ fn a_failed_save_that_nobody_waits_for_is_reported(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn equal_input_gives_an_equal_file(fx: &Fixture) -> Outcome {
+pub fn equal_input_gives_an_equal_file(fx: &Fixture) -> Outcome {
     let pool = SnapshotPool::new(&fx.gpu, 1000, 1000)?;
     let state = State::at(fx, 1)?;
     let build = |keys: [usize; 6]| {
@@ -304,7 +283,7 @@ fn equal_input_gives_an_equal_file(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn shards_keep_to_their_limit_and_replace_the_old_checkpoint(fx: &Fixture) -> Outcome {
+pub fn shards_keep_to_their_limit_and_replace_the_old_checkpoint(fx: &Fixture) -> Outcome {
     let folder = fx.path().join("nested");
     State::at(fx, 1)?.checkpoint()?.save_to(&Target::shards(&folder, 300_008))?;
     assert_eq!(names_in(&folder), checkpoint_names(1, 3));
@@ -321,7 +300,7 @@ fn shards_keep_to_their_limit_and_replace_the_old_checkpoint(fx: &Fixture) -> Ou
     assert_step(&folder, 2)
 }
 
-fn only_a_checkpoints_own_files_are_deleted(fx: &Fixture) -> Outcome {
+pub fn only_a_checkpoints_own_files_are_deleted(fx: &Fixture) -> Outcome {
     let folder = fx.folder().join("model");
     fs::create_dir(&folder)?;
     let outside = fx.folder().join("outside.safetensors");
@@ -349,7 +328,7 @@ fn only_a_checkpoints_own_files_are_deleted(fx: &Fixture) -> Outcome {
     assert_step(&folder, 1)
 }
 
-fn a_failed_sharded_save_leaves_the_old_checkpoint(fx: &Fixture) -> Outcome {
+pub fn a_failed_sharded_save_leaves_the_old_checkpoint(fx: &Fixture) -> Outcome {
     let folder = fx.path();
     let target = Target::shards(&folder, 300_008);
     let state = State::at(fx, 1)?;
@@ -362,7 +341,7 @@ fn a_failed_sharded_save_leaves_the_old_checkpoint(fx: &Fixture) -> Outcome {
     assert_step(&folder, 1)
 }
 
-fn ranks_commit_together_or_not_at_all(fx: &Fixture) -> Outcome {
+pub fn ranks_commit_together_or_not_at_all(fx: &Fixture) -> Outcome {
     let folder = fx.path();
     assert_fails!(Rank::join(&folder, 2, 2), Error::Invalid { .. }, "not below");
     let ranks = [Rank::join(&folder, 0, 2)?, Rank::join(&folder, 1, 2)?];
@@ -389,7 +368,7 @@ fn ranks_commit_together_or_not_at_all(fx: &Fixture) -> Outcome {
     assert_step(&folder, 2)
 }
 
-fn a_shard_of_an_earlier_run_is_never_committed(fx: &Fixture) -> Outcome {
+pub fn a_shard_of_an_earlier_run_is_never_committed(fx: &Fixture) -> Outcome {
     if let Some(role) = role() {
         let (rank, folder) = role.split_once(' ').unwrap();
         let rank = rank.parse()?;
@@ -411,7 +390,7 @@ fn a_shard_of_an_earlier_run_is_never_committed(fx: &Fixture) -> Outcome {
     assert_step(&folder, 1)
 }
 
-fn a_killed_sharded_save_leaves_one_whole_checkpoint(fx: &Fixture) -> Outcome {
+pub fn a_killed_sharded_save_leaves_one_whole_checkpoint(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     if let Some(folder) = role() {
         fs::remove_dir(fx.folder())?;
@@ -438,7 +417,7 @@ fn a_killed_sharded_save_leaves_one_whole_checkpoint(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_reader_sees_one_checkpoint_while_it_is_replaced(fx: &Fixture) -> Outcome {
+pub fn a_reader_sees_one_checkpoint_while_it_is_replaced(fx: &Fixture) -> Outcome {
     let folder = fx.path();
     let states = [State::at(fx, 0)?, State::at(fx, 1)?];
     let save = |round: usize| {
@@ -466,7 +445,7 @@ fn a_reader_sees_one_checkpoint_while_it_is_replaced(fx: &Fixture) -> Outcome {
     })
 }
 
-fn checkpoints_can_be_written_in_place(fx: &Fixture) -> Outcome {
+pub fn checkpoints_can_be_written_in_place(fx: &Fixture) -> Outcome {
     let pool = SnapshotPool::new(&fx.gpu, 100_000, 100_000)?;
     let [file, folder] = [fx.path(), fx.path()];
     for (target, path) in [

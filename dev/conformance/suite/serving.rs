@@ -14,22 +14,6 @@ use hipfile::{
 
 use crate::support::*;
 
-cases![
-    an_urgent_read_lends_its_priority_down_a_chain,
-    an_urgent_request_on_a_stream_lends_its_priority_to_those_ahead,
-    cancelling_needs_no_worker,
-    chains_that_are_raised_and_cancelled_at_random_all_end_truly,
-    a_batch_starts_after_its_event_and_waits_for_nothing_later,
-    a_batch_keeps_to_its_record_whatever_becomes_of_the_event,
-    a_write_after_an_event_behind_a_failed_read_fails,
-    a_record_that_the_driver_loses_track_of_starts_no_batch,
-    an_event_that_is_reached_frees_the_bytes_before_it_and_no_others,
-    events_and_syncs_can_be_awaited,
-    a_held_value_outlives_the_last_piece_of_a_dropped_request,
-    every_unseen_failure_is_reported_or_counted,
-    stats_count_depth_errors_and_latency_by_priority,
-];
-
 const PAGE: usize = 4 * KIB;
 
 /// A device whose one worker is stuck in the first of many normal reads.
@@ -67,7 +51,7 @@ impl Crowded {
     }
 }
 
-fn an_urgent_read_lends_its_priority_down_a_chain(fx: &Fixture) -> Outcome {
+pub fn an_urgent_read_lends_its_priority_down_a_chain(fx: &Fixture) -> Outcome {
     let crowd = Crowded::new(fx)?;
     let data = pattern(1, PAGE);
     let (source, _) = fx.file_with(&data)?;
@@ -83,7 +67,7 @@ fn an_urgent_read_lends_its_priority_down_a_chain(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn an_urgent_request_on_a_stream_lends_its_priority_to_those_ahead(fx: &Fixture) -> Outcome {
+pub fn an_urgent_request_on_a_stream_lends_its_priority_to_those_ahead(fx: &Fixture) -> Outcome {
     fx.needs_separate_queues()?;
     let crowd = Crowded::new(fx)?;
     let (file, _) = fx.file_with(&[7; PAGE])?;
@@ -97,7 +81,7 @@ fn an_urgent_request_on_a_stream_lends_its_priority_to_those_ahead(fx: &Fixture)
     Ok(stream.synchronize()?)
 }
 
-fn cancelling_needs_no_worker(fx: &Fixture) -> Outcome {
+pub fn cancelling_needs_no_worker(fx: &Fixture) -> Outcome {
     let crowd = Crowded::new(fx)?;
     let (file, path) = fx.file_with(&[7; MIB])?;
     let file = file.with_priority(Priority::Low).with_cache_policy(hipfile::CachePolicy::Use);
@@ -136,7 +120,7 @@ fn write_after<'a>(
     Ok(batch)
 }
 
-fn a_batch_starts_after_its_event_and_waits_for_nothing_later(fx: &Fixture) -> Outcome {
+pub fn a_batch_starts_after_its_event_and_waits_for_nothing_later(fx: &Fixture) -> Outcome {
     fx.needs_separate_queues()?;
     let (file, path) = fx.file_with(&[])?;
     let (other, _) = fx.file_with(&[3; PAGE])?;
@@ -166,7 +150,7 @@ fn a_batch_starts_after_its_event_and_waits_for_nothing_later(fx: &Fixture) -> O
 }
 
 #[allow(unsafe_code)]
-fn a_batch_keeps_to_its_record_whatever_becomes_of_the_event(fx: &Fixture) -> Outcome {
+pub fn a_batch_keeps_to_its_record_whatever_becomes_of_the_event(fx: &Fixture) -> Outcome {
     fx.needs_separate_queues()?;
     let (file, path) = fx.file_with(&[])?;
     let page = fx.buffer(PAGE)?;
@@ -196,7 +180,7 @@ fn a_batch_keeps_to_its_record_whatever_becomes_of_the_event(fx: &Fixture) -> Ou
     Ok(())
 }
 
-fn a_write_after_an_event_behind_a_failed_read_fails(fx: &Fixture) -> Outcome {
+pub fn a_write_after_an_event_behind_a_failed_read_fails(fx: &Fixture) -> Outcome {
     let (file, path) = fx.file_with(b"kept")?;
     let page = fx.buffer(PAGE)?;
     let event = fx.gpu.event()?;
@@ -210,7 +194,7 @@ fn a_write_after_an_event_behind_a_failed_read_fails(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn an_event_that_is_reached_frees_the_bytes_before_it_and_no_others(fx: &Fixture) -> Outcome {
+pub fn an_event_that_is_reached_frees_the_bytes_before_it_and_no_others(fx: &Fixture) -> Outcome {
     fx.needs_separate_queues()?;
     let (file, path) = fx.file_with(&[])?;
     let cache = fx.buffer(3 * PAGE)?;
@@ -232,7 +216,7 @@ fn an_event_that_is_reached_frees_the_bytes_before_it_and_no_others(fx: &Fixture
     Ok(())
 }
 
-fn events_and_syncs_can_be_awaited(fx: &Fixture) -> Outcome {
+pub fn events_and_syncs_can_be_awaited(fx: &Fixture) -> Outcome {
     let event = fx.gpu.event()?;
     pollster::block_on(event.reached()?)?;
     let gate = Gate::hold(&fx.stream)?;
@@ -265,7 +249,7 @@ impl Drop for Lease {
     }
 }
 
-fn a_held_value_outlives_the_last_piece_of_a_dropped_request(fx: &Fixture) -> Outcome {
+pub fn a_held_value_outlives_the_last_piece_of_a_dropped_request(fx: &Fixture) -> Outcome {
     const LEN: usize = 16 * MIB;
     let gpu = fx.other_device(|config| config.workers = Some(1))?;
     let disk = SlowDisk::stalled();
@@ -283,7 +267,7 @@ fn a_held_value_outlives_the_last_piece_of_a_dropped_request(fx: &Fixture) -> Ou
     Ok(gpu.synchronize()?)
 }
 
-fn every_unseen_failure_is_reported_or_counted(fx: &Fixture) -> Outcome {
+pub fn every_unseen_failure_is_reported_or_counted(fx: &Fixture) -> Outcome {
     let (file, _) = fx.file_with(&[])?;
     let byte = fx.buffer(1)?;
     for (failures, counted) in [(3, 0), (MAX_UNREPORTED + 5, 5)] {
@@ -301,7 +285,7 @@ fn every_unseen_failure_is_reported_or_counted(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn stats_count_depth_errors_and_latency_by_priority(fx: &Fixture) -> Outcome {
+pub fn stats_count_depth_errors_and_latency_by_priority(fx: &Fixture) -> Outcome {
     let disk = SlowDisk::stalled();
     let (file, _) = fx.file_on(disk.clone(), &[7; PAGE])?;
     let page = fx.buffer(PAGE)?;
@@ -374,7 +358,7 @@ fn random_chain(
     Ok(())
 }
 
-fn chains_that_are_raised_and_cancelled_at_random_all_end_truly(fx: &Fixture) -> Outcome {
+pub fn chains_that_are_raised_and_cancelled_at_random_all_end_truly(fx: &Fixture) -> Outcome {
     let gpu = fx.other_device(|config| config.workers = Some(3))?;
     let client = |seed: u64| {
         let (file, _) = fx.file_with(&[0; 600 * KIB])?;
@@ -394,7 +378,7 @@ fn chains_that_are_raised_and_cancelled_at_random_all_end_truly(fx: &Fixture) ->
     Ok(())
 }
 
-fn a_record_that_the_driver_loses_track_of_starts_no_batch(fx: &Fixture) -> Outcome {
+pub fn a_record_that_the_driver_loses_track_of_starts_no_batch(fx: &Fixture) -> Outcome {
     let (gpu, driver) = flaky::flaky_device(&fx.target.config, usize::MAX)?;
     let (file, path) = fx.file_with(b"kept")?;
     let page = gpu.alloc::<u8>(PAGE)?;

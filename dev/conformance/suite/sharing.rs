@@ -14,20 +14,6 @@ use crate::safetensors::{bytes_of, file_of, framed, write_index};
 use crate::support::*;
 use crate::system::{limit, round_trips};
 
-cases![
-    many_open_files_leave_the_program_its_descriptors,
-    a_model_with_more_shards_than_descriptors_loads,
-    a_block_device_is_read_with_no_descriptor_to_spare,
-    a_file_is_closed_once_reported_and_dropped,
-    our_threads_block_the_programs_signals,
-    blocks_of_a_pinned_buffer_are_independent,
-    a_file_is_opened_for_writing_without_being_emptied,
-    the_environment_sets_workers_and_the_pinned_limit,
-    input_that_memory_cannot_hold_is_an_error,
-    a_files_control_characters_are_escaped_in_errors,
-    saving_over_a_link_gives_away_no_access,
-];
-
 /// How many of this process's descriptors are open on `path`.
 fn descriptors_of(path: &Path) -> Result<usize> {
     let path = path.canonicalize()?;
@@ -35,7 +21,7 @@ fn descriptors_of(path: &Path) -> Result<usize> {
     Ok(links.filter(|link| fs::read_link(link.path()).is_ok_and(|target| target == path)).count())
 }
 
-fn many_open_files_leave_the_program_its_descriptors(fx: &Fixture) -> Outcome {
+pub fn many_open_files_leave_the_program_its_descriptors(fx: &Fixture) -> Outcome {
     const FILES: usize = 600;
     const LIMIT: usize = 1024;
     run_alone(fx)?;
@@ -64,7 +50,7 @@ fn many_open_files_leave_the_program_its_descriptors(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_model_with_more_shards_than_descriptors_loads(fx: &Fixture) -> Outcome {
+pub fn a_model_with_more_shards_than_descriptors_loads(fx: &Fixture) -> Outcome {
     run_alone(fx)?;
     let names: Vec<_> = (100..500).map(|number| format!("shard-{number}")).collect();
     let mut weight_map = json!({});
@@ -92,7 +78,7 @@ fn a_model_with_more_shards_than_descriptors_loads(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_block_device_is_read_with_no_descriptor_to_spare(fx: &Fixture) -> Outcome {
+pub fn a_block_device_is_read_with_no_descriptor_to_spare(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     run_alone(fx)?;
     let data = pattern(2, MIB);
@@ -117,7 +103,7 @@ fn a_block_device_is_read_with_no_descriptor_to_spare(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_file_is_closed_once_reported_and_dropped(fx: &Fixture) -> Outcome {
+pub fn a_file_is_closed_once_reported_and_dropped(fx: &Fixture) -> Outcome {
     let buffer = fx.buffer(MIB)?;
     let path = fx.path();
     for round in 0..50 {
@@ -152,7 +138,7 @@ fn signal_mask(thread: &Path) -> Option<impl Fn(i32) -> bool + use<>> {
     Some(move |signal: i32| mask >> (signal - 1) & 1 == 1)
 }
 
-fn our_threads_block_the_programs_signals(fx: &Fixture) -> Outcome {
+pub fn our_threads_block_the_programs_signals(fx: &Fixture) -> Outcome {
     run_alone(fx)?;
     round_trips(fx, &fx.file_with(&[])?.0)?;
     let handled = [libc::SIGTERM, libc::SIGINT, libc::SIGHUP, libc::SIGCHLD, libc::SIGRTMIN()];
@@ -177,7 +163,7 @@ fn our_threads_block_the_programs_signals(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn blocks_of_a_pinned_buffer_are_independent(fx: &Fixture) -> Outcome {
+pub fn blocks_of_a_pinned_buffer_are_independent(fx: &Fixture) -> Outcome {
     const BLOCK: usize = 300 * KIB + 1;
     let data = pattern(3, 3 * BLOCK + 7);
     let mut whole = fx.gpu.alloc_pinned::<u8>(data.len())?;
@@ -212,7 +198,7 @@ fn blocks_of_a_pinned_buffer_are_independent(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_file_is_opened_for_writing_without_being_emptied(fx: &Fixture) -> Outcome {
+pub fn a_file_is_opened_for_writing_without_being_emptied(fx: &Fixture) -> Outcome {
     let path = fx.path();
     RegisteredFile::open_or_create(&path)?.write_at(&fx.gpu.alloc_from(b"first")?, 0)?;
     let file = RegisteredFile::open_or_create(&path)?;
@@ -224,7 +210,7 @@ fn a_file_is_opened_for_writing_without_being_emptied(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn the_environment_sets_workers_and_the_pinned_limit(fx: &Fixture) -> Outcome {
+pub fn the_environment_sets_workers_and_the_pinned_limit(fx: &Fixture) -> Outcome {
     if role().is_none() {
         let variables = [("HIPFILE_WORKERS", "3"), ("HIPFILE_PINNED_LIMIT", "0.5 GB")];
         return passes(fx.child("alone")?.envs(variables));
@@ -237,7 +223,7 @@ fn the_environment_sets_workers_and_the_pinned_limit(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn input_that_memory_cannot_hold_is_an_error(fx: &Fixture) -> Outcome {
+pub fn input_that_memory_cannot_hold_is_an_error(fx: &Fixture) -> Outcome {
     const MOST_ROWS: usize = 1 << 26;
     skip_unless(fx.target.name == "host", "a GPU's driver needs more address space")?;
     run_alone(fx)?;
@@ -261,7 +247,7 @@ fn input_that_memory_cannot_hold_is_an_error(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_files_control_characters_are_escaped_in_errors(fx: &Fixture) -> Outcome {
+pub fn a_files_control_characters_are_escaped_in_errors(fx: &Fixture) -> Outcome {
     let hostile = "a\u{1b}[2J\n\u{9b}\u{202e}";
     let tensor =
         |dtype, start| json!({"dtype": dtype, "shape": [0], "data_offsets": [start, start]});
@@ -280,7 +266,7 @@ fn a_files_control_characters_are_escaped_in_errors(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn saving_over_a_link_gives_away_no_access(fx: &Fixture) -> Outcome {
+pub fn saving_over_a_link_gives_away_no_access(fx: &Fixture) -> Outcome {
     let mode = |path: &Path| fs::metadata(path).map(|found| found.permissions().mode() & 0o777);
     let plain = fx.path_with(b"")?;
     let private = fx.path_with(b"old")?;

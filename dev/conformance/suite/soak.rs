@@ -12,8 +12,6 @@ use hipfile::{CachePolicy, Completion, Priority, ReadBatch, Stream};
 use crate::batches::run;
 use crate::support::*;
 
-cases![mixed_work_matches_a_model, allocating_cannot_outrun_freeing];
-
 const THREADS: usize = 64;
 const STREAMS: usize = 32;
 
@@ -160,7 +158,7 @@ fn resident_mib() -> Result<usize> {
     Ok(pages * rustix::param::page_size() / MIB)
 }
 
-fn mixed_work_matches_a_model(fx: &Fixture) -> Outcome {
+pub fn mixed_work_matches_a_model(fx: &Fixture) -> Outcome {
     let streams = (1..STREAMS)
         .map(|_| fx.gpu.stream())
         .chain([Ok(fx.gpu.default_stream())])
@@ -199,7 +197,7 @@ fn mixed_work_matches_a_model(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn allocating_cannot_outrun_freeing(fx: &Fixture) -> Outcome {
+pub fn allocating_cannot_outrun_freeing(fx: &Fixture) -> Outcome {
     const EACH: usize = 4096;
     skip_unless(fx.target.name == "host", "free memory must be this device's alone")?;
     let before = fx.gpu.free_bytes()?;

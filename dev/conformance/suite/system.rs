@@ -19,23 +19,6 @@ use seccompiler::{
 
 use crate::support::*;
 
-cases![
-    a_size_limit_gives_an_error_with_the_bytes_done,
-    transfers_go_on_with_no_descriptor_to_spare,
-    transfers_go_on_with_no_lockable_memory,
-    a_file_cut_short_during_a_read_is_an_error,
-    threads_take_over_where_io_uring_is_denied,
-    a_file_system_that_refuses_o_direct_is_buffered,
-    a_hundred_thousand_opens_leak_no_descriptor,
-    a_file_can_be_descriptor_zero,
-    use_after_fork_is_an_error_and_never_a_hang,
-    a_forked_child_inherits_no_memory_that_a_disk_writes_to,
-    exit_with_work_in_flight_is_clean_and_silent,
-    a_killed_checkpoint_leaves_a_whole_file,
-    too_many_background_requests_are_refused,
-    an_idle_device_has_no_thread_awake,
-];
-
 pub(crate) fn limit(resource: Resource, value: u64) -> Outcome {
     Ok(setrlimit(resource, Rlimit { current: Some(value), ..getrlimit(resource) })?)
 }
@@ -53,7 +36,7 @@ pub(crate) fn round_trips(fx: &Fixture, file: &RegisteredFile) -> Outcome {
     Ok(())
 }
 
-fn a_size_limit_gives_an_error_with_the_bytes_done(fx: &Fixture) -> Outcome {
+pub fn a_size_limit_gives_an_error_with_the_bytes_done(fx: &Fixture) -> Outcome {
     const LIMIT: usize = 3 * MIB + 100;
     run_alone(fx)?;
     let (gpu, data) = (fx.other_device(|config| config.workers = Some(8))?, pattern(2, 9 * MIB));
@@ -89,7 +72,7 @@ fn a_size_limit_gives_an_error_with_the_bytes_done(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn transfers_go_on_with_no_descriptor_to_spare(fx: &Fixture) -> Outcome {
+pub fn transfers_go_on_with_no_descriptor_to_spare(fx: &Fixture) -> Outcome {
     run_alone(fx)?;
     let (file, path) = fx.file_with(&[])?;
     // A GPU driver needs descriptors of its own to start things, so let it do that first.
@@ -102,14 +85,14 @@ fn transfers_go_on_with_no_descriptor_to_spare(fx: &Fixture) -> Outcome {
     round_trips(fx, &file)
 }
 
-fn transfers_go_on_with_no_lockable_memory(fx: &Fixture) -> Outcome {
+pub fn transfers_go_on_with_no_lockable_memory(fx: &Fixture) -> Outcome {
     run_alone(fx)?;
     limit(Resource::Memlock, 0)?;
     round_trips(fx, &fx.file_with(&[])?.0)?;
     crate::batches::cold_small_ranges_arrive(fx)
 }
 
-fn a_file_cut_short_during_a_read_is_an_error(fx: &Fixture) -> Outcome {
+pub fn a_file_cut_short_during_a_read_is_an_error(fx: &Fixture) -> Outcome {
     for way in WAYS {
         let (disk, data) = (SlowDisk::stalled(), pattern(3, 4 * MIB));
         let ((file, path), buffer) = (fx.file_on(disk.clone(), &data)?, fx.buffer(data.len())?);
@@ -141,7 +124,7 @@ fn deny(calls: impl IntoIterator<Item = (i64, Vec<SeccompRule>)>, errno: i32) ->
     )
 }
 
-fn threads_take_over_where_io_uring_is_denied(fx: &Fixture) -> Outcome {
+pub fn threads_take_over_where_io_uring_is_denied(fx: &Fixture) -> Outcome {
     run_alone(fx)?;
     // The first workers have rings and lose the use of them. Later ones never get any.
     crate::batches::cold_small_ranges_arrive(fx)?;
@@ -154,7 +137,7 @@ fn threads_take_over_where_io_uring_is_denied(fx: &Fixture) -> Outcome {
     crate::files::many_workers_extend_a_file_through_the_page_cache(fx)
 }
 
-fn a_file_system_that_refuses_o_direct_is_buffered(fx: &Fixture) -> Outcome {
+pub fn a_file_system_that_refuses_o_direct_is_buffered(fx: &Fixture) -> Outcome {
     run_alone(fx)?;
     let direct = libc::O_DIRECT as u64;
     let has_flag = |argument| {
@@ -173,7 +156,7 @@ fn a_file_system_that_refuses_o_direct_is_buffered(fx: &Fixture) -> Outcome {
     round_trips(fx, &file.with_cache_policy(CachePolicy::Bypass))
 }
 
-fn a_hundred_thousand_opens_leak_no_descriptor(fx: &Fixture) -> Outcome {
+pub fn a_hundred_thousand_opens_leak_no_descriptor(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     run_alone(fx)?;
     let (path, buffer) = (fx.path_with(&pattern(4, 8192))?, fx.buffer(4096)?);
@@ -196,7 +179,7 @@ fn a_hundred_thousand_opens_leak_no_descriptor(fx: &Fixture) -> Outcome {
     eventually("every descriptor is closed", || count_own("fd") <= before)
 }
 
-fn a_file_can_be_descriptor_zero(fx: &Fixture) -> Outcome {
+pub fn a_file_can_be_descriptor_zero(fx: &Fixture) -> Outcome {
     run_alone(fx)?;
     let path = fx.path_with(&[])?;
     // SAFETY: nothing in this process reads standard input.
@@ -210,7 +193,7 @@ fn a_file_can_be_descriptor_zero(fx: &Fixture) -> Outcome {
     round_trips(fx, &file)
 }
 
-fn use_after_fork_is_an_error_and_never_a_hang(fx: &Fixture) -> Outcome {
+pub fn use_after_fork_is_an_error_and_never_a_hang(fx: &Fixture) -> Outcome {
     run_alone(fx)?;
     let (disk, data) = (SlowDisk::stalled(), pattern(5, MIB));
     let ((file, _), buffer, stream) =
@@ -267,7 +250,7 @@ impl Interceptor for SpyingDisk {
 
 /// Inherited pages become copy-on-write. AMD's driver then stops the GPU and copies them, and a
 /// read in flight lands in the old ones.
-fn a_forked_child_inherits_no_memory_that_a_disk_writes_to(fx: &Fixture) -> Outcome {
+pub fn a_forked_child_inherits_no_memory_that_a_disk_writes_to(fx: &Fixture) -> Outcome {
     run_alone(fx)?;
     let disk = Arc::new(SpyingDisk::default());
     let data = pattern(7, 9 * MIB);
@@ -310,7 +293,7 @@ fn is_silent(stderr: &[u8]) -> bool {
     String::from_utf8_lossy(stderr).lines().all(is_hips)
 }
 
-fn exit_with_work_in_flight_is_clean_and_silent(fx: &Fixture) -> Outcome {
+pub fn exit_with_work_in_flight_is_clean_and_silent(fx: &Fixture) -> Outcome {
     let Some(path) = role() else {
         let path = fx.path_with(&pattern(6, 16 * MIB))?;
         for _ in 0..3 {
@@ -334,7 +317,7 @@ fn exit_with_work_in_flight_is_clean_and_silent(fx: &Fixture) -> Outcome {
     std::process::exit(0)
 }
 
-fn a_killed_checkpoint_leaves_a_whole_file(fx: &Fixture) -> Outcome {
+pub fn a_killed_checkpoint_leaves_a_whole_file(fx: &Fixture) -> Outcome {
     const LEN: usize = 12 * MIB;
     fx.only_once_per_runtime()?;
     if let Some(path) = role() {
@@ -364,7 +347,7 @@ fn a_killed_checkpoint_leaves_a_whole_file(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn too_many_background_requests_are_refused(fx: &Fixture) -> Outcome {
+pub fn too_many_background_requests_are_refused(fx: &Fixture) -> Outcome {
     skip_unless(fx.target.name == "host", "the limit is the same everywhere")?;
     const LIMIT: usize = 1 << 16;
     let disk = SlowDisk::stalled();
@@ -381,7 +364,7 @@ fn too_many_background_requests_are_refused(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn an_idle_device_has_no_thread_awake(fx: &Fixture) -> Outcome {
+pub fn an_idle_device_has_no_thread_awake(fx: &Fixture) -> Outcome {
     run_alone(fx)?;
     round_trips(fx, &fx.file_with(&[])?.0)?;
     // A thread that is never scheduled has counts of context switches that never change.

@@ -12,18 +12,6 @@ use rustix::fs::OFlags;
 use crate::support::cache::{Counted, cached_percent, needs_a_disk};
 use crate::support::*;
 
-cases![
-    rows_come_in_any_order_and_with_repeats,
-    cached_rows_are_mapped_and_cold_ones_are_read_many_at_once,
-    cold_rows_stay_out_of_the_cache_if_asked,
-    bad_indices_and_sizes_are_refused_before_any_byte_moves,
-    a_file_cut_short_is_an_error_and_never_a_signal,
-    a_file_that_is_cut_and_restored_during_reads_gives_no_wrong_row,
-    a_table_follows_a_file_that_has_grown,
-    rows_wait_for_earlier_writes_to_their_table,
-    a_models_tensor_is_a_table,
-];
-
 /// Where each table starts in its file. It is aligned to nothing.
 const START: usize = 1001;
 
@@ -41,7 +29,7 @@ fn table(file: &RegisteredFile, rows: usize, row_bytes: usize) -> Result<Table> 
     Ok(Table::new(file, START as u64, rows as u64, row_bytes)?)
 }
 
-fn rows_come_in_any_order_and_with_repeats(fx: &Fixture) -> Outcome {
+pub fn rows_come_in_any_order_and_with_repeats(fx: &Fixture) -> Outcome {
     for (row_bytes, rows, count) in [
         (1, 500, 3),
         (256, 4000, 16),
@@ -84,7 +72,7 @@ fn rows_come_in_any_order_and_with_repeats(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn cached_rows_are_mapped_and_cold_ones_are_read_many_at_once(fx: &Fixture) -> Outcome {
+pub fn cached_rows_are_mapped_and_cold_ones_are_read_many_at_once(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     needs_a_disk(fx)?;
     let (rows, count) = (256 * KIB, 500);
@@ -106,7 +94,7 @@ fn cached_rows_are_mapped_and_cold_ones_are_read_many_at_once(fx: &Fixture) -> O
     Ok(())
 }
 
-fn cold_rows_stay_out_of_the_cache_if_asked(fx: &Fixture) -> Outcome {
+pub fn cold_rows_stay_out_of_the_cache_if_asked(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     needs_a_disk(fx)?;
     let (rows, count) = (4000, 1000);
@@ -120,7 +108,7 @@ fn cold_rows_stay_out_of_the_cache_if_asked(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn bad_indices_and_sizes_are_refused_before_any_byte_moves(fx: &Fixture) -> Outcome {
+pub fn bad_indices_and_sizes_are_refused_before_any_byte_moves(fx: &Fixture) -> Outcome {
     let (file, _) = fx.file_with(&pattern(6, START + 40))?;
     let (table, buffer) = (table(&file, 10, 4)?, fx.buffer(8)?);
     let past = table.read_rows(&buffer, &[9, 10]);
@@ -132,7 +120,7 @@ fn bad_indices_and_sizes_are_refused_before_any_byte_moves(fx: &Fixture) -> Outc
     Ok(())
 }
 
-fn a_file_cut_short_is_an_error_and_never_a_signal(fx: &Fixture) -> Outcome {
+pub fn a_file_cut_short_is_an_error_and_never_a_signal(fx: &Fixture) -> Outcome {
     let (rows, count) = (1000, 600);
     let data = pattern(7, START + rows * 100);
     let (file, _) = fx.file_with(&data)?;
@@ -152,7 +140,7 @@ fn a_file_cut_short_is_an_error_and_never_a_signal(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_file_that_is_cut_and_restored_during_reads_gives_no_wrong_row(fx: &Fixture) -> Outcome {
+pub fn a_file_that_is_cut_and_restored_during_reads_gives_no_wrong_row(fx: &Fixture) -> Outcome {
     use std::os::unix::fs::FileExt;
     fx.only_once_per_runtime()?;
     let (rows, count) = (400, 300);
@@ -179,7 +167,7 @@ fn a_file_that_is_cut_and_restored_during_reads_gives_no_wrong_row(fx: &Fixture)
     })
 }
 
-fn a_table_follows_a_file_that_has_grown(fx: &Fixture) -> Outcome {
+pub fn a_table_follows_a_file_that_has_grown(fx: &Fixture) -> Outcome {
     let data = pattern(11, START + 20_000 * 16);
     let (file, path) = fx.file_with(&data[..START + 160])?;
     let buffer = fx.buffer(50 * 16)?;
@@ -192,7 +180,7 @@ fn a_table_follows_a_file_that_has_grown(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn rows_wait_for_earlier_writes_to_their_table(fx: &Fixture) -> Outcome {
+pub fn rows_wait_for_earlier_writes_to_their_table(fx: &Fixture) -> Outcome {
     fx.needs_separate_queues()?;
     let (file, _) = fx.file_with(&pattern(13, START + 4000))?;
     let (new_row, buffer) = (fx.gpu.alloc_from(b"new!")?, fx.buffer(4)?);
@@ -206,7 +194,7 @@ fn rows_wait_for_earlier_writes_to_their_table(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_models_tensor_is_a_table(fx: &Fixture) -> Outcome {
+pub fn a_models_tensor_is_a_table(fx: &Fixture) -> Outcome {
     let (path, mut checkpoint) = (fx.path(), Checkpoint::new(&fx.gpu));
     checkpoint.add_bytes("embedding", Dtype::U16, &[3, 2, 1], b"aaaabbbbcccc")?;
     checkpoint.add_bytes("scalar", Dtype::U8, &[], b"s")?;

@@ -16,13 +16,6 @@ use serde_json::{Value, json};
 use crate::support::served::{FOR_EVER, Protocol, Served};
 use crate::support::*;
 
-cases![
-    a_killed_writers_space_is_free_although_its_fork_lives,
-    any_wait_of_a_save_can_be_cancelled_and_a_queued_one_has_no_thread,
-    replaced_shards_outlive_the_commit_on_a_prefix,
-    an_index_that_would_not_load_is_refused,
-];
-
 const INDEX: &str = "model.safetensors.index.json";
 
 /// Two tensors, each of whose bytes is `step`.
@@ -38,7 +31,7 @@ fn steps(fx: &Fixture, model: &Model) -> Result<Vec<u8>> {
     model.load(&fx.gpu)?.values().map(|tensor| Ok(tensor.data().to_vec()?[0])).collect()
 }
 
-fn a_killed_writers_space_is_free_although_its_fork_lives(fx: &Fixture) -> Outcome {
+pub fn a_killed_writers_space_is_free_although_its_fork_lives(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     if let Some(folder) = role() {
         fs::remove_dir(fx.folder())?;
@@ -79,7 +72,7 @@ fn a_killed_writers_space_is_free_although_its_fork_lives(fx: &Fixture) -> Outco
     Ok(())
 }
 
-fn any_wait_of_a_save_can_be_cancelled_and_a_queued_one_has_no_thread(fx: &Fixture) -> Outcome {
+pub fn any_wait_of_a_save_can_be_cancelled_and_a_queued_one_has_no_thread(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     if delegated(fx)? {
         return Ok(());
@@ -118,7 +111,7 @@ fn any_wait_of_a_save_can_be_cancelled_and_a_queued_one_has_no_thread(fx: &Fixtu
     Ok(())
 }
 
-fn replaced_shards_outlive_the_commit_on_a_prefix(fx: &Fixture) -> Outcome {
+pub fn replaced_shards_outlive_the_commit_on_a_prefix(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     let served = Served::new()?;
     let url = served.url(Protocol::S3, "model");
@@ -145,7 +138,7 @@ fn replaced_shards_outlive_the_commit_on_a_prefix(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn an_index_that_would_not_load_is_refused(fx: &Fixture) -> Outcome {
+pub fn an_index_that_would_not_load_is_refused(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     let mut verbose = Checkpoint::new(&fx.gpu);
     for letter in ["a", "b", "c"] {

@@ -13,29 +13,13 @@ use hipfile_test_server::{Fault, Request, Server};
 use crate::support::served::{self, FOR_EVER, PROTOCOLS, Protocol, SHORT_DEADLINE, Served};
 use crate::support::*;
 
-cases![
-    an_upload_appears_whole_at_its_commit,
-    each_request_of_an_upload_is_retried,
-    a_failed_upload_is_aborted_and_leaves_the_old_object,
-    an_upload_with_a_gap_or_a_cancelled_write_never_appears,
-    a_model_opens_from_a_file_an_index_or_a_prefix,
-    an_index_cannot_name_a_shard_outside_its_prefix,
-    a_rank_fetches_little_more_than_its_share,
-    a_failed_save_to_a_prefix_leaves_the_old_checkpoint,
-    ranks_save_to_a_prefix_from_snapshots,
-    rival_saves_to_a_prefix_leave_one_whole_checkpoint,
-    a_store_with_no_conditions_takes_a_save_too,
-    only_one_of_many_creates_an_object,
-    a_create_knows_its_own_object_and_outlasts_a_conflict,
-];
-
 const INDEX: &str = "model/model.safetensors.index.json";
 
 fn is_part(request: &Request) -> bool {
     request.query.contains("partNumber")
 }
 
-fn an_upload_appears_whole_at_its_commit(fx: &Fixture) -> Outcome {
+pub fn an_upload_appears_whole_at_its_commit(fx: &Fixture) -> Outcome {
     let served = Served::new()?;
     for (way, len) in
         WAYS.into_iter().zip([16 * MIB, 8 * MIB + 1, 9 * MIB]).chain([(Way::Blocking, 3)])
@@ -66,7 +50,7 @@ fn an_upload_appears_whole_at_its_commit(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn each_request_of_an_upload_is_retried(fx: &Fixture) -> Outcome {
+pub fn each_request_of_an_upload_is_retried(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     let served = Served::new()?;
     let upload = |data: &[u8]| -> Outcome {
@@ -86,7 +70,7 @@ fn each_request_of_an_upload_is_retried(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_failed_upload_is_aborted_and_leaves_the_old_object(fx: &Fixture) -> Outcome {
+pub fn a_failed_upload_is_aborted_and_leaves_the_old_object(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     let buffer = fx.buffer(17 * MIB)?;
     let is_second_part: fn(&Request) -> bool = |request| request.query.contains("partNumber=2");
@@ -110,7 +94,7 @@ fn a_failed_upload_is_aborted_and_leaves_the_old_object(fx: &Fixture) -> Outcome
     Ok(())
 }
 
-fn an_upload_with_a_gap_or_a_cancelled_write_never_appears(fx: &Fixture) -> Outcome {
+pub fn an_upload_with_a_gap_or_a_cancelled_write_never_appears(fx: &Fixture) -> Outcome {
     let served = Served::new()?;
     let buffer = fx.buffer(9 * MIB)?;
     let begun = || -> Result<Draft> {
@@ -166,7 +150,7 @@ fn load(fx: &Fixture, url: &str) -> Result<Tensors> {
     loaded.into_iter().map(|(name, tensor)| Ok((name, tensor.data().to_vec()?))).collect()
 }
 
-fn a_model_opens_from_a_file_an_index_or_a_prefix(fx: &Fixture) -> Outcome {
+pub fn a_model_opens_from_a_file_an_index_or_a_prefix(fx: &Fixture) -> Outcome {
     let served = Served::new()?;
     let expected = tensors(1, 7, 64 * KIB);
     let mut checkpoint = checkpoint_of(fx, &expected)?;
@@ -213,7 +197,7 @@ fn a_model_opens_from_a_file_an_index_or_a_prefix(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn an_index_cannot_name_a_shard_outside_its_prefix(fx: &Fixture) -> Outcome {
+pub fn an_index_cannot_name_a_shard_outside_its_prefix(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     let served = Served::new()?;
     checkpoint_of(fx, &tensors(2, 1, 64))?.save(served.url(Protocol::S3, "outside"))?;
@@ -245,7 +229,7 @@ fn an_index_cannot_name_a_shard_outside_its_prefix(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_rank_fetches_little_more_than_its_share(fx: &Fixture) -> Outcome {
+pub fn a_rank_fetches_little_more_than_its_share(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     let served = Served::new()?;
     let whole = tensors(3, 8, 4 * MIB);
@@ -261,7 +245,7 @@ fn a_rank_fetches_little_more_than_its_share(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_failed_save_to_a_prefix_leaves_the_old_checkpoint(fx: &Fixture) -> Outcome {
+pub fn a_failed_save_to_a_prefix_leaves_the_old_checkpoint(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     let served = Served::new()?;
     let url = served.url(Protocol::S3, "model");
@@ -297,7 +281,7 @@ fn a_failed_save_to_a_prefix_leaves_the_old_checkpoint(fx: &Fixture) -> Outcome 
     Ok(())
 }
 
-fn ranks_save_to_a_prefix_from_snapshots(fx: &Fixture) -> Outcome {
+pub fn ranks_save_to_a_prefix_from_snapshots(fx: &Fixture) -> Outcome {
     let served = Served::new()?;
     let url = served.url(Protocol::S3, "model");
     let shares = [tensors(6, 5, 256 * KIB), tensors(7, 5, 256 * KIB)];
@@ -313,7 +297,7 @@ fn ranks_save_to_a_prefix_from_snapshots(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn rival_saves_to_a_prefix_leave_one_whole_checkpoint(fx: &Fixture) -> Outcome {
+pub fn rival_saves_to_a_prefix_leave_one_whole_checkpoint(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     let [old, slow, quick] = [8, 9, 10].map(|seed| tensors(seed, 2, 64));
     // The slow save is held before each of its requests in turn, while the whole of the other runs.
@@ -358,7 +342,7 @@ fn rival_saves_to_a_prefix_leave_one_whole_checkpoint(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_store_with_no_conditions_takes_a_save_too(fx: &Fixture) -> Outcome {
+pub fn a_store_with_no_conditions_takes_a_save_too(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     let served = Served::new()?;
     let url = served.url(Protocol::S3, "model");
@@ -375,7 +359,7 @@ fn a_store_with_no_conditions_takes_a_save_too(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn only_one_of_many_creates_an_object(fx: &Fixture) -> Outcome {
+pub fn only_one_of_many_creates_an_object(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     let served = Served::new()?;
     let url = &served.url(Protocol::S3, "claim");
@@ -393,7 +377,7 @@ fn only_one_of_many_creates_an_object(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-fn a_create_knows_its_own_object_and_outlasts_a_conflict(fx: &Fixture) -> Outcome {
+pub fn a_create_knows_its_own_object_and_outlasts_a_conflict(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     let served = Served::new()?;
     let url = served.url(Protocol::S3, "claim");

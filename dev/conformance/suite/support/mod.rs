@@ -46,13 +46,6 @@ pub(crate) struct Case {
     pub(crate) run: fn(&Fixture) -> Outcome,
 }
 
-/// Lists a module's cases.
-macro_rules! cases {
-    ($($name:ident),* $(,)?) => {
-        pub(crate) const CASES: &[Case] = &[$(Case { name: concat!(module_path!(), "::", stringify!($name)).split_at("conformance::".len()).1, run: $name }),*];
-    };
-}
-
 /// Asserts that a result is an error whose root cause matches, and whose message has these words.
 macro_rules! assert_fails {
     ($result:expr, $cause:pat $(, $words:expr)*) => {{
@@ -63,7 +56,7 @@ macro_rules! assert_fails {
     }};
 }
 
-pub(crate) use {assert_fails, cases};
+pub(crate) use assert_fails;
 
 /// Ends a case as ignored.
 #[derive(Debug, thiserror::Error)]
