@@ -161,9 +161,7 @@ pub fn a_name_may_have_255_bytes(fx: &Fixture) -> Outcome {
 }
 
 pub fn the_old_mode_is_kept_under_any_umask(fx: &Fixture) -> Outcome {
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     for mask in [0o000, 0o022, 0o077] {
         umask(Mode::from(mask));
         for replace in REPLACERS {
@@ -186,9 +184,7 @@ pub fn the_old_mode_is_kept_under_any_umask(fx: &Fixture) -> Outcome {
 }
 
 pub fn a_link_is_replaced_unless_it_is_followed(fx: &Fixture) -> Outcome {
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let in_place: Replace = |_, path, _| Draft::builder().in_place(true).open(path)?.commit();
     let blob = fx.path_with(b"old")?;
     let link_to = |target: &Path| {
@@ -268,9 +264,7 @@ pub fn the_owner_is_kept_or_else_access_narrows(fx: &Fixture) -> Outcome {
 }
 
 pub fn a_mount_without_chmod_takes_a_second_save(fx: &Fixture) -> Outcome {
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     umask(Mode::from(0o022));
     let mount = ObjectMount::new(fx, Refuses::NothingMore)?;
     let path = mount.folder().join("file");
@@ -367,9 +361,7 @@ pub fn racing_writers_each_publish_a_whole_file(fx: &Fixture) -> Outcome {
 }
 
 pub fn a_mount_without_rename_fails_before_writing(fx: &Fixture) -> Outcome {
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let mount = ObjectMount::new(fx, Refuses::Renames)?;
     for replace in REPLACERS {
         let result = replace(fx, &mount.folder().join("file"), b"new");
@@ -383,9 +375,7 @@ pub fn a_mount_without_rename_fails_before_writing(fx: &Fixture) -> Outcome {
 
 pub fn a_batch_tries_a_mounts_rename_only_once(fx: &Fixture) -> Outcome {
     const FILES: usize = 20;
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let mount = ObjectMount::new(fx, Refuses::NothingMore)?;
     for number in 0..FILES {
         by_batch(fx, &mount.folder().join(number.to_string()), b"new")?;
@@ -397,9 +387,7 @@ pub fn a_batch_tries_a_mounts_rename_only_once(fx: &Fixture) -> Outcome {
 pub fn an_in_place_draft_is_written_in_order(fx: &Fixture) -> Outcome {
     const PART: usize = 3 * MIB + 1;
     const PARTS: usize = 6;
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let mount = ObjectMount::new(fx, Refuses::Renames)?;
     let path = mount.folder().join("file");
     let data = pattern(1, PARTS * PART);
@@ -443,9 +431,7 @@ pub fn an_in_place_draft_is_written_in_order(fx: &Fixture) -> Outcome {
 }
 
 pub fn an_in_place_draft_keeps_the_order_of_its_requests(fx: &Fixture) -> Outcome {
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let mount = ObjectMount::new(fx, Refuses::Renames)?;
     let path = mount.folder().join("file");
     let data = pattern(2, 8 * MIB + 20);
@@ -463,9 +449,7 @@ pub fn an_in_place_draft_keeps_the_order_of_its_requests(fx: &Fixture) -> Outcom
 }
 
 pub fn an_in_place_write_fails_as_a_whole(fx: &Fixture) -> Outcome {
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let mount = ObjectMount::new(fx, Refuses::NothingMore)?;
     let path = mount.folder().join("file");
     let buffer = fx.gpu.alloc_from(b"ab")?;

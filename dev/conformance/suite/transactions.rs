@@ -74,9 +74,7 @@ pub fn a_killed_writers_space_is_free_although_its_fork_lives(fx: &Fixture) -> O
 
 pub fn any_wait_of_a_save_can_be_cancelled_and_a_queued_one_has_no_thread(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
-    if delegated(fx)? {
-        return Ok(());
-    }
+    run_alone(fx)?;
     let pool = SnapshotPool::new(&fx.gpu, 0, 0)?;
     let save = |target: &Target, len| {
         anyhow::Ok(checkpoint(fx, 2, len)?.save_async(target, &pool, &fx.stream)?)

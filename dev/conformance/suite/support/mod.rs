@@ -174,14 +174,6 @@ impl Fixture {
     }
 }
 
-/// In the parent, runs this case in a child, checks that it passes, and returns true.
-pub(crate) fn delegated(fx: &Fixture) -> Result<bool> {
-    if role().is_some() {
-        return Ok(false);
-    }
-    passes(&mut fx.child("alone")?).map(|()| true)
-}
-
 /// Ends a case that has passed in a child.
 #[derive(Debug, thiserror::Error)]
 #[error("it has passed in a child")]
@@ -189,7 +181,11 @@ struct PassedInChild;
 
 /// Runs this case in a process of its own. Only that process gets past the `?` after this call.
 pub(crate) fn run_alone(fx: &Fixture) -> Outcome {
-    if delegated(fx)? { Err(PassedInChild.into()) } else { Ok(()) }
+    if role().is_some() {
+        return Ok(());
+    }
+    passes(&mut fx.child("alone")?)?;
+    Err(PassedInChild.into())
 }
 
 /// Runs a [child](Fixture::child), and checks that its case passes there.
