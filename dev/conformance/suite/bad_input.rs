@@ -21,8 +21,8 @@ pub fn a_wrong_device_index_or_setting_is_named(fx: &Fixture) -> Outcome {
             &index.to_string()
         );
     }
-    assert_fails!(builder().workers(0).open(), Error::Invalid { .. }, "workers");
-    assert_fails!(builder().pinned_limit(4096).open(), Error::Invalid { .. }, "8 MiB");
+    assert_invalid!(builder().workers(0).open(), "workers");
+    assert_invalid!(builder().pinned_limit(4096).open(), "8 MiB");
     match Device::open(0) {
         Ok(gpu) => assert_ne!(gpu.runtime(), Runtime::Host),
         absent => _ = assert_fails!(absent, Error::NoGpu { .. }, "hip: ", "cuda: "),

@@ -300,11 +300,7 @@ pub fn strided_reads_gather_columns(fx: &Fixture) -> Outcome {
         14
     );
     for (row, pitch) in [(7, 100), (10, 9), (0, 10)] {
-        assert_fails!(
-            file.read_strided_at(&buffer, 0, row, pitch),
-            Error::Invalid { .. },
-            "stride"
-        );
+        assert_invalid!(file.read_strided_at(&buffer, 0, row, pitch), "stride");
     }
     assert_fails!(file.read_strided_at(&buffer, 0, 10, u64::MAX), Error::OffsetOverflow);
     Ok(())

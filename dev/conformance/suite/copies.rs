@@ -110,15 +110,11 @@ pub fn fills_take_elements_of_any_size(fx: &Fixture) -> Outcome {
 
 pub fn invalid_copies_are_errors(fx: &Fixture) -> Outcome {
     let (buffer, mut pinned) = (fx.buffer(8)?, fx.gpu.alloc_pinned::<u8>(9)?);
-    assert_fails!(buffer.upload(&[0; 9]), Error::Invalid { .. }, "9 bytes", "destination 8");
-    assert_fails!(buffer.upload_async(&[0; 7], &fx.stream), Error::Invalid { .. });
-    assert_fails!(buffer.download(&mut [0; 7]), Error::Invalid { .. });
-    assert_fails!(buffer.copy_to_async(&mut pinned, &fx.stream), Error::Invalid { .. });
-    assert_fails!(
-        buffer.slice(..5)?.copy_from(buffer.slice(3..)?),
-        Error::Invalid { .. },
-        "overlap"
-    );
+    assert_invalid!(buffer.upload(&[0; 9]), "9 bytes", "destination 8");
+    assert_invalid!(buffer.upload_async(&[0; 7], &fx.stream));
+    assert_invalid!(buffer.download(&mut [0; 7]));
+    assert_invalid!(buffer.copy_to_async(&mut pinned, &fx.stream));
+    assert_invalid!(buffer.slice(..5)?.copy_from(buffer.slice(3..)?), "overlap");
     assert_fails!(
         buffer.copy_from(&fx.other_device(|_| {})?.alloc::<u8>(8)?),
         Error::DeviceMismatch(_)

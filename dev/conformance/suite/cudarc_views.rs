@@ -87,7 +87,7 @@ pub fn a_plan_fills_views_whole_and_side_by_side(fx: &Fixture) -> Outcome {
         plan.read(q.narrow(0, 1..3)?, last_rows.as_view_mut())?;
         plan.read_pitched([(q, 0), (k, 4)], fused.as_view_mut(), 7)?;
         let (first, second) = small.split_at_mut(1);
-        assert_fails!(plan.read(k, first), Error::Invalid { .. }, "destination has 1");
+        assert_invalid!(plan.read(k, first), "destination has 1");
         assert_fails!(plan.read_pitched([(k, 2)], second, 2), Error::OutOfRange { .. });
         let loaded = plan.run_async()?;
 
@@ -158,11 +158,7 @@ pub fn a_slice_of_another_context_object_is_refused(fx: &Fixture) -> Outcome {
     let stream = SharedStream::new(&ours)?;
     let mut slice = other.alloc_zeros::<u8>(1)?;
     let why = "another CudaContext";
-    assert_fails!(stream.read_exact_at(&file, &mut slice, 0), Error::Invalid { .. }, why);
-    assert_fails!(
-        stream.write_batch().write_at(&file, slice.as_view(), 0),
-        Error::Invalid { .. },
-        why
-    );
+    assert_invalid!(stream.read_exact_at(&file, &mut slice, 0), why);
+    assert_invalid!(stream.write_batch().write_at(&file, slice.as_view(), 0), why);
     Ok(())
 }

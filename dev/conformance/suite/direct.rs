@@ -459,11 +459,7 @@ pub fn nothing_is_created_on_a_device_not_asked_for(fx: &Fixture) -> Outcome {
     assert_same(&buffer.to_vec()?, &data);
     // SAFETY: both are refused.
     unsafe {
-        assert_fails!(
-            fx.gpu.borrow_buffer(buffer.as_ptr(), 1),
-            Error::Invalid { .. },
-            "on device 3"
-        );
+        assert_invalid!(fx.gpu.borrow_buffer(buffer.as_ptr(), 1), "on device 3");
         assert_fails!(fx.gpu.borrow_stream(stream.as_raw()), Error::DeviceMismatch(_));
     }
     double::call(c"hipGetDevice", [&raw mut current as usize, 0, 0]);

@@ -141,7 +141,7 @@ pub fn what_cannot_be_replaced_is_refused_at_once(fx: &Fixture) -> Outcome {
         let kind = |name: &str| open(&fx.folder().join(name)).unwrap_err().kind();
         assert_fails!(open(fx.folder()), Error::NotAFile { .. }, "a directory");
         assert_fails!(open(&pipe), Error::NotAFile { .. }, "a pipe");
-        assert_fails!(open(Path::new("")), Error::Invalid { .. }, "no file name");
+        assert_invalid!(open(Path::new("")), "no file name");
         assert_eq!(kind("absent/file"), ErrorKind::NotFound);
         assert_eq!(kind("absent/"), ErrorKind::NotADirectory);
         assert_eq!(kind("absent/."), ErrorKind::NotADirectory);

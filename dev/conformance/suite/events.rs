@@ -22,13 +22,9 @@ pub fn flags_are_validated(fx: &Fixture) -> Outcome {
         event.synchronize()?;
         assert!(event.query()?);
     }
-    assert_fails!(fx.gpu.event_with(device | system), Error::Invalid { .. }, "exclude each other");
-    assert_fails!(
-        fx.gpu.event_with(EventFlags::INTERPROCESS),
-        Error::Invalid { .. },
-        "DISABLE_TIMING"
-    );
-    assert_fails!(fx.gpu.event()?.export(), Error::Invalid { .. }, "INTERPROCESS");
+    assert_invalid!(fx.gpu.event_with(device | system), "exclude each other");
+    assert_invalid!(fx.gpu.event_with(EventFlags::INTERPROCESS), "DISABLE_TIMING");
+    assert_invalid!(fx.gpu.event()?.export(), "INTERPROCESS");
     Ok(())
 }
 
@@ -119,7 +115,7 @@ pub fn an_importer_sees_later_records(fx: &Fixture) -> Outcome {
         return export(fx);
     }
     let (mut exporter, event) = Exporter::start(fx)?;
-    assert_fails!(event.record(&fx.stream), Error::Invalid { .. }, "exported it");
+    assert_invalid!(event.record(&fx.stream), "exported it");
     for _ in 0..3 {
         exporter.step()?;
         assert!(!event.query()?);
@@ -169,10 +165,6 @@ pub fn a_stale_or_foreign_handle_is_an_error(fx: &Fixture) -> Outcome {
     let stale = fx.gpu.event_with(shareable())?.export()?;
     let _with_its_descriptor_number = fx.gpu.event_with(shareable())?;
     assert_fails!(fx.gpu.open_event(stale), Error::ExporterGone);
-    assert_fails!(
-        fx.gpu.open_event(EventHandle::from_bytes([7; 64])),
-        Error::Invalid { .. },
-        "handle"
-    );
+    assert_invalid!(fx.gpu.open_event(EventHandle::from_bytes([7; 64])), "handle");
     Ok(())
 }

@@ -239,7 +239,7 @@ pub fn typed_buffers_slice_by_element(fx: &Fixture) -> Outcome {
     assert_eq!(file.read_at(buffer.slice(1..)?.slice(1..=2)?, 4)?, 8);
     assert_eq!(buffer.to_vec()?, [0.0, 0.0, 2.5, 3.5, 0.0]);
     assert_eq!(buffer.slice(2..4)?.cast::<u64>()?.len(), 1);
-    assert_fails!(buffer.slice(1..3)?.cast::<u64>(), Error::Invalid { .. }, "u64");
+    assert_invalid!(buffer.slice(1..3)?.cast::<u64>(), "u64");
     Ok(())
 }
 

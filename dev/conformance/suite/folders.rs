@@ -75,7 +75,7 @@ pub fn an_index_beside_a_file_that_it_does_not_name_is_refused(fx: &Fixture) -> 
     let folder = folder_of(fx, &[("model.safetensors", "new"), ("shard", "old")])?;
     let index = write_index(&folder, json!({"old": "shard"}))?;
     let both = "both model.safetensors.index.json and model.safetensors";
-    assert_fails!(Model::open(&folder), Error::Invalid { .. }, both);
+    assert_invalid!(Model::open(&folder), both);
     assert_eq!(loaded(fx, &Model::open(index)?)?, "old");
     assert_eq!(loaded(fx, &Model::open(folder.join("model.safetensors"))?)?, "new");
     for name in ["model.safetensors", "./model.safetensors"] {
@@ -104,14 +104,14 @@ pub fn a_folder_with_several_models_or_none_says_what_it_holds(fx: &Fixture) -> 
         (&["model-g1-00001-of-00001.safetensors"], r#"it holds "model-g1-"#),
     ] {
         let files: Vec<_> = files.iter().map(|name| (*name, "a")).collect();
-        assert_fails!(Model::open(folder_of(fx, &files)?), Error::Invalid { .. }, expected);
+        assert_invalid!(Model::open(folder_of(fx, &files)?), expected);
     }
     let crowded = folder_of(fx, &[("weights.safetensors", "a")])?;
     for number in 0..30 {
         fs::write(crowded.join(format!("{number}.txt")), "")?;
     }
-    assert_fails!(Model::open(&crowded), Error::Invalid { .. }, r#"holds "weights.safetensors""#);
-    assert_fails!(Model::open(&crowded), Error::Invalid { .. }, "and 11 more");
+    assert_invalid!(Model::open(&crowded), r#"holds "weights.safetensors""#);
+    assert_invalid!(Model::open(&crowded), "and 11 more");
     Ok(())
 }
 
@@ -123,9 +123,9 @@ pub fn shards_with_no_index_open_only_as_a_complete_set(fx: &Fixture) -> Outcome
     ] {
         let [zeroth, first, second] = ["0", "1", "2"].map(|number| pattern.replace('#', number));
         let folder = folder_of(fx, &[(&first, "a b")])?;
-        assert_fails!(Model::open(&folder), Error::Invalid { .. }, "shard 2 of");
+        assert_invalid!(Model::open(&folder), "shard 2 of");
         write_model(&folder.join(&second), "b")?;
-        assert_fails!(Model::open(&folder), Error::Invalid { .. }, "no index says which");
+        assert_invalid!(Model::open(&folder), "no index says which");
         write_model(&folder.join(&second), "c")?;
         assert_eq!(loaded(fx, &Model::open(&folder)?)?, "a b c");
         write_model(&folder.join(&zeroth), "z")?;
@@ -142,14 +142,14 @@ pub fn a_hub_caches_folder_means_its_current_snapshot(fx: &Fixture) -> Outcome {
     fs::create_dir(cache.join("snapshots/bbbb"))?;
     let link = cache.join("snapshots/bbbb/adapter_model.safetensors");
     std::os::unix::fs::symlink("../../blobs/1234", link)?;
-    assert_fails!(Model::open(&cache), Error::Invalid { .. }, r#"snapshots: "aaaa/", "bbbb/""#);
+    assert_invalid!(Model::open(&cache), r#"snapshots: "aaaa/", "bbbb/""#);
 
     fs::create_dir(cache.join("refs"))?;
     fs::write(cache.join("refs/main"), "bbbb\n")?;
     assert_eq!(loaded(fx, &Model::open(&cache)?)?, "new");
     for revision in ["cccc", "", "..", "../snapshots/aaaa"] {
         fs::write(cache.join("refs/main"), revision)?;
-        assert_fails!(Model::open(&cache), Error::Invalid { .. }, "names none of its snapshots");
+        assert_invalid!(Model::open(&cache), "names none of its snapshots");
     }
     Ok(())
 }
@@ -166,9 +166,9 @@ pub fn a_node_opens_its_own_shards_when_it_asks_to(fx: &Fixture) -> Outcome {
     assert!(model.unindexed().is_empty());
 
     fs::write(folder.join("two"), "")?;
-    assert_fails!(Model::open_with(&folder, &own), Error::Invalid { .. }, "it is empty");
+    assert_invalid!(Model::open_with(&folder, &own), "it is empty");
     fs::remove_file(folder.join("two"))?;
-    assert_fails!(Model::open_with(&folder, &own), Error::Invalid { .. }, "none of its shards");
+    assert_invalid!(Model::open_with(&folder, &own), "none of its shards");
     Ok(())
 }
 

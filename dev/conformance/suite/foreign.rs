@@ -1,9 +1,9 @@
 //! Other libraries' memory, streams and events. The bare driver plays the other library.
 #![allow(unsafe_code)]
 
+use hipfile::Runtime;
 use hipfile::internals::core::base::{DeviceAddress, HostAddress};
 use hipfile::internals::core::device::{Ends, EventKind, RawCopy, RawStream};
-use hipfile::{Error, Runtime};
 
 use crate::support::*;
 
@@ -43,24 +43,12 @@ pub fn bad_pointers_and_handles_are_refused(fx: &Fixture) -> Outcome {
     let (buffer, mut pageable) = (fx.gpu.alloc::<u32>(1024)?, [0u32; 4]);
     // SAFETY: each is refused, or is the default stream.
     unsafe {
-        assert_fails!(
-            fx.gpu.borrow_buffer(pageable.as_mut_ptr(), 4),
-            Error::Invalid { .. },
-            "not device memory"
-        );
-        assert_fails!(fx.gpu.borrow_buffer(std::ptr::null_mut::<u32>(), 4), Error::Invalid { .. });
-        assert_fails!(
-            fx.gpu.borrow_buffer(buffer.as_ptr(), 1 << 30),
-            Error::Invalid { .. },
-            "allocation ends"
-        );
-        assert_fails!(
-            fx.gpu.borrow_buffer(buffer.as_ptr().wrapping_byte_add(1), 1),
-            Error::Invalid { .. },
-            "aligned"
-        );
-        assert_fails!(fx.gpu.borrow_stream(2 as _), Error::Invalid { .. }, "per-thread");
-        assert_fails!(fx.gpu.borrow_event(std::ptr::null_mut()), Error::Invalid { .. });
+        assert_invalid!(fx.gpu.borrow_buffer(pageable.as_mut_ptr(), 4), "not device memory");
+        assert_invalid!(fx.gpu.borrow_buffer(std::ptr::null_mut::<u32>(), 4));
+        assert_invalid!(fx.gpu.borrow_buffer(buffer.as_ptr(), 1 << 30), "allocation ends");
+        assert_invalid!(fx.gpu.borrow_buffer(buffer.as_ptr().wrapping_byte_add(1), 1), "aligned");
+        assert_invalid!(fx.gpu.borrow_stream(2 as _), "per-thread");
+        assert_invalid!(fx.gpu.borrow_event(std::ptr::null_mut()));
         assert!(fx.gpu.borrow_stream(std::ptr::null_mut())?.as_raw().is_null());
     }
     Ok(())

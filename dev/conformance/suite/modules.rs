@@ -98,25 +98,17 @@ pub fn bad_images_names_and_launches_are_errors(fx: &Fixture) -> Outcome {
     let add = module.function("add")?;
     // SAFETY: none of these images loads, and none of these launches is made.
     unsafe {
-        assert_fails!(fx.gpu.load_module(&[]), Error::Invalid { .. }, "empty");
+        assert_invalid!(fx.gpu.load_module(&[]), "empty");
         for bad in
             [&image[..3], &image[..image.len() / 2], &image[..image.len() - 20], b"plain text"]
         {
-            assert_fails!(fx.gpu.load_module(bad), Error::Invalid { .. }, "module image");
+            assert_invalid!(fx.gpu.load_module(bad), "module image");
         }
         assert_fails!(fx.gpu.load_module_file(fx.path()), Error::Os { .. });
         assert_fails!(fx.gpu.load_module_file(fx.folder()), Error::NotAFile { .. });
-        assert_fails!(add.launch(&fx.stream, Launch::new(0, 1), ()), Error::Invalid { .. }, "grid");
-        assert_fails!(
-            add.launch(&fx.stream, Launch::new(1, 1025), ()),
-            Error::Invalid { .. },
-            "1024"
-        );
-        assert_fails!(
-            add.launch_packed(&fx.stream, Launch::new(1, 1), &[0; 4097], &[]),
-            Error::Invalid { .. },
-            "4096"
-        );
+        assert_invalid!(add.launch(&fx.stream, Launch::new(0, 1), ()), "grid");
+        assert_invalid!(add.launch(&fx.stream, Launch::new(1, 1025), ()), "1024");
+        assert_invalid!(add.launch_packed(&fx.stream, Launch::new(1, 1), &[0; 4097], &[]), "4096");
     }
     Ok(())
 }

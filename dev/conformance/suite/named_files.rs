@@ -100,7 +100,7 @@ pub fn a_missing_or_short_file_fails_alone(fx: &Fixture) -> Outcome {
         assert_eq!(results.get(short.start).unwrap()?, PAGE);
         assert_eq!(assert_fails!(results.total_of(short), Error::UnexpectedEof).bytes_done(), 10);
         assert_fails!(results.total_of(folder), Error::NotAFile { .. });
-        assert_fails!(results.total_of(0..8), Error::Invalid { .. }, "a batch of 7");
+        assert_invalid!(results.total_of(0..8), "a batch of 7");
     }
     Ok(())
 }
@@ -213,11 +213,11 @@ pub fn a_file_that_cannot_be_made_fails_alone(fx: &Fixture) -> Outcome {
             assert_fails!(results.get(entry).unwrap(), Error::Os { .. }, "Is a directory");
         }
         assert_eq!(results.total_of(under_file).unwrap_err().kind(), ErrorKind::NotADirectory);
-        assert_fails!(results.total_of(nameless), Error::Invalid { .. }, "no file name");
+        assert_invalid!(results.total_of(nameless), "no file name");
         for entry in overflowing {
             assert_fails!(results.get(entry).unwrap(), Error::OffsetOverflow);
         }
-        assert_fails!(results.total_of(empty), Error::Invalid { .. }, "cannot be empty");
+        assert_invalid!(results.total_of(empty), "cannot be empty");
         assert_eq!(results.total_of(good)?, 4);
         assert_eq!(fs::read(&good_path)?, b"ab\0ab");
         assert_eq!(listing(fx.folder())?, [&*folder, &*plain_file, &*good_path]);

@@ -128,7 +128,7 @@ pub fn expandable_segments_are_read_into_and_written_from(fx: &Fixture) -> Outco
     // SAFETY: the memory is never freed.
     let borrow = |len| unsafe { fx.gpu.borrow_buffer(start.wrapping_add(8192), len - 8192) };
     if fx.gpu.runtime() == Runtime::Hip {
-        assert_fails!(borrow(COUNT * SEGMENT + 1), Error::Invalid { .. }, "allocation ends");
+        assert_invalid!(borrow(COUNT * SEGMENT + 1), "allocation ends");
     }
     transfers_work(fx, &borrow(COUNT * SEGMENT)?)
 }
@@ -148,7 +148,7 @@ pub fn two_allocations_side_by_side_are_not_taken_for_one(fx: &Fixture) -> Outco
     let lower = lower.ok_or_else(|| Skip("the runtime leaves gaps between allocations".into()))?;
     // SAFETY: it is refused.
     let borrowed = unsafe { fx.gpu.borrow_buffer(*lower, 2 * LEN) };
-    assert_fails!(borrowed, Error::Invalid { .. }, "allocation ends");
+    assert_invalid!(borrowed, "allocation ends");
     Ok(())
 }
 

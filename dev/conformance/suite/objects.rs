@@ -405,14 +405,14 @@ pub fn reads_go_through_a_proxy_that_is_set(fx: &Fixture) -> Outcome {
 pub fn a_url_is_never_taken_for_a_local_path(fx: &Fixture) -> Outcome {
     let url = Served::new()?.url(Protocol::S3, "data");
     let buffer = fx.buffer(8)?;
-    assert_fails!(RegisteredFile::create(&url), Error::Invalid { .. }, "Draft");
-    assert_fails!(RegisteredFile::open_or_create(&url), Error::Invalid { .. }, "Draft");
+    assert_invalid!(RegisteredFile::create(&url), "Draft");
+    assert_invalid!(RegisteredFile::open_or_create(&url), "Draft");
     let mut writes = WriteBatch::new(&fx.gpu);
     writes.write_file(&url, [(&buffer, 0)]);
-    assert_fails!(writes.run()?.total(), Error::Invalid { .. }, "URL", &url);
+    assert_invalid!(writes.run()?.total(), "URL", &url);
     let mut reads = ReadBatch::new(&fx.gpu);
     reads.read_file(&url, [(&buffer, 0)]);
-    assert_fails!(reads.run()?.total(), Error::Invalid { .. }, "URL");
+    assert_invalid!(reads.run()?.total(), "URL");
     assert!(fs::metadata("s3:").is_err());
     Ok(())
 }
@@ -426,7 +426,7 @@ pub fn bad_settings_are_refused_by_name(fx: &Fixture) -> Outcome {
         (Bucket::new("s3://bucket").option("aws_endpiont", "x"), "aws_endpiont"),
         (Bucket::new("s3://bucket").deadline(Duration::ZERO), "zero"),
     ] {
-        assert_fails!(bucket.register(), Error::Invalid { .. }, words);
+        assert_invalid!(bucket.register(), words);
     }
     let url = format!("s3://bad-{}", fx.target.name);
     for (name, value) in [
@@ -441,7 +441,7 @@ pub fn bad_settings_are_refused_by_name(fx: &Fixture) -> Outcome {
             .option("aws_secret_access_key", "key");
         sound.option(name, value).register()?;
         let opened = RegisteredFile::open(format!("{url}/key"));
-        assert_fails!(opened, Error::Invalid { .. }, &name.to_uppercase());
+        assert_invalid!(opened, &name.to_uppercase());
     }
     Ok(())
 }

@@ -310,7 +310,7 @@ pub fn a_late_request_is_placed_at_its_turn(fx: &Fixture) -> Outcome {
         };
         let placement = Placement::new(offset as u64, at, len);
         match transfer.place_at_turn(move || Some(placement)).enqueue(&fx.stream)?.wait() {
-            grown if len > first.len => _ = assert_fails!(grown, Error::Invalid { .. }, "grown"),
+            grown if len > first.len => _ = assert_invalid!(grown, "grown"),
             count if direction == read => {
                 let there = &disk[offset..disk.len().min(offset + len)];
                 assert_eq!(count?, there.len());
@@ -335,7 +335,7 @@ pub fn a_panic_in_a_hook_leaves_no_stream_held(fx: &Fixture) -> Outcome {
     let read = || StreamTransfer::read(&file, &buffer, Placement::new(0, 0, MIB));
 
     let unplaced = read().place_at_turn(planted).enqueue(&fx.stream).and_then(|read| read.wait());
-    assert_fails!(unplaced, Error::Invalid { .. }, "placement");
+    assert_invalid!(unplaced, "placement");
     let _ = fx.stream.synchronize();
     assert_same(&buffer.to_vec()?, &vec![UNTOUCHED; MIB]);
 

@@ -188,30 +188,30 @@ pub fn bypass_keeps_a_column_slice_out_of_the_cache(fx: &Fixture) -> Outcome {
 pub fn bad_slices_and_destinations_are_named_and_change_nothing(fx: &Fixture) -> Outcome {
     let model = model_of(fx, &[("w", "F16", &[4, 6]), ("nibbles", "F4", &[4, 3])])?;
     let (w, nibbles) = (model.get("w").unwrap(), model.get("nibbles").unwrap());
-    assert_fails!(w.narrow(2, 0..1), Error::Invalid { .. }, "\"w\"", "no axis 2");
-    assert_fails!(w.narrow(1, 2..7), Error::Invalid { .. }, "2..7 does not lie on axis 1");
-    assert_fails!(w.narrow(0, 1..3)?.narrow(0, 0..3), Error::Invalid { .. }, "[2, 6]");
-    assert_fails!(nibbles.narrow(0, 1..3), Error::Invalid { .. }, "inside a byte");
-    assert_fails!(nibbles.narrow(1, 0..2), Error::Invalid { .. }, "inside a byte");
+    assert_invalid!(w.narrow(2, 0..1), "\"w\"", "no axis 2");
+    assert_invalid!(w.narrow(1, 2..7), "2..7 does not lie on axis 1");
+    assert_invalid!(w.narrow(0, 1..3)?.narrow(0, 0..3), "[2, 6]");
+    assert_invalid!(nibbles.narrow(0, 1..3), "inside a byte");
+    assert_invalid!(nibbles.narrow(1, 0..2), "inside a byte");
     assert_eq!(nibbles.narrow(0, 2..4)?.bytes(), 3);
 
     let buffer = fx.buffer(64)?;
     let other_model = model_of(fx, &[("w", "F16", &[4, 6])])?;
     let other_buffer = fx.other_device(|_| {})?.alloc::<u8>(48)?;
     let mut plan = LoadPlan::new(&model, &fx.gpu);
-    assert_fails!(plan.read(w, &buffer), Error::Invalid { .. }, "48 bytes", "has 64");
-    assert_fails!(plan.read_pitched(w, &buffer, 11), Error::Invalid { .. }, "pitch of 11");
-    assert_fails!(plan.read_pitched(w, &buffer, 18), Error::Invalid { .. }, "needs 66");
-    assert_fails!(plan.read_pitched(w, &buffer, usize::MAX), Error::Invalid { .. }, "needs");
-    assert_fails!(plan.read_pitched(nibbles, &buffer, 8), Error::Invalid { .. }, "whole bytes");
+    assert_invalid!(plan.read(w, &buffer), "48 bytes", "has 64");
+    assert_invalid!(plan.read_pitched(w, &buffer, 11), "pitch of 11");
+    assert_invalid!(plan.read_pitched(w, &buffer, 18), "needs 66");
+    assert_invalid!(plan.read_pitched(w, &buffer, usize::MAX), "needs");
+    assert_invalid!(plan.read_pitched(nibbles, &buffer, 8), "whole bytes");
     assert_fails!(plan.read(w, &other_buffer), Error::DeviceMismatch(_));
     let foreign = plan.read(whole(&other_model, "w"), buffer.slice(..48)?);
-    assert_fails!(foreign, Error::Invalid { .. }, "another model");
+    assert_invalid!(foreign, "another model");
     assert_eq!(plan.progress().total(), 0);
 
     plan.read_pitched(w, &buffer, 16)?;
     plan.read(nibbles, buffer.slice(42..48)?)?;
-    assert_fails!(plan.run(), Error::Invalid { .. }, "\"w\" and \"nibbles\" overlap");
+    assert_invalid!(plan.run(), "\"w\" and \"nibbles\" overlap");
     assert_same(&buffer.to_vec()?, &[UNTOUCHED; 64]);
     Ok(())
 }
@@ -226,7 +226,7 @@ pub fn a_stream_gives_every_tensor_within_its_budget(fx: &Fixture) -> Outcome {
     let model = model_of(fx, &tensors)?;
     let options = LoadOptions::new().split(1, 2, |_| Some(0));
     let too_small = model.stream(&fx.gpu, &options, 10_000);
-    assert_fails!(too_small, Error::Invalid { .. }, "10000 bytes", "alone needs");
+    assert_invalid!(too_small, "10000 bytes", "alone needs");
 
     for budget in [20_224, 50_001, usize::MAX] {
         let mut stream = model.stream(&fx.gpu, &options, budget)?;

@@ -55,11 +55,7 @@ pub fn every_dtype_loads_whatever_the_headers_length(fx: &Fixture) -> Outcome {
     }
     let some = model.load_with(&fx.gpu, &LoadOptions::new().only(["scalar", "F4"]))?;
     assert!(some.keys().eq(["F4", "scalar"]));
-    assert_fails!(
-        model.load_with(&fx.gpu, &LoadOptions::new().only(["F4", "absent"])),
-        Error::Invalid { .. },
-        "absent"
-    );
+    assert_invalid!(model.load_with(&fx.gpu, &LoadOptions::new().only(["F4", "absent"])), "absent");
     assert!(Model::open(fx.path_with(&framed("{}", &[]))?)?.load(&fx.gpu)?.is_empty());
     Ok(())
 }
@@ -132,9 +128,8 @@ pub fn ranks_load_their_shares_along_any_axis(fx: &Fixture) -> Outcome {
         (0, 2, 1, "no axis 1"),
         (0, 2, 0, "inside a byte"),
     ] {
-        assert_fails!(
+        assert_invalid!(
             model.load_with(&fx.gpu, &LoadOptions::new().split(rank, ranks, |_| Some(axis))),
-            Error::Invalid { .. },
             words
         );
     }
@@ -155,16 +150,8 @@ pub fn a_checkpoint_opens_with_the_reference_crate(fx: &Fixture) -> Outcome {
     for ((name, dtype, shape), buffer) in tensors.into_iter().zip(&buffers) {
         checkpoint.add(name, dtype.parse()?, shape, buffer)?;
     }
-    assert_fails!(
-        checkpoint.add("odd", Dtype::U8, &[3], &buffers[0]),
-        Error::Invalid { .. },
-        "taken"
-    );
-    assert_fails!(
-        checkpoint.add("new", Dtype::F16, &[3], &buffers[0]),
-        Error::Invalid { .. },
-        "3 bytes"
-    );
+    assert_invalid!(checkpoint.add("odd", Dtype::U8, &[3], &buffers[0]), "taken");
+    assert_invalid!(checkpoint.add("new", Dtype::F16, &[3], &buffers[0]), "3 bytes");
     assert_fails!(checkpoint.save(fx.folder()), Error::NotAFile { .. });
     assert_fails!(checkpoint.save(fx.path().join("below")), Error::Os { .. });
     assert_fails!(checkpoint.save(fx.path().join("")), Error::Os { .. }, "Not a directory");
@@ -215,9 +202,9 @@ pub fn impostors_and_damaged_files_are_named(fx: &Fixture) -> Outcome {
     ];
     for (bytes, words) in files {
         let path = fx.path_with(bytes)?;
-        assert_fails!(Model::open(&path), Error::Invalid { .. }, words, path.to_str().unwrap());
+        assert_invalid!(Model::open(&path), words, path.to_str().unwrap());
     }
-    assert_fails!(Model::open(fx.folder()), Error::Invalid { .. }, "has no model.safetensors");
+    assert_invalid!(Model::open(fx.folder()), "has no model.safetensors");
     Ok(())
 }
 
@@ -231,22 +218,14 @@ pub fn a_bad_index_is_named(fx: &Fixture) -> Outcome {
         "No such file"
     );
     for outside in ["../shard", "inner/../../shard", fx.folder().join("shard").to_str().unwrap()] {
-        assert_fails!(
-            open(json!({"a": outside})),
-            Error::Invalid { .. },
-            "leaves the model's folder"
-        );
+        assert_invalid!(open(json!({"a": outside})), "leaves the model's folder");
     }
-    assert_fails!(open(json!({"b": "shard"})), Error::Invalid { .. }, "\"b\"", "no such tensor");
-    assert_fails!(open(json!({"a": 7})), Error::Invalid { .. }, "no shard's name");
-    assert_fails!(
-        open(json!({"a": "model.safetensors.index.json"})),
-        Error::Invalid { .. },
-        "where a shard should be"
-    );
+    assert_invalid!(open(json!({"b": "shard"})), "\"b\"", "no such tensor");
+    assert_invalid!(open(json!({"a": 7})), "no shard's name");
+    assert_invalid!(open(json!({"a": "model.safetensors.index.json"})), "where a shard should be");
     let (file, path) = fx.file_with(format!("{:300}", "{").as_bytes())?;
     file.set_len(100_000_001)?;
-    assert_fails!(Model::open(path), Error::Invalid { .. }, "limit of 100 MB on an index");
+    assert_invalid!(Model::open(path), "limit of 100 MB on an index");
     Ok(())
 }
 

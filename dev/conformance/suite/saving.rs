@@ -343,7 +343,7 @@ pub fn a_failed_sharded_save_leaves_the_old_checkpoint(fx: &Fixture) -> Outcome 
 
 pub fn ranks_commit_together_or_not_at_all(fx: &Fixture) -> Outcome {
     let folder = fx.path();
-    assert_fails!(Rank::join(&folder, 2, 2), Error::Invalid { .. }, "not below");
+    assert_invalid!(Rank::join(&folder, 2, 2), "not below");
     let ranks = [Rank::join(&folder, 0, 2)?, Rank::join(&folder, 1, 2)?];
     let pool = SnapshotPool::new(&fx.gpu, TOTAL, 0)?;
     let save = |rank: usize, step: usize| {
@@ -355,15 +355,15 @@ pub fn ranks_commit_together_or_not_at_all(fx: &Fixture) -> Outcome {
     // One rank runs ahead, and its shard outlives the commit of the step before.
     save(0, 2)?;
     ranks[1].commit(1)?;
-    assert_fails!(ranks[0].commit(2), Error::Invalid { .. }, "rank 1 of 2 has not saved step 2");
-    assert_fails!(save(1, 1), Error::Invalid { .. }, "1 is not above 1");
+    assert_invalid!(ranks[0].commit(2), "rank 1 of 2 has not saved step 2");
+    assert_invalid!(save(1, 1), "1 is not above 1");
     assert_step(&folder, 1)?;
 
     State::at(fx, 2)?.checkpoint()?.save_to(&ranks[1].target(2))?;
-    assert_fails!(ranks[0].commit(2), Error::Invalid { .. }, "is in both");
+    assert_invalid!(ranks[0].commit(2), "is in both");
     save(1, 2)?;
     ranks.iter().try_for_each(|rank| rank.commit(2))?;
-    assert_fails!(ranks[0].commit(1), Error::Invalid { .. }, "1 is not above 2");
+    assert_invalid!(ranks[0].commit(1), "1 is not above 2");
     assert_eq!(names_in(&folder), checkpoint_names(2, 2));
     assert_step(&folder, 2)
 }
@@ -381,7 +381,7 @@ pub fn a_shard_of_an_earlier_run_is_never_committed(fx: &Fixture) -> Outcome {
 
     let ranks = [Rank::join(&folder, 0, 2)?, Rank::join(&folder, 1, 2)?];
     State::at(fx, 2)?.share(0, 2)?.save_to(&ranks[0].target(5))?;
-    assert_fails!(ranks[0].commit(5), Error::Invalid { .. }, "rank 1 of 2");
+    assert_invalid!(ranks[0].commit(5), "rank 1 of 2");
     assert!(Model::open(&folder).is_err(), "one rank's shard is no model");
 
     (0..2).try_for_each(run_rank)?;

@@ -134,11 +134,7 @@ pub fn a_batch_starts_after_its_event_and_waits_for_nothing_later(fx: &Fixture) 
     page.fill_async(2, &fx.stream)?;
     other.read_at_async(&page, 0, &fx.stream)?;
 
-    assert_fails!(
-        write_after(fx, &file, &page, &event)?.run_async(&fx.stream),
-        Error::Invalid { .. },
-        "wait_event"
-    );
+    assert_invalid!(write_after(fx, &file, &page, &event)?.run_async(&fx.stream), "wait_event");
     let write = write_after(fx, &file, &page, &event)?.run_background()?;
     assert!(write.wait_timeout(Duration::from_millis(30)).is_none());
     before.open()?;

@@ -74,7 +74,7 @@ pub fn a_model_with_more_shards_than_descriptors_loads(fx: &Fixture) -> Outcome 
     let last = names.last().unwrap();
     let other = fx.path_with(&file_of(&[(last, "I8", &[5000])]))?;
     fs::rename(other, fx.folder().join(last))?;
-    assert_fails!(model.load(&fx.gpu), Error::Invalid { .. }, last, "has changed");
+    assert_invalid!(model.load(&fx.gpu), last, "has changed");
     Ok(())
 }
 
@@ -191,7 +191,7 @@ pub fn blocks_of_a_pinned_buffer_are_independent(fx: &Fixture) -> Outcome {
     disk.resume();
     assert_same(&reader.join().unwrap()?, &fresh);
 
-    assert_fails!(fx.gpu.alloc_pinned::<u8>(1)?.into_blocks(0), Error::Invalid { .. }, "is 0");
+    assert_invalid!(fx.gpu.alloc_pinned::<u8>(1)?.into_blocks(0), "is 0");
     assert_eq!(fx.gpu.alloc_host::<u32>(5)?.into_blocks(usize::MAX)?[0].len(), 5);
     assert_eq!(fx.gpu.alloc_host::<u32>(5)?.into_blocks(2)?[2].len(), 1);
     assert!(fx.gpu.alloc_pinned::<u8>(0)?.into_blocks(1)?.is_empty());

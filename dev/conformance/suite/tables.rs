@@ -112,9 +112,9 @@ pub fn bad_indices_and_sizes_are_refused_before_any_byte_moves(fx: &Fixture) -> 
     let (file, _) = fx.file_with(&pattern(6, START + 40))?;
     let (table, buffer) = (table(&file, 10, 4)?, fx.buffer(8)?);
     let past = table.read_rows(&buffer, &[9, 10]);
-    assert_fails!(past, Error::Invalid { .. }, "10, at position 1", "10 rows");
-    assert_fails!(table.read_rows(&buffer, &[0, u64::MAX]), Error::Invalid { .. });
-    assert_fails!(table.read_rows(&buffer, &[1]), Error::Invalid { .. }, "not 1 rows of 4");
+    assert_invalid!(past, "10, at position 1", "10 rows");
+    assert_invalid!(table.read_rows(&buffer, &[0, u64::MAX]));
+    assert_invalid!(table.read_rows(&buffer, &[1]), "not 1 rows of 4");
     assert_fails!(Table::new(&file, 0, u64::MAX, 4), Error::OffsetOverflow);
     assert_same(&buffer.to_vec()?, &[UNTOUCHED; 8]);
     Ok(())
@@ -209,7 +209,7 @@ pub fn a_models_tensor_is_a_table(fx: &Fixture) -> Outcome {
     model.table("no columns")?.read_rows(buffer.slice(..0)?, &[4, 4])?;
     for (name, why) in [("scalar", "scalar"), ("nibbles", "whole bytes"), ("other", "none called")]
     {
-        assert_fails!(model.table(name), Error::Invalid { .. }, why);
+        assert_invalid!(model.table(name), why);
     }
     Ok(())
 }

@@ -147,7 +147,7 @@ pub fn an_index_that_would_not_load_is_refused(fx: &Fixture) -> Outcome {
     for place in [fx.path(), served.url(Protocol::S3, "model").into()] {
         let target = Target::shards(&place, 1);
         checkpoint(fx, 1, 9)?.save_to(&target)?;
-        assert_fails!(verbose.save_to(&target), Error::Invalid { .. }, "past the limit");
+        assert_invalid!(verbose.save_to(&target), "past the limit");
         assert_eq!(steps(fx, &Model::open(&place)?)?, [1, 1]);
     }
     Ok(())

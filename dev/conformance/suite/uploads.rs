@@ -106,8 +106,8 @@ pub fn an_upload_with_a_gap_or_a_cancelled_write_never_appears(fx: &Fixture) -> 
     for offset in [0, 9 * MIB + 1] {
         let draft = begun()?;
         let misplaced = draft.file().write_at(buffer.slice(..8)?, offset as u64);
-        assert_fails!(misplaced, Error::Invalid { .. }, "in order");
-        assert_fails!(draft.commit(), Error::Invalid { .. });
+        assert_invalid!(misplaced, "in order");
+        assert_invalid!(draft.commit());
     }
 
     let draft = begun()?;
@@ -121,7 +121,7 @@ pub fn an_upload_with_a_gap_or_a_cancelled_write_never_appears(fx: &Fixture) -> 
     let draft = begun()?;
     let outliving = draft.file().clone();
     drop(draft);
-    assert_fails!(outliving.write_at(&buffer, 9 * MIB as u64), Error::Invalid { .. }, "dropped");
+    assert_invalid!(outliving.write_at(&buffer, 9 * MIB as u64), "dropped");
     assert_eq!((served.get("data"), served.server.unfinished_uploads()), (None, 0));
     Ok(())
 }
@@ -189,11 +189,7 @@ pub fn a_model_opens_from_a_file_an_index_or_a_prefix(fx: &Fixture) -> Outcome {
 
     served.behave();
     served.put("model/model.safetensors", b"stale");
-    assert_fails!(
-        Model::open(served.url(Protocol::S3, "model")),
-        Error::Invalid { .. },
-        "has both"
-    );
+    assert_invalid!(Model::open(served.url(Protocol::S3, "model")), "has both");
     Ok(())
 }
 
@@ -289,7 +285,7 @@ pub fn ranks_save_to_a_prefix_from_snapshots(fx: &Fixture) -> Outcome {
     let pool = SnapshotPool::new(&fx.gpu, 200 * KIB, 300 * KIB)?;
     let ranks = [Rank::join(&url, 0, 2)?, Rank::join(&url, 1, 2)?];
     for (rank, share) in ranks.iter().zip(&shares) {
-        assert_fails!(rank.commit(9), Error::Invalid { .. }, "has not saved step 9");
+        assert_invalid!(rank.commit(9), "has not saved step 9");
         checkpoint_of(fx, share)?.save_async(&rank.target(9), &pool, &fx.stream)?.wait()?;
     }
     ranks[0].commit(9)?;
@@ -332,7 +328,7 @@ pub fn rival_saves_to_a_prefix_leave_one_whole_checkpoint(fx: &Fixture) -> Outco
         let found = load(fx, &url)?;
         assert!(found == quick || (found == slow && slow_result.is_ok()), "held at {held_at}");
         if slow_result.is_err() {
-            assert_fails!(slow_result, Error::Invalid { .. }, "another process");
+            assert_invalid!(slow_result, "another process");
         }
         if !was_held {
             ensure!(held_at > 8, "a save made only {held_at} requests");

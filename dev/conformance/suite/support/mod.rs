@@ -56,7 +56,14 @@ macro_rules! assert_fails {
     }};
 }
 
-pub(crate) use assert_fails;
+/// The same for the commonest cause, [`Invalid`](hipfile::Error::Invalid).
+macro_rules! assert_invalid {
+    ($result:expr $(, $words:expr)*) => {
+        assert_fails!($result, hipfile::Error::Invalid { .. } $(, $words)*)
+    };
+}
+
+pub(crate) use {assert_fails, assert_invalid};
 
 /// Ends a case as ignored.
 #[derive(Debug, thiserror::Error)]
