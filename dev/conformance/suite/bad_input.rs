@@ -44,9 +44,7 @@ pub fn a_range_outside_the_buffer_is_refused(fx: &Fixture) -> Outcome {
 
 pub fn an_offset_that_overflows_is_refused(fx: &Fixture) -> Outcome {
     let ((file, _), buffer) = (fx.file_with(b"x")?, fx.buffer(100)?);
-    for (way, offset) in
-        WAYS.into_iter().flat_map(|way| [(way, usize::MAX), (way, i64::MAX as usize - 99)])
-    {
+    for (way, offset) in pairs(WAYS, [usize::MAX, i64::MAX as usize - 99]) {
         assert_fails!(
             way.read(fx, &file, &buffer, offset),
             Error::OffsetOverflow,

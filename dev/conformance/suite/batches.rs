@@ -273,10 +273,8 @@ pub fn neighbours_are_merged_into_few_calls(fx: &Fixture) -> Outcome {
 pub fn strided_reads_gather_columns(fx: &Fixture) -> Outcome {
     let data = pattern(4, 4 * MIB);
     let (file, _) = fx.file_with(&data)?;
-    for (way, (row, pitch, rows)) in WAYS.into_iter().flat_map(|way| {
-        [(3, 10, 5000), (4096, 8192, 500), (100_001, 400_000, 10), (64, 64, 7)]
-            .map(|shape| (way, shape))
-    }) {
+    let shapes = [(3, 10, 5000), (4096, 8192, 500), (100_001, 400_000, 10), (64, 64, 7)];
+    for (way, (row, pitch, rows)) in pairs(WAYS, shapes) {
         let (buffer, mut batch) = (fx.buffer(row * rows)?, ReadBatch::new(&fx.gpu));
         batch.read_strided_at(&file, &buffer, 5, row, pitch as u64);
         assert_eq!(run!(fx, way, batch)?.total()?, row * rows);

@@ -216,8 +216,7 @@ pub fn a_model_that_does_not_fit_stays_out(fx: &Fixture) -> Outcome {
             "b":{{"dtype":"U8","shape":[{}],"data_offsets":[{LEN},{end}]}}}}"#,
         end - LEN
     );
-    let prefix = (header.len() as u64).to_le_bytes();
-    fs::write(&huge, [&prefix, header.as_bytes(), &pattern(21, LEN)].concat())?;
+    fs::write(&huge, crate::safetensors::framed(&header, &pattern(21, LEN)))?;
     let file = fs::OpenOptions::new().write(true).open(&huge)?;
     file.set_len((8 + header.len() + end) as u64)?;
     evict(&huge)?;

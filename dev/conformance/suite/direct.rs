@@ -230,18 +230,12 @@ pub fn a_refusal_after_the_probe_is_an_error_and_remembered(fx: &Fixture) -> Out
 pub fn real_errors_are_reported_and_never_retried(fx: &Fixture) -> Outcome {
     let ((_, file), buffer) = (scripted(fx)?, fx.buffer(MIB)?);
     file.read_exact_at(&buffer, 0)?;
-    for (way, errno) in WAYS.into_iter().flat_map(|way| {
-        [libc::EIO, libc::EBADF, libc::ESRCH, libc::ENOMEM, libc::ENOSPC].map(|errno| (way, errno))
-    }) {
+    let errnos = [libc::EIO, libc::EBADF, libc::ESRCH, libc::ENOMEM, libc::ENOSPC];
+    for (way, errno) in pairs(WAYS, errnos) {
         double::fail(0, 2, errno);
-        assert_eq!(
-            assert_fails!(way.read(fx, &file, &buffer, 0), Error::Os { .. }).raw_os_error(),
-            Some(errno)
-        );
-        assert_eq!(
-            assert_fails!(way.write(fx, &file, &buffer, 0), Error::Os { .. }).raw_os_error(),
-            Some(errno)
-        );
+        for result in [way.read(fx, &file, &buffer, 0), way.write(fx, &file, &buffer, 0)] {
+            assert_eq!(assert_fails!(result, Error::Os { .. }).raw_os_error(), Some(errno));
+        }
     }
     file.read_exact_at(&buffer, 0)?;
     assert_eq!((carried(&fx.gpu, Read), carried(&fx.gpu, Write)), ([2 * MIB, 0], [0, 0]));
@@ -252,7 +246,7 @@ pub fn any_failure_is_a_refusal_until_a_transfer_has_worked(fx: &Fixture) -> Out
     const IN_THE_RUNTIME: i32 = 0;
     let errnos = [libc::EIO, libc::EINVAL, libc::EBADF, libc::ENOMEM, IN_THE_RUNTIME];
     let (data, file) = scripted(fx)?;
-    for (way, errno) in WAYS.into_iter().flat_map(|way| errnos.map(|errno| (way, errno))) {
+    for (way, errno) in pairs(WAYS, errnos) {
         let gpu = fx.other_device(|_| {})?;
         let buffer = gpu.alloc::<u8>(MIB)?;
         double::fail(0, u32::MAX, errno);
@@ -400,7 +394,7 @@ pub fn past_the_cap_on_descriptors_only_strict_mode_goes_direct(fx: &Fixture) ->
     let data = pattern(1, MIB);
     let path = fx.path_with(&data)?;
     let buffer = fx.buffer(MIB)?;
-    crate::system::limit(rustix::process::Resource::Nofile, LIMIT as u64)?;
+    set_limit(rustix::process::Resource::Nofile, LIMIT)?;
     let open = |_| RegisteredFile::open(&path);
     let files = (0..2 * CAP + 1).map(open).collect::<Result<Vec<_>, _>>()?;
 

@@ -260,7 +260,7 @@ pub fn the_owner_is_kept_or_else_access_narrows(fx: &Fixture) -> Outcome {
         }
         Ok(())
     };
-    std::thread::scope(|scope| scope.spawn(without_chown).join().unwrap())
+    on_another_thread(without_chown)
 }
 
 pub fn a_mount_without_chmod_takes_a_second_save(fx: &Fixture) -> Outcome {
@@ -352,10 +352,7 @@ pub fn racing_writers_each_publish_a_whole_file(fx: &Fixture) -> Outcome {
         }
         anyhow::Ok(())
     };
-    std::thread::scope(|scope| {
-        let writers: Vec<_> = (0..12).map(|writer| scope.spawn(move || write(writer))).collect();
-        writers.into_iter().try_for_each(|writer| writer.join().unwrap())
-    })?;
+    on_threads(0..12, write)?;
     assert_eq!(count_files(fx)?, 1);
     Ok(())
 }

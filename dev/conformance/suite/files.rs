@@ -43,7 +43,7 @@ fn every_opening(path: &std::path::Path) -> Result<[RegisteredFile; 3]> {
 pub fn reads_at_any_offset_length_and_address(fx: &Fixture) -> Outcome {
     let data = pattern(1, ROOM);
     let path = fx.path_with(&data)?;
-    for (file, way) in every_opening(&path)?.iter().flat_map(|file| WAYS.map(|way| (file, way))) {
+    for (file, way) in pairs(&every_opening(&path)?, WAYS) {
         evict(&path)?;
         for (offset, at, len) in RANGES {
             let buffer = fx.buffer(at + len + 5000)?;
@@ -60,7 +60,7 @@ pub fn reads_at_any_offset_length_and_address(fx: &Fixture) -> Outcome {
 pub fn writes_at_any_offset_length_and_address(fx: &Fixture) -> Outcome {
     let (data, path) = (pattern(2, ROOM), fx.path_with(&[])?);
     let buffer = fx.gpu.alloc_from(&data)?;
-    for (file, way) in every_opening(&path)?.iter().flat_map(|file| WAYS.map(|way| (file, way))) {
+    for (file, way) in pairs(&every_opening(&path)?, WAYS) {
         for (round, (offset, at, len)) in RANGES.into_iter().enumerate() {
             // The write lies inside the file, or extends it, by turns.
             let mut expected = pattern(
@@ -84,9 +84,7 @@ pub fn writes_at_any_offset_length_and_address(fx: &Fixture) -> Outcome {
 pub fn pinned_buffers_are_sources_and_destinations(fx: &Fixture) -> Outcome {
     let data = pattern(4, 6 * MIB + 100);
     let (source, mut pinned) = (fx.path_with(&data)?, fx.gpu.alloc_pinned::<u8>(ROOM)?);
-    for (flags, way) in
-        [0, libc::O_DIRECT].into_iter().flat_map(|flags| WAYS.map(|way| (flags, way)))
-    {
+    for (flags, way) in pairs([0, libc::O_DIRECT], WAYS) {
         for (offset, at, len) in
             [(3, 5, 9000), (0, 0, ROOM), (4097, 2, 7 * MIB), (data.len() - 5000, 0, 8192)]
         {
@@ -111,7 +109,7 @@ pub fn pinned_buffers_are_sources_and_destinations(fx: &Fixture) -> Outcome {
 pub fn read_past_end_returns_true_count_and_leaves_the_rest(fx: &Fixture) -> Outcome {
     let data = pattern(5, 3 * MIB + 777);
     let path = fx.path_with(&data)?;
-    for (file, way) in every_opening(&path)?.iter().flat_map(|file| WAYS.map(|way| (file, way))) {
+    for (file, way) in pairs(&every_opening(&path)?, WAYS) {
         for (offset, len) in [
             (0, 7 * MIB),
             (3 * MIB, 4096),
@@ -313,16 +311,8 @@ pub fn unaligned_neighbours_from_many_threads_never_damage_each_other(fx: &Fixtu
                 index * len,
             )
         };
-        std::thread::scope(|scope| {
-            let threads: Vec<_> = (0..6)
-                .map(|first| {
-                    scope.spawn(move || {
-                        (first..count).step_by(6).try_for_each(|index| write(index).map(drop))
-                    })
-                })
-                .collect();
-            threads.into_iter().try_for_each(|thread| thread.join().unwrap())
-        })?;
+        let write_share = |first| (first..count).step_by(6).try_for_each(|at| write(at).map(drop));
+        on_threads(0..6, |first| Ok(write_share(first)?))?;
         assert_same(&fs::read(path)?, &data);
     }
     Ok(())
@@ -331,11 +321,9 @@ pub fn unaligned_neighbours_from_many_threads_never_damage_each_other(fx: &Fixtu
 pub fn a_thread_that_never_touched_the_gpu_can_do_everything(fx: &Fixture) -> Outcome {
     let data = pattern(15, MIB);
     let (file, _) = fx.file_with(&data)?;
-    for (way, len) in WAYS.into_iter().flat_map(|way| [(way, 4096), (way, MIB)]) {
+    for (way, len) in pairs(WAYS, [4096, MIB]) {
         let buffer = fx.buffer(len)?;
-        std::thread::scope(|scope| {
-            scope.spawn(|| way.read(fx, &file, &buffer, 0)).join().unwrap()
-        })?;
+        on_another_thread(|| way.read(fx, &file, &buffer, 0))?;
         assert_same(&std::thread::spawn(move || buffer.to_vec()).join().unwrap()?, &data[..len]);
     }
     Ok(())

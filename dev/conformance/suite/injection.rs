@@ -228,7 +228,7 @@ pub fn every_disk_call_can_fail(fx: &Fixture) -> Outcome {
     run_alone(fx)?;
     without_leaks(fx, || {
         let stream = internals::device(Engine::open(&small(fx))?).stream()?;
-        for (scenario, fault) in scenarios().flat_map(|it| DISK_FAULTS.map(|fault| (it, fault))) {
+        for (scenario, fault) in pairs(scenarios(), DISK_FAULTS) {
             let disk = FlakyDisk::new(fault, Method::Plain);
             let (file, path) = fx.file_on(disk.clone(), &[])?;
             // Around the cache, a piece is up to three calls.
@@ -378,7 +378,7 @@ pub fn every_launch_of_the_copy_kernel_can_fail(fx: &Fixture) -> Outcome {
 
 pub fn little_or_no_memory_can_be_pinned(fx: &Fixture) -> Outcome {
     let (file, path) = fx.file_with(&[])?;
-    for (largest_pin, scenario) in scenarios().flat_map(|it| [(64 * KIB, it), (0, it)]) {
+    for (scenario, largest_pin) in pairs(scenarios(), [64 * KIB, 0]) {
         let (gpu, _) = flaky_device(
             &Config { direct: DirectMode::Off, ..fx.target.config.clone() },
             largest_pin,

@@ -84,10 +84,7 @@ pub fn five_hundred_and_twelve_threads_load_launch_and_check(fx: &Fixture) -> Ou
         assert_eq!(values.to_vec()?, [3 * number + 1; 64]);
         anyhow::Ok(())
     };
-    std::thread::scope(|scope| {
-        let threads: Vec<_> = (0..512).map(|number| scope.spawn(move || run(number))).collect();
-        threads.into_iter().try_for_each(|thread| thread.join().unwrap())
-    })
+    on_threads(0..512, run)
 }
 
 pub fn bad_images_names_and_launches_are_errors(fx: &Fixture) -> Outcome {

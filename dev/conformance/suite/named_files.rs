@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use hipfile::{
     Backend, DeviceBuffer, DeviceSlice, DirectMode, Direction, Error, ReadBatch, Reason, WriteBatch,
 };
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::Resource;
 
 use crate::batches::run;
 use crate::support::*;
@@ -33,10 +33,6 @@ fn listing(folder: &Path) -> Result<Vec<PathBuf>> {
     let mut paths = paths.collect::<Result<Vec<_>>>()?;
     paths.sort();
     Ok(paths)
-}
-
-fn set_limit(resource: Resource, limit: usize) -> Outcome {
-    Ok(setrlimit(resource, Rlimit { current: Some(limit as u64), ..getrlimit(resource) })?)
 }
 
 pub fn scattered_pages_go_to_new_folders_and_come_back(fx: &Fixture) -> Outcome {

@@ -10,10 +10,6 @@ use hipfile::{Backend, DeviceBuffer, Direction, Error, Priority, Reason, Runtime
 use crate::support::vendor::{Name, Vendor};
 use crate::support::*;
 
-fn on_another_thread(work: impl FnOnce() -> Outcome + Send) -> Outcome {
-    std::thread::scope(|scope| scope.spawn(work).join().unwrap())
-}
-
 pub fn no_call_ends_another_threads_capture(fx: &Fixture) -> Outcome {
     let vendor = Vendor::of(&fx.gpu)?;
     let theirs = fx.engine().gpu().driver().create_stream(StreamKind::default())?;

@@ -34,9 +34,7 @@ pub fn cuts_stalls_and_busy_servers_are_retried(fx: &Fixture) -> Outcome {
         status(502, ""),
         status(503, "SlowDown"),
     ];
-    for (protocol, fault) in
-        PROTOCOLS.into_iter().flat_map(|it| faults.clone().map(|fault| (it, fault)))
-    {
+    for (protocol, fault) in pairs(PROTOCOLS, faults) {
         let served = Served::new()?;
         let file = served.open(protocol, &data)?;
         for way in WAYS {

@@ -23,7 +23,7 @@ pub fn any_range_arrives_in_every_way(fx: &Fixture) -> Outcome {
     for protocol in PROTOCOLS {
         let file = served.open(protocol, &data)?;
         assert_eq!(file.len()?, data.len() as u64);
-        for (way, (offset, len)) in WAYS.into_iter().flat_map(|way| ranges.map(|it| (way, it))) {
+        for (way, (offset, len)) in pairs(WAYS, ranges) {
             let mut expected = data[offset.min(data.len())..data.len().min(offset + len)].to_vec();
             let count = expected.len();
             expected.resize(len, UNTOUCHED);
@@ -77,12 +77,7 @@ pub fn a_batch_mixes_objects_files_and_kinds_of_memory(fx: &Fixture) -> Outcome 
         batch.read_strided_at(&files[0], columns, 5, 100, 4000);
         contents[0][5..].chunks(4000).take(700).for_each(|row| expected.extend(&row[..100]));
         batch.read_exact_at(&files[2], &mut pinned, 7);
-        let results = match way {
-            Way::Blocking => batch.run(),
-            Way::Background => batch.run_background()?.wait(),
-            Way::Ordered => batch.run_async(&fx.stream)?.wait(),
-        };
-        results?.total()?;
+        crate::batches::run!(fx, way, batch)?.total()?;
         expected.resize(8 * MIB, UNTOUCHED);
         assert_same(&buffer.to_vec()?, &expected);
         assert_same(pinned.as_slice()?, &contents[2][7..7 + MIB]);
@@ -172,12 +167,6 @@ pub fn a_held_stream_keeps_bounded_memory_and_holds_up_nobody(fx: &Fixture) -> O
     assert_same(&held.to_vec()?, &data);
     assert_same(&other.to_vec()?, &data);
     Ok(())
-}
-
-fn resident_bytes() -> Result<usize> {
-    let pages = fs::read_to_string("/proc/self/statm")?;
-    let resident: usize = pages.split(' ').nth(1).unwrap_or_default().parse()?;
-    Ok(resident * rustix::param::page_size())
 }
 
 pub fn a_read_that_nobody_takes_stops_at_the_bound_on_memory(fx: &Fixture) -> Outcome {

@@ -10,10 +10,7 @@ use hipfile::{Direction, Error, Placement, StreamTransfer};
 use crate::support::*;
 
 pub fn a_transfer_waits_for_earlier_work_and_later_work_sees_it(fx: &Fixture) -> Outcome {
-    for (stream, len) in [&fx.stream, &fx.gpu.default_stream()]
-        .into_iter()
-        .flat_map(|stream| [(stream, 4096), (stream, 5 * MIB + 1)])
-    {
+    for (stream, len) in pairs([&fx.stream, &fx.gpu.default_stream()], [4096, 5 * MIB + 1]) {
         let data = pattern(1, len);
         let ((source, _), (target, path)) = (fx.file_with(&data)?, fx.file_with(&[])?);
         let (buffer, before, after) = (fx.buffer(len)?, fx.buffer(len)?, fx.buffer(len)?);

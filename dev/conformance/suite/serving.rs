@@ -362,10 +362,7 @@ pub fn chains_that_are_raised_and_cancelled_at_random_all_end_truly(fx: &Fixture
         let mut random = Random(seed);
         (1..=40).try_for_each(|round| random_chain(&gpu, &file, &stream, round, &mut random))
     };
-    std::thread::scope(|scope| {
-        let clients = [1, 2, 3, 4].map(|seed| scope.spawn(move || client(seed)));
-        clients.into_iter().try_for_each(|client| client.join().expect("a client panicked"))
-    })?;
+    on_threads([1, 2, 3, 4], client)?;
     let stats = gpu.stats();
     assert_eq!(
         [Priority::Low, Priority::Normal, Priority::High].map(|it| stats.queue(it).depth),

@@ -12,7 +12,7 @@ use serde_json::json;
 
 use crate::safetensors::{bytes_of, file_of, framed, write_index};
 use crate::support::*;
-use crate::system::{limit, round_trips};
+use crate::system::round_trips;
 
 /// How many of this process's descriptors are open on `path`.
 fn descriptors_of(path: &Path) -> Result<usize> {
@@ -29,7 +29,7 @@ pub fn many_open_files_leave_the_program_its_descriptors(fx: &Fixture) -> Outcom
     let path = fx.path_with(&data)?;
     // This skips the case where there is no `O_DIRECT`.
     drop(open(&path, libc::O_DIRECT)?);
-    limit(Resource::Nofile, LIMIT as u64)?;
+    set_limit(Resource::Nofile, LIMIT)?;
     let buffer = fx.buffer(data.len())?;
 
     // The second round shows that closed files give their share back.
@@ -59,7 +59,7 @@ pub fn a_model_with_more_shards_than_descriptors_loads(fx: &Fixture) -> Outcome 
         weight_map[name] = json!(name);
     }
     write_index(fx.folder(), weight_map)?;
-    limit(Resource::Nofile, 256)?;
+    set_limit(Resource::Nofile, 256)?;
 
     std::env::set_current_dir(fx.folder())?;
     let model = Model::open(".")?;
@@ -95,7 +95,7 @@ pub fn a_block_device_is_read_with_no_descriptor_to_spare(fx: &Fixture) -> Outco
     let buffer = fx.buffer(2 * MIB)?;
     round_trips(fx, &fx.file_with(&[])?.0)?;
 
-    limit(Resource::Nofile, 256)?;
+    set_limit(Resource::Nofile, 256)?;
     let _hoard: Vec<_> = std::iter::from_fn(|| File::open(&backing).ok()).collect();
     assert_eq!(file.len()?, MIB as u64);
     assert_eq!(file.read_at(&buffer, 0)?, MIB);
@@ -236,8 +236,8 @@ pub fn input_that_memory_cannot_hold_is_an_error(fx: &Fixture) -> Outcome {
     let host = fx.gpu.alloc_host::<u8>(MOST_ROWS)?;
 
     let sizes = fs::read_to_string("/proc/self/statm")?;
-    let pages: u64 = sizes.split(' ').next().unwrap().parse()?;
-    limit(Resource::As, pages * rustix::param::page_size() as u64 + (1 << 30))?;
+    let pages: usize = sizes.split(' ').next().unwrap().parse()?;
+    set_limit(Resource::As, pages * rustix::param::page_size() + (1 << 30))?;
     for model in models {
         assert_fails!(Model::open(model), Error::OutOfMemory { .. }, "JSON");
     }

@@ -152,12 +152,6 @@ impl Soak<'_> {
     }
 }
 
-fn resident_mib() -> Result<usize> {
-    let pages: usize =
-        fs::read_to_string("/proc/self/statm")?.split(' ').nth(1).unwrap_or_default().parse()?;
-    Ok(pages * rustix::param::page_size() / MIB)
-}
-
 pub fn mixed_work_matches_a_model(fx: &Fixture) -> Outcome {
     let streams = (1..STREAMS)
         .map(|_| fx.gpu.stream())
@@ -172,7 +166,7 @@ pub fn mixed_work_matches_a_model(fx: &Fixture) -> Outcome {
             .collect();
         while start.elapsed() < duration() && !threads.iter().any(|thread| thread.is_finished()) {
             std::thread::sleep(Duration::from_millis(250));
-            sizes.extend(resident_mib());
+            sizes.extend(resident_bytes().map(|bytes| bytes / MIB));
         }
         soak.stop.store(true, Relaxed);
         threads.into_iter().try_for_each(|thread| thread.join().unwrap())

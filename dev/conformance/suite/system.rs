@@ -12,16 +12,12 @@ use hipfile::internals::core::store::Run;
 use hipfile::internals::core::store::file::interceptor::{Admission, Interceptor, Method};
 use hipfile::safetensors::{Checkpoint, Dtype, Model};
 use hipfile::{Backend, CachePolicy, Direction, Error, RegisteredFile};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::Resource;
 use seccompiler::{
     SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
 };
 
 use crate::support::*;
-
-pub(crate) fn limit(resource: Resource, value: u64) -> Outcome {
-    Ok(setrlimit(resource, Rlimit { current: Some(value), ..getrlimit(resource) })?)
-}
 
 /// Writes a large, unaligned range each way, and reads it back from the disk.
 pub(crate) fn round_trips(fx: &Fixture, file: &RegisteredFile) -> Outcome {
@@ -44,7 +40,7 @@ pub fn a_size_limit_gives_an_error_with_the_bytes_done(fx: &Fixture) -> Outcome 
         (fx.gpu.alloc_from(&data)?, gpu.alloc_from(&data)?, fx.path_with(b"the old checkpoint")?);
     // SAFETY: ignoring a signal runs no code. It is the program's to choose, as with `pwrite`.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
-    limit(Resource::Fsize, LIMIT as u64)?;
+    set_limit(Resource::Fsize, LIMIT)?;
     let check = |result: hipfile::Result<usize>, path| {
         let error = assert_fails!(result, Error::Os { .. }, "cannot write 9437184 bytes");
         assert_eq!(
@@ -77,7 +73,7 @@ pub fn transfers_go_on_with_no_descriptor_to_spare(fx: &Fixture) -> Outcome {
     let (file, path) = fx.file_with(&[])?;
     // A GPU driver needs descriptors of its own to start things, so let it do that first.
     round_trips(fx, &fx.file_with(&[])?.0)?;
-    limit(Resource::Nofile, 256)?;
+    set_limit(Resource::Nofile, 256)?;
     let hoard: Vec<_> = std::iter::from_fn(|| File::open(&path).ok()).collect();
     assert_fails!(RegisteredFile::open(&path), Error::Os { .. }, "Too many open files");
     round_trips(fx, &file)?;
@@ -87,7 +83,7 @@ pub fn transfers_go_on_with_no_descriptor_to_spare(fx: &Fixture) -> Outcome {
 
 pub fn transfers_go_on_with_no_lockable_memory(fx: &Fixture) -> Outcome {
     run_alone(fx)?;
-    limit(Resource::Memlock, 0)?;
+    set_limit(Resource::Memlock, 0)?;
     round_trips(fx, &fx.file_with(&[])?.0)?;
     crate::batches::cold_small_ranges_arrive(fx)
 }

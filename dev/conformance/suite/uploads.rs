@@ -208,7 +208,7 @@ pub fn an_index_cannot_name_a_shard_outside_its_prefix(fx: &Fixture) -> Outcome 
         &by_url[0],
         &by_url[1],
     ];
-    for (protocol, name) in PROTOCOLS.into_iter().flat_map(|it| names.map(|name| (it, name))) {
+    for (protocol, name) in pairs(PROTOCOLS, names) {
         served.put(INDEX, serde_json::json!({"weight_map": {"2.0": name}}).to_string().as_bytes());
         served.server.clear_requests();
         let error = Model::open(served.url(protocol, INDEX)).unwrap_err();

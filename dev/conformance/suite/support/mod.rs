@@ -26,6 +26,7 @@ use hipfile::{
     internals,
 };
 use rustix::fs::OFlags;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tempfile::TempDir;
 
 pub(crate) use self::gate::{Gate, SlowDisk};
@@ -220,6 +221,17 @@ pub(crate) fn count_own(what: &str) -> usize {
     fs::read_dir(format!("/proc/self/{what}")).map_or(0, Iterator::count)
 }
 
+/// Sets one of this process's soft limits.
+pub(crate) fn set_limit(resource: Resource, limit: usize) -> Outcome {
+    Ok(setrlimit(resource, Rlimit { current: Some(limit as u64), ..getrlimit(resource) })?)
+}
+
+pub(crate) fn resident_bytes() -> Result<usize> {
+    let sizes = fs::read_to_string("/proc/self/statm")?;
+    let pages: usize = sizes.split(' ').nth(1).unwrap_or_default().parse()?;
+    Ok(pages * rustix::param::page_size())
+}
+
 const ROLE: &str = "HIPFILE_TEST_ROLE";
 
 /// What the parent asked of this process, if it is a [child](Fixture::child).
@@ -294,6 +306,31 @@ pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) -> Outcome
         std::thread::sleep(Duration::from_millis(1));
     }
     Ok(())
+}
+
+pub(crate) fn on_another_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    std::thread::scope(|scope| scope.spawn(work).join().unwrap())
+}
+
+/// Runs `work` on every input at once, each on a thread of its own.
+pub(crate) fn on_threads<T: Send>(
+    inputs: impl IntoIterator<Item = T>,
+    work: impl Fn(T) -> Outcome + Sync,
+) -> Outcome {
+    let work = &work;
+    std::thread::scope(|scope| {
+        let start = |input| scope.spawn(move || work(input));
+        let threads: Vec<_> = inputs.into_iter().map(start).collect();
+        threads.into_iter().try_for_each(|thread| thread.join().unwrap())
+    })
+}
+
+/// Each of `firsts` with each of `seconds`.
+pub(crate) fn pairs<A: Clone, B: Clone, const N: usize>(
+    firsts: impl IntoIterator<Item = A>,
+    seconds: [B; N],
+) -> impl Iterator<Item = (A, B)> {
+    firsts.into_iter().flat_map(move |first| seconds.clone().map(|second| (first.clone(), second)))
 }
 
 /// The three ways to run a request.
