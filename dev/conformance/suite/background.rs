@@ -61,8 +61,7 @@ pub fn a_stalled_read_holds_up_no_stream(fx: &Fixture) -> Outcome {
 }
 
 pub fn an_urgent_read_passes_a_stalled_bulk_write(fx: &Fixture) -> Outcome {
-    let (gpu, disk, data) =
-        (fx.other_device(|config| config.workers = Some(4))?, SlowDisk::stalled(), pattern(4, MIB));
+    let (gpu, disk, data) = (fx.device_with_workers(4)?, SlowDisk::stalled(), pattern(4, MIB));
     let ((slow, _), (cached, _)) = (fx.file_on(disk.clone(), &[])?, fx.file_with(&data)?);
     let (bulk, small) = (gpu.alloc::<u8>(80 * MIB)?, gpu.alloc::<u8>(MIB)?);
     let write = slow.write_at_background(&bulk, 0)?;
@@ -76,7 +75,7 @@ pub fn an_urgent_read_passes_a_stalled_bulk_write(fx: &Fixture) -> Outcome {
 }
 
 pub fn higher_priority_goes_first_under_a_cap_of_one_worker(fx: &Fixture) -> Outcome {
-    let (gpu, disk) = (fx.other_device(|config| config.workers = Some(1))?, SlowDisk::stalled());
+    let (gpu, disk) = (fx.device_with_workers(1)?, SlowDisk::stalled());
     let ((file, _), buffer) = (fx.file_on(disk.clone(), &pattern(5, 100))?, gpu.alloc::<u8>(400)?);
     let read = |index: usize, priority| {
         file.with_priority(priority)
@@ -93,10 +92,9 @@ pub fn higher_priority_goes_first_under_a_cap_of_one_worker(fx: &Fixture) -> Out
 }
 
 pub fn a_blocking_batch_can_be_interrupted_whether_it_runs_or_waits(fx: &Fixture) -> Outcome {
-    let gpu = fx.other_device(|config| config.workers = Some(2))?;
+    let gpu = fx.device_with_workers(2)?;
     let data = pattern(4, 20 * MIB);
-    let disk = SlowDisk::stalled();
-    let (file, _) = fx.file_on(disk.clone(), &data)?;
+    let (file, disk) = fx.stalled_file(&data)?;
     let buffer = gpu.alloc::<u8>(data.len())?;
     let run = |is_interrupted: &mut dyn FnMut() -> bool| {
         let mut batch = hipfile::ReadBatch::new(&gpu);
@@ -127,11 +125,10 @@ pub fn a_blocking_batch_can_be_interrupted_whether_it_runs_or_waits(fx: &Fixture
 
 pub fn cancelling_stops_at_the_next_piece(fx: &Fixture) -> Outcome {
     const WORKERS: usize = 4;
-    let gpu = fx.other_device(|config| config.workers = Some(WORKERS))?;
+    let gpu = fx.device_with_workers(WORKERS)?;
     let buffer = gpu.alloc::<u8>(80 * MIB)?;
     for writing in [false, true] {
-        let disk = SlowDisk::stalled();
-        let (file, _) = fx.file_on(disk.clone(), &[])?;
+        let (file, disk) = fx.stalled_file(&[])?;
         file.set_len(80 * MIB as u64)?;
         let request = if writing {
             file.write_at_background(&buffer, 0)

@@ -307,7 +307,7 @@ pub fn strided_reads_gather_columns(fx: &Fixture) -> Outcome {
 pub fn batches_on_different_bytes_of_one_buffer_do_not_wait_for_each_other(
     fx: &Fixture,
 ) -> Outcome {
-    let (gpu, disk) = (fx.other_device(|config| config.workers = Some(4))?, SlowDisk::stalled());
+    let (gpu, disk) = (fx.device_with_workers(4)?, SlowDisk::stalled());
     let ((slow, _), (quick, _), buffer) =
         (fx.file_on(disk.clone(), &[1; 10])?, fx.file_with(&[2; 10])?, gpu.alloc::<u8>(4)?);
     let interleaved = |file, first: usize| {
@@ -442,7 +442,7 @@ impl Interceptor for Offsets {
 }
 
 pub fn a_large_batch_is_read_in_file_order_with_neighbours_merged(fx: &Fixture) -> Outcome {
-    let gpu = fx.other_device(|config| config.workers = Some(1))?;
+    let gpu = fx.device_with_workers(1)?;
     hipfile::internals::engine(&gpu).load_copy_kernel();
     let disk = Arc::new(Offsets::default());
     let (file, _) = fx.file_on(disk.clone(), &[0; LARGE * CELL])?;
@@ -480,11 +480,10 @@ pub fn a_large_batch_with_one_overlap_moves_nothing(fx: &Fixture) -> Outcome {
 }
 
 pub fn a_large_batch_lets_others_by_and_can_be_cancelled(fx: &Fixture) -> Outcome {
-    let gpu = fx.other_device(|config| config.workers = Some(2))?;
+    let gpu = fx.device_with_workers(2)?;
     hipfile::internals::engine(&gpu).load_copy_kernel();
-    let disk = SlowDisk::stalled();
     let data = pattern(8, LARGE * CELL);
-    let (slow, _) = fx.file_on(disk.clone(), &data)?;
+    let (slow, disk) = fx.stalled_file(&data)?;
     let buffer = gpu.alloc::<u8>(data.len())?;
     let order: Vec<_> = (0..LARGE).collect();
     let batch = read_cells(&gpu, &slow, &buffer, &order)?.run_background()?;

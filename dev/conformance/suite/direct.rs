@@ -182,8 +182,7 @@ pub fn a_late_refusal_is_finished_by_staging_and_remembered(fx: &Fixture) -> Out
         (libc::EREMOTEIO, Reason::Refused),
         (libc::ENOTTY, Reason::NoKernelSupport),
     ] {
-        let ((data, file), gpu) =
-            (scripted(fx)?, fx.other_device(|config| config.workers = Some(4))?);
+        let ((data, file), gpu) = (scripted(fx)?, fx.device_with_workers(4)?);
         let buffer = gpu.alloc::<u8>(LEN)?;
         double::fail(1, u32::MAX, errno);
         file.read_exact_at(&buffer, 0)?;
@@ -433,9 +432,7 @@ pub fn cufile_carries_bytes_but_never_holds_a_stream(fx: &Fixture) -> Outcome {
     double::fail(0, 1, 5030);
     assert_fails!(file.read_at(&buffer, 0), Error::Driver { code: 5030, .. });
     double::fail(0, 1, 5008);
-    buffer.fill(0)?;
-    file.read_exact_at(&buffer, 0)?;
-    assert_same(&buffer.to_vec()?, &data);
+    assert_reads(&file, &buffer, &data)?;
     assert_eq!(fallbacks(&gpu, Read), [(Reason::Refused, 1), (Reason::Ordered, 1)]);
     Ok(())
 }

@@ -116,8 +116,7 @@ pub fn a_dropped_busy_stream_does_not_stall_other_requests(fx: &Fixture) -> Outc
     let (file, _) = fx.file_with(&data)?;
     let behind_stream = fx.buffer(MIB)?;
     let mut pinned = fx.gpu.alloc_pinned::<u8>(MIB)?;
-    let disk = SlowDisk::stalled();
-    let (slow_file, _) = fx.file_on(disk.clone(), &data)?;
+    let (slow_file, disk) = fx.stalled_file(&data)?;
 
     let stream = fx.gpu.stream()?;
     let gate = Gate::hold(&stream)?;

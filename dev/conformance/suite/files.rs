@@ -286,9 +286,8 @@ pub fn slow_storage_gets_a_deep_queue_whatever_the_cpus(fx: &Fixture) -> Outcome
         config.workers = None;
         config.pinned_limit = 256 * MIB;
     })?;
-    let disk = SlowDisk::stalled();
     let data = pattern(17, 48 * MIB);
-    let (file, _) = fx.file_on(disk.clone(), &data)?;
+    let (file, disk) = fx.stalled_file(&data)?;
     let buffer = gpu.alloc::<u8>(data.len())?;
     let read = file.read_exact_at_background(&buffer, 0)?;
     let deepened = eventually("sixteen calls wait at once", || disk.calls.load(SeqCst) >= 16);
@@ -330,8 +329,7 @@ pub fn a_thread_that_never_touched_the_gpu_can_do_everything(fx: &Fixture) -> Ou
 }
 
 pub fn many_workers_extend_a_file_through_the_page_cache(fx: &Fixture) -> Outcome {
-    let (gpu, data) =
-        (fx.other_device(|config| config.workers = Some(8))?, pattern(16, 21 * MIB + 5));
+    let (gpu, data) = (fx.device_with_workers(8)?, pattern(16, 21 * MIB + 5));
     let buffer = gpu.alloc_from(&data)?;
     for (old_len, offset) in [(0, 0), (5 * MIB + 3, 1001), (100, 9000)] {
         let mut expected = pattern(17, old_len);

@@ -66,10 +66,8 @@ impl Lender {
 
     /// Reads and checks the whole file. Returns how many bytes were lent.
     fn read(&self) -> Result<usize> {
-        self.buffer.fill(UNTOUCHED)?;
         let before = self.moved(Backend::Lent);
-        self.file.read_exact_at(&self.buffer, 0)?;
-        assert_same(&self.buffer.to_vec()?, &self.data);
+        assert_reads(&self.file, &self.buffer, &self.data)?;
         Ok(self.moved(Backend::Lent) - before)
     }
 

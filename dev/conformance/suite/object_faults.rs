@@ -56,9 +56,7 @@ pub fn a_cut_request_goes_on_from_its_last_byte(fx: &Fixture) -> Outcome {
     for protocol in PROTOCOLS {
         let file = served.open(protocol, &data)?;
         served.always(Fault::CutAfter(200 * KIB));
-        let buffer = fx.buffer(data.len())?;
-        file.read_exact_at(&buffer, 0)?;
-        assert_same(&buffer.to_vec()?, &data);
+        assert_reads(&file, &fx.buffer(data.len())?, &data)?;
     }
     Ok(())
 }
@@ -77,9 +75,7 @@ pub fn one_request_that_crawls_or_stalls_holds_up_nothing(fx: &Fixture) -> Outco
     {
         let count = AtomicUsize::new(0);
         served.server.set_faults(move |_| (count.fetch_add(1, SeqCst) == 3).then(|| fault.clone()));
-        buffer.fill(0)?;
-        file.read_exact_at(&buffer, 0)?;
-        assert_same(&buffer.to_vec()?, &data);
+        assert_reads(&file, &buffer, &data)?;
     }
     Ok(())
 }
@@ -95,9 +91,7 @@ pub fn the_rest_of_a_long_request_that_stalls_is_divided(fx: &Fixture) -> Outcom
         let stalls = is_first(request) && !has_stalled.swap(true, SeqCst);
         stalls.then_some(Fault::StallAfter { bytes: 0, time: FOR_EVER })
     });
-    let buffer = fx.buffer(data.len())?;
-    file.read_exact_at(&buffer, 0)?;
-    assert_same(&buffer.to_vec()?, &data);
+    assert_reads(&file, &fx.buffer(data.len())?, &data)?;
     let attempts = served.server.requests().into_iter().filter(is_first);
     let ends: Vec<_> = attempts.filter_map(|request| Some(request.range?.end)).collect();
     assert!(ends[1] < ends[0], "{ends:?}");
@@ -279,9 +273,7 @@ pub fn redirects_and_signed_urls_are_followed(fx: &Fixture) -> Outcome {
     for ticket in [1, 2] {
         sign(ticket);
         hub.server.clear_requests();
-        buffer.fill(0)?;
-        file.read_exact_at(&buffer, 0)?;
-        assert_same(&buffer.to_vec()?, &data);
+        assert_reads(&file, &buffer, &data)?;
         assert_eq!(hub.server.requests().is_empty(), ticket == 1);
     }
     let circle = hub.url(Protocol::Web, "circle");

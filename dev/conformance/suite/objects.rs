@@ -173,12 +173,11 @@ pub fn a_read_that_nobody_takes_stops_at_the_bound_on_memory(fx: &Fixture) -> Ou
     const COPIES: usize = 10;
     skip_unless(fx.target.name == "host", "run once")?;
     run_alone(fx)?;
-    let gpu = fx.other_device(|config| config.workers = Some(1))?;
+    let gpu = fx.device_with_workers(1)?;
     let served = Served::new()?;
     let data = pattern(14, 64 * MIB);
     let object = served.open(Protocol::Web, &data)?;
-    let disk = SlowDisk::stalled();
-    let (local, _) = fx.file_on(disk.clone(), &data[..MIB])?;
+    let (local, disk) = fx.stalled_file(&data[..MIB])?;
     let buffers = (0..COPIES).map(|_| gpu.alloc::<u8>(data.len()));
     let buffers = buffers.collect::<hipfile::Result<Vec<_>>>()?;
     // Low priority needs the only worker, and this keeps that busy.
@@ -226,12 +225,11 @@ pub fn requests_that_wait_for_a_server_hold_up_no_local_one(fx: &Fixture) -> Out
 }
 
 pub fn a_piece_that_finds_a_slot_needs_no_worker(fx: &Fixture) -> Outcome {
-    let gpu = fx.other_device(|config| config.workers = Some(1))?;
+    let gpu = fx.device_with_workers(1)?;
     let served = Served::new()?;
     let data = pattern(11, MIB);
     let object = served.open(Protocol::S3, &data)?;
-    let disk = SlowDisk::stalled();
-    let (local, _) = fx.file_on(disk.clone(), &data)?;
+    let (local, disk) = fx.stalled_file(&data)?;
     let [from_server, from_disk] = [gpu.alloc::<u8>(MIB)?, gpu.alloc::<u8>(MIB)?];
     let stalled = local.read_exact_at_background(&from_disk, 0)?;
     object.read_exact_at(&from_server, 0)?;
@@ -241,19 +239,15 @@ pub fn a_piece_that_finds_a_slot_needs_no_worker(fx: &Fixture) -> Outcome {
     assert_same(&from_server.to_vec()?, &data);
 
     // Low priority goes by the workers.
-    from_server.fill(0)?;
-    object.with_priority(Priority::Low).read_exact_at(&from_server, 0)?;
-    assert_same(&from_server.to_vec()?, &data);
-    Ok(())
+    assert_reads(&object.with_priority(Priority::Low), &from_server, &data)
 }
 
 pub fn pieces_that_have_waited_share_a_slot(fx: &Fixture) -> Outcome {
-    let gpu = fx.other_device(|config| config.workers = Some(1))?;
+    let gpu = fx.device_with_workers(1)?;
     let served = Served::new()?;
     let data = pattern(12, 5 * MIB + 1);
     let object = served.open(Protocol::S3, &data)?.with_priority(Priority::Low);
-    let disk = SlowDisk::stalled();
-    let (local, _) = fx.file_on(disk.clone(), &data)?;
+    let (local, disk) = fx.stalled_file(&data)?;
     let [from_server, from_disk] = [gpu.alloc::<u8>(data.len())?, gpu.alloc::<u8>(MIB)?];
     // The only worker is busy until all of the object has come.
     let stalled = local.read_exact_at_background(&from_disk, 0)?;
@@ -357,9 +351,7 @@ pub fn a_store_of_the_users_serves_any_bucket(fx: &Fixture) -> Outcome {
         let draft = Draft::new(&url)?;
         draft.file().write_all_at(fx.gpu.alloc_from(&data)?, 0)?;
         draft.commit()?;
-        let buffer = fx.buffer(len)?;
-        RegisteredFile::open(&url)?.read_exact_at(&buffer, 0)?;
-        assert_same(&buffer.to_vec()?, &data);
+        assert_reads(&RegisteredFile::open(&url)?, &fx.buffer(len)?, &data)?;
     }
     let file = RegisteredFile::open(format!("{bucket}/a/5"))?;
     Draft::new(format!("{bucket}/a/5"))?.commit()?;
@@ -384,9 +376,7 @@ pub fn reads_go_through_a_proxy_that_is_set(fx: &Fixture) -> Outcome {
         .option("aws_access_key_id", "id")
         .option("aws_secret_access_key", "key")
         .register()?;
-    let buffer = fx.buffer(data.len())?;
-    RegisteredFile::open(url)?.read_exact_at(&buffer, 0)?;
-    assert_same(&buffer.to_vec()?, &data);
+    assert_reads(&RegisteredFile::open(url)?, &fx.buffer(data.len())?, &data)?;
     assert!(store.server.requests().is_empty());
     Ok(())
 }

@@ -229,11 +229,10 @@ pub fn a_failed_read_shows_no_other_operations_bytes(fx: &Fixture) -> Outcome {
 
 pub fn a_cancelled_read_releases_its_stream(fx: &Fixture) -> Outcome {
     const WORKERS: usize = 4;
-    let gpu = fx.other_device(|config| config.workers = Some(WORKERS))?;
+    let gpu = fx.device_with_workers(WORKERS)?;
     let stream = gpu.stream()?;
-    let disk = SlowDisk::stalled();
     let data = pattern(11, 80 * MIB);
-    let (file, _) = fx.file_on(disk.clone(), &data)?;
+    let (file, disk) = fx.stalled_file(&data)?;
     let buffer = gpu.alloc::<u8>(data.len())?;
     let start = buffer.slice(..fx.target.config.pinned_limit.min(data.len()))?;
     let read = file.read_at_async(start, 0, &stream)?;

@@ -25,9 +25,8 @@ struct Crowded {
 
 impl Crowded {
     fn new(fx: &Fixture) -> Result<Self> {
-        let gpu = fx.other_device(|config| config.workers = Some(1))?;
-        let disk = SlowDisk::stalled();
-        let (file, _) = fx.file_on(disk.clone(), &[0; PAGE])?;
+        let gpu = fx.device_with_workers(1)?;
+        let (file, disk) = fx.stalled_file(&[0; PAGE])?;
         let read = |_| Ok(file.read_at_background(gpu.alloc_pinned::<u8>(PAGE)?, 0)?);
         let reads = (0..100).map(read).collect::<Result<_>>()?;
         eventually("the worker is in a read", || disk.calls.load(SeqCst) == 1)?;
@@ -222,8 +221,7 @@ pub fn events_and_syncs_can_be_awaited(fx: &Fixture) -> Outcome {
     gate.open()?;
     pollster::block_on(reached)?;
 
-    let disk = SlowDisk::stalled();
-    let (file, _) = fx.file_on(disk.clone(), &[])?;
+    let (file, disk) = fx.stalled_file(&[])?;
     let write = file.write_at_background(fx.buffer(PAGE)?, 0)?;
     let [synced, cancelled] =
         [file.sync_data_background(&fx.gpu)?, file.sync_data_background(&fx.gpu)?];
@@ -247,9 +245,8 @@ impl Drop for Lease {
 
 pub fn a_held_value_outlives_the_last_piece_of_a_dropped_request(fx: &Fixture) -> Outcome {
     const LEN: usize = 16 * MIB;
-    let gpu = fx.other_device(|config| config.workers = Some(1))?;
-    let disk = SlowDisk::stalled();
-    let (file, _) = fx.file_on(disk.clone(), &vec![7; LEN])?;
+    let gpu = fx.device_with_workers(1)?;
+    let (file, disk) = fx.stalled_file(&vec![7; LEN])?;
     let block = gpu.alloc::<u8>(LEN)?;
     let (sender, dropped) = mpsc::channel();
 
@@ -282,8 +279,7 @@ pub fn every_unseen_failure_is_reported_or_counted(fx: &Fixture) -> Outcome {
 }
 
 pub fn stats_count_depth_errors_and_latency_by_priority(fx: &Fixture) -> Outcome {
-    let disk = SlowDisk::stalled();
-    let (file, _) = fx.file_on(disk.clone(), &[7; PAGE])?;
+    let (file, disk) = fx.stalled_file(&[7; PAGE])?;
     let page = fx.buffer(PAGE)?;
     let low = file.with_priority(Priority::Low);
     let [first, second] = [low.read_at_background(&page, 0)?, low.read_at_background(&page, 0)?];
@@ -355,7 +351,7 @@ fn random_chain(
 }
 
 pub fn chains_that_are_raised_and_cancelled_at_random_all_end_truly(fx: &Fixture) -> Outcome {
-    let gpu = fx.other_device(|config| config.workers = Some(3))?;
+    let gpu = fx.device_with_workers(3)?;
     let client = |seed: u64| {
         let (file, _) = fx.file_with(&[0; 600 * KIB])?;
         let stream = gpu.stream()?;

@@ -37,9 +37,7 @@ pub fn many_open_files_leave_the_program_its_descriptors(fx: &Fixture) -> Outcom
         let mut files = Vec::new();
         for _ in 0..FILES {
             let file = RegisteredFile::open(&path)?.with_cache_policy(CachePolicy::Bypass);
-            buffer.fill(UNTOUCHED)?;
-            file.read_exact_at(&buffer, 0)?;
-            assert_same(&buffer.to_vec()?, &data);
+            assert_reads(&file, &buffer, &data)?;
             files.push(file);
         }
         assert_eq!(descriptors_of(&path)?, FILES + LIMIT / 8);
@@ -176,9 +174,8 @@ pub fn blocks_of_a_pinned_buffer_are_independent(fx: &Fixture) -> Outcome {
         assert_same(block.as_slice()?, expected);
     }
 
-    let disk = SlowDisk::stalled();
     let fresh = pattern(4, BLOCK);
-    let (stalled, _) = fx.file_on(disk.clone(), &fresh)?;
+    let (stalled, disk) = fx.stalled_file(&fresh)?;
     let mut filling = blocks.remove(1);
     std::mem::forget(stalled.read_exact_at_background(&mut filling, 0)?);
     blocks[0].as_mut_slice()?.fill(1);

@@ -35,7 +35,7 @@ pub(crate) fn round_trips(fx: &Fixture, file: &RegisteredFile) -> Outcome {
 pub fn a_size_limit_gives_an_error_with_the_bytes_done(fx: &Fixture) -> Outcome {
     const LIMIT: usize = 3 * MIB + 100;
     run_alone(fx)?;
-    let (gpu, data) = (fx.other_device(|config| config.workers = Some(8))?, pattern(2, 9 * MIB));
+    let (gpu, data) = (fx.device_with_workers(8)?, pattern(2, 9 * MIB));
     let (buffer, wide, saved) =
         (fx.gpu.alloc_from(&data)?, gpu.alloc_from(&data)?, fx.path_with(b"the old checkpoint")?);
     // SAFETY: ignoring a signal runs no code. It is the program's to choose, as with `pwrite`.

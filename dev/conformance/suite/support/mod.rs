@@ -105,6 +105,11 @@ impl Fixture {
         Ok(internals::device(Engine::open(&config)?))
     }
 
+    /// The same, with this many workers.
+    pub(crate) fn device_with_workers(&self, count: usize) -> Result<Device> {
+        self.other_device(|config| config.workers = Some(count))
+    }
+
     /// For a case in which one stream must move while another is held.
     pub(crate) fn needs_separate_queues(&self) -> Outcome {
         skip_unless(
@@ -165,6 +170,12 @@ impl Fixture {
         let path = self.path_with(bytes)?;
         let file = internals::file(File::open(&path, OFlags::RDWR)?.with_interceptor(disk));
         Ok((file.with_cache_policy(CachePolicy::Use), path))
+    }
+
+    /// A file whose reads and writes wait until its disk allows them.
+    pub(crate) fn stalled_file(&self, bytes: &[u8]) -> Result<(RegisteredFile, Arc<SlowDisk>)> {
+        let disk = SlowDisk::stalled();
+        Ok((self.file_on(disk.clone(), bytes)?.0, disk))
     }
 
     /// A buffer of [`UNTOUCHED`] bytes.
@@ -296,6 +307,19 @@ pub(crate) fn assert_same(found: &[u8], expected: &[u8]) {
         let at = found.iter().zip(expected).position(|(a, b)| a != b).unwrap_or(0);
         panic!("byte {at} of {} is {:#x}, not {:#x}", found.len(), found[at], expected[at]);
     }
+}
+
+/// Overwrites `buffer`, and checks that a read from the start of `file` then gives `expected`.
+#[track_caller]
+pub(crate) fn assert_reads(
+    file: &RegisteredFile,
+    buffer: &DeviceBuffer<u8>,
+    expected: &[u8],
+) -> Outcome {
+    buffer.fill(UNTOUCHED)?;
+    file.read_exact_at(buffer, 0)?;
+    assert_same(&buffer.to_vec()?, expected);
+    Ok(())
 }
 
 /// Waits for something that another thread is about to bring about.
