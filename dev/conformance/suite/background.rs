@@ -12,8 +12,8 @@ use hipfile::{Error, Priority};
 use crate::support::*;
 
 pub fn a_completion_can_be_polled_timed_out_and_awaited(fx: &Fixture) -> Outcome {
-    let (disk, data) = (SlowDisk::stalled(), pattern(1, MIB));
-    let ((file, _), buffer) = (fx.file_on(disk.clone(), &data)?, fx.buffer(MIB)?);
+    let data = pattern(1, MIB);
+    let ((file, disk), buffer) = (fx.stalled_file(&data)?, fx.buffer(MIB)?);
     let read = file.read_at_background(&buffer, 0)?;
     assert!(read.try_wait().is_none() && read.wait_timeout(Duration::from_millis(10)).is_none());
     disk.resume();
@@ -31,9 +31,8 @@ pub fn a_waker_that_blocks_holds_up_no_transfer(fx: &Fixture) -> Outcome {
             let _ = (woken.send(()), release.recv());
         }
     }
-    let (disk, (woken, was_woken), (_release, release)) =
-        (SlowDisk::stalled(), mpsc::channel(), mpsc::channel());
-    let ((file, _), buffer) = (fx.file_on(disk.clone(), &pattern(2, MIB))?, fx.buffer(MIB)?);
+    let ((woken, was_woken), (_release, release)) = (mpsc::channel(), mpsc::channel());
+    let ((file, disk), buffer) = (fx.stalled_file(&pattern(2, MIB))?, fx.buffer(MIB)?);
     let read = pin!(file.read_at_async(&buffer, 0, &fx.stream)?);
     let waker = Waker::from(Arc::new(Stuck(Mutex::new((woken, release)))));
     assert!(read.poll(&mut Context::from_waker(&waker)).is_pending());
@@ -46,9 +45,8 @@ pub fn a_waker_that_blocks_holds_up_no_transfer(fx: &Fixture) -> Outcome {
 }
 
 pub fn a_stalled_read_holds_up_no_stream(fx: &Fixture) -> Outcome {
-    let disk = SlowDisk::stalled();
-    let ((file, _), target, other) =
-        (fx.file_on(disk.clone(), &pattern(3, MIB))?, fx.buffer(MIB)?, fx.buffer(8)?);
+    let (file, disk) = fx.stalled_file(&pattern(3, MIB))?;
+    let (target, other) = (fx.buffer(MIB)?, fx.buffer(8)?);
     let read = file.read_at_background(&target, 0)?;
     for stream in (0..12).map(|_| fx.gpu.stream()).chain([Ok(fx.gpu.default_stream())]) {
         let stream = stream?;
@@ -145,9 +143,9 @@ pub fn cancelling_stops_at_the_next_piece(fx: &Fixture) -> Outcome {
 }
 
 pub fn cancelling_a_request_that_waits_its_turn_ends_it_at_once(fx: &Fixture) -> Outcome {
-    let (disk, data) = (SlowDisk::stalled(), pattern(6, 4096));
-    let ((slow, _), (target, path), buffer) =
-        (fx.file_on(disk.clone(), &data)?, fx.file_with(&[])?, fx.buffer(4096)?);
+    let data = pattern(6, 4096);
+    let (slow, disk) = fx.stalled_file(&data)?;
+    let ((target, path), buffer) = (fx.file_with(&[])?, fx.buffer(4096)?);
     let read = slow.read_at_background(&buffer, 0)?;
     let (cancelled, kept) =
         (target.write_at_background(&buffer, 4096)?, target.write_at_background(&buffer, 0)?);

@@ -250,9 +250,7 @@ pub fn a_fuse_mount_is_read_around_the_cache(fx: &Fixture) -> Outcome {
     fs::write(&path, pattern(21, LEN))?;
     let file = RegisteredFile::open(&path)?;
     assert_eq!(caching_of_read(&file, &buffer)?, Some(Caching::Fuse));
-    file.read_exact_at(&buffer, 0)?;
-    assert_same(&buffer.to_vec()?, &pattern(21, LEN));
-    Ok(())
+    assert_reads(&file, &buffer, &pattern(21, LEN))
 }
 
 pub fn ranks_that_load_together_read_the_disk_once(fx: &Fixture) -> Outcome {

@@ -138,10 +138,8 @@ pub fn cached_data_is_staged_unless_the_file_was_opened_direct(fx: &Fixture) -> 
     let (data, _) = with_direct_path(fx)?;
     let ((file, path), buffer) = (fx.file_with(&data)?, fx.buffer(LEN)?);
     file.read_exact_at(&buffer, 0)?;
-    assert_eq!(
-        (carried(&fx.gpu, Read), fallbacks(&fx.gpu, Read)),
-        ([0, LEN], vec![(Reason::Cached, 1)])
-    );
+    assert_eq!(carried(&fx.gpu, Read), [0, LEN]);
+    assert_eq!(fallbacks(&fx.gpu, Read), [(Reason::Cached, 1)]);
     open(&path, libc::O_DIRECT)?.read_exact_at(&buffer, 0)?;
     assert_eq!(carried(&fx.gpu, Read), [LEN, LEN]);
     evict(&path)?;
@@ -185,12 +183,9 @@ pub fn a_late_refusal_is_finished_by_staging_and_remembered(fx: &Fixture) -> Out
         let ((data, file), gpu) = (scripted(fx)?, fx.device_with_workers(4)?);
         let buffer = gpu.alloc::<u8>(LEN)?;
         double::fail(1, u32::MAX, errno);
-        file.read_exact_at(&buffer, 0)?;
-        assert_same(&buffer.to_vec()?, &data);
-        assert_eq!(
-            (carried(&gpu, Read), fallbacks(&gpu, Read)),
-            ([LEN / 4, 3 * LEN / 4], vec![(reason, 1)])
-        );
+        assert_reads(&file, &buffer, &data)?;
+        assert_eq!(carried(&gpu, Read), [LEN / 4, 3 * LEN / 4]);
+        assert_eq!(fallbacks(&gpu, Read), [(reason, 1)]);
 
         // Another attempt on this file would now be an I/O error.
         double::fail(0, 1, libc::EIO);
@@ -210,10 +205,8 @@ pub fn a_stream_learns_of_a_refusal_from_its_probe(fx: &Fixture) -> Outcome {
     double::fail(0, 1, libc::ENODEV);
     Way::Ordered.read(fx, &file, &buffer, 0)?;
     assert_same(&buffer.to_vec()?, &data);
-    assert_eq!(
-        (carried(&fx.gpu, Read), fallbacks(&fx.gpu, Read)),
-        ([0, LEN], vec![(Reason::Refused, 1)])
-    );
+    assert_eq!(carried(&fx.gpu, Read), [0, LEN]);
+    assert_eq!(fallbacks(&fx.gpu, Read), [(Reason::Refused, 1)]);
     Ok(())
 }
 

@@ -293,12 +293,6 @@ fn be_writer(fx: &Fixture, path: &str) -> Outcome {
     Ok(())
 }
 
-fn kill(mut writer: Child) -> Outcome {
-    writer.kill()?;
-    writer.wait()?;
-    Ok(())
-}
-
 pub fn a_killed_writers_draft_goes_and_a_living_ones_stays(fx: &Fixture) -> Outcome {
     match role() {
         None => return passes(&mut fx.child("alone")?),

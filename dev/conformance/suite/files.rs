@@ -274,11 +274,9 @@ pub fn a_duplicate_leaves_the_callers_descriptor_alone(fx: &Fixture) -> Outcome 
 
 pub fn a_renamed_or_unlinked_file_is_still_the_one_used(fx: &Fixture) -> Outcome {
     let data = pattern(11, MIB);
-    let ((file, path), buffer) = (fx.file_with(&data)?, fx.buffer(MIB)?);
+    let (file, path) = fx.file_with(&data)?;
     fs::rename(fx.path_with(&pattern(12, MIB))?, path)?;
-    file.with_cache_policy(CachePolicy::Bypass).read_exact_at(&buffer, 0)?;
-    assert_same(&buffer.to_vec()?, &data);
-    Ok(())
+    assert_reads(&file.with_cache_policy(CachePolicy::Bypass), &fx.buffer(MIB)?, &data)
 }
 
 pub fn slow_storage_gets_a_deep_queue_whatever_the_cpus(fx: &Fixture) -> Outcome {

@@ -188,8 +188,7 @@ pub fn an_object_whose_versions_cannot_be_told_apart_is_refused(fx: &Fixture) ->
     served.always(Fault::NoETag);
     let file = RegisteredFile::open(&url)?;
     let buffer = fx.buffer(3)?;
-    file.read_exact_at(&buffer, 0)?;
-    assert_eq!(buffer.to_vec()?, b"old");
+    assert_reads(&file, &buffer, b"old")?;
     eventually("the date has changed", || {
         served.put("data", b"new");
         matches!(file.read_at(&buffer, 0), Err(error) if matches!(error.root_cause(), Error::Replaced))

@@ -404,11 +404,10 @@ pub fn a_killed_sharded_save_leaves_one_whole_checkpoint(fx: &Fixture) -> Outcom
     let folder = fx.path();
     for delay in [0, 1, 2, 3, 5, 8, 13, 21, 34] {
         let before = fs::read(folder.join(INDEX)).ok();
-        let mut child = fx.child(folder.to_str().unwrap())?.spawn()?;
+        let child = fx.child(folder.to_str().unwrap())?.spawn()?;
         let saved = eventually("it has saved", || fs::read(folder.join(INDEX)).ok() != before);
         std::thread::sleep(Duration::from_millis(delay));
-        child.kill()?;
-        child.wait()?;
+        kill(child)?;
         saved?;
         assert_step(&folder, Model::open(&folder)?.metadata()["step"].parse()?)?;
     }

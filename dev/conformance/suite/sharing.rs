@@ -200,9 +200,7 @@ pub fn a_file_is_opened_for_writing_without_being_emptied(fx: &Fixture) -> Outco
     RegisteredFile::open_or_create(&path)?.write_at(&fx.gpu.alloc_from(b"first")?, 0)?;
     let file = RegisteredFile::open_or_create(&path)?;
     file.write_at(&fx.gpu.alloc_from(b"ma")?, 3)?;
-    let buffer = fx.buffer(5)?;
-    file.read_exact_at(&buffer, 0)?;
-    assert_eq!(buffer.to_vec()?, b"firma");
+    assert_reads(&file, &fx.buffer(5)?, b"firma")?;
     assert_fails!(RegisteredFile::open_or_create(fx.folder()), Error::NotAFile { .. });
     Ok(())
 }

@@ -329,11 +329,10 @@ pub fn a_killed_checkpoint_leaves_a_whole_file(fx: &Fixture) -> Outcome {
     }
     for delay in [0, 3, 7, 13] {
         let path = fx.path();
-        let mut child = fx.child(path.to_str().unwrap())?.spawn()?;
+        let child = fx.child(path.to_str().unwrap())?.spawn()?;
         eventually("a first checkpoint is there", || path.exists())?;
         std::thread::sleep(Duration::from_millis(delay));
-        child.kill()?;
-        child.wait()?;
+        kill(child)?;
         let model = Model::open(&path)?;
         assert_same(
             &model.load(&fx.gpu)?["weight"].data().to_vec()?,
@@ -346,9 +345,8 @@ pub fn a_killed_checkpoint_leaves_a_whole_file(fx: &Fixture) -> Outcome {
 pub fn too_many_background_requests_are_refused(fx: &Fixture) -> Outcome {
     skip_unless(fx.target.name == "host", "the limit is the same everywhere")?;
     const LIMIT: usize = 1 << 16;
-    let disk = SlowDisk::stalled();
-    let ((file, _), mut pinned) =
-        (fx.file_on(disk.clone(), &[1])?, fx.gpu.alloc_pinned::<u8>(LIMIT + 1)?);
+    let (file, disk) = fx.stalled_file(&[1])?;
+    let mut pinned = fx.gpu.alloc_pinned::<u8>(LIMIT + 1)?;
     let all = pinned.slice_mut(..)?;
     let read = |at: usize| file.read_at_background(all.slice(at..=at)?, 0);
     (0..LIMIT).try_for_each(|at| read(at).map(drop))?;

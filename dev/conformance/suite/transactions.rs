@@ -56,8 +56,7 @@ pub fn a_killed_writers_space_is_free_although_its_fork_lives(fx: &Fixture) -> O
     let folder = fx.path();
     let mut writer = fx.child(folder.to_str().unwrap())?.stdout(Stdio::piped()).spawn()?;
     let fork = BufReader::new(writer.stdout.take().unwrap()).lines().next().unwrap()?;
-    writer.kill()?;
-    writer.wait()?;
+    kill(writer)?;
     let open = fs::read_dir(format!("/proc/{fork}/fd"))?.flat_map(|fd| fs::read_link(fd?.path()));
     let held: Vec<_> = open.filter(|path| path.starts_with(&folder)).collect();
     kill_process(Pid::from_raw(fork.parse()?).unwrap(), Signal::KILL)?;

@@ -12,7 +12,7 @@ pub(crate) mod vendor;
 use std::fs::{self, OpenOptions};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Child, Command};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
@@ -219,6 +219,12 @@ pub(crate) fn passes(child: &mut Command) -> Outcome {
         "the child ended with {}: {said}",
         output.status
     );
+    Ok(())
+}
+
+pub(crate) fn kill(mut child: Child) -> Outcome {
+    child.kill()?;
+    child.wait()?;
     Ok(())
 }
 
