@@ -177,9 +177,7 @@ pub fn a_dropped_completions_failure_reaches_the_device(fx: &Fixture) -> Outcome
     assert_fails!(full.write_at_background(&buffer, 0)?.wait(), Error::Os { .. });
     fx.gpu.synchronize()?;
     drop(full.write_at_background(&buffer, 0)?);
-    assert_eq!(
-        assert_fails!(fx.gpu.synchronize(), Error::Os { .. }, "No space left").bytes_done(),
-        50
-    );
+    let error = assert_fails!(fx.gpu.synchronize(), Error::Os { .. }, "No space left");
+    assert_eq!(error.bytes_done(), 50);
     Ok(fx.gpu.synchronize()?)
 }

@@ -15,11 +15,8 @@ use crate::support::*;
 pub fn a_wrong_device_index_or_setting_is_named(fx: &Fixture) -> Outcome {
     let builder = || Device::builder().runtime(fx.gpu.runtime());
     for index in [99, usize::MAX] {
-        assert_fails!(
-            builder().index(index).open(),
-            Error::NoSuchDevice { .. },
-            &index.to_string()
-        );
+        let opened = builder().index(index).open();
+        assert_fails!(opened, Error::NoSuchDevice { .. }, &index.to_string());
     }
     assert_invalid!(builder().workers(0).open(), "workers");
     assert_invalid!(builder().pinned_limit(4096).open(), "8 MiB");
@@ -45,11 +42,8 @@ pub fn a_range_outside_the_buffer_is_refused(fx: &Fixture) -> Outcome {
 pub fn an_offset_that_overflows_is_refused(fx: &Fixture) -> Outcome {
     let ((file, _), buffer) = (fx.file_with(b"x")?, fx.buffer(100)?);
     for (way, offset) in pairs(WAYS, [usize::MAX, i64::MAX as usize - 99]) {
-        assert_fails!(
-            way.read(fx, &file, &buffer, offset),
-            Error::OffsetOverflow,
-            "cannot read 100 bytes"
-        );
+        let read = way.read(fx, &file, &buffer, offset);
+        assert_fails!(read, Error::OffsetOverflow, "cannot read 100 bytes");
         assert_fails!(way.write(fx, &file, &buffer, offset), Error::OffsetOverflow);
         assert_eq!(way.read(fx, &file, &buffer, i64::MAX as usize - 100)?, 0);
     }
@@ -81,10 +75,8 @@ pub fn only_files_can_be_registered(fx: &Fixture) -> Outcome {
 
 pub fn the_access_mode_is_held_to(fx: &Fixture) -> Outcome {
     let (path, buffer) = (fx.path_with(b"kept")?, fx.buffer(4096)?);
-    let (read_only, write_only) = (
-        RegisteredFile::open(&path)?,
-        RegisteredFile::from_fd(File::options().write(true).open(&path)?)?,
-    );
+    let read_only = RegisteredFile::open(&path)?;
+    let write_only = RegisteredFile::from_fd(File::options().write(true).open(&path)?)?;
     for way in WAYS {
         let error = assert_fails!(way.write(fx, &read_only, &buffer, 0), Error::ReadOnly);
         assert_eq!(
@@ -120,11 +112,8 @@ pub fn an_allocation_that_cannot_be_had_is_an_error(fx: &Fixture) -> Outcome {
 pub fn another_devices_stream_is_refused(fx: &Fixture) -> Outcome {
     let ((file, _), theirs) = (fx.file_with(b"data")?, fx.other_device(|_| {})?.stream()?);
     let buffer = fx.buffer(4)?;
-    assert_fails!(
-        file.read_at_async(&buffer, 0, &theirs),
-        Error::DeviceMismatch(_),
-        "stream and buffer"
-    );
+    let read = file.read_at_async(&buffer, 0, &theirs);
+    assert_fails!(read, Error::DeviceMismatch(_), "stream and buffer");
     assert_fails!(buffer.fill_async(0, &theirs), Error::DeviceMismatch(_));
     assert_fails!(fx.gpu.event()?.record(&theirs), Error::DeviceMismatch(_));
     Ok(())

@@ -96,15 +96,10 @@ pub fn cold_small_ranges_arrive(fx: &Fixture) -> Outcome {
     for (way, policy) in
         WAYS.into_iter().zip([CachePolicy::Auto, CachePolicy::Use, CachePolicy::Bypass])
     {
+        let file = file.with_cache_policy(policy);
         for ragged in [false, true] {
             evict(&path)?;
-            read_scattered(
-                fx,
-                way,
-                &file.with_cache_policy(policy),
-                &data,
-                &scatter(4096, 1500, ragged),
-            )?;
+            read_scattered(fx, way, &file, &data, &scatter(4096, 1500, ragged))?;
         }
     }
     Ok(())
@@ -120,10 +115,8 @@ pub fn a_batch_spans_files_buffers_and_kinds_of_memory(fx: &Fixture) -> Outcome 
         let both = pinned.slice_mut(..)?;
         batch.read_exact_at(&files[2], both.slice(..100)?, 0);
         assert_eq!(batch.read_exact_at(&files[3], both.slice(100..)?, 0), 5);
-        assert_eq!(
-            run!(fx, way, batch)?.iter().collect::<Result<Vec<_>, _>>()?,
-            [&lens[..], &[100, 100]].concat()
-        );
+        let counts = run!(fx, way, batch)?.iter().collect::<Result<Vec<_>, _>>()?;
+        assert_eq!(counts, [&lens[..], &[100, 100]].concat());
         for (len, buffer) in lens.into_iter().zip(&buffers) {
             assert_same(&buffer.to_vec()?, &[pattern(len, len), vec![UNTOUCHED; 10]].concat());
         }
@@ -158,10 +151,8 @@ pub fn neighbouring_allocations_are_not_copied_as_one(fx: &Fixture) -> Outcome {
 pub fn one_bad_entry_fails_alone(fx: &Fixture) -> Outcome {
     let data = pattern(2, 10_000);
     let (file, path) = fx.file_on(SlowDisk::failing_at(3500, libc::EIO), &data)?;
-    let (write_only, theirs) = (
-        RegisteredFile::from_fd(fs::File::options().write(true).open(path)?)?,
-        fx.other_device(|_| {})?.alloc::<u8>(1)?,
-    );
+    let write_only = RegisteredFile::from_fd(fs::File::options().write(true).open(path)?)?;
+    let theirs = fx.other_device(|_| {})?.alloc::<u8>(1)?;
     for way in WAYS {
         let (buffer, mut batch) = (fx.buffer(13_000)?, ReadBatch::new(&fx.gpu));
         let part = |index: usize| buffer.slice(index * 1000..(index + 1) * 1000).unwrap();
@@ -226,11 +217,8 @@ pub fn overlapping_destinations_are_refused_with_both_named(fx: &Fixture) -> Out
             reads.read_at(file, buffer.slice(range.clone())?, 0);
             writes.write_at(file, buffer.slice(..range.len())?, range.start as u64);
         }
-        assert_fails!(
-            run!(fx, way, reads),
-            Error::Overlap { first: 0, second: 4, .. },
-            "entries 0 and 4"
-        );
+        let read = run!(fx, way, reads);
+        assert_fails!(read, Error::Overlap { first: 0, second: 4, .. }, "entries 0 and 4");
         assert_fails!(run!(fx, way, writes), Error::Overlap { first: 0, second: 4, .. });
     }
     assert_eq!((fs::read(path)?, buffer.to_vec()?), (vec![1; 100], vec![UNTOUCHED; 100]));
@@ -259,12 +247,8 @@ pub fn two_buffers_over_one_memory_overlap_only_where_their_bytes_do(fx: &Fixtur
 pub fn neighbours_are_merged_into_few_calls(fx: &Fixture) -> Outcome {
     let (disk, data) = (SlowDisk::stalled(), pattern(3, 4000 * 100));
     disk.resume();
-    let ranges: Vec<_> = Random(1)
-        .shuffled(4000)
-        .into_iter()
-        .enumerate()
-        .map(|(to, from)| (from * 100, to * 100, 100))
-        .collect();
+    let order = Random(1).shuffled(4000).into_iter().enumerate();
+    let ranges: Vec<_> = order.map(|(to, from)| (from * 100, to * 100, 100)).collect();
     read_scattered(fx, Way::Blocking, &fx.file_on(disk.clone(), &data)?.0, &data, &ranges)?;
     assert!(disk.calls.load(std::sync::atomic::Ordering::SeqCst) <= 40);
     Ok(())
@@ -278,25 +262,13 @@ pub fn strided_reads_gather_columns(fx: &Fixture) -> Outcome {
         let (buffer, mut batch) = (fx.buffer(row * rows)?, ReadBatch::new(&fx.gpu));
         batch.read_strided_at(&file, &buffer, 5, row, pitch as u64);
         assert_eq!(run!(fx, way, batch)?.total()?, row * rows);
-        assert_same(
-            &buffer.to_vec()?,
-            &data[5..]
-                .chunks(pitch)
-                .take(rows)
-                .flat_map(|line| &line[..row])
-                .copied()
-                .collect::<Vec<_>>(),
-        );
+        let expected: Vec<_> =
+            data[5..].chunks(pitch).take(rows).map(|line| &line[..row]).collect();
+        assert_same(&buffer.to_vec()?, &expected.concat());
     }
     let buffer = fx.buffer(30)?;
-    assert_eq!(
-        assert_fails!(
-            file.read_strided_at(&buffer, data.len() as u64 - 104, 10, 100),
-            Error::UnexpectedEof
-        )
-        .bytes_done(),
-        14
-    );
+    let past_end = file.read_strided_at(&buffer, data.len() as u64 - 104, 10, 100);
+    assert_eq!(assert_fails!(past_end, Error::UnexpectedEof).bytes_done(), 14);
     for (row, pitch) in [(7, 100), (10, 9), (0, 10)] {
         assert_invalid!(file.read_strided_at(&buffer, 0, row, pitch), "stride");
     }

@@ -92,10 +92,8 @@ pub fn fills_take_elements_of_any_size(fx: &Fixture) -> Outcome {
             let buffer = stream.device().alloc::<T>(len + 2)?;
             let part = buffer.slice(1..=len)?;
             if ordered { part.fill_async(value, stream) } else { part.fill(value) }?;
-            assert_eq!(
-                buffer.to_vec()?,
-                [&[T::default()][..], &vec![value; len], &[T::default()]].concat()
-            );
+            let expected = [&[T::default()][..], &vec![value; len], &[T::default()]].concat();
+            assert_eq!(buffer.to_vec()?, expected);
         }
         Ok(())
     }
@@ -115,10 +113,8 @@ pub fn invalid_copies_are_errors(fx: &Fixture) -> Outcome {
     assert_invalid!(buffer.download(&mut [0; 7]));
     assert_invalid!(buffer.copy_to_async(&mut pinned, &fx.stream));
     assert_invalid!(buffer.slice(..5)?.copy_from(buffer.slice(3..)?), "overlap");
-    assert_fails!(
-        buffer.copy_from(&fx.other_device(|_| {})?.alloc::<u8>(8)?),
-        Error::DeviceMismatch(_)
-    );
+    let foreign = fx.other_device(|_| {})?.alloc::<u8>(8)?;
+    assert_fails!(buffer.copy_from(&foreign), Error::DeviceMismatch(_));
     assert_eq!(buffer.to_vec()?, [UNTOUCHED; 8]);
     Ok(())
 }

@@ -70,18 +70,14 @@ pub fn explain_and_counters_agree_on_what_carried_the_bytes(fx: &Fixture) -> Out
         _ => Some(Reason::NoDirectIo),
     };
     assert_eq!(explanation.of(Backend::Direct).reasons.first(), expected.as_ref());
-    assert_eq!(
-        explanation.chosen(),
-        Some(if expected.is_some() { Backend::Staged } else { Backend::Direct })
-    );
+    let backend = if expected.is_some() { Backend::Staged } else { Backend::Direct };
+    assert_eq!(explanation.chosen(), Some(backend));
     if let Some(reason) = expected {
         assert!(explanation.to_string().contains(reason.remedy()));
         assert!(fallbacks(&fx.gpu, Read).contains(&(reason, 2)));
     }
-    assert_eq!(
-        file.explain(Write, &fx.gpu.alloc_pinned::<u8>(10)?, 0)?.chosen(),
-        Some(Backend::InPlace)
-    );
+    let pinned = fx.gpu.alloc_pinned::<u8>(10)?;
+    assert_eq!(file.explain(Write, &pinned, 0)?.chosen(), Some(Backend::InPlace));
     Ok(())
 }
 
@@ -93,16 +89,12 @@ pub fn the_environment_is_obeyed_and_checked(fx: &Fixture) -> Outcome {
             ("strict", "ALLOW_COMPAT_MODE", "0"),
             ("uncounted", "STATS_LEVEL", "0"),
         ] {
-            assert!(
-                fx.child(role)?.env(format!("HIPFILE_{name}"), value).status()?.success(),
-                "{name}"
-            );
+            let status = fx.child(role)?.env(format!("HIPFILE_{name}"), value).status()?;
+            assert!(status.success(), "{name}");
         }
         let refusal = fx.child("none")?.env("HIPFILE_ALLOW_COMPAT_MODE", "perhaps").output()?;
-        assert!(
-            !refusal.status.success()
-                && String::from_utf8(refusal.stderr)?.contains("HIPFILE_ALLOW_COMPAT_MODE")
-        );
+        assert!(!refusal.status.success());
+        assert!(String::from_utf8(refusal.stderr)?.contains("HIPFILE_ALLOW_COMPAT_MODE"));
         return Ok(());
     };
     let gpu = Device::builder().runtime(fx.gpu.runtime()).open()?;
@@ -156,13 +148,9 @@ pub fn cached_data_is_staged_unless_the_file_was_opened_direct(fx: &Fixture) -> 
 pub fn a_stream_proves_the_path_for_a_new_write_only_file(fx: &Fixture) -> Outcome {
     use std::os::unix::fs::OpenOptionsExt;
     let ((data, _), path) = (with_direct_path(fx)?, fx.path());
-    let file = RegisteredFile::from_fd(
-        fs::File::options()
-            .write(true)
-            .create_new(true)
-            .custom_flags(libc::O_DIRECT)
-            .open(&path)?,
-    )?;
+    let mut options = fs::File::options();
+    options.write(true).create_new(true).custom_flags(libc::O_DIRECT);
+    let file = RegisteredFile::from_fd(options.open(&path)?)?;
     Way::Ordered.write(fx, &file, &fx.gpu.alloc_from(&data)?, 0)?;
     assert_same(&fs::read(path)?, &data);
     assert_eq!(fs::read_dir(fx.folder())?.count(), 2, "the probe leaves no file");
@@ -192,10 +180,8 @@ pub fn a_late_refusal_is_finished_by_staging_and_remembered(fx: &Fixture) -> Out
         file.write_at(&buffer, 0)?;
         assert_eq!(carried(&gpu, Write), [0, LEN]);
         let (_, other) = scripted(fx)?;
-        assert_eq!(
-            other.explain(Read, &buffer, 0)?.chosen() == Some(Backend::Direct),
-            reason == Reason::Refused
-        );
+        let goes_direct = other.explain(Read, &buffer, 0)?.chosen() == Some(Backend::Direct);
+        assert_eq!(goes_direct, reason == Reason::Refused);
     }
     Ok(())
 }
@@ -364,10 +350,8 @@ pub fn strict_mode_fails_instead_of_falling_back(fx: &Fixture) -> Outcome {
         (scripted(fx)?, fx.other_device(|config| config.direct = DirectMode::Strict)?);
     let buffer = gpu.alloc::<u8>(LEN)?;
     assert_fails!(file.read_at(buffer.slice(..5000)?, 0), Error::NotDirect(Reason::PartialBlock));
-    assert_fails!(
-        file.write_at_background(&buffer, 1)?.wait(),
-        Error::NotDirect(Reason::Misaligned)
-    );
+    let write = file.write_at_background(&buffer, 1)?;
+    assert_fails!(write.wait(), Error::NotDirect(Reason::Misaligned));
     assert_eq!((carried(&gpu, Read), carried(&gpu, Write)), ([0, 0], [0, 0]));
 
     // It goes direct though it is cached, and only the file's last, partial block is staged.
@@ -447,14 +431,9 @@ pub fn nothing_is_created_on_a_device_not_asked_for(fx: &Fixture) -> Outcome {
         assert_fails!(fx.gpu.borrow_stream(stream.as_raw()), Error::DeviceMismatch(_));
     }
     double::call(c"hipGetDevice", [&raw mut current as usize, 0, 0]);
-    assert_eq!(
-        (
-            current,
-            double::call(c"hip_double_devices_used", [0; 3]),
-            double::call(c"hipGetLastError", [0; 3])
-        ),
-        (1, 0b1001, 0)
-    );
+    assert_eq!(current, 1);
+    assert_eq!(double::call(c"hip_double_devices_used", [0; 3]), 0b1001);
+    assert_eq!(double::call(c"hipGetLastError", [0; 3]), 0);
     Ok(())
 }
 

@@ -63,14 +63,8 @@ pub fn writes_at_any_offset_length_and_address(fx: &Fixture) -> Outcome {
     for (file, way) in pairs(&every_opening(&path)?, WAYS) {
         for (round, (offset, at, len)) in RANGES.into_iter().enumerate() {
             // The write lies inside the file, or extends it, by turns.
-            let mut expected = pattern(
-                3,
-                if (round + way as usize).is_multiple_of(2) {
-                    offset + len + 5000
-                } else {
-                    offset / 2
-                },
-            );
+            let is_inside = (round + way as usize).is_multiple_of(2);
+            let mut expected = pattern(3, if is_inside { offset + len + 5000 } else { offset / 2 });
             fs::write(&path, &expected)?;
             assert_eq!(way.write(fx, file, buffer.slice(at..at + len)?, offset)?, len);
             expected.resize(expected.len().max(offset + len), 0);
@@ -148,10 +142,8 @@ pub fn exact_read_past_end_fails_with_the_count(fx: &Fixture) -> Outcome {
 pub fn zero_bytes_succeed_and_start_nothing(fx: &Fixture) -> Outcome {
     let ((file, path), empty) = (fx.file_with(b"kept")?, fx.gpu.alloc::<u64>(0)?);
     for way in WAYS {
-        assert_eq!(
-            (way.read(fx, &file, &empty, 0)?, way.write(fx, &file, &empty, 1 << 30)?),
-            (0, 0)
-        );
+        assert_eq!(way.read(fx, &file, &empty, 0)?, 0);
+        assert_eq!(way.write(fx, &file, &empty, 1 << 30)?, 0);
     }
     assert_eq!((fs::read(path)?, fx.gpu.pinned_bytes()), (b"kept".into(), 0));
     Ok(())
@@ -218,12 +210,8 @@ pub fn transfers_larger_than_the_pinned_limit_stay_within_it(fx: &Fixture) -> Ou
     file.read_exact_at(&buffer, 0)?;
     let streams = (0..8).map(|_| gpu.stream()).collect::<Result<Vec<_>, _>>()?;
     buffer.fill(0)?;
-    for (index, stream) in streams.iter().enumerate() {
-        file.read_exact_at_async(
-            buffer.slice(index * 5 * MIB..(index + 1) * 5 * MIB)?,
-            (index * 5 * MIB) as u64,
-            stream,
-        )?;
+    for (start, stream) in (0..).step_by(5 * MIB).zip(&streams) {
+        file.read_exact_at_async(buffer.slice(start..start + 5 * MIB)?, start as u64, stream)?;
     }
     gpu.synchronize()?;
     assert_same(&buffer.to_vec()?, &data);
@@ -301,12 +289,8 @@ pub fn unaligned_neighbours_from_many_threads_never_damage_each_other(fx: &Fixtu
         let (data, path) = (pattern(14, len * count), fx.path_with(&[])?);
         let (files, buffer) = (every_opening(&path)?, fx.gpu.alloc_from(&data)?);
         let write = |index: usize| {
-            WAYS[index / 3 % 3].write(
-                fx,
-                &files[index % 3],
-                buffer.slice(index * len..(index + 1) * len)?,
-                index * len,
-            )
+            let part = buffer.slice(index * len..(index + 1) * len)?;
+            WAYS[index / 3 % 3].write(fx, &files[index % 3], part, index * len)
         };
         let write_share = |first| (first..count).step_by(6).try_for_each(|at| write(at).map(drop));
         on_threads(0..6, |first| Ok(write_share(first)?))?;
@@ -343,10 +327,8 @@ pub fn many_workers_extend_a_file_through_the_page_cache(fx: &Fixture) -> Outcom
 
 pub fn a_small_call_watches_a_word_where_that_is_faster(fx: &Fixture) -> Outcome {
     let quirks = fx.engine().gpu().driver().identity().quirks;
-    skip_unless(
-        quirks.words_tell_sooner && !fx.target.config.force_callbacks,
-        "it asks the driver here",
-    )?;
+    let watches = quirks.words_tell_sooner && !fx.target.config.force_callbacks;
+    skip_unless(watches, "it asks the driver here")?;
     let (gpu, driver) = flaky::flaky_device(&fx.target.config, usize::MAX)?;
     let data = pattern(21, 4096);
     let (file, path) = fx.file_with(&data)?;

@@ -10,11 +10,9 @@ use crate::support::*;
 pub fn borrowed_objects_work_and_stay_their_owners(fx: &Fixture) -> Outcome {
     let (theirs, data) = (fx.engine().gpu().driver(), pattern(1, MIB));
     let ((file, _), mut found) = (fx.file_with(&data)?, vec![0u8; MIB]);
-    let (address, raw_stream, raw_event) = (
-        theirs.alloc(MIB + 8)?,
-        theirs.create_stream(Default::default())?,
-        theirs.create_event(EventKind::default())?,
-    );
+    let address = theirs.alloc(MIB + 8)?;
+    let raw_stream = theirs.create_stream(Default::default())?;
+    let raw_event = theirs.create_event(EventKind::default())?;
     // SAFETY: the three outlive their borrows, and are freed once the work on them has ended.
     unsafe {
         let buffer = fx.gpu.borrow_buffer((address + 8).0 as *mut u64, MIB / 8)?;
@@ -56,15 +54,10 @@ pub fn bad_pointers_and_handles_are_refused(fx: &Fixture) -> Outcome {
 
 pub fn our_objects_can_be_lent(fx: &Fixture) -> Outcome {
     let ((file, path), buffer) = (fx.file_with(&[])?, fx.buffer(4096)?);
+    let stream = RawStream(fx.stream.as_raw() as usize);
+    let address = DeviceAddress(buffer.as_ptr() as usize);
     // SAFETY: the stream and the buffer outlive the fill, which the write is ordered behind.
-    unsafe {
-        fx.engine().gpu().driver().fill(
-            RawStream(fx.stream.as_raw() as usize),
-            DeviceAddress(buffer.as_ptr() as usize),
-            [4; 4],
-            4096,
-        )
-    }?;
+    unsafe { fx.engine().gpu().driver().fill(stream, address, [4; 4], 4096) }?;
     Way::Ordered.write(fx, &file, &buffer, 0)?;
     assert_eq!(std::fs::read(path)?, [4; 4096]);
     assert!(fx.gpu.event()?.as_raw().is_some());

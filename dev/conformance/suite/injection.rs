@@ -106,11 +106,9 @@ impl Scenario {
         stream: &Stream,
     ) -> hipfile::Result<Vec<hipfile::Result<usize>>> {
         if (self.way, self.entries) == (Way::Blocking, 1) {
-            return Ok(vec![if self.writing {
-                file.write_at(buffer, 1)
-            } else {
-                file.read_at(buffer, 1)
-            }]);
+            let result =
+                if self.writing { file.write_at(buffer, 1) } else { file.read_at(buffer, 1) };
+            return Ok(vec![result]);
         }
         let (mut reads, mut writes) =
             (ReadBatch::new(stream.device()), WriteBatch::new(stream.device()));
@@ -233,11 +231,8 @@ pub fn every_disk_call_can_fail(fx: &Fixture) -> Outcome {
             let (file, path) = fx.file_on(disk.clone(), &[])?;
             // Around the cache, a piece is up to three calls.
             let bypasses = scenario.len < MIB && fault != DiskFault::Errno(libc::ENOSPC);
-            let file = file.with_cache_policy(if bypasses {
-                CachePolicy::Bypass
-            } else {
-                CachePolicy::Use
-            });
+            let policy = if bypasses { CachePolicy::Bypass } else { CachePolicy::Use };
+            let file = file.with_cache_policy(policy);
             let secrets = scenario.secrets(fx)?;
             sweep(scenario, |call| {
                 scenario.leave(&secrets, &stream)?;
@@ -305,10 +300,8 @@ pub fn a_mapping_serves_a_large_write_and_may_fail(fx: &Fixture) -> Outcome {
     fx.narrow_to(Scope::Host)?;
     fx.only_once_per_runtime()?;
     let file_system = fx.file_with(&[])?.0.mount().map(|mount| mount.file_system);
-    skip_unless(
-        matches!(file_system.as_deref(), Some("ext4" | "xfs")),
-        "only ext4 and XFS are mapped",
-    )?;
+    let is_mapped = matches!(file_system.as_deref(), Some("ext4" | "xfs"));
+    skip_unless(is_mapped, "only ext4 and XFS are mapped")?;
     let stream =
         internals::device(Engine::open(&Config { workers: Some(8), ..small(fx) })?).stream()?;
     // The size is the smallest that is mapped.
@@ -379,23 +372,15 @@ pub fn every_launch_of_the_copy_kernel_can_fail(fx: &Fixture) -> Outcome {
 pub fn little_or_no_memory_can_be_pinned(fx: &Fixture) -> Outcome {
     let (file, path) = fx.file_with(&[])?;
     for (scenario, largest_pin) in pairs(scenarios(), [64 * KIB, 0]) {
-        let (gpu, _) = flaky_device(
-            &Config { direct: DirectMode::Off, ..fx.target.config.clone() },
-            largest_pin,
-        )?;
+        let config = Config { direct: DirectMode::Off, ..fx.target.config.clone() };
+        let (gpu, _) = flaky_device(&config, largest_pin)?;
         let (_, errors) = scenario.attempt(&gpu.stream()?, &file, &path, &Fuse::default(), 0)?;
         // Only a stream cannot do without: it has to wait on pinned words.
-        assert_eq!(
-            errors.is_empty(),
-            largest_pin > 0 || scenario.way != Way::Ordered,
-            "{scenario:?}: {errors:?}"
-        );
-        assert!(
-            errors.iter().all(|error| matches!(
-                error.root_cause(),
-                Error::OutOfMemory { kind: "pinned", .. }
-            ))
-        );
+        let works = largest_pin > 0 || scenario.way != Way::Ordered;
+        assert_eq!(errors.is_empty(), works, "{scenario:?}: {errors:?}");
+        for error in errors {
+            assert!(matches!(error.root_cause(), Error::OutOfMemory { kind: "pinned", .. }));
+        }
     }
     Ok(())
 }

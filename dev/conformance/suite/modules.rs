@@ -13,17 +13,11 @@ pub fn typed_and_packed_arguments_reach_the_kernel(fx: &Fixture) -> Outcome {
     let packed = [1, values.as_ptr() as u64, 2, 3];
     // SAFETY: the image is our own, and each launch has the kernel's parameters.
     unsafe {
-        let affine = fx
-            .gpu
-            .load_module_file(fx.path_with(&kernels::image(&fx.gpu)?)?)?
-            .function("affine")?;
+        let path = fx.path_with(&kernels::image(&fx.gpu)?)?;
+        let affine = fx.gpu.load_module_file(path)?.function("affine")?;
         affine.launch(&fx.stream, launch, (5u8, values.slice(1..)?, 10u32, 2usize))?;
-        affine.launch_packed(
-            &fx.stream,
-            launch,
-            bytemuck::bytes_of(&packed),
-            &[values.as_bytes()],
-        )?;
+        let arguments = bytemuck::bytes_of(&packed);
+        affine.launch_packed(&fx.stream, launch, arguments, &[values.as_bytes()])?;
         affine.launch(&fx.stream, launch, (0u8, &values, ByValue([3u32]), 1u64))?;
     }
     assert_eq!(values.to_vec()?, [9, 51, 71]);
@@ -74,11 +68,8 @@ pub fn five_hundred_and_twelve_threads_load_launch_and_check(fx: &Fixture) -> Ou
         let (values, stream) = (fx.gpu.alloc_from(&[number; 64])?, fx.gpu.stream()?);
         // SAFETY: the image is our own, and these are the kernel's parameters.
         unsafe {
-            fx.gpu.load_module(&image)?.function("affine")?.launch(
-                &stream,
-                Launch::new(1, 64),
-                (1u8, &values, 3u32, 64u64),
-            )
+            let affine = fx.gpu.load_module(&image)?.function("affine")?;
+            affine.launch(&stream, Launch::new(1, 64), (1u8, &values, 3u32, 64u64))
         }?;
         stream.synchronize()?;
         assert_eq!(values.to_vec()?, [3 * number + 1; 64]);

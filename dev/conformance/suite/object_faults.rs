@@ -168,10 +168,7 @@ pub fn a_replaced_object_is_an_error_and_never_a_mix(fx: &Fixture) -> Outcome {
             assert_fails!(file.read_at(buffer.slice(..9)?, 50), Error::Replaced);
         }
         served.server.delete(&served.path("data"));
-        assert_eq!(
-            file.read_at(&buffer, 0).map_err(|error| error.kind()),
-            Err(ErrorKind::NotFound)
-        );
+        assert_eq!(file.read_at(&buffer, 0).unwrap_err().kind(), ErrorKind::NotFound);
     }
     Ok(())
 }
@@ -210,22 +207,16 @@ pub fn a_wrong_range_or_encoding_gives_the_right_bytes_or_an_error(fx: &Fixture)
             (Fault::Gzip, "compressed"),
         ] {
             served.always(fault);
-            assert_fails!(
-                file.read_exact_at(&buffer, wanted.start as u64),
-                Error::Remote { .. },
-                words
-            );
+            let read = file.read_exact_at(&buffer, wanted.start as u64);
+            assert_fails!(read, Error::Remote { .. }, words);
             assert_same(&buffer.to_vec()?, &[UNTOUCHED; 1000]);
         }
         for (fault, words) in
             [(Fault::IgnoreRange, "ignores the Range"), (Fault::Gzip, "compressed")]
         {
             served.always(fault);
-            assert_fails!(
-                RegisteredFile::open(served.url(protocol, "data")),
-                Error::Remote { .. },
-                words
-            );
+            let opened = RegisteredFile::open(served.url(protocol, "data"));
+            assert_fails!(opened, Error::Remote { .. }, words);
         }
     }
 
@@ -251,11 +242,8 @@ pub fn redirects_and_signed_urls_are_followed(fx: &Fixture) -> Outcome {
     mirror.put("a:b=c", &data);
     let signed = |ticket: u32| format!("z=%2f+/&Signature=ticket{ticket}");
     let sign = |ticket| {
-        hub.always(Fault::Redirect(format!(
-            "{}?{}",
-            mirror.url(Protocol::Web, "a%3Ab=c"),
-            signed(ticket)
-        )));
+        let url = mirror.url(Protocol::Web, "a%3Ab=c");
+        hub.always(Fault::Redirect(format!("{url}?{}", signed(ticket))));
         let is_wrong = move |request: &Request| {
             request.query != signed(ticket)
                 || request.method != "GET"
@@ -278,11 +266,8 @@ pub fn redirects_and_signed_urls_are_followed(fx: &Fixture) -> Outcome {
     let circle = hub.url(Protocol::Web, "circle");
     hub.always(Fault::Redirect(circle.clone()));
     assert_fails!(RegisteredFile::open(circle), Error::Remote { .. }, "too many redirects");
-    assert_fails!(
-        RegisteredFile::open(hub.url(Protocol::S3, "circle")),
-        Error::Remote { .. },
-        "redirect"
-    );
+    let in_bucket = hub.url(Protocol::S3, "circle");
+    assert_fails!(RegisteredFile::open(in_bucket), Error::Remote { .. }, "redirect");
     Ok(())
 }
 
@@ -307,11 +292,8 @@ pub fn what_cannot_work_fails_at_once_and_says_why(fx: &Fixture) -> Outcome {
         }
         fails(&untrusted.url(protocol, "data"), ErrorKind::InvalidData, "certificate");
     }
-    assert_fails!(
-        Draft::new(untrusted.url(Protocol::S3, "data"))?.commit(),
-        Error::Remote { .. },
-        "certificate"
-    );
+    let draft = Draft::new(untrusted.url(Protocol::S3, "data"))?;
+    assert_fails!(draft.commit(), Error::Remote { .. }, "certificate");
     served.always(status(301, "PermanentRedirect"));
     fails(&served.url(Protocol::S3, "data"), ErrorKind::Other, "region");
 

@@ -27,10 +27,8 @@ pub fn a_transfer_waits_for_earlier_work_and_later_work_sees_it(fx: &Fixture) ->
         assert_eq!(fs::metadata(&path)?.len(), 0);
         gate.open()?;
         stream.synchronize()?;
-        assert_eq!(
-            (write.try_wait().transpose()?, read.try_wait().transpose()?),
-            (Some(len), Some(len))
-        );
+        assert_eq!(write.try_wait().transpose()?, Some(len));
+        assert_eq!(read.try_wait().transpose()?, Some(len));
         assert_same(&fs::read(&path)?, &vec![7; len]);
         assert_same(&before.to_vec()?, &vec![7; len]);
         assert_same(&after.to_vec()?, &data);
@@ -45,10 +43,8 @@ pub fn queueing_does_not_wait_for_the_disk(fx: &Fixture) -> Outcome {
     let write = file.write_at_async(&buffer, data.len() as u64, &fx.stream)?;
     assert!(read.try_wait().is_none() && !fx.stream.is_idle()?);
     disk.resume();
-    assert_eq!(
-        pollster::block_on(async { Ok::<_, Error>(write.await? + read.await?) })?,
-        2 * data.len()
-    );
+    let moved = pollster::block_on(async { Ok::<_, Error>(write.await? + read.await?) })?;
+    assert_eq!(moved, 2 * data.len());
     assert_same(&fs::read(path)?, &data.repeat(2));
     Ok(())
 }
@@ -211,10 +207,8 @@ pub fn a_failed_read_fails_writes_behind_an_event(fx: &Fixture) -> Outcome {
 
 pub fn a_failed_read_shows_no_other_operations_bytes(fx: &Fixture) -> Outcome {
     let (data, secret) = (pattern(10, 12 * MIB), vec![0xfd; 12 * MIB]);
-    let ((bad, _), (other, _)) = (
-        fx.file_on(SlowDisk::failing_at(3 * MIB as u64 + 1, libc::EIO), &data)?,
-        fx.file_with(&secret)?,
-    );
+    let (bad, _) = fx.file_on(SlowDisk::failing_at(3 * MIB as u64 + 1, libc::EIO), &data)?;
+    let (other, _) = fx.file_with(&secret)?;
     for way in WAYS {
         way.read(fx, &other, &fx.buffer(secret.len())?, 0)?;
         let buffer = fx.buffer(data.len())?;

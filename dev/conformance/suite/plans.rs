@@ -233,10 +233,8 @@ pub fn a_stream_gives_every_tensor_within_its_budget(fx: &Fixture) -> Outcome {
         let mut addresses = Vec::new();
         for &expected in &tensors {
             let tensor = stream.next_tensor()?.unwrap();
-            assert_eq!(
-                (tensor.info().name(), tensor.shape()),
-                (expected.0, &[1, expected.2[1]][..])
-            );
+            assert_eq!(tensor.info().name(), expected.0);
+            assert_eq!(tensor.shape(), [1, expected.2[1]]);
             assert_same(&tensor.data().to_vec()?, &bytes_of(expected)[expected.2[1]..]);
             let address = tensor.data().as_ptr() as usize;
             assert_eq!(address % 256, 0);

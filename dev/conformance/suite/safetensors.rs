@@ -62,10 +62,8 @@ pub fn every_dtype_loads_whatever_the_headers_length(fx: &Fixture) -> Outcome {
 
 pub(crate) fn write_index(folder: &Path, map: serde_json::Value) -> Result<PathBuf> {
     let path = folder.join("model.safetensors.index.json");
-    fs::write(
-        &path,
-        serde_json::to_string_pretty(&json!({"metadata": {"total_size": 1}, "weight_map": map}))?,
-    )?;
+    let index = json!({"metadata": {"total_size": 1}, "weight_map": map});
+    fs::write(&path, serde_json::to_string_pretty(&index)?)?;
     Ok(path)
 }
 
@@ -74,10 +72,8 @@ pub fn a_sharded_model_loads_through_a_hub_caches_links(fx: &Fixture) -> Outcome
         [("a", "F32", &[100, 100]), ("b", "U8", &[5]), ("c", "F16", &[9, 9])];
     let snapshot = fx.path();
     fs::create_dir(&snapshot)?;
-    let index = write_index(
-        fx.folder(),
-        json!({"a": "one.safetensors", "b": "one.safetensors", "c": "two.safetensors"}),
-    )?;
+    let map = json!({"a": "one.safetensors", "b": "one.safetensors", "c": "two.safetensors"});
+    let index = write_index(fx.folder(), map)?;
     // An editor's byte order mark and line ends do no harm.
     fs::write(&index, "\u{feff}".to_owned() + &fs::read_to_string(&index)?.replace('\n', "\r\n"))?;
     let blobs =
@@ -85,10 +81,8 @@ pub fn a_sharded_model_loads_through_a_hub_caches_links(fx: &Fixture) -> Outcome
     for (blob, name) in
         blobs.iter().zip(["one.safetensors", "two.safetensors", "model.safetensors.index.json"])
     {
-        std::os::unix::fs::symlink(
-            Path::new("..").join(blob.file_name().unwrap()),
-            snapshot.join(name),
-        )?;
+        let relative = Path::new("..").join(blob.file_name().unwrap());
+        std::os::unix::fs::symlink(relative, snapshot.join(name))?;
     }
     for path in [snapshot.join("model.safetensors.index.json"), snapshot] {
         let model = Model::open(path)?;
@@ -170,10 +164,8 @@ pub fn a_checkpoint_opens_with_the_reference_crate(fx: &Fixture) -> Outcome {
 pub fn impostors_and_damaged_files_are_named(fx: &Fixture) -> Outcome {
     let good = file_of(&[("a", "F32", &[100])]);
     let entry = |dtype, offsets| {
-        framed(
-            &json!({"a": {"dtype": dtype, "shape": [1], "data_offsets": offsets}}).to_string(),
-            &[0; 4],
-        )
+        let header = json!({"a": {"dtype": dtype, "shape": [1], "data_offsets": offsets}});
+        framed(&header.to_string(), &[0; 4])
     };
     let files: [(&[u8], &str); 20] = [
         (
@@ -211,12 +203,8 @@ pub fn impostors_and_damaged_files_are_named(fx: &Fixture) -> Outcome {
 pub fn a_bad_index_is_named(fx: &Fixture) -> Outcome {
     fs::write(fx.folder().join("shard"), file_of(&[("a", "U8", &[1])]))?;
     let open = |map| Model::open(write_index(fx.folder(), map).unwrap());
-    assert_fails!(
-        open(json!({"a": "shard", "b": "missing.safetensors"})),
-        Error::Os { .. },
-        "missing.safetensors",
-        "No such file"
-    );
+    let lacking = open(json!({"a": "shard", "b": "missing.safetensors"}));
+    assert_fails!(lacking, Error::Os { .. }, "missing.safetensors", "No such file");
     for outside in ["../shard", "inner/../../shard", fx.folder().join("shard").to_str().unwrap()] {
         assert_invalid!(open(json!({"a": outside})), "leaves the model's folder");
     }
@@ -239,18 +227,12 @@ pub fn the_last_of_two_tensors_with_one_name_wins(fx: &Fixture) -> Outcome {
 
 pub fn a_model_larger_than_the_device_is_refused_before_reading(fx: &Fixture) -> Outcome {
     let len = fx.gpu.free_bytes()? + (64 << 30);
-    let header = framed(
-        &json!({"huge": {"dtype": "U8", "shape": [len], "data_offsets": [0, len]}}).to_string(),
-        &[],
-    );
+    let entries = json!({"huge": {"dtype": "U8", "shape": [len], "data_offsets": [0, len]}});
+    let header = framed(&entries.to_string(), &[]);
     let (file, path) = fx.file_with(&header)?;
     file.set_len((header.len() + len) as u64)?;
-    assert_fails!(
-        Model::open(path)?.load(&fx.gpu),
-        Error::OutOfMemory { .. },
-        "the model needs",
-        "are free"
-    );
+    let model = Model::open(path)?;
+    assert_fails!(model.load(&fx.gpu), Error::OutOfMemory { .. }, "the model needs", "are free");
     assert_eq!(fx.gpu.pinned_bytes(), 0);
     Ok(())
 }

@@ -73,10 +73,8 @@ fn checkpoint_names(generation: u64, count: usize) -> Vec<String> {
 /// A pool that has been used. A driver may wait for every stream when it first loads what a call needs.
 fn warm_pool(fx: &Fixture, device: usize, pinned: usize) -> anyhow::Result<SnapshotPool> {
     let pool = SnapshotPool::new(&fx.gpu, device, pinned)?;
-    State::at(fx, 0)?
-        .checkpoint()?
-        .save_async(&Target::file(fx.path()), &pool, &fx.stream)?
-        .wait()?;
+    let target = Target::file(fx.path());
+    State::at(fx, 0)?.checkpoint()?.save_async(&target, &pool, &fx.stream)?.wait()?;
     Ok(pool)
 }
 

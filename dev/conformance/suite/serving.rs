@@ -360,10 +360,8 @@ pub fn chains_that_are_raised_and_cancelled_at_random_all_end_truly(fx: &Fixture
     };
     on_threads([1, 2, 3, 4], client)?;
     let stats = gpu.stats();
-    assert_eq!(
-        [Priority::Low, Priority::Normal, Priority::High].map(|it| stats.queue(it).depth),
-        [0; 3]
-    );
+    let depths = [Priority::Low, Priority::Normal, Priority::High].map(|it| stats.queue(it).depth);
+    assert_eq!(depths, [0; 3]);
     Ok(())
 }
 

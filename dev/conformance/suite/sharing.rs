@@ -148,10 +148,8 @@ pub fn our_threads_block_the_programs_signals(fx: &Fixture) -> Outcome {
         if ["hipfile-disk", "hipfile-pump", "hipfile-watch"].contains(&name.trim()) {
             let blocks = signal_mask(&thread).unwrap();
             assert!(handled.into_iter().all(&blocks), "{name}");
-            assert!(
-                ![libc::SIGSEGV, libc::SIGBUS, libc::SIGXFSZ].into_iter().any(&blocks),
-                "{name}"
-            );
+            let faults = [libc::SIGSEGV, libc::SIGBUS, libc::SIGXFSZ];
+            assert!(!faults.into_iter().any(&blocks), "{name}");
             checked += 1;
         }
     }

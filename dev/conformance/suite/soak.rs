@@ -88,11 +88,8 @@ impl Soak<'_> {
                         let (mut batch, step) =
                             (ReadBatch::new(&self.fx.gpu), at.len().div_ceil(20));
                         for start in (0..at.len()).step_by(step).rev() {
-                            batch.read_exact_at(
-                                &file,
-                                part.slice(start..at.len().min(start + step))?,
-                                (offset + start) as u64,
-                            );
+                            let to = part.slice(start..at.len().min(start + step))?;
+                            batch.read_exact_at(&file, to, (offset + start) as u64);
                         }
                         run!((On { stream }), way, batch)?.total()?;
                     }

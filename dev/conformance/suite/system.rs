@@ -43,11 +43,8 @@ pub fn a_size_limit_gives_an_error_with_the_bytes_done(fx: &Fixture) -> Outcome 
     set_limit(Resource::Fsize, LIMIT)?;
     let check = |result: hipfile::Result<usize>, path| {
         let error = assert_fails!(result, Error::Os { .. }, "cannot write 9437184 bytes");
-        assert_eq!(
-            (error.bytes_done(), error.raw_os_error()),
-            (LIMIT, Some(libc::EFBIG)),
-            "{error}"
-        );
+        assert_eq!(error.bytes_done(), LIMIT, "{error}");
+        assert_eq!(error.raw_os_error(), Some(libc::EFBIG), "{error}");
         assert_same(&fs::read(path).unwrap()[..error.bytes_done()], &data[..error.bytes_done()]);
     };
     for way in WAYS {
@@ -61,10 +58,8 @@ pub fn a_size_limit_gives_an_error_with_the_bytes_done(fx: &Fixture) -> Outcome 
     let (mut checkpoint, files) = (Checkpoint::new(&fx.gpu), fs::read_dir(fx.folder())?.count());
     checkpoint.add("weight", Dtype::U8, &[data.len()], &buffer)?;
     assert_fails!(checkpoint.save(&saved), Error::Os { .. }, "cannot save");
-    assert_eq!(
-        (fs::read(saved)?, fs::read_dir(fx.folder())?.count()),
-        (b"the old checkpoint".into(), files)
-    );
+    assert_eq!(fs::read(saved)?, b"the old checkpoint");
+    assert_eq!(fs::read_dir(fx.folder())?.count(), files);
     Ok(())
 }
 
@@ -108,27 +103,18 @@ pub fn a_file_cut_short_during_a_read_is_an_error(fx: &Fixture) -> Outcome {
 /// Makes these system calls fail with `errno` in this process, where the rules, if any, match.
 fn deny(calls: impl IntoIterator<Item = (i64, Vec<SeccompRule>)>, errno: i32) -> Outcome {
     let (allow, fail) = (SeccompAction::Allow, SeccompAction::Errno(errno as u32));
-    let filter = SeccompFilter::new(
-        calls.into_iter().collect(),
-        allow,
-        fail,
-        std::env::consts::ARCH.try_into()?,
-    )?;
-    skip_unless(
-        seccompiler::apply_filter_all_threads(&seccompiler::BpfProgram::try_from(filter)?).is_ok(),
-        "seccomp is not available",
-    )
+    let architecture = std::env::consts::ARCH.try_into()?;
+    let filter = SeccompFilter::new(calls.into_iter().collect(), allow, fail, architecture)?;
+    let program = seccompiler::BpfProgram::try_from(filter)?;
+    skip_unless(seccompiler::apply_filter_all_threads(&program).is_ok(), "seccomp is not available")
 }
 
 pub fn threads_take_over_where_io_uring_is_denied(fx: &Fixture) -> Outcome {
     run_alone(fx)?;
     // The first workers have rings and lose the use of them. Later ones never get any.
     crate::batches::cold_small_ranges_arrive(fx)?;
-    deny(
-        [libc::SYS_io_uring_enter, libc::SYS_io_uring_setup, libc::SYS_process_vm_readv]
-            .map(|call| (call, vec![])),
-        libc::EPERM,
-    )?;
+    let calls = [libc::SYS_io_uring_enter, libc::SYS_io_uring_setup, libc::SYS_process_vm_readv];
+    deny(calls.map(|call| (call, vec![])), libc::EPERM)?;
     crate::batches::cold_small_ranges_arrive(fx)?;
     crate::files::many_workers_extend_a_file_through_the_page_cache(fx)
 }
@@ -137,12 +123,9 @@ pub fn a_file_system_that_refuses_o_direct_is_buffered(fx: &Fixture) -> Outcome 
     run_alone(fx)?;
     let direct = libc::O_DIRECT as u64;
     let has_flag = |argument| {
-        SeccompRule::new(vec![SeccompCondition::new(
-            argument,
-            SeccompCmpArgLen::Dword,
-            SeccompCmpOp::MaskedEq(direct),
-            direct,
-        )?])
+        let masked = SeccompCmpOp::MaskedEq(direct);
+        let condition = SeccompCondition::new(argument, SeccompCmpArgLen::Dword, masked, direct)?;
+        SeccompRule::new(vec![condition])
     };
     #[cfg(target_arch = "x86_64")]
     deny([(libc::SYS_open, vec![has_flag(1)?])], libc::EINVAL)?;
@@ -163,10 +146,8 @@ pub fn a_hundred_thousand_opens_leak_no_descriptor(fx: &Fixture) -> Outcome {
     let before = count_own("fd");
     for round in 0..25_000 {
         let files = [RegisteredFile::open(&path)?, open(&path, libc::O_DIRECT)?];
-        assert!(
-            RegisteredFile::open(fx.folder()).is_err()
-                && RegisteredFile::open(fx.folder().join("absent")).is_err()
-        );
+        assert!(RegisteredFile::open(fx.folder()).is_err());
+        assert!(RegisteredFile::open(fx.folder().join("absent")).is_err());
         files
             .into_iter()
             .filter(|_| round % 100 == 0)
@@ -294,10 +275,8 @@ pub fn exit_with_work_in_flight_is_clean_and_silent(fx: &Fixture) -> Outcome {
         let path = fx.path_with(&pattern(6, 16 * MIB))?;
         for _ in 0..3 {
             let output = fx.child(path.to_str().unwrap())?.current_dir(fx.folder()).output()?;
-            assert!(
-                output.status.success() && output.stdout.is_empty() && is_silent(&output.stderr),
-                "{output:?}"
-            );
+            assert!(output.status.success(), "{output:?}");
+            assert!(output.stdout.is_empty() && is_silent(&output.stderr), "{output:?}");
         }
         assert_eq!(fs::read_dir(fx.folder())?.count(), 1, "no log file is left");
         return Ok(());
@@ -334,10 +313,8 @@ pub fn a_killed_checkpoint_leaves_a_whole_file(fx: &Fixture) -> Outcome {
         std::thread::sleep(Duration::from_millis(delay));
         kill(child)?;
         let model = Model::open(&path)?;
-        assert_same(
-            &model.load(&fx.gpu)?["weight"].data().to_vec()?,
-            &vec![model.metadata()["step"].parse()?; LEN],
-        );
+        let step = model.metadata()["step"].parse()?;
+        assert_same(&model.load(&fx.gpu)?["weight"].data().to_vec()?, &vec![step; LEN]);
     }
     Ok(())
 }

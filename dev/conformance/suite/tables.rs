@@ -51,10 +51,8 @@ pub fn rows_come_in_any_order_and_with_repeats(fx: &Fixture) -> Outcome {
             match way {
                 Way::Blocking => table.read_rows(inside, &chosen)?,
                 Way::Background => {
-                    assert_eq!(
-                        table.read_rows_background(inside, &chosen)?.wait()?,
-                        expected.len()
-                    );
+                    let read = table.read_rows_background(inside, &chosen)?;
+                    assert_eq!(read.wait()?, expected.len());
                 }
                 Way::Ordered => {
                     let mut batch = ReadBatch::new(&fx.gpu);

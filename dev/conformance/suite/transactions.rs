@@ -38,13 +38,9 @@ pub fn a_killed_writers_space_is_free_although_its_fork_lives(fx: &Fixture) -> O
         let names = [1, 2].map(|number| format!("model-g1-0000{number}-of-00002.safetensors"));
         let layout = Layout::of_record(INDEX).unwrap();
         let files = names.clone().into();
-        let (mut transaction, _) = Transaction::begin_copy(
-            directory(folder.as_ref())?,
-            layout,
-            &files,
-            Names::new(),
-            false,
-        )?;
+        let place = directory(folder.as_ref())?;
+        let (mut transaction, _) =
+            Transaction::begin_copy(place, layout, &files, Names::new(), false)?;
         transaction.add(&names[0], 0o600)?.open()?.commit()?;
         let _unfinished = transaction.add(&names[1], 0o600)?.open()?;
         // SAFETY: the fork only prints and sleeps, and no other thread prints.

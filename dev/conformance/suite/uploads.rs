@@ -182,10 +182,8 @@ pub fn a_model_opens_from_a_file_an_index_or_a_prefix(fx: &Fixture) -> Outcome {
     });
     assert!(load(fx, &served.url(Protocol::Web, "model?token=1"))? == expected);
     assert!(load(fx, &served.url(Protocol::S3, "model"))? == expected);
-    assert_eq!(
-        Model::open(served.url(Protocol::Web, "model")).unwrap_err().kind(),
-        ErrorKind::PermissionDenied
-    );
+    let error = Model::open(served.url(Protocol::Web, "model")).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::PermissionDenied);
 
     served.behave();
     served.put("model/model.safetensors", b"stale");
@@ -214,10 +212,8 @@ pub fn an_index_cannot_name_a_shard_outside_its_prefix(fx: &Fixture) -> Outcome 
         let error = Model::open(served.url(protocol, INDEX)).unwrap_err();
         // An escape or a backslash is just a part of a name, which no object has.
         let is_literal = name.contains(['%', '\\']);
-        assert_eq!(
-            error.kind(),
-            if is_literal { ErrorKind::NotFound } else { ErrorKind::InvalidData }
-        );
+        let expected = if is_literal { ErrorKind::NotFound } else { ErrorKind::InvalidData };
+        assert_eq!(error.kind(), expected);
         assert!(
             served.server.requests().iter().all(|it| it.path.starts_with(&served.path("model/")))
         );
@@ -303,12 +299,8 @@ pub fn rival_saves_to_a_prefix_leave_one_whole_checkpoint(fx: &Fixture) -> Outco
         checkpoint_of(fx, &old)?.save_to(&Target::shards(&url, 64))?;
         // One process would make its saves to one URL take turns, so this one has another.
         let alias = url.replace("s3://", "s3a://");
-        served::register_as(
-            alias.trim_end_matches("/model"),
-            "rival",
-            &served.server.url(),
-            FOR_EVER,
-        )?;
+        let bucket = alias.trim_end_matches("/model");
+        served::register_as(bucket, "rival", &served.server.url(), FOR_EVER)?;
         let rival_requests = Arc::new(AtomicUsize::new(0));
         let count = Arc::clone(&rival_requests);
         let hold = served.hold(move |request| {
