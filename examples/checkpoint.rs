@@ -37,7 +37,7 @@ fn main() -> Result<()> {
     };
     let tensors = model.load(&gpu)?;
 
-    // A trainer makes its pool once. This one has device room for half, and pinned room for the rest.
+    // A trainer makes its pool once. This one has device memory for half, and pinned memory for the rest.
     let half = model.tensors().iter().map(|tensor| tensor.bytes()).sum::<usize>().div_ceil(2);
     let pool = SnapshotPool::new(&gpu, half, half)?;
     let stream = gpu.stream()?;

@@ -19,7 +19,7 @@ const PAGE_BYTES: u64 = 4 * PAGE_WORDS as u64;
 const PAGES: usize = 64;
 const PAGES_PER_KEY: usize = 8;
 const KEYS: u32 = 32;
-const PATIENCE: Duration = Duration::from_secs(60);
+const RESTORE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The right to use some pages. They go back to the pool with the last reference, and each request
 /// holds one, so a page is never reused while its bytes can still move.
@@ -106,15 +106,15 @@ impl Service {
         Ok(())
     }
 
-    /// A key's pages, or `None` if it is not stored or does not arrive within `patience`.
-    async fn restore(&self, key: u32, patience: Duration) -> Result<Option<Arc<Lease>>> {
+    /// A key's pages, or `None` if it is not stored or does not arrive within `limit`.
+    async fn restore(&self, key: u32, limit: Duration) -> Result<Option<Arc<Lease>>> {
         let lease = self.lease().await?;
         let mut batch = ReadBatch::new(&self.gpu);
         batch.set_priority(Priority::High);
         batch.read_file(self.path(key), self.ranges(&lease)?);
         // A timeout drops the completion. That cancels the read, and the read keeps the lease.
         let read = batch.run_background()?.hold(Arc::clone(&lease)).cancel_on_drop();
-        let Ok(results) = timeout(patience, read).await else { return Ok(None) };
+        let Ok(results) = timeout(limit, read).await else { return Ok(None) };
         match results?.total() {
             Ok(_) => Ok(Some(lease)),
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
@@ -159,11 +159,12 @@ async fn restart_and_restore(folder: &Path) -> Result<Device> {
     for key in 0..KEYS {
         // An impatient client gives up, and its pages are soon someone else's.
         service.restore((key + 1) % KEYS, Duration::ZERO).await?;
-        let lease = service.restore(key, PATIENCE).await?.context("a stored key was not found")?;
+        let lease =
+            service.restore(key, RESTORE_TIMEOUT).await?.context("a stored key was not found")?;
         service.check(key, &lease, &stream).await?;
     }
     ensure!(
-        service.restore(KEYS, PATIENCE).await?.is_none(),
+        service.restore(KEYS, RESTORE_TIMEOUT).await?.is_none(),
         "a key that was never stored was found"
     );
     Ok(service.gpu.clone())

@@ -106,13 +106,13 @@ impl Bench<'_> {
             Row::rate(id, "That save, until durable", rate).against("disk", disk, AtLeast(0.95))
         };
         Ok(vec![
-            stall("save_stall_device", "Stall for a save, with device room", device_stall).against(
+            stall("save_stall_device", "Stall for a save, in device memory", device_stall).against(
                 "allowed",
                 DEVICE_STALL,
                 AtMost(1.0),
             ),
             durable("save_durable_device", device_rate),
-            stall("save_stall_pinned", "Stall for a save, with pinned room", pinned_stall).against(
+            stall("save_stall_pinned", "Stall for a save, in pinned memory", pinned_stall).against(
                 "link",
                 link,
                 AtMost(1.15),

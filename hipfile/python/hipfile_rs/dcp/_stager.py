@@ -43,7 +43,7 @@ class Stager(AsyncStager):
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """A copy of the state dict, which any thread may read on the CPU or the default stream."""
-        # The first pass only collects the tensors, so that they can be given their room together.
+        # The first pass only collects the tensors, so that they can be given their memory together.
         sources: dict[int, torch.Tensor] = {}
         _visit(state_dict, "", sources)
         with torch.no_grad():
@@ -86,12 +86,12 @@ class Stager(AsyncStager):
         """Copies of the tensors that their own GPUs have room for."""
         devices = {source.device for source in sources.values() if source.is_cuda}
         limit = self._device_bytes
-        room = {it: default_device_bytes(it) if limit is None else limit for it in devices}
+        budget = {it: default_device_bytes(it) if limit is None else limit for it in devices}
         copies = {}
         with suppress(torch.OutOfMemoryError):
             for key, source in sources.items():
-                if source.is_cuda and source.nbytes <= room[source.device]:
-                    room[source.device] -= source.nbytes
+                if source.is_cuda and source.nbytes <= budget[source.device]:
+                    budget[source.device] -= source.nbytes
                     copies[key] = source.clone(memory_format=torch.contiguous_format)
                     source.record_stream(torch.cuda.current_stream(source.device))
         return copies

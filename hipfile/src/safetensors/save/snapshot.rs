@@ -20,7 +20,7 @@ use crate::view::{OwnedView, View};
 use crate::{Device, Error, Event, EventFlags, Result, Stream, operand};
 
 /// Host bytes up to this size are copied to the heap, so that a step count or a generator's state
-/// needs no room in a pool.
+/// needs no memory from a pool.
 const SMALL: usize = 64 << 10;
 
 /// Memory for the snapshots of [`Checkpoint::save_async`](crate::safetensors::Checkpoint::save_async).
@@ -127,7 +127,7 @@ struct Move {
     from: OwnedView,
 }
 
-/// Gives each live piece its place in the free room.
+/// Gives each live piece its place in the free memory.
 struct Placer<'a> {
     memory: &'a Tiers<OwnedView>,
     free: &'a mut Tiers<FreeList>,
@@ -184,8 +184,8 @@ impl Placer<'_> {
         if padding <= spare {
             free.take(padding).into_iter().for_each(|unused| held.add(unused));
         }
-        let no_room = || Error::Internal("a snapshot has less room than was counted".into());
-        let range = free.take(most).ok_or_else(no_room)?;
+        let is_short = || Error::Internal("a snapshot has less memory than was counted".into());
+        let range = free.take(most).ok_or_else(is_short)?;
         held.add(range.clone());
         part(memory.view(), range)
     }
@@ -213,7 +213,7 @@ fn part(view: View<'_>, bytes: Range<usize>) -> Result<OwnedView> {
 }
 
 impl Lease {
-    /// Waits until as much fits as would in the empty pool, and moves the pieces into that room.
+    /// Waits until as much fits as would in the empty pool, and moves the pieces into that memory.
     /// Gives the copies that fill it.
     fn place(&mut self, images: &mut [Image]) -> Result<Vec<Move>> {
         let Pool { memory, free, returned, .. } = &*self.pool;
