@@ -253,7 +253,7 @@ fn a_large_checkpoint_is_saved_in_parts_and_opens_in_the_reference_crate() -> Re
 
 #[ignore = "needs seaweedfs: cargo xtask s3"]
 #[test]
-fn a_second_save_of_shards_deletes_the_first_and_nothing_else() -> Result<()> {
+fn a_second_save_of_shards_replaces_the_first_and_leaves_it_to_its_readers() -> Result<()> {
     let prefix = Prefix::new("shards");
     prefix.put("config.json", b"{}");
     let target = Target::shards(prefix.url(""), 100 * ROW as u64);
@@ -267,10 +267,10 @@ fn a_second_save_of_shards_deletes_the_first_and_nothing_else() -> Result<()> {
 
     let new = weights(&["a", "d"], 100, 5);
     save(&new, &target)?;
-    assert!(shards().all(|name| !old_shards.contains(&name)));
-    let stored: Weights = shards().flat_map(|name| deserialize(&prefix.get(&name))).collect();
+    let new_shards = shards().filter(|name| !old_shards.contains(name));
+    let stored: Weights = new_shards.flat_map(|name| deserialize(&prefix.get(&name))).collect();
     assert!(stored == new && load(&prefix.url("")) == new);
-    assert_eq!(prefix.names().len(), 4, "two shards, the index and config.json");
+    assert_eq!(prefix.names().len(), 7, "both saves' shards, the index and config.json");
     assert_eq!(prefix.get("config.json"), b"{}");
     Ok(())
 }
@@ -297,7 +297,7 @@ fn ranks_publish_a_step_only_when_it_is_committed() -> Result<()> {
 
     ranks[1].commit(2)?;
     assert!(load(&url) == whole(2));
-    assert_eq!(prefix.names().len(), 3, "two shards and the index");
+    assert_eq!(prefix.names().len(), 5, "both steps' shards, and the index");
     Ok(())
 }
 
