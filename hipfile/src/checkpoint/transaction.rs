@@ -44,6 +44,16 @@ pub struct Transaction {
     lock: Option<Lock>,
 }
 
+/// What one attempt at a commit finds in the directory.
+struct Found {
+    /// The record to be replaced, unless there is none or it is damaged.
+    record: Option<Record>,
+    /// The files and the expiries of that record. Each takes a pass over it, so they are kept.
+    replaced: Names,
+    expiries: Expiries,
+    present: Names,
+}
+
 fn rivalry(reason: impl std::fmt::Display) -> Error {
     error::invalid("checkpoint", format!("{reason}; another process is saving there"))
 }
@@ -212,21 +222,28 @@ impl Transaction {
         self.add_lasting(name, mode)
     }
 
-    /// Refuses a commit that a rival has come before, or whose files are not all there.
-    fn check(&self, record: &Record, current: Option<&Record>, present: &Names) -> Result<()> {
-        let files = record.files();
-        let is_own = current.is_some_and(|current| current.save_id() == record.save_id());
-        if self.replaces == Replaces::Nothing && present.contains(self.layout.record()) && !is_own {
+    fn look(&self) -> Result<Found> {
+        let record = Record::read_sound(&*self.directory, &self.layout)?;
+        let replaced = record.as_ref().map(Record::files).unwrap_or_default();
+        let expiries = record.as_ref().map(Record::expiries).unwrap_or_default();
+        Ok(Found { record, replaced, expiries, present: self.directory.names()? })
+    }
+
+    /// Refuses a commit that a rival has come before, or whose `files` are not all there.
+    fn check(&self, record: &Record, files: &Names, found: &Found) -> Result<()> {
+        let Found { record: current, replaced, expiries, present } = found;
+        let is_own = || current.as_ref().is_some_and(|it| it.save_id() == record.save_id());
+        if self.replaces == Replaces::Nothing && present.contains(self.layout.record()) && !is_own()
+        {
             return Err(error::remote(AlreadyExists, None, "it has been taken by another save"));
         }
-        let newest = self.layout.newest(&current.map(Record::files).unwrap_or_default());
+        let newest = self.layout.newest(replaced);
         if let (Replaces::UpTo(own), Some(newest)) = (self.replaces, newest)
             && newest > own
         {
             return Err(rivalry(format_args!("generation {newest} has been saved meanwhile")));
         }
         // A rival's commit lists our files before it deletes them.
-        let expiries = current.map(Record::expiries).unwrap_or_default();
         let is_lost = |name: &&String| !present.contains(*name) || expiries.contains_key(*name);
         let Some(lost) = files.iter().find(is_lost) else { return Ok(()) };
         if matches!(self.replaces, Replaces::UpTo(_)) {
@@ -237,9 +254,8 @@ impl Transaction {
     }
 
     /// What a commit of `files` leaves unused, and when each may be deleted.
-    fn outdated(&self, files: &Names, current: Option<&Record>, present: Names) -> Expiries {
-        let replaced = current.map(Record::files).unwrap_or_default();
-        let known = current.map(Record::expiries).unwrap_or_default();
+    fn outdated(&self, files: &Names, found: Found) -> Expiries {
+        let Found { replaced, expiries: known, present, .. } = found;
         let after_grace = seconds_from_now(self.directory.grace_period().unwrap_or_default());
         let expiry = |name: &String| {
             // A record may come from anywhere, so only what looks like a shard is deleted for it.
@@ -276,10 +292,9 @@ impl Transaction {
         for _ in 0..MOST_ATTEMPTS {
             let mut outdated = None;
             let is_replaced = self.directory.replace(&name, &draft, &mut || {
-                let current = Record::read_sound(&*self.directory, &self.layout)?;
-                let present = self.directory.names()?;
-                self.check(&record, current.as_ref(), &present)?;
-                let all = self.outdated(&files, current.as_ref(), present);
+                let found = self.look()?;
+                self.check(&record, &files, &found)?;
+                let all = self.outdated(&files, found);
                 let mut listed = all.clone();
                 listed.retain(|name, _| self.lock.is_none() && marked_by(name).is_none());
                 listed.retain(|name, _| !self.layout.is_ambiguous_with(name));

@@ -54,9 +54,9 @@ impl<'a> Copier<'a> {
             // As `cp` does, write to what a link points at.
             let options = Draft::builder().follow_link(true).in_place(self.args.in_place);
             // An old file that is written in place must not be lost for a source that is gone.
-            let opened = Some(item.open()?);
+            let source = item.open()?;
             let draft = options.mode(item.mode).open(&item.dst)?;
-            self.copy(&Item { opened, ..item.clone() }, &item.dst, draft)
+            self.copy(&item.src, &source, &item.dst, draft)
         })
     }
 
@@ -76,20 +76,24 @@ impl<'a> Copier<'a> {
         failure.into_inner().map_or(Ok(()), Err)
     }
 
-    /// Fills and commits `draft`, which is for `dst`.
-    pub(super) fn copy(&self, item: &Item, dst: &Path, draft: Draft) -> Result<()> {
-        let src = &item.src;
-        let source = item.open()?;
+    /// Fills `draft`, which is for `dst`, from the file that was opened at `src`, and commits it.
+    pub(super) fn copy(
+        &self,
+        src: &Path,
+        source: &RegisteredFile,
+        dst: &Path,
+        draft: Draft,
+    ) -> Result<()> {
         let len = source.len()?;
-        self.move_bytes(&source, draft.file(), len, dst)?;
+        self.move_bytes(source, draft.file(), len, dst)?;
 
         // An object cannot grow, since each read is of the version that was opened.
         ensure!(
-            is_url(src) || plain(&source)?.read_at(&mut [0], len)? == 0,
+            is_url(src) || plain(source)?.read_at(&mut [0], len)? == 0,
             "{src:?} has more than the {len} bytes that it had at the start"
         );
         if self.args.verify {
-            self.commit_verified(src, &source, dst, draft)
+            self.commit_verified(src, source, dst, draft)
         } else {
             Ok(draft.commit()?)
         }

@@ -180,7 +180,9 @@ impl Model {
         for (name, item) in &self.files {
             copies.push((item, transaction.add(&new_names[name], item.mode)?));
         }
-        copier.for_each(&copies, |(item, file)| copier.copy(item, &file.path, file.open()?))?;
+        copier.for_each(&copies, |(item, file)| {
+            copier.copy(&item.src, &item.open()?, &file.path, file.open()?)
+        })?;
         drop(copies);
         // Another library may save by writing over its files.
         let is_unchanged = self.files.values().map(modified).eq(self.modified.iter().copied());

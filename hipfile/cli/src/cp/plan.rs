@@ -20,7 +20,6 @@ const NEW_FILE_MODE: u32 = 0o666;
 const NEW_FOLDER_MODE: u32 = 0o777;
 
 /// One file or folder to copy.
-#[derive(Clone)]
 pub(super) struct Item {
     pub(super) src: PathBuf,
     pub(super) dst: PathBuf,
