@@ -10,6 +10,8 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+
 use super::load_queue::LoadQueue;
 use crate::base::backoff::{self, Backoff};
 use crate::base::error::{Error, Result};
@@ -114,6 +116,9 @@ enum Command {
 pub(super) struct Pump {
     tools: Tools,
     commands: OnceLock<Sender<Command>>,
+    /// Held while the thread is started. A second one would take loads from the queue and end
+    /// with them unfinished.
+    starting: Mutex<()>,
 }
 
 #[derive(Clone, Debug)]
@@ -133,11 +138,15 @@ impl Pump {
             workers: Arc::clone(workers),
             load_queue: Arc::default(),
         };
-        Self { tools, commands: OnceLock::new() }
+        Self { tools, commands: OnceLock::new(), starting: Mutex::new(()) }
     }
 
     /// Starts the thread, unless that has been done. The other methods need it.
     pub(super) fn start(&self) -> Result<()> {
+        if self.commands.get().is_some() {
+            return Ok(());
+        }
+        let _starting = self.starting.lock();
         if self.commands.get().is_none() {
             let (sender, commands) = mpsc::channel();
             let pump = Running {
@@ -149,8 +158,7 @@ impl Pump {
                 acquiring: None,
             };
             thread::spawn("pump", move || pump.run(&commands))?;
-            // If another caller won the race, this thread ends with its sender.
-            let _ = self.commands.set(sender);
+            self.commands.get_or_init(|| sender);
         }
         Ok(())
     }
