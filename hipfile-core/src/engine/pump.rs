@@ -528,3 +528,29 @@ impl Running {
         any_ended
     }
 }
+
+#[test]
+fn requests_that_race_to_start_the_pump_start_one_thread() {
+    use std::sync::Barrier;
+
+    use super::{Config, Engine};
+    use crate::base::Runtime;
+
+    const RACERS: usize = 8;
+    let config = Config { runtime: Some(Runtime::Host), ..Config::default() };
+    for _ in 0..50 {
+        let engine = Engine::open(&config).unwrap();
+        let pump = &engine.common.pump;
+        let barrier = Barrier::new(RACERS);
+        std::thread::scope(|scope| {
+            for _ in 0..RACERS {
+                scope.spawn(|| {
+                    barrier.wait();
+                    pump.start().unwrap();
+                    // The handle has the queue, and so has each thread that could take from it.
+                    assert_eq!(Arc::strong_count(&pump.tools.load_queue), 2);
+                });
+            }
+        });
+    }
+}
