@@ -5,11 +5,13 @@ import os
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
+from traceback import StackSummary
 from typing import Any, Unpack
 from uuid import uuid4
 
 import torch
 from torch import distributed
+from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
@@ -67,12 +69,19 @@ class Reader(StorageReader):
         if checkpoint_id is not None:
             self._path = as_url(checkpoint_id) or Path(checkpoint_id).absolute()
             self._opened = None
-            if not distributed.is_initialized() or distributed.get_world_size() == 1:
+            if _is_alone():
                 self._open()
 
     def read_metadata(self) -> Metadata:
         # If this took keywords, a failure would make this rank leave the others waiting.
-        metadata = self._open().metadata
+        try:
+            metadata = self._open().metadata
+        except Exception as cause:
+            if _is_alone():
+                raise
+            # PyTorch 2.11 drops any other exception here, and says only "metadata is None".
+            failure = (cause, StackSummary())
+            raise CheckpointException("read_metadata", {distributed.get_rank(): failure}) from cause
         metadata.storage_meta = metadata.storage_meta or StorageMeta()
         metadata.storage_meta.load_id = self.load_id
         return metadata
@@ -126,6 +135,10 @@ class Reader(StorageReader):
             else:
                 self._opened = Catalog(self._path, self._options)
         return self._opened
+
+
+def _is_alone() -> bool:
+    return not distributed.is_initialized() or distributed.get_world_size() == 1
 
 
 def _read_pickles(items: list[ReadItem], catalog: Catalog) -> dict[str, bytearray]:
