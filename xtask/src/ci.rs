@@ -21,6 +21,7 @@ pub(crate) fn fetch(shell: &Shell) -> Result<()> {
 pub(crate) fn all(shell: &Shell) -> Result<()> {
     shell.set_var("HIPFILE_TEST_ALL", "1");
     cmd!(shell, ".ci/run").run()?;
+    cmd!(shell, "cargo xtask sim").run()?;
     cmd!(shell, "cargo xtask sim --gpu radeon --brief").run()?;
     cmd!(shell, "cargo xtask sim --gpus 2 --brief").env("HIPFILE_SIM_SVM", "1").run()?;
     Ok(cmd!(shell, "cargo xtask python --release").run()?)

@@ -46,7 +46,7 @@ fn published_crates(shell: &Shell) -> Result<Vec<String>> {
     Ok(published.filter_map(|package| package["name"].as_str()).map(str::to_owned).collect())
 }
 
-/// Packages each published crate, unpacks it into `folder`, and builds it from there. Gives the table
+/// Packages each published crate, unpacks it into `folder`, and checks it there. Gives the table
 /// that makes a manifest use those copies.
 ///
 /// This takes the place of Cargo's own verifying, which keeps the crates that it unpacks in its home
@@ -72,9 +72,9 @@ fn build_packages(shell: &Shell, folder: &Path) -> Result<String> {
     shell.write_file(folder.join("Cargo.toml"), workspace)?;
     shell.copy_file("Cargo.lock", folder)?;
     let _inside = shell.push_dir(folder);
-    // Each is built alone, so that none borrows a feature from another.
+    // Each is checked alone, so that none borrows a feature from another. The steps after this link.
     for name in &names {
-        cmd!(shell, "cargo build --quiet --package={name}").run()?;
+        cmd!(shell, "cargo check --quiet --package={name}").run()?;
     }
     Ok(patches)
 }

@@ -33,7 +33,7 @@ use xshell::Shell;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about)]
 enum Task {
-    /// Run .ci/run with every case on every target, more simulated GPUs, and the optimised wheel
+    /// Run .ci/run with every case on every target, the whole simulator, and the optimised wheel
     All,
     /// Download what the chores of .ci/run need, which they otherwise do at first use
     Fetch,

@@ -35,7 +35,7 @@ pub(crate) struct Args {
 #[derive(Clone, Copy)]
 pub(crate) enum Extent {
     Whole,
-    /// The cases that load kernels, and those that copy by the driver and by the copy kernel.
+    /// The cases that load kernels, copy by the driver and by the copy kernel, and hold streams.
     Brief,
 }
 
@@ -43,7 +43,9 @@ pub(crate) enum Extent {
 pub(crate) fn conformance(shell: &Shell, extent: Extent) -> Result<()> {
     let filters: &[&str] = match extent {
         Extent::Whole => &["hip::"],
-        Extent::Brief => &["hip::modules::", "hip::copies::", "hip::batches::"],
+        Extent::Brief => {
+            &["hip::modules::", "hip::copies::", "hip::batches::", "hip::order::", "hip::events::"]
+        }
     };
     filters.iter().try_for_each(|filter| cargo::conformance(shell, &[], filter))
 }
