@@ -18,6 +18,8 @@ const STEP_BYTES: u64 = 256 << 10;
 /// A slow body takes smaller steps, so that it is not mistaken for a stall.
 const MIN_STEPS_PER_SECOND: u64 = 100;
 
+const BLANKS_PER_SECOND: u64 = 1000;
+
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Pace {
     pub(crate) latency: Duration,
@@ -75,7 +77,7 @@ pub(crate) fn serve(wire: impl Wire, shared: &Shared) -> io::Result<()> {
         if request.header("expect").is_some() {
             reader.get_mut().write_all(b"HTTP/1.1 100 Continue\r\n\r\n")?;
         }
-        let body = request.read_body(&mut reader)?;
+        let body = request.read_body(&mut shared.link.slow(&mut reader))?;
         let answering = shared.log.arrive(&mut request);
         let faults = shared.faults.lock().clone();
         let fault = faults.and_then(|faults| faults(&request));
@@ -101,11 +103,20 @@ fn respond(
     match fault {
         Some(Fault::Status { status, code }) => return Ok(Response::error(*status, code, request)),
         Some(Fault::Redirect(url)) => return Ok(Response::empty(307).header("Location", url)),
+        Some(Fault::Answer { status, headers, body }) => {
+            let response = Response::new(*status, Body::Text(body.clone()));
+            return Ok(headers.iter().fold(response, |all, (name, value)| all.header(name, value)));
+        }
         Some(Fault::CutAfter(0)) => return Err(io::ErrorKind::ConnectionAborted.into()),
         Some(Fault::StallAfter { bytes: 0, time }) => shared.stop.wait(*time)?,
         _ => {}
     }
-    Ok(s3::answer(&mut shared.objects.lock(), request, body, fault))
+    let mut response = s3::answer(&mut shared.objects.lock(), request, body, fault);
+    if let (Some(Fault::Blanks(time)), Body::Text(text)) = (fault, &mut response.body) {
+        let count = time.as_secs_f64() * BLANKS_PER_SECOND as f64;
+        text.insert_str(text.find('\n').unwrap_or(0), &" ".repeat(count as usize));
+    }
+    Ok(response)
 }
 
 /// One response on its way out.
@@ -138,6 +149,10 @@ impl<W: Wire> Sender<'_, W> {
                 self.pace.bytes_per_second = bytes_per_second;
                 self.send_paced(0..len, &mut answering)?;
             }
+            Some(Fault::Blanks(_)) => {
+                self.pace.bytes_per_second = BLANKS_PER_SECOND;
+                self.send_paced(0..len, &mut answering)?;
+            }
             _ => self.send_paced(0..len, &mut answering)?,
         }
         self.wire.flush()
@@ -152,7 +167,9 @@ impl<W: Wire> Sender<'_, W> {
         let began = Instant::now();
         let mut offset = part.start;
         while offset < part.end {
-            let end = part.end.min(offset + self.pace.step_bytes());
+            let step = self.pace.step_bytes().min(self.shared.link.turn_bytes() as u64);
+            let end = part.end.min(offset + step);
+            self.shared.link.carry((end - offset) as usize);
             let deadline = began + self.pace.time_for(end - part.start);
             // A plain sleep takes no lock that hundreds of connections share, and a step is short.
             std::thread::sleep(deadline.saturating_duration_since(Instant::now()));

@@ -14,6 +14,17 @@ pub enum Fault {
         /// S3's name for the error, such as `SlowDown`.
         code: &'static str,
     },
+    /// Answers just so, and does not do what was asked.
+    Answer {
+        /// The HTTP status.
+        status: u16,
+        /// The names and values of the headers, apart from the length.
+        headers: Vec<(&'static str, String)>,
+        /// The body.
+        body: String,
+    },
+    /// Sends white space for this long, before the XML of the answer.
+    Blanks(Duration),
     /// Closes the connection after so many bytes of the body. With 0 it closes before the head, and
     /// does not do what was asked.
     CutAfter(usize),

@@ -6,6 +6,7 @@
 mod connection;
 mod fault;
 mod get;
+mod link;
 mod list;
 mod listener;
 mod log;
@@ -25,6 +26,7 @@ use parking_lot::Mutex;
 
 use crate::connection::Pace;
 pub use crate::fault::Fault;
+use crate::link::Link;
 use crate::listener::{Listener, Stop};
 use crate::log::Log;
 use crate::objects::{Content, Objects};
@@ -38,6 +40,7 @@ struct Shared {
     objects: Mutex<Objects>,
     log: Log,
     pace: Mutex<Pace>,
+    link: Link,
     faults: Mutex<Option<Arc<Faults>>>,
     stop: Stop,
 }
@@ -49,7 +52,8 @@ struct Shared {
 pub struct Server {
     shared: Arc<Shared>,
     listener: Listener,
-    scheme: &'static str,
+    /// As PEM, if it speaks TLS.
+    certificate: Option<String>,
 }
 
 impl Server {
@@ -57,20 +61,26 @@ impl Server {
     pub fn start() -> Self {
         let shared = Arc::default();
         let listener = Listener::start(&shared, None).expect("cannot listen on loopback");
-        Self { shared, listener, scheme: "http" }
+        Self { shared, listener, certificate: None }
     }
 
     /// Starts an HTTPS server with a new self-signed certificate, which clients must refuse.
     pub fn start_untrusted_tls() -> Self {
         let shared = Arc::default();
-        let config = tls::self_signed().expect("cannot make a certificate");
+        let (config, certificate) = tls::self_signed().expect("cannot make a certificate");
         let listener = Listener::start(&shared, Some(config)).expect("cannot listen on loopback");
-        Self { shared, listener, scheme: "https" }
+        Self { shared, listener, certificate: Some(certificate) }
     }
 
     /// The endpoint, such as `http://127.0.0.1:4321`, with no slash at its end.
     pub fn url(&self) -> String {
-        format!("{}://{}", self.scheme, self.listener.address())
+        let scheme = if self.certificate.is_some() { "https" } else { "http" };
+        format!("{scheme}://{}", self.listener.address())
+    }
+
+    /// What a client must be given to trust the server, as PEM.
+    pub fn certificate(&self) -> &str {
+        self.certificate.as_deref().expect("the server speaks plain HTTP")
     }
 
     /// Makes an empty bucket, unless it exists.
@@ -145,6 +155,12 @@ impl Server {
     /// direction, to `bytes_per_second`. A rate of 0 is no limit.
     pub fn set_pace(&self, latency: Duration, bytes_per_second: u64) {
         *self.shared.pace.lock() = Pace { latency, bytes_per_second };
+    }
+
+    /// Makes the bodies of all connections, in both directions, share a link of this rate. A rate of 0 is
+    /// no limit.
+    pub fn set_link(&self, bytes_per_second: u64) {
+        self.shared.link.set_rate(bytes_per_second);
     }
 
     /// Sets the function that chooses each request's fault.

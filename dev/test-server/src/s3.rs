@@ -23,7 +23,7 @@ pub(crate) fn answer(
         return Response::error(404, "NoSuchBucket", request);
     }
     if key.is_empty() {
-        return answer_for_bucket(objects, bucket, request, &body);
+        return answer_for_bucket(objects, bucket, request);
     }
     if let Some(id) = request.parameter("uploadId") {
         let response = answer_for_upload(objects, &id, request, body);
@@ -61,23 +61,10 @@ fn matches_etag(objects: &Objects, request: &Request) -> bool {
     request.header("if-match").is_none_or(|etag| Some(etag) == current.as_deref())
 }
 
-fn answer_for_bucket(
-    objects: &mut Objects,
-    bucket: &str,
-    request: &Request,
-    body: &[u8],
-) -> Response {
+fn answer_for_bucket(objects: &Objects, bucket: &str, request: &Request) -> Response {
     match request.method.as_str() {
         "HEAD" => Response::empty(200),
         "GET" => list::answer(objects, bucket, request),
-        "POST" if request.parameter("delete").is_some() => {
-            let mut markup = String::new();
-            for key in xml::texts(&String::from_utf8_lossy(body), "Key") {
-                objects.delete(&format!("{bucket}/{key}"));
-                markup += &xml::element("Deleted", &xml::fields(&[("Key", &key)]));
-            }
-            Response::xml(200, "DeleteResult", &markup)
-        }
         _ => not_implemented(request),
     }
 }

@@ -111,7 +111,7 @@ fn an_upload_appears_when_it_is_completed() {
     assert_eq!(server.unfinished_uploads(), 0);
     assert!(server.get("b/k") == Some(parts.concat()));
     assert!(ask(&server, "GET /b/k", "Range: bytes=-3\r\n", b"").ends_with("\r\nabc"));
-    ask(&server, "POST /b?delete", "", b"<Delete><Object><Key>k</Key></Object></Delete>");
+    ask(&server, "DELETE /b/k", "", b"");
     assert!(server.keys().is_empty());
 }
 
