@@ -161,10 +161,10 @@ impl Backends {
         self.counters.count_routes(work, routes);
     }
 
-    /// Counts a window that has been lent.
-    pub(crate) fn count_lent(&self, work: &Work, bytes: usize, time: Duration) {
+    /// Counts bytes that were moved outside [`run`](Self::run): a lent window's, or supplied ones.
+    pub(crate) fn count_moved(&self, backend: Backend, work: &Work, bytes: usize, time: Duration) {
         work.note_progress(bytes);
-        self.counters.add(Backend::Lent, work, bytes, time);
+        self.counters.add(backend, work, bytes, time);
     }
 
     /// Finds other backends for a leftover, or fails it.

@@ -40,21 +40,37 @@ fn supplier_of(request: &Request, store: u32) -> Option<&'static dyn Supplier> {
 struct Packer {
     piece: u32,
     ranges: Vec<Wanted>,
+    /// How many extents have been added.
+    count: u32,
 }
 
 impl Packer {
+    fn new(piece: usize) -> Self {
+        Self { piece: piece as u32, ranges: Vec::new(), count: 0 }
+    }
+
     /// Adds an extent, and gives its position.
     fn add(&mut self, extent: &Extent) -> usize {
         let Extent { store, offset, len, .. } = *extent;
+        self.count += 1;
         match self.ranges.last_mut() {
             Some(last) if last.store == store && (last.offset..=last.end()).contains(&offset) => {
                 let inside = (offset - last.offset) as u32;
                 last.len = last.len.max(inside + len);
+                last.extent_count += 1;
                 (last.position + inside) as usize
             }
             last => {
                 let position = last.map_or(0, |last| last.position + last.len);
-                self.ranges.push(Wanted { piece: self.piece, store, offset, position, len });
+                self.ranges.push(Wanted {
+                    piece: self.piece,
+                    store,
+                    offset,
+                    position,
+                    len,
+                    first_extent: self.count - 1,
+                    extent_count: 1,
+                });
                 position as usize
             }
         }
@@ -73,6 +89,11 @@ impl Work {
         may_need_one.then(|| spans.iter().find_map(|span| supplier_of(request, span.store)))?
     }
 
+    /// Whether a span's store has a supplier.
+    pub(crate) fn is_supplied(&self, span: &Span) -> bool {
+        supplier_of(&self.request, span.store).is_some()
+    }
+
     /// Has `supplier` start on a job. It follows the request's priority, and stops with it.
     pub(crate) fn start_supply(
         &self,
@@ -85,7 +106,7 @@ impl Work {
         let request = &self.request;
         let mut wanted = Vec::new();
         for index in 0..plan.piece_count() {
-            let mut packer = Packer { piece: index as u32, ranges: Vec::new() };
+            let mut packer = Packer::new(index);
             let is_remote = |extent: &&Extent| supplier_of(request, extent.store).is_some();
             plan.piece(index).iter().filter(is_remote).for_each(|extent| _ = packer.add(extent));
             wanted.append(&mut packer.ranges);
@@ -109,7 +130,7 @@ impl Piece<'_> {
     /// moved.
     pub(super) fn unpack(&self, delivery: &Delivery) -> usize {
         let delivered = (*delivery.bytes).as_ref();
-        let mut packer = Packer { piece: 0, ranges: Vec::new() };
+        let mut packer = Packer::new(0);
         let mut moved = 0;
         for extents in self.extents.chunk_by(|first, second| first.store == second.store) {
             let store = extents[0].store;
@@ -136,7 +157,7 @@ impl Piece<'_> {
 
 #[test]
 fn extents_that_touch_or_overlap_share_a_range() {
-    let mut packer = Packer { piece: 7, ranges: Vec::new() };
+    let mut packer = Packer::new(7);
     let extents = [(0, 100, 10), (0, 110, 5), (0, 102, 3), (0, 112, 8), (0, 121, 1), (1, 122, 2)];
     let positions = extents.map(|(store, offset, len)| {
         packer.add(&Extent::new(Span { entry: 0, store, offset, address: 0, len }, 0))
@@ -144,4 +165,6 @@ fn extents_that_touch_or_overlap_share_a_range() {
     assert_eq!(positions, [0, 10, 2, 12, 20, 21]);
     let ranges: Vec<_> = packer.ranges.iter().map(|range| (range.offset, range.len)).collect();
     assert_eq!(ranges, [(100, 20), (121, 1), (122, 2)]);
+    let extents = packer.ranges.iter().map(|range| (range.first_extent, range.extent_count));
+    assert!(extents.eq([(0, 4), (4, 1), (5, 1)]));
 }

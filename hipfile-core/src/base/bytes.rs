@@ -55,7 +55,7 @@ impl Readable<'_> {
 
     /// The bytes in `range`, which must lie inside these.
     #[inline]
-    pub(crate) fn slice(self, range: Range<usize>) -> Self {
+    pub fn slice(self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.len, "a slice is out of bounds");
         Self { address: self.address + range.start, len: range.len(), ..self }
     }
@@ -101,12 +101,12 @@ impl Writable<'_> {
 
     /// The bytes in `range`, which must lie inside these.
     #[inline]
-    pub(crate) fn slice(self, range: Range<usize>) -> Self {
+    pub fn slice(self, range: Range<usize>) -> Self {
         Self(self.0.slice(range))
     }
 
     /// Copies `source`, which is as long as this and may overlap it.
-    pub(crate) fn copy_from(self, source: Readable<'_>) {
+    pub fn copy_from(self, source: Readable<'_>) {
         assert_eq!(self.len, source.len, "the two ends of a copy differ in length");
         let _lock = RangeLock::new(Ranges { read: source.addresses(), written: self.addresses() });
         // SAFETY: the two types vouch for their ranges, and the lock excludes our other threads.

@@ -56,7 +56,7 @@ pub(crate) fn of_machine() -> u64 {
 }
 
 /// The limit in bytes.
-pub(crate) fn bytes() -> u64 {
+pub fn bytes() -> u64 {
     CGROUPS.iter().map(|cgroup| cgroup.limit).fold(of_machine(), u64::min)
 }
 

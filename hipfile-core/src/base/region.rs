@@ -74,7 +74,7 @@ impl Region {
     }
 
     /// The bytes, for threads that share them.
-    pub(crate) fn shared_bytes(&self) -> Writable<'_> {
+    pub fn shared_bytes(&self) -> Writable<'_> {
         // SAFETY: the range is mapped, and a reference to it needs `&mut self`.
         unsafe { Writable::new(self.address(), self.len) }
     }
@@ -120,8 +120,8 @@ impl Drop for Region {
     }
 }
 
-/// A region that nobody knows the address of. Unlike a large `Vec`, it leaves the process when it is
-/// dropped, whichever thread made it.
+/// A region that nobody else is using. Unlike a large `Vec`, it leaves the process when it is dropped,
+/// whichever thread made it.
 #[derive(Debug)]
 pub struct Pages(Region);
 
@@ -129,6 +129,18 @@ impl Pages {
     /// At least `len` zeros.
     pub fn new(len: usize) -> Result<Self> {
         Region::new(len).map(Self)
+    }
+}
+
+impl From<Region> for Pages {
+    fn from(region: Region) -> Self {
+        Self(region)
+    }
+}
+
+impl From<Pages> for Region {
+    fn from(pages: Pages) -> Self {
+        pages.0
     }
 }
 

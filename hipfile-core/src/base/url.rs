@@ -41,7 +41,7 @@ pub fn redact_text(url: &str) -> String {
         && authority.split_once(':').is_some_and(|(_, after)| !is_port(after));
     let secret_end = match authority.rfind('@') {
         // Azure's container stands where a user would.
-        Some(_) if scheme.starts_with("abfs") && !has_password_start => None,
+        Some(at) if names_account(scheme, &authority[at..]) && !has_password_start => None,
         // A secret key may have slashes, which its owner has not escaped.
         None if has_password_start => rest.find('@'),
         found => found,
@@ -51,6 +51,11 @@ pub fn redact_text(url: &str) -> String {
     let is_web = scheme.len() >= 4 && scheme.as_bytes()[..4].eq_ignore_ascii_case(b"http");
     let end = rest.find(['?', '#']).filter(|end| is_web || seems_signed(&rest[*end..]));
     format!("{scheme}://{}", &rest[..end.unwrap_or(rest.len())])
+}
+
+/// Whether what follows the `@` of a URL is an account of Azure's.
+fn names_account(scheme: &str, host: &str) -> bool {
+    scheme.starts_with("abfs") || (scheme == "az" && host.contains('.'))
 }
 
 fn seems_signed(query: &str) -> bool {
@@ -96,6 +101,8 @@ fn a_url_loses_its_secrets_and_a_path_loses_nothing() {
         ("s3://bucket/a?b=c", "s3://bucket/a?b=c"),
         ("az://container/key?sig=secret", "az://container/key"),
         ("abfss://container@account/key", "abfss://container@account/key"),
+        ("az://box@me.blob.core.windows.net/key", "az://box@me.blob.core.windows.net/key"),
+        ("az://secret@container/key", "az://container/key"),
         ("./s3://me:you@bucket/a?b=c", "./s3://me:you@bucket/a?b=c"),
     ] {
         assert_eq!(redact(Path::new(given).into()).to_str(), Some(shown));

@@ -77,6 +77,11 @@ impl Extent {
         Span { entry, store, offset, address, len: len as usize }
     }
 
+    /// The bytes in `part`, which counts from the extent's start.
+    pub(crate) fn part(&self, part: Range<usize>) -> Self {
+        Self::new(self.span().part(part.clone()), self.staged_at as usize + part.start)
+    }
+
     /// The offset past its last byte.
     #[inline]
     pub(crate) fn end(&self) -> u64 {

@@ -306,7 +306,11 @@ impl Request {
         self.store_grain.include(hull.start | hull.end);
         self.has_strides |= entry.is_strided();
         self.longest_range = self.longest_range.max(entry.rows.len);
-        self.stores[entry.store as usize].demand.include(hull, entry.len);
+        let demand = &mut self.stores[entry.store as usize].demand;
+        demand.include(hull, entry.len);
+        if entry.place == Place::Host {
+            demand.host_bytes += entry.len as u64;
+        }
     }
 
     /// Takes back an entry of one plain range. If it was rejected already, its own cause stays.
@@ -433,10 +437,6 @@ impl Request {
     #[inline]
     pub(crate) fn has_remote_store(&self) -> bool {
         self.stores.iter().any(|used| used.store().is_remote())
-    }
-
-    pub(crate) fn has_only_remote_stores(&self) -> bool {
-        self.stores.iter().all(|used| used.store().is_remote())
     }
 
     /// The coarsest alignment that any of the stores wants.

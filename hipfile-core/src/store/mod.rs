@@ -129,11 +129,13 @@ pub struct Demand {
     pub hull: Range<u64>,
     /// The sum of the ranges' lengths.
     pub bytes: u64,
+    /// How many of those bytes are in host memory, and not on a device.
+    pub host_bytes: u64,
 }
 
 impl Demand {
     pub(crate) fn new(policy: CachePolicy) -> Self {
-        Self { policy, threads: 1, hull: 0..0, bytes: 0 }
+        Self { policy, threads: 1, hull: 0..0, bytes: 0, host_bytes: 0 }
     }
 
     /// Adds `bytes` bytes that lie inside `range`.

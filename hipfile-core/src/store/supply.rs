@@ -2,7 +2,8 @@
 //!
 //! A network needs hundreds of requests under way, and some of them stall. Workers that waited for
 //! those would hold threads and pinned slots. So a remote store has a [`Supplier`], which is told
-//! of a whole job at once and delivers each piece when it has all of its bytes.
+//! of a whole job at once. It offers the bytes as they come, and delivers each piece when all of its
+//! bytes have come.
 
 use std::sync::{Arc, Weak};
 
@@ -49,6 +50,10 @@ pub struct Wanted {
     pub position: u32,
     /// How many there are.
     pub len: u32,
+    /// The index of the first of the piece's remote extents that they are for.
+    pub first_extent: u32,
+    /// How many of its extents they are for.
+    pub extent_count: u32,
 }
 
 impl Wanted {
@@ -72,6 +77,12 @@ pub trait Consumer: Send + Sync {
     /// Its priority now. This must take no lock.
     fn priority(&self) -> Priority;
 
+    /// Takes bytes of a range as they arrive, from `offset` of the store on, if it can do so without
+    /// waiting. Otherwise they are in the piece's delivery.
+    fn take(&self, _range: &Wanted, _offset: u64, _bytes: &[u8]) -> bool {
+        false
+    }
+
     /// Takes a piece. The supplier holds no lock meanwhile.
     fn deliver(self: Arc<Self>, piece: usize, delivery: Delivery);
 }
@@ -91,7 +102,8 @@ pub trait Supply: Send + Sync {
 /// One piece's bytes. Dropping it makes room for others.
 #[allow(missing_debug_implementations)]
 pub struct Delivery {
-    /// Each wanted range at its position, unless its store has failed or has ended before it.
+    /// Each wanted range at its position, unless its store has failed or has ended before it, or the
+    /// consumer has taken it.
     pub bytes: Box<dyn AsRef<[u8]> + Send + Sync>,
     /// The stores that did not give all that the piece wants of them.
     pub failures: Vec<StoreFailure>,

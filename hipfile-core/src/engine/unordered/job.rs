@@ -16,14 +16,13 @@ use super::Unordered;
 use crate::backend::{Frontier, Lent, Piece, Work};
 use crate::base::error::{Error, Result};
 use crate::base::thread::Task;
-use crate::base::{Backend, Direction, Priority, Writable};
+use crate::base::{Backend, Direction, Priority};
 use crate::device::Way;
 use crate::engine::pump::Load;
 use crate::engine::transfer::Part;
 use crate::order::Precedence;
 use crate::plan::Plan;
 use crate::pool::{Block, Job, Offer};
-use crate::store::supply::Delivery;
 
 /// How many of a write's pieces are fetched ahead of the workers. Fetching is several times as
 /// fast as any file takes bytes, so a few hide it and leave the other slots free.
@@ -107,21 +106,13 @@ impl UnorderedJob {
         self.end_pieces(pieces.len());
     }
 
-    fn run(&self, index: usize, slot: Option<&Block>) {
-        self.run_with(index, slot.map(Block::bytes), None);
-    }
-
     /// Runs a piece, and finds other backends for whatever this one hands back.
-    pub(super) fn run_with(
-        &self,
-        index: usize,
-        staging: Option<Writable<'_>>,
-        delivery: Option<&Delivery>,
-    ) {
+    fn run(&self, index: usize, slot: Option<&Block>) {
         let backends = &self.unordered.common.backends;
         let work = self.work();
         let extents = self.plan.piece(index);
-        let piece = Piece { work, extents, staging, delivery };
+        let staging = slot.map(Block::bytes);
+        let piece = Piece { work, extents, staging, delivery: None };
         let backend = if staging.is_some() { Backend::Staged } else { self.backend };
         for leftover in backends.run(backend, &piece) {
             if self.unordered.start_jobs(self.part(), &backends.reroute(work, &leftover)).is_err() {

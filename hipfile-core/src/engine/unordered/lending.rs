@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::job::UnorderedJob;
 use crate::backend::{Lent, Shape, Window};
+use crate::base::Backend;
 use crate::base::Reason;
 use crate::engine::pump::{Lend, LendOutcome};
 use crate::store::file::{FileSession, Stamp};
@@ -55,7 +56,7 @@ impl UnorderedJob {
         match lending {
             LendOutcome::Copied { pinning_time } if is_unchanged => {
                 let time = mapping_time + pinning_time;
-                common.backends.count_lent(self.work(), shape.bytes(), time);
+                common.backends.count_moved(Backend::Lent, self.work(), shape.bytes(), time);
                 return self.end_pieces(shape.pieces.len());
             }
             LendOutcome::Refused if is_unchanged => {

@@ -5,6 +5,7 @@ mod background;
 mod job;
 mod lending;
 mod series;
+mod shared_slot;
 mod small;
 mod supplied;
 mod task;
@@ -16,6 +17,7 @@ use std::sync::atomic::AtomicUsize;
 pub(super) use self::background::Background;
 pub use self::background::MAX_BACKGROUND;
 use self::series::OpenSeries;
+use self::shared_slot::SharedSlots;
 use self::supplied::SuppliedJob;
 pub(super) use self::task::Deferred;
 use super::transfer::{Part, Ties, Transfer};
@@ -25,7 +27,7 @@ use crate::base::thread::contain;
 use crate::base::{ByBackend, Direction, next_serial, process};
 use crate::device::{Fence, SideStreams};
 use crate::order::{Earlier, Footprint, Outcome, Record};
-use crate::plan::{Cut, Detail, Lengths, Request, RouteMode, Routes};
+use crate::plan::{Cut, Detail, Lengths, Request, RouteMode, Routes, Span};
 use crate::pool::{Blocks, Budget, Pool, Slots, Workers};
 use crate::store::supply::SUPPLIED_PIECE;
 
@@ -39,6 +41,7 @@ pub struct Unordered {
     /// They start the background requests that had to wait, or are large.
     planners: Arc<Workers>,
     slots: Slots,
+    shared_slots: SharedSlots,
     scratch: Blocks,
     side_streams: Arc<SideStreams>,
     /// How many background requests are unfinished.
@@ -50,6 +53,7 @@ impl Unordered {
         Self {
             planners: Workers::new(Pool::new("plan"), PLANNERS),
             slots: Slots::new(&common.gpu, budget, common.workers.cap()),
+            shared_slots: SharedSlots::default(),
             scratch: Blocks::new(&common.gpu, &budget.scratch),
             side_streams: Arc::clone(side_streams),
             background_count: Arc::default(),
@@ -145,19 +149,27 @@ impl Unordered {
 
     /// Hands each backend's spans to its workers, as another part of the request.
     fn start_jobs(self: &Arc<Self>, part: &Part, routes: &Routes) -> Result<()> {
-        let request = &part.work.request;
+        let work = &part.work;
         for (backend, spans) in routes.parts() {
             let carrier = self.common.backends.get(backend);
             let workers = carrier.workers();
             workers.start()?;
-            let supplier = part.work.supplier_for(spans);
-            let largest = self.slots.size().min(supplier.map_or(usize::MAX, |_| SUPPLIED_PIECE));
-            let cut = Cut::shared_by(workers.cap(), spans, largest, request.alignment());
-            let job = job::UnorderedJob::new(self, part.split(), backend, carrier.plan(spans, cut));
-            match supplier {
-                Some(supplier) => SuppliedJob::start(job, cut.piece_bytes, workers, supplier),
-                None => workers.submit(Arc::new(job)),
+            let new_job = |spans: &[Span], largest: usize| {
+                let cut = Cut::shared_by(workers.cap(), spans, largest, work.request.alignment());
+                let plan = carrier.plan(spans, cut);
+                (Arc::new(job::UnorderedJob::new(self, part.split(), backend, plan)), cut)
+            };
+            let Some(supplier) = work.supplier_for(spans) else {
+                workers.submit(new_job(spans, self.slots.size()).0);
+                continue;
+            };
+            let (remote, local): (Vec<_>, Vec<_>) =
+                spans.iter().partition(|it| work.is_supplied(it));
+            if !local.is_empty() {
+                workers.submit(new_job(&local, self.slots.size()).0);
             }
+            let (job, cut) = new_job(&remote, self.slots.size().min(SUPPLIED_PIECE));
+            SuppliedJob::start(job, cut.piece_bytes, workers, supplier);
         }
         withdraw_if_stopped(part);
         Ok(())

@@ -1,26 +1,37 @@
-//! A job whose pieces are [supplied](crate::store::supply), and run in the order that they arrive.
+//! A job whose bytes are [supplied](crate::store::supply), and moved in the order that they arrive.
 //!
-//! A piece that finds a free slot is copied there at once. The job is in the workers' queue only
-//! while it has other pieces to run. So thousands of requests can wait
-//! for the network at once, and keep no local one waiting in line.
+//! The supplier's thread copies them once: to their host buffer, or to the [shared
+//! slot](super::shared_slot). Only bytes that find no slot, or have low priority, wait in their piece for a
+//! worker. So thousands of requests can wait for the network at once, and keep no local one in line.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::mem;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::AcqRel;
+use std::time::Instant;
 
 use parking_lot::Mutex;
 
 use super::job::UnorderedJob;
-use crate::base::Priority;
-use crate::base::error::Result;
-use crate::device::{Segments, Way};
-use crate::engine::pump::Load;
+use super::shared_slot::{Staged, ship};
+use crate::base::{HostBytes, Priority};
 use crate::order::Precedence;
+use crate::plan::Extent;
 use crate::pool::{Block, Job, Offer, Workers};
-use crate::store::supply::{Consumer, Delivery, PieceOrder, Supplier};
+use crate::store::supply::{Consumer, Delivery, PieceOrder, Supplier, Wanted};
 
+/// Bytes that were left for a worker.
+struct Left {
+    extent: Extent,
+    /// Where they are in their piece's delivery.
+    position: usize,
+}
+
+/// A piece that has such bytes.
 struct Arrival {
     piece: usize,
+    left: Vec<Left>,
     delivery: Delivery,
 }
 
@@ -28,73 +39,101 @@ pub(super) struct SuppliedJob {
     job: Arc<UnorderedJob>,
     workers: Arc<Workers>,
     piece_bytes: usize,
-    /// Whether each piece is only a copy to a slot, which is brief enough for the supplier's thread.
-    only_copies: bool,
+    /// Of the pieces that have not been delivered.
+    left: Mutex<HashMap<usize, Vec<Left>>>,
+    undelivered: AtomicUsize,
     /// The job is queued exactly while there are any.
     arrivals: Mutex<VecDeque<Arrival>>,
 }
 
 impl SuppliedJob {
-    /// The job has been cut into pieces of up to `piece_bytes`.
+    /// The job has only remote stores, and has been cut into pieces of up to `piece_bytes`.
     pub(super) fn start(
-        job: UnorderedJob,
+        job: Arc<UnorderedJob>,
         piece_bytes: usize,
         workers: &Arc<Workers>,
         supplier: &'static dyn Supplier,
     ) {
-        let job = Arc::new(job);
         let consumer = Arc::new(Self {
             job: Arc::clone(&job),
             workers: Arc::clone(workers),
             piece_bytes,
-            only_copies: job.needs_staging && job.work().request.has_only_remote_stores(),
+            left: Mutex::default(),
+            undelivered: job.plan.piece_count().into(),
             arrivals: Mutex::default(),
         });
         job.work().start_supply(supplier, &job.plan, PieceOrder::AnyOrder, job.request(), consumer);
     }
 
-    /// Runs pieces that need no slot.
-    fn run_in_place(&self, arrivals: Vec<Arrival>) {
-        for Arrival { piece, delivery } in arrivals {
-            self.job.run_with(piece, None, Some(&delivery));
-            self.job.end_pieces(1);
+    fn count(&self, bytes: usize, since: Instant) {
+        let job = &self.job;
+        job.unordered.common.backends.count_moved(job.backend, job.work(), bytes, since.elapsed());
+    }
+
+    fn copy_to_host(&self, extent: &Extent, bytes: &[u8]) {
+        let buffer = self.job.work().request.buffer_of(extent.entry);
+        if let HostBytes::Destination(place) =
+            buffer.host_bytes(extent.address..extent.address + bytes.len())
+        {
+            place.copy_from_slice(bytes);
         }
     }
 
-    /// Lays pieces side by side in a slot, and has the pump copy them to the device.
-    fn run_staged(&self, arrivals: Vec<Arrival>, slot: Block) {
-        let job = Arc::clone(&self.job);
-        let pieces: Vec<_> = arrivals.iter().map(|arrival| arrival.piece).collect();
-        let mut segments = Segments::default();
-        for (place, Arrival { piece, delivery }) in arrivals.into_iter().enumerate() {
-            let start = place * self.piece_bytes;
-            job.run_with(
-                piece,
-                Some(slot.bytes().slice(start..start + self.piece_bytes)),
-                Some(&delivery),
-            );
-            for extent in job.plan.piece(piece) {
-                let work = job.work();
-                work.add_segment(&mut segments, slot.offset() + start, extent, work.wanted(extent));
+    /// Moves an extent's bytes on this thread, unless they must wait.
+    fn pass_on(&self, extent: Extent, bytes: &[u8]) -> bool {
+        let job = &self.job;
+        // Low priority waits until a worker has nothing better to do.
+        if job.work_priority() == Priority::Low {
+            return false;
+        }
+        if job.needs_staging {
+            return job.unordered.shared_slots.stage(job, extent, bytes);
+        }
+        self.copy_to_host(&extent, bytes);
+        true
+    }
+
+    /// Moves what was left of these pieces. In a slot, they lie side by side.
+    fn run(&self, arrivals: Vec<Arrival>, slot: Option<Block>) {
+        let (job, began_at) = (&self.job, Instant::now());
+        let mut contents = Vec::new();
+        let mut moved = 0;
+        for (place, Arrival { left, delivery, .. }) in arrivals.iter().enumerate() {
+            for &Left { extent, position } in left {
+                let len = job.work().wanted(&extent);
+                let Some(bytes) = (*delivery.bytes).as_ref().get(position..position + len) else {
+                    // The piece has failed, for want of memory to keep its bytes in.
+                    continue;
+                };
+                moved += len;
+                let Some(slot) = &slot else {
+                    self.copy_to_host(&extent, bytes);
+                    continue;
+                };
+                let start = place * self.piece_bytes + extent.staged_at as usize;
+                slot.bytes().slice(start..start + len).copy_from_slice(bytes);
+                contents.push(Staged::new(job, extent, start));
             }
         }
-        let priority = job.work_priority();
-        let pump = Arc::clone(&job.unordered.common.pump);
-        let done = Box::new(move |slot, result: Result<()>| {
-            drop(slot);
-            if let Err(cause) = result {
-                pieces.iter().for_each(|piece| job.work().fail_all(job.plan.piece(*piece), &cause));
-            }
-            job.end_pieces(pieces.len());
-        });
-        // Nobody knows when the next piece will come.
-        pump.copy(Load { way: Way::ToDevice, priority, slot, segments, is_followed: false, done });
+        self.count(moved, began_at);
+        job.end_pieces(arrivals.len());
+        if let Some(slot) = slot {
+            ship(&job.unordered.common.pump, job.work_priority(), slot, contents);
+        }
     }
 
     /// Ends pieces of a request that has been stopped.
-    fn fail(&self, arrivals: impl IntoIterator<Item = Arrival>) {
-        for Arrival { piece, .. } in arrivals {
-            self.job.fail_unstarted(piece..piece + 1);
+    fn fail(&self, pieces: impl IntoIterator<Item = usize>) {
+        pieces.into_iter().for_each(|piece| self.job.fail_unstarted(piece..piece + 1));
+    }
+
+    fn queue(self: &Arc<Self>, arrival: Arrival) {
+        let mut arrivals = self.arrivals.lock();
+        arrivals.push_back(arrival);
+        let is_first = arrivals.len() == 1;
+        drop(arrivals);
+        if is_first {
+            self.workers.submit(Arc::clone(self) as _);
         }
     }
 }
@@ -104,25 +143,52 @@ impl Consumer for SuppliedJob {
         self.job.work_priority()
     }
 
+    fn take(&self, range: &Wanted, offset: u64, bytes: &[u8]) -> bool {
+        let (work, began_at) = (self.job.work(), Instant::now());
+        // Such a piece fails when it is delivered.
+        if work.stopped().is_some() {
+            return true;
+        }
+        let extents = &self.job.plan.piece(range.piece as usize)[range.first_extent as usize..];
+        let mut left = Vec::new();
+        let mut moved = 0;
+        for whole in &extents[..range.extent_count as usize] {
+            let start = whole.offset.max(offset);
+            let end = (whole.offset + work.wanted(whole) as u64).min(offset + bytes.len() as u64);
+            if start >= end {
+                continue;
+            }
+            let extent = whole.part((start - whole.offset) as usize..(end - whole.offset) as usize);
+            if self.pass_on(extent, &bytes[(start - offset) as usize..(end - offset) as usize]) {
+                moved += extent.len as usize;
+            } else {
+                let position = range.position as usize + (start - range.offset) as usize;
+                left.push(Left { extent, position });
+            }
+        }
+        self.count(moved, began_at);
+        if left.is_empty() {
+            return true;
+        }
+        self.left.lock().entry(range.piece as usize).or_default().append(&mut left);
+        false
+    }
+
     fn deliver(self: Arc<Self>, piece: usize, delivery: Delivery) {
-        let arrival = Arrival { piece, delivery };
-        if self.job.work().stopped().is_some() {
-            return self.fail([arrival]);
+        let job = &self.job;
+        for failure in &delivery.failures {
+            let failed = job.plan.piece(piece).iter().filter(|it| it.store == failure.store);
+            let cause = job.work().stopped().unwrap_or(&failure.cause);
+            failed.for_each(|extent| job.work().fail(extent, 0, cause));
         }
-        // The bytes are still in this CPU's cache. Low priority waits until a worker has nothing better.
-        if self.only_copies
-            && self.priority() != Priority::Low
-            && self.arrivals.lock().is_empty()
-            && let Some(slot) = self.job.lease_slot(Some(rustix::thread::sched_getcpu()))
-        {
-            return self.run_staged(vec![arrival], slot);
+        let left = self.left.lock().remove(&piece);
+        match left {
+            _ if job.work().stopped().is_some() => self.fail([piece]),
+            Some(left) => self.queue(Arrival { piece, left, delivery }),
+            None => job.end_pieces(1),
         }
-        let mut arrivals = self.arrivals.lock();
-        arrivals.push_back(arrival);
-        let is_first = arrivals.len() == 1;
-        drop(arrivals);
-        if is_first {
-            self.workers.submit(Arc::clone(&self) as _);
+        if self.undelivered.fetch_sub(1, AcqRel) == 1 && job.needs_staging {
+            job.unordered.shared_slots.flush();
         }
     }
 }
@@ -134,7 +200,7 @@ impl Job for SuppliedJob {
 
     fn abandon(&self) {
         let arrivals = mem::take(&mut *self.arrivals.lock());
-        self.fail(arrivals);
+        self.fail(arrivals.into_iter().map(|arrival| arrival.piece));
     }
 
     fn offer(self: Arc<Self>, worker: usize) -> Offer {
@@ -146,7 +212,7 @@ impl Job for SuppliedJob {
             drop(arrivals);
             return Offer::Last(Box::new(move || {
                 drop(slot);
-                self.fail(rest);
+                self.fail(rest.into_iter().map(|arrival| arrival.piece));
             }));
         }
         if job.needs_staging && slot.is_none() {
@@ -158,10 +224,7 @@ impl Job for SuppliedJob {
         let taken = arrivals.drain(..count).collect();
         let is_last = arrivals.is_empty();
         drop(arrivals);
-        let task = Box::new(move || match slot {
-            Some(slot) => self.run_staged(taken, slot),
-            None => self.run_in_place(taken),
-        });
+        let task = Box::new(move || self.run(taken, slot));
         if is_last { Offer::Last(task) } else { Offer::Piece(task) }
     }
 }
