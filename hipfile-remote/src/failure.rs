@@ -9,15 +9,11 @@ use std::time::Duration;
 
 use hipfile_core::base::error::{self, Error};
 use hipfile_core::base::url;
-use object_store::client::{HttpError, HttpErrorKind};
-use reqwest::StatusCode;
+use hyper::StatusCode;
+use object_store::client::HttpError;
 
-/// What `object_store` writes before a status. It has no other way to tell one.
-const BEFORE_STATUS: &str = "status code: ";
-
-/// The paths at which the clouds' machines hand out keys.
-const METADATA_PATHS: [&str; 4] =
-    ["/latest/api/token", "/latest/meta-data", "/computeMetadata/", "/metadata/identity"];
+use crate::transport::Reply;
+use crate::watchdog;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum RetryAction {
@@ -37,17 +33,25 @@ pub(crate) enum RetryAction {
 pub(crate) struct Failure {
     pub(crate) error: Error,
     pub(crate) action: RetryAction,
+    /// How long the server asks us to wait.
+    pub(crate) retry_after: Option<Duration>,
+    /// For how long the attempt had moved bytes.
+    pub(crate) moving_time: Duration,
 }
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self { error, action: RetryAction::None }
+        Self { error, action: RetryAction::None, retry_after: None, moving_time: Duration::ZERO }
     }
 }
 
 impl Failure {
     fn new(kind: ErrorKind, reason: impl Into<String>, action: RetryAction) -> Self {
-        Self { error: error::remote(kind, None, reason), action }
+        Self { action, ..error::remote(kind, None, reason).into() }
+    }
+
+    pub(crate) fn busy() -> Self {
+        Self::new(ErrorKind::Other, "the server is too busy", RetryAction::SlowDown)
     }
 
     pub(crate) fn unsupported(reason: &str) -> Self {
@@ -77,57 +81,58 @@ impl Failure {
         if let Error::Remote { status, .. } = self.error { status } else { None }
     }
 
-    /// For an answer with this status and this page.
-    pub(crate) fn of_status(status: u16, page: &str) -> Self {
-        let code = service_code(page);
-        let (kind, meaning, action) = meaning(status, code.unwrap_or_default());
+    /// For an answer that refuses its request.
+    pub(crate) fn of_reply(reply: &Reply) -> Self {
+        Self::of_status(reply.status.as_u16(), reply)
+    }
+
+    fn of_status(status: u16, reply: &Reply) -> Self {
+        let code = reply.code();
+        let (kind, meaning, action) = meaning(status, code.as_deref().unwrap_or_default());
         let name = StatusCode::from_u16(status).ok().and_then(|status| status.canonical_reason());
-        let name = code.or(name).unwrap_or("unknown");
+        let name = code.as_deref().or(name).unwrap_or("unknown");
         let reason = format!("{meaning} (status {status}, {name})");
-        Self { error: error::remote(kind, Some(status), reason), action }
+        let error = error::remote(kind, Some(status), reason);
+        Self { action, retry_after: reply.retry_after(), ..error.into() }
+    }
+
+    /// For a connection that could not be opened.
+    pub(crate) fn unreachable(error: &(dyn StdError + 'static)) -> Self {
+        let is_certificate =
+            |cause: &rustls::Error| matches!(cause, rustls::Error::InvalidCertificate(_));
+        let detail = first_cause(error);
+        if causes(error).filter_map(|cause| cause.downcast_ref()).any(is_certificate) {
+            return Self::wrong_answer(format!(
+                "the server's certificate is not trusted: {detail}"
+            ));
+        }
+        let reason = format!("the server cannot be reached: {detail}");
+        Self::new(ErrorKind::ConnectionRefused, reason, RetryAction::Reconnect)
     }
 
     /// For a request that got no answer, or only a part of one.
-    pub(crate) fn of_transport(error: &(dyn StdError + 'static)) -> Self {
-        let detail = scrub(&causes(error).last().unwrap_or(error).to_string());
-        if detail.contains("certificate") {
-            let reason = format!("the server's certificate is not trusted: {detail}");
-            return Self::wrong_answer(reason);
-        }
-        let is_any = |holds: fn(&reqwest::Error) -> bool| {
-            causes(error).filter_map(|cause| cause.downcast_ref()).any(holds)
-        };
-        if is_any(reqwest::Error::is_redirect) || is_any(reqwest::Error::is_builder) {
-            return Self::wrong_answer(format!("the address or its redirect is refused: {detail}"));
-        }
-        let mut ours = causes(error).filter_map(|cause| cause.downcast_ref::<HttpError>());
-        if is_any(reqwest::Error::is_connect) || ours.any(|it| it.kind() == HttpErrorKind::Connect)
-        {
-            let reason = format!("the server cannot be reached: {detail}");
-            return Self::new(ErrorKind::ConnectionRefused, reason, RetryAction::Reconnect);
-        }
-        let reason = format!("the connection was cut: {detail}");
+    pub(crate) fn cut(error: &(dyn StdError + 'static)) -> Self {
+        let reason = format!("the connection was cut: {}", first_cause(error));
         Self::new(ErrorKind::ConnectionAborted, reason, RetryAction::Retry)
     }
 }
 
+/// It goes by the answer that the transport has noted, so it must run in the attempt that failed.
 impl From<object_store::Error> for Failure {
     fn from(error: object_store::Error) -> Self {
         use object_store::Error as Theirs;
-        let text = error.to_string();
-        let request = text.split(BEFORE_STATUS).next().unwrap_or_default();
-        if METADATA_PATHS.iter().any(|path| request.contains(path)) {
-            let reason = "no keys are set, and this machine's metadata service gave none; set the \
-                          cloud's variables, or AWS_SKIP_SIGNATURE=true for a public bucket";
-            return Self::new(ErrorKind::PermissionDenied, reason, RetryAction::Reconnect);
-        }
-        if let Some((_, answer)) = text.split_once(BEFORE_STATUS)
-            && let Some(status) = answer.get(..3).and_then(|digits| digits.parse().ok())
-        {
-            return Self::of_status(status, answer);
+        match watchdog::outcome() {
+            Some(Err(failure)) => return failure,
+            Some(Ok(reply)) if !reply.status.is_success() => return Self::of_reply(&reply),
+            Some(Ok(reply)) if let Some(status) = reply.status_in_batch() => {
+                return Self::of_status(status, &reply);
+            }
+            // S3 answers a completion with 200 before it knows the result.
+            Some(Ok(reply)) if reply.code().is_some() => return Self::of_reply(&reply),
+            _ => {}
         }
         if causes(&error).any(|cause| cause.is::<HttpError>()) {
-            return Self::of_transport(&error);
+            return Self::cut(&error);
         }
         match error {
             // The rest are not from a server's status, or are from a user's store.
@@ -139,20 +144,13 @@ impl From<object_store::Error> for Failure {
                 Self::new(ErrorKind::PermissionDenied, "access is denied", RetryAction::None)
             }
             Theirs::NotSupported { .. } | Theirs::NotImplemented { .. } => {
-                Self::unsupported(&scrub(&text))
+                Self::unsupported(&scrub(&error.to_string()))
             }
             Theirs::InvalidPath { source } => {
                 let detail = source.to_string().replace(char::is_control, "?");
                 Self::wrong_answer(format!("a key under it cannot be used: {detail}"))
             }
-            _ if text.contains("redirect without LOCATION") => Self::of_status(301, ""),
-            _ if text.contains("returned error response") => Self::of_status(500, &text),
-            _ if text.contains("non-partial response") => Self::ignores_range(),
-            _ if text.contains(", got ") && text.contains("Requested ") => {
-                let ranges = text.split("Requested ").last().unwrap_or_default();
-                Self::wrong_answer(format!("the server sent another range: we asked for {ranges}"))
-            }
-            _ => Self::new(ErrorKind::Other, scrub(&text), RetryAction::None),
+            _ => Self::new(ErrorKind::Other, scrub(&error.to_string()), RetryAction::None),
         }
     }
 }
@@ -174,15 +172,13 @@ fn causes<'a>(
     })
 }
 
-/// The word by which an error page of S3, GCS or Azure names its cause.
-fn service_code(page: &str) -> Option<&str> {
-    let (code, _) = page.split_once("<Code>")?.1.split_once("</Code>")?;
-    let is_word = code.len() <= 64 && code.bytes().all(|byte| byte.is_ascii_alphanumeric());
-    is_word.then_some(code)
+/// The message of the error that led to all the others.
+fn first_cause(error: &(dyn StdError + 'static)) -> String {
+    scrub(&causes(error).last().unwrap_or(error).to_string())
 }
 
 fn meaning(status: u16, code: &str) -> (ErrorKind, &'static str, RetryAction) {
-    use ErrorKind::{NotFound, Other, PermissionDenied, Unsupported};
+    use ErrorKind::{AlreadyExists, NotFound, Other, PermissionDenied, Unsupported};
     let denied = |meaning| (PermissionDenied, meaning, RetryAction::None);
     match (status, code) {
         (_, "NoSuchBucket" | "ContainerNotFound") => {
@@ -190,21 +186,27 @@ fn meaning(status: u16, code: &str) -> (ErrorKind, &'static str, RetryAction) {
         }
         (_, "NoSuchUpload") => (Other, "the server no longer knows the upload", RetryAction::None),
         (_, "InvalidAccessKeyId") => denied("the server does not know the access key"),
-        (_, "SignatureDoesNotMatch") => denied("the secret key or the URL's signature is wrong"),
+        (_, "SignatureDoesNotMatch" | "AuthenticationFailed") => {
+            denied("the secret key or the URL's signature is wrong")
+        }
         (_, "ExpiredToken" | "InvalidToken") => denied("the session token is wrong or has expired"),
         (_, "RequestTimeTooSkewed") => denied("this machine's clock is wrong"),
         (301, _) | (_, "AuthorizationHeaderMalformed") => {
             (Other, "the bucket is elsewhere; check its region", RetryAction::None)
         }
-        (401 | 403, _) => {
+        (401 | 403, _) | (_, "AccessDenied") => {
             denied("access is denied; check the keys, or whether the URL has expired")
         }
         (404 | 410, _) => (NotFound, "there is no such object", RetryAction::None),
-        (429 | 503, _) => (Other, "the server is too busy", RetryAction::SlowDown),
-        (501, _) => (Unsupported, "the server cannot do this", RetryAction::None),
-        (408 | 500..=599, _) | (_, "RequestTimeout" | "ConditionalRequestConflict") => {
-            (Other, "the server failed", RetryAction::Retry)
+        (409, "BlobAlreadyExists" | "") => (AlreadyExists, "it exists already", RetryAction::None),
+        // AWS's token service throttles with a 400.
+        (429 | 503, _) | (_, "SlowDown" | "Throttling" | "ThrottlingException") => {
+            (Other, "the server is too busy", RetryAction::SlowDown)
         }
+        (501, _) => (Unsupported, "the server cannot do this", RetryAction::None),
+        (408 | 500..=599, _)
+        | (_, "InternalError" | "RequestTimeout" | "ConditionalRequestConflict")
+        | (_, "IDPCommunicationError") => (Other, "the server failed", RetryAction::Retry),
         _ => (Other, "the server refused the request", RetryAction::None),
     }
 }
@@ -216,29 +218,14 @@ pub(crate) fn scrub(message: &str) -> String {
     words.join(" ")
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn reason_for(message: &str) -> String {
-        let error = object_store::Error::Generic { store: "S3", source: message.into() };
-        Failure::from(error).error.to_string()
-    }
-
-    #[test]
-    fn no_message_of_the_client_is_quoted_with_its_secrets() {
-        let denied = "Error performing GET https://host/key?sig=secret - Server returned non-2xx \
-                      status code: 403 Forbidden: <Code>Odd secret</Code><Id>secret</Id>";
-        assert!(reason_for(denied).ends_with("has expired (status 403, Forbidden)"));
-        assert_eq!(
-            reason_for("odd https://host/key?sig=secret <Id>secret</Id>"),
-            "Generic S3 error: odd https://host/key"
-        );
-    }
-
-    #[test]
-    fn missing_keys_are_named_as_the_cause() {
-        let reason = reason_for("Error performing PUT http://metadata/latest/api/token in 1s");
-        assert!(reason.starts_with("no keys are set"), "{reason}");
-    }
+#[test]
+fn a_clients_message_is_neither_searched_for_a_status_nor_quoted_with_its_secrets() {
+    let message = "odd https://host/key?sig=secret status code: 503 <Id>secret</Id>";
+    let failure =
+        Failure::from(object_store::Error::Generic { store: "S3", source: message.into() });
+    assert_eq!((failure.status(), failure.action), (None, RetryAction::None));
+    assert_eq!(
+        failure.error.to_string(),
+        "Generic S3 error: odd https://host/key status code: 503"
+    );
 }

@@ -5,10 +5,10 @@
 
 use std::path::{Path, PathBuf};
 
+use ::url::Url;
 use hipfile_core::base::error::{self, Error, Result};
 use hipfile_core::base::url;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use reqwest::Url;
 
 /// What is escaped when a name is added to a web address.
 const ESCAPED: &AsciiSet =

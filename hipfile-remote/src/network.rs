@@ -15,7 +15,7 @@ use tokio::task::AbortHandle;
 
 use crate::origin::Origin;
 use crate::read::Dispatcher;
-use crate::upload::UPLOAD_BUDGET;
+use crate::upload::upload_budget;
 
 /// Sixteen threads take in more than a link of 200 Gbit/s brings.
 const MOST_THREADS: usize = 16;
@@ -45,7 +45,7 @@ impl Network {
             dispatcher: Dispatcher::new(runtime.handle().clone()),
             runtime,
             origins: Mutex::default(),
-            upload_budget: Semaphore::new(UPLOAD_BUDGET),
+            upload_budget: Semaphore::new(upload_budget()),
         }));
         Ok(*current.insert(network))
     }

@@ -4,7 +4,9 @@ use std::fmt;
 use std::path::Path;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use futures_util::{TryStreamExt, future};
 use hipfile_core::base::error::{Error, Result};
@@ -12,12 +14,13 @@ use hipfile_core::base::{Direction, HostBytes, url};
 use hipfile_core::store::supply::Supplier;
 use hipfile_core::store::{Demand, Run, Session, Stopped, Store, StoreId, check_reach};
 
-use crate::client::{Answer, Get, Shortcut, Version};
+use crate::client::{Answer, Get, Shortcut, Version, another_range};
 use crate::failure::Failure;
 use crate::location::Location;
 use crate::origin::Origin;
 use crate::read::{self, MOST_SKIPPED};
-use crate::retry::{Attempts, within};
+use crate::retry::Attempts;
+use crate::watchdog::{self, within};
 
 /// About as long as S3 takes for a first request, with its handshakes.
 const FIRST_HEAD_START: Duration = Duration::from_millis(200);
@@ -53,9 +56,7 @@ impl Object {
             // A HEAD would not do: its errors name no cause, and a signature holds for one method.
             let range = 0..start_len.max(1) as u64;
             let get = Get { location: &location, range, version: None, shortcut: &shortcut };
-            let attempt = |timeout| open_soon(&origin, &get, timeout);
-            let Opening { version, start } =
-                Attempts::new(&origin).run(origin.metadata_timeout(), attempt).await?;
+            let Opening { version, start } = open_until_done(&origin, &get).await?;
             let id = StoreId::unique();
             Ok((Arc::new(Self { name, id, location, origin, version, shortcut }), start))
         })
@@ -76,24 +77,48 @@ impl Object {
     }
 }
 
-/// Nothing can be read until the open has ended, and its usual time may not be known yet. So a slow
-/// open is hedged with a second request, and not cancelled.
+async fn open_until_done(origin: &Origin, get: &Get<'_>) -> Result<Opening> {
+    let health = &origin.health;
+    let mut attempts = Attempts::new(health);
+    loop {
+        attempts.keep_quiet().await?;
+        match open_soon(origin, get, attempts.timeout(health.metadata_timeout())).await {
+            Ok(opening) => {
+                health.note_answer();
+                return Ok(opening);
+            }
+            Err(failure) => attempts.after(failure).await?,
+        }
+    }
+}
+
+/// Nothing can be read until the open has ended, and its usual time may not be known yet. So an open
+/// whose answer is late is hedged with a second request, and not cancelled.
 async fn open_soon(origin: &Origin, get: &Get<'_>, timeout: Duration) -> Result<Opening, Failure> {
-    let head_start = origin.limit.lock().known_timeout().unwrap_or(FIRST_HEAD_START);
-    let first = pin!(open_once(origin, get, timeout));
+    let head_start = origin.health.latency.lock().known_timeout().unwrap_or(FIRST_HEAD_START);
+    let has_head = AtomicBool::new(false);
+    let first = pin!(within(timeout, open_once(origin, get, &has_head)));
     let second = pin!(async {
         tokio::time::sleep(head_start).await;
-        open_once(origin, get, timeout).await
+        // On a slow link, a second body would only take half of the first one's speed.
+        if has_head.load(Relaxed) {
+            return future::pending().await;
+        }
+        within(timeout, open_once(origin, get, &has_head)).await
     });
     future::select(first, second).await.factor_first().0
 }
 
-async fn open_once(origin: &Origin, get: &Get<'_>, timeout: Duration) -> Result<Opening, Failure> {
-    let asked_at = Instant::now();
-    let Answer { version, range, mut body } = within(timeout, origin.client.get(get)).await?;
-    origin.limit.lock().note_wait(asked_at.elapsed());
+async fn open_once(
+    origin: &Origin,
+    get: &Get<'_>,
+    has_head: &AtomicBool,
+) -> Result<Opening, Failure> {
+    let Answer { version, range, mut body } = origin.client.get(get).await?;
+    has_head.store(true, Relaxed);
+    origin.health.latency.lock().note_wait(watchdog::elapsed());
     if range.start > 0 {
-        return Err(read::another_range(&get.range, &range));
+        return Err(another_range(&get.range, &range));
     }
     if range.end > get.range.end && version.len > MOST_SKIPPED {
         return Err(Failure::ignores_range());
@@ -106,8 +131,9 @@ async fn open_once(origin: &Origin, get: &Get<'_>, timeout: Duration) -> Result<
     let mut start = Vec::new();
     // Reading to the end leaves the connection fit for the next request.
     while start.len() as u64 <= range.end
-        && let Some(chunk) = within(timeout, body.try_next()).await?
+        && let Some(chunk) = body.try_next().await?
     {
+        watchdog::note_progress();
         start.extend_from_slice(&chunk);
     }
     if (start.len() as u64) < range.end {

@@ -1,12 +1,12 @@
-//! Tries a request again, with back-off, until it has made no progress for the origin's deadline.
+//! Tries a request again, with back-off, until the time in which no byte of it moved reaches the deadline.
 
-use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use hipfile_core::base::error::{Error, Result};
 
 use crate::failure::{Failure, RetryAction, reword};
-use crate::origin::Origin;
+use crate::health::Health;
+use crate::watchdog::within;
 
 const INITIAL_BACKOFF: Duration = Duration::from_millis(50);
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
@@ -14,17 +14,20 @@ const MAX_BACKOFF: Duration = Duration::from_secs(5);
 /// How often to try a server that has never answered.
 const TRIES_WITH_NO_CONTACT: u32 = 3;
 
-/// How often a waiting request reads its origin's timeout again.
-const RECHECK: Duration = Duration::from_millis(25);
+/// The waits that a server asks for may add up to this many deadlines. With the default, that is the
+/// five minutes in which the Hugging Face Hub counts requests.
+const DEADLINES_OF_ASKED_WAITS: u32 = 5;
 
 /// The attempts at one request.
 pub(crate) struct Attempts<'a> {
-    origin: &'a Origin,
+    health: &'a Health,
     pub(crate) deadline: Duration,
-    /// When there last was progress.
+    /// When there last was progress, moved on by the time since then that does not count.
     since: Instant,
     /// How many have failed since then.
     failures: u32,
+    /// How long the server has made the request wait since then.
+    asked_waits: Duration,
     /// How many have stalled, progress or not.
     pub(crate) stalls: u32,
     /// The error to report: the last with an HTTP status, or else the last that was not a stall.
@@ -32,20 +35,33 @@ pub(crate) struct Attempts<'a> {
 }
 
 impl<'a> Attempts<'a> {
-    pub(crate) fn new(origin: &'a Origin) -> Self {
-        Self::since(origin, Instant::now())
+    pub(crate) fn new(health: &'a Health) -> Self {
+        Self::since(health, Instant::now())
     }
 
-    /// For a request that has been waiting for the origin since then.
-    pub(crate) fn since(origin: &'a Origin, since: Instant) -> Self {
-        let deadline = origin.settings.deadline;
-        Self { origin, deadline, since, failures: 0, stalls: 0, most_telling: None }
+    /// For a request that has been waiting for the server since then.
+    pub(crate) fn since(health: &'a Health, since: Instant) -> Self {
+        Self {
+            health,
+            deadline: health.deadline,
+            since,
+            failures: 0,
+            asked_waits: Duration::ZERO,
+            stalls: 0,
+            most_telling: None,
+        }
     }
 
     pub(crate) fn note_progress(&mut self) {
         self.since = Instant::now();
         self.failures = 0;
+        self.asked_waits = Duration::ZERO;
         self.most_telling = None;
+    }
+
+    /// Takes time that has just passed off the count.
+    fn discount(&mut self, time: Duration) {
+        self.since = (self.since + time).min(Instant::now());
     }
 
     fn time_left(&self) -> Duration {
@@ -63,27 +79,49 @@ impl<'a> Attempts<'a> {
         self.doubled(usual).min(self.time_left().max(usual.min(self.deadline / 4)))
     }
 
-    /// The timeout from the origin's latest measurements, ignoring the deadline.
+    /// The timeout from the server's latest measurements, ignoring the deadline.
     pub(crate) fn latest_timeout(&self) -> Duration {
-        self.doubled(self.origin.limit.lock().timeout())
+        self.doubled(self.health.latency.lock().timeout())
+    }
+
+    /// Waits for as long as the server has asked, in its answer to this request or to another.
+    pub(crate) async fn keep_quiet(&mut self) -> Result<()> {
+        while let Some(wait) = self.health.quiet_time_left() {
+            self.asked_waits += wait;
+            if self.asked_waits > DEADLINES_OF_ASKED_WAITS * self.deadline {
+                return Err(self.final_error(Failure::busy().error));
+            }
+            tokio::time::sleep(wait).await;
+            self.discount(wait);
+        }
+        Ok(())
     }
 
     /// Waits until the next attempt is due, or gives the request's error.
     pub(crate) async fn after(&mut self, failure: Failure) -> Result<()> {
-        let Failure { error, action } = failure;
+        let Failure { error, action, retry_after, moving_time } = failure;
         self.failures += 1;
+        self.discount(moving_time);
         match action {
             RetryAction::None => return Err(error),
             RetryAction::Reconnect
-                if self.failures >= TRIES_WITH_NO_CONTACT && !self.origin.has_answered() =>
+                if self.failures >= TRIES_WITH_NO_CONTACT && !self.health.has_answered() =>
             {
                 return Err(error);
             }
-            RetryAction::SlowDown => self.origin.limit.lock().note_throttle(),
+            RetryAction::SlowDown => self.health.note_throttle(),
             RetryAction::Restart => self.stalls += 1,
             RetryAction::Retry | RetryAction::Reconnect => {}
         }
-        self.origin.note_failure();
+        self.health.note_failure();
+        if let Some(wait) = retry_after.filter(|wait| !wait.is_zero()) {
+            if wait > DEADLINES_OF_ASKED_WAITS * self.deadline {
+                return Err(reword(error, |reason| {
+                    format!("{reason}; it asks to wait {wait:.0?}")
+                }));
+            }
+            self.health.keep_quiet_for(wait);
+        }
         let backoff = if action == RetryAction::Restart { Duration::ZERO } else { self.backoff() };
         let hides_status =
             !has_status(&error) && self.most_telling.as_ref().is_some_and(has_status);
@@ -93,7 +131,8 @@ impl<'a> Attempts<'a> {
         if self.time_left().is_zero() {
             return Err(self.final_error(error));
         }
-        tracing::debug!(origin = self.origin.name, %error, ?backoff, "a request is tried again");
+        tracing::debug!(origin = self.health.name, %error, ?backoff, "a request is tried again");
+        self.keep_quiet().await?;
         tokio::time::sleep(backoff.min(self.time_left())).await;
         Ok(())
     }
@@ -113,19 +152,21 @@ impl<'a> Attempts<'a> {
         })
     }
 
-    /// Repeats `attempt`, which is told how long it may be silent, until it succeeds.
-    pub(crate) async fn run<T, F>(
+    /// Repeats `attempt` until it succeeds. The first may be silent for `usual_timeout`.
+    pub(crate) async fn run<T, E, F>(
         mut self,
         usual_timeout: Duration,
-        mut attempt: impl FnMut(Duration) -> F,
+        mut attempt: impl FnMut() -> F,
     ) -> Result<T>
     where
-        F: Future<Output = Result<T, Failure>>,
+        E: Into<Failure>,
+        F: Future<Output = Result<T, E>>,
     {
         loop {
-            match attempt(self.timeout(usual_timeout)).await {
+            self.keep_quiet().await?;
+            match within(self.timeout(usual_timeout), attempt()).await {
                 Ok(value) => {
-                    self.origin.note_answer();
+                    self.health.note_answer();
                     return Ok(value);
                 }
                 Err(failure) => self.after(failure).await?,
@@ -136,60 +177,4 @@ impl<'a> Attempts<'a> {
 
 fn has_status(error: &Error) -> bool {
     matches!(error, Error::Remote { status: Some(_), .. })
-}
-
-/// Gives up on `step` if it takes longer than `timeout`.
-pub(crate) async fn within<T, E: Into<Failure>>(
-    timeout: Duration,
-    step: impl Future<Output = Result<T, E>>,
-) -> Result<T, Failure> {
-    let timed = tokio::time::timeout(timeout, step).await;
-    timed.map_err(|_| Failure::stalled(timeout))?.map_err(Into::into)
-}
-
-/// As [`within`], but gives up sooner if the `latest` timeout is shorter. While our CPUs are busy,
-/// answers are seen late and the timeout grows, so a request that began then would otherwise wait for
-/// seconds.
-pub(crate) async fn within_falling<T>(
-    mut timeout: Duration,
-    latest: impl Fn() -> Duration,
-    step: impl Future<Output = Result<T, Failure>>,
-) -> Result<T, Failure> {
-    let since = Instant::now();
-    let mut step = pin!(step);
-    loop {
-        let time_left = timeout.saturating_sub(since.elapsed());
-        match tokio::time::timeout(time_left.min(RECHECK), &mut step).await {
-            Ok(result) => return result,
-            Err(_) if time_left <= RECHECK => return Err(Failure::stalled(timeout)),
-            Err(_) => timeout = timeout.min(latest()),
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::future::pending;
-
-    use super::*;
-
-    const LONG: Duration = Duration::from_secs(60);
-    const SHORT: Duration = Duration::from_millis(60);
-
-    #[tokio::test]
-    async fn a_silent_request_gets_the_shorter_of_its_first_and_latest_timeouts() {
-        for (first, latest) in [(LONG, SHORT), (SHORT, LONG)] {
-            let failure = within_falling::<()>(first, || latest, pending()).await.unwrap_err();
-            assert_eq!(failure.error.to_string(), Failure::stalled(SHORT).error.to_string());
-        }
-    }
-
-    #[tokio::test]
-    async fn a_recheck_does_not_end_a_request() {
-        let slow = async {
-            tokio::time::sleep(3 * RECHECK).await;
-            Ok(7)
-        };
-        assert_eq!(within_falling(LONG, || LONG, slow).await.unwrap(), 7);
-    }
 }

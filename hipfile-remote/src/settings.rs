@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 
 use crate::client;
 use crate::location::{Location, Service};
+use crate::profile::{self, Profile};
 
 const DEADLINE_VARIABLE: &str = "HIPFILE_REMOTE_DEADLINE";
 
@@ -43,8 +44,8 @@ impl Bucket {
     }
 
     /// Sets one of [`object_store`]'s options, which are named as their variables are:
-    /// `aws_endpoint_url`, `aws_access_key_id` and so on. With any option, the cloud's variables are
-    /// not read.
+    /// `aws_endpoint_url`, `aws_access_key_id` and so on. `aws_ca_bundle` is one too. With any option,
+    /// the cloud's variables are not read.
     pub fn option(mut self, name: &str, value: impl Into<String>) -> Self {
         self.options.insert(name.to_ascii_lowercase(), value.into());
         self
@@ -104,18 +105,37 @@ pub(crate) struct Settings {
     pub(crate) options: BTreeMap<String, String>,
     pub(crate) deadline: Duration,
     pub(crate) store: Option<Arc<dyn ObjectStore>>,
+    /// Where the keys come from, if the options have none.
+    pub(crate) profile: Option<Arc<Profile>>,
 }
 
 impl Settings {
     pub(crate) fn of(location: &Location) -> Result<Self> {
         let registered = REGISTERED.lock().get(&location.origin).cloned();
         let Bucket { mut options, deadline, store, .. } = registered.unwrap_or(Bucket::new(""));
+        let mut profile = None;
         if options.is_empty() && store.is_none() {
             options = variables(location.service);
+            if location.service == Service::S3 && lacks_aws_keys(&options) {
+                profile = profile::current()?;
+            }
         }
+        profile.iter().for_each(|profile| profile.complete(&mut options));
         let deadline = deadline.map_or_else(default_deadline, Ok)?.min(LONGEST_DEADLINE);
-        Ok(Self { options, deadline, store })
+        Ok(Self { options, deadline, store, profile })
     }
+}
+
+/// Whether these options leave `object_store` only the machine's metadata service to ask for keys.
+pub(crate) fn lacks_aws_keys(options: &BTreeMap<String, String>) -> bool {
+    let has = |ending: &str| options.keys().any(|name| name.ends_with(ending));
+    let is_public = |(name, value): (&String, &String)| {
+        name.ends_with("skip_signature") && crate::transport::is_true(value)
+    };
+    let has_role = has("web_identity_token_file") && has("role_arn");
+    let has_container = has("credentials_relative_uri") || has("authorization_token_file");
+    !(has("access_key_id") || has("secret_access_key") || has_role || has_container)
+        && !options.iter().any(is_public)
 }
 
 impl PartialEq for Settings {
@@ -125,6 +145,7 @@ impl PartialEq for Settings {
         self.options == other.options
             && self.deadline == other.deadline
             && store(self) == store(other)
+            && self.profile.as_ref().map(Arc::as_ptr) == other.profile.as_ref().map(Arc::as_ptr)
     }
 }
 

@@ -1,17 +1,16 @@
 //! Replacing a small object only if nobody else has meanwhile. That stands in for a lock.
 
 use std::fmt;
-use std::io::ErrorKind::{AlreadyExists, NotFound, Unsupported};
+use std::io::ErrorKind::{AlreadyExists, NotFound, Other, Unsupported};
 use std::path::Path;
 use std::sync::Arc;
 
 use hipfile_core::base::error::{self, Error, Result};
-use object_store::{ObjectStoreExt, PutMode, PutPayload, UpdateVersion};
+use object_store::{ObjectStore, ObjectStoreExt, PutMode, PutPayload, UpdateVersion};
 
 use crate::location::{Key, Location};
 use crate::object::Object;
 use crate::origin::Origin;
-use crate::retry::{Attempts, within};
 
 /// What was at a URL at some moment: one version of an object, or none.
 #[derive(Clone)]
@@ -38,9 +37,8 @@ impl Stamp {
     }
 
     async fn look(&self) -> Result<Option<UpdateVersion>> {
-        let store = self.origin.client.store()?;
-        let attempt = |timeout| within(timeout, store.head(&self.key));
-        match Attempts::new(&self.origin).run(self.origin.metadata_timeout(), attempt).await {
+        let head = |store: Arc<dyn ObjectStore>| async move { store.head(&self.key).await };
+        match self.origin.request(self.origin.health.metadata_timeout(), head).await {
             Ok(meta) => Ok(Some(UpdateVersion { e_tag: meta.e_tag, version: meta.version })),
             Err(error) if error.kind() == NotFound => Ok(None),
             Err(error) => Err(error),
@@ -54,23 +52,31 @@ impl Stamp {
             let payload = PutPayload::from(bytes);
             let mode = self.version.clone().map_or(PutMode::Create, PutMode::Update);
             match self.put(&payload, mode).await {
-                Err(error) if may_be_the_condition(&error) => {}
+                Err(error) if self.has_lost_race(&error) => return Err(Error::Replaced),
+                Err(error) if has_no_conditions(&error) => {}
                 result => return result,
             }
             if self.look().await? != self.version {
                 return Err(Error::Replaced);
             }
-            // The condition holds, so this store does not understand conditions.
             self.put(&payload, PutMode::Overwrite).await
         })
     }
 
+    /// Such an answer also proves that the store checks conditions.
+    fn has_lost_race(&self, error: &Error) -> bool {
+        let is_gone = error.kind() == NotFound && self.version.is_some();
+        let has_failed =
+            matches!(error, Error::Replaced | Error::Remote { status: Some(304 | 412), .. });
+        has_failed || is_gone || error.kind() == AlreadyExists
+    }
+
     async fn put(&self, payload: &PutPayload, mode: PutMode) -> Result<()> {
-        let store = self.origin.client.store()?;
-        let attempt = |timeout| {
-            within(timeout, store.put_opts(&self.key, payload.clone(), mode.clone().into()))
+        let put = |store: Arc<dyn ObjectStore>| {
+            let (payload, options) = (payload.clone(), mode.clone().into());
+            async move { store.put_opts(&self.key, payload, options).await }
         };
-        Attempts::new(&self.origin).run(self.origin.settings.deadline / 2, attempt).await.map(drop)
+        self.origin.request(self.origin.health.deadline / 2, put).await.map(drop)
     }
 }
 
@@ -88,11 +94,10 @@ pub fn create_new(url: &Path, bytes: &[u8]) -> Result<()> {
     Err(error::remote(AlreadyExists, None, "an object with other bytes is there already"))
 }
 
-fn may_be_the_condition(error: &Error) -> bool {
-    match error {
-        Error::Remote { status: Some(status), .. } => matches!(status, 304 | 400 | 404 | 412 | 501),
-        _ => matches!(error, Error::Replaced) || error.kind() == Unsupported,
-    }
+/// Whether a store may have refused a write only for having a condition.
+fn has_no_conditions(error: &Error) -> bool {
+    let is_bad_request = matches!(error, Error::Remote { status: Some(400), .. });
+    error.kind() == Unsupported || (is_bad_request && error.kind() == Other)
 }
 
 impl fmt::Debug for Stamp {

@@ -20,7 +20,7 @@ use crate::{RegisteredFile, Result};
 /// those, it allows less than the old file did, and never more.
 ///
 /// With the `remote` feature, the path may be an object's URL. The draft is then an upload, which
-/// dropping aborts, and on which the [builder](DraftBuilder)'s choices have no effect. Its file is
+/// dropping aborts, and which heeds only the [expected length](DraftBuilder::expected_len). Its file is
 /// write-only, and takes each byte once, with no gaps. Submit the requests in the order of their
 /// offsets; within a batch, any order will do. A write ends before the server has its bytes, so a
 /// failure may show only in a later one, or in the commit.
@@ -93,13 +93,16 @@ impl Draft {
 /// The choices for a [`Draft`].
 #[derive(Clone, Debug, Default)]
 #[must_use]
-pub struct DraftBuilder(DraftOptions);
+pub struct DraftBuilder {
+    options: DraftOptions,
+    expected_len: u64,
+}
 
 impl DraftBuilder {
     /// Whether to replace the file that a symbolic link points at, and keep the link. One that
     /// points at nothing is replaced either way. The default is `false`.
     pub fn follow_link(mut self, follow: bool) -> Self {
-        self.0.follows_link = follow;
+        self.options.follows_link = follow;
         self
     }
 
@@ -113,14 +116,23 @@ impl DraftBuilder {
     /// writes, and its entries succeed or fail together. Submit the requests themselves in that
     /// order. Bytes that are ready too soon wait in a nameless file in [`std::env::temp_dir`].
     pub fn in_place(mut self, in_place: bool) -> Self {
-        self.0.is_in_place = in_place;
+        self.options.is_in_place = in_place;
         self
     }
 
     /// The permissions of a file that replaces none, which the umask then narrows. The default is
     /// `0o666`.
     pub fn mode(mut self, mode: u32) -> Self {
-        self.0.new_mode = mode;
+        self.options.new_mode = mode;
+        self
+    }
+
+    /// How long the file will be. It may still turn out shorter or longer.
+    ///
+    /// Only an upload uses this: its parts are then equal up to that length, as some stores demand.
+    /// Without it, they are equal up to 31 GiB or the end of the first request, whichever is more.
+    pub fn expected_len(mut self, len: u64) -> Self {
+        self.expected_len = len;
         self
     }
 
@@ -130,24 +142,25 @@ impl DraftBuilder {
     /// As for [`Draft::new`].
     pub fn open(&self, path: impl AsRef<Path>) -> Result<Draft> {
         let path = path.as_ref();
-        let opened = if url::is_url(path) { start_upload(path) } else { self.create_file(path) };
+        let opened =
+            if url::is_url(path) { self.start_upload(path) } else { self.create_file(path) };
         let (inner, file) = opened.map_err(|cause| error::file("create", path, cause))?;
         Ok(Draft { inner, file, path: url::redact(path.into()) })
     }
 
     fn create_file(&self, path: &Path) -> Result<(Inner, RegisteredFile)> {
-        let (draft, file) = draft::Draft::create(path, self.0)?;
-        let file = if self.0.is_in_place {
+        let (draft, file) = draft::Draft::create(path, self.options)?;
+        let file = if self.options.is_in_place {
             RegisteredFile::in_order(file)
         } else {
             RegisteredFile::shared(file)
         };
         Ok((Inner::File(draft), file))
     }
-}
 
-fn start_upload(url: &Path) -> Result<(Inner, RegisteredFile)> {
-    let upload = Upload::new(url)?;
-    let file = RegisteredFile::remote(upload.store())?;
-    Ok((Inner::Upload(upload), file))
+    fn start_upload(&self, url: &Path) -> Result<(Inner, RegisteredFile)> {
+        let upload = Upload::new(url, self.expected_len)?;
+        let file = RegisteredFile::remote(upload.store())?;
+        Ok((Inner::Upload(upload), file))
+    }
 }

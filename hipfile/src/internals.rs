@@ -6,6 +6,8 @@ pub use hipfile_core as core;
 use hipfile_core::engine::Engine;
 use hipfile_core::order::View;
 use hipfile_core::store::file::File;
+#[cfg(feature = "remote")]
+pub use hipfile_remote::{Listing, profile};
 
 #[cfg(feature = "safetensors")]
 pub use crate::checkpoint::{
@@ -46,4 +48,10 @@ pub fn counted<T>(completion: Completion<T>) -> Completion {
 /// A buffer's bytes, as the engine sees them.
 pub fn view<'a>(buffer: &impl Source<'a>) -> View<'_> {
     operand::view(buffer).bytes
+}
+
+/// The objects under a prefix, and its folders.
+#[cfg(feature = "remote")]
+pub fn list_with_folders(prefix: &std::path::Path) -> crate::Result<Listing> {
+    crate::remote::list_with_folders(prefix)
 }

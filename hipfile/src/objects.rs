@@ -34,7 +34,7 @@ mod calls {
     /// The names of the objects right under `prefix`, in order.
     pub(crate) fn names(prefix: &Path) -> Result<Vec<String>> {
         let listed = hipfile_remote::list(prefix, Depth::Top)?;
-        Ok(listed.into_iter().map(|object| object.name).collect())
+        Ok(listed.objects.into_iter().map(|object| object.name).collect())
     }
 
     /// Aborts its upload when it is dropped, unless that has been committed.
@@ -42,8 +42,8 @@ mod calls {
     pub(crate) struct Upload(Arc<hipfile_remote::Upload>);
 
     impl Upload {
-        pub(crate) fn new(url: &Path) -> Result<Self> {
-            hipfile_remote::Upload::new(url).map(Self)
+        pub(crate) fn new(url: &Path, expected_len: u64) -> Result<Self> {
+            hipfile_remote::Upload::new(url, expected_len).map(Self)
         }
 
         pub(crate) fn store(&self) -> Arc<dyn Store> {
@@ -117,7 +117,7 @@ mod calls {
     pub(crate) enum Upload {}
 
     impl Upload {
-        pub(crate) fn new(_: &Path) -> Result<Self> {
+        pub(crate) fn new(_: &Path, _: u64) -> Result<Self> {
             refuse()
         }
 

@@ -32,8 +32,8 @@
 use std::path::{Path, PathBuf};
 
 use hipfile_core::base::{error, url};
-use hipfile_remote::Depth;
 pub use hipfile_remote::{Bucket, Listed, object_store};
+use hipfile_remote::{Depth, Listing};
 
 use crate::Result;
 
@@ -55,12 +55,16 @@ pub fn join(prefix: impl AsRef<Path>, name: &str) -> Result<PathBuf> {
     hipfile_remote::join(prefix.as_ref(), name)
 }
 
-/// The objects under `prefix` at any depth, in the order of their names.
+/// The objects under `prefix` at any depth, in the order of their names. The empty objects that mark
+/// folders are left out. A name that [`join`] refuses, such as `a//b`, is listed but cannot be opened.
 ///
 /// # Errors
 /// The server refused or cannot be reached. For a web address the kind is `Unsupported`.
 pub fn list(prefix: impl AsRef<Path>) -> Result<Vec<Listed>> {
-    let prefix = prefix.as_ref();
+    Ok(list_with_folders(prefix.as_ref())?.objects)
+}
+
+pub(crate) fn list_with_folders(prefix: &Path) -> Result<Listing> {
     hipfile_remote::list(prefix, Depth::All).map_err(|cause| error::file("list", prefix, cause))
 }
 

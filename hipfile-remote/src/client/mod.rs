@@ -1,43 +1,34 @@
 //! One attempt at one request. Nothing here waits with a limit or tries again.
 
 mod cloud;
-mod lean;
+mod keys;
+mod ranges;
 mod web;
 
 use std::io::ErrorKind;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use hipfile_core::base::error::{self, Error, Result};
 use object_store::ObjectStore;
-use object_store::multipart::MultipartStore;
 
-pub(crate) use self::cloud::has_option;
+pub(crate) use self::cloud::{Cloud, CloudStore, has_option};
+pub(crate) use self::ranges::another_range;
 pub(crate) use self::web::Shortcut;
 use self::web::Web;
 use crate::failure::Failure;
+use crate::health::Health;
 use crate::location::{Location, Service};
 use crate::settings::Settings;
 
-/// An idle connection is closed after this long, which is before S3 would close it.
-const IDLE_TIME: Duration = Duration::from_secs(15);
-
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-
-const USER_AGENT: &str = concat!("hipfile/", env!("CARGO_PKG_VERSION"));
-
 pub(crate) enum Client {
     /// One of the clouds' stores, which we have made.
-    Cloud {
-        store: Arc<dyn ObjectStore>,
-        multipart: Arc<dyn MultipartStore>,
-    },
+    Cloud(Box<Cloud>),
     /// A store of the user's.
     Custom(Arc<dyn ObjectStore>),
-    Web(Box<Web>),
+    Web(Web),
 }
 
 /// What tells one content of an object from another.
@@ -84,31 +75,44 @@ pub(crate) struct Answer {
 }
 
 impl Client {
-    pub(crate) fn new(location: &Location, settings: &Settings) -> Result<Self> {
+    pub(crate) fn new(
+        location: &Location,
+        settings: &Settings,
+        health: &Arc<Health>,
+    ) -> Result<Self> {
         match (&settings.store, location.service) {
             (Some(store), _) => Ok(Self::Custom(Arc::clone(store))),
-            (None, Service::Web) => Web::new(location).map(|web| Self::Web(Box::new(web))),
-            (None, _) => cloud::client(location, &settings.options),
+            (None, Service::Web) => Web::new(location, health).map(Self::Web),
+            (None, _) => Cloud::new(location, settings).map(Box::new).map(Self::Cloud),
         }
     }
 
-    /// The store, for all that is not a read.
-    pub(crate) fn store(&self) -> Result<&Arc<dyn ObjectStore>> {
+    /// Refuses a web host, which can only be read.
+    pub(crate) fn check_is_store(&self) -> Result<()> {
+        if matches!(self, Self::Web(_)) { Err(only_read()) } else { Ok(()) }
+    }
+
+    /// Makes one call of the store.
+    pub(crate) async fn call<T, E, F>(
+        &self,
+        call: impl FnOnce(Arc<dyn ObjectStore>) -> F,
+    ) -> Result<T, Failure>
+    where
+        E: Into<Failure>,
+        F: Future<Output = Result<T, E>>,
+    {
         match self {
-            Self::Cloud { store, .. } | Self::Custom(store) => Ok(store),
-            Self::Web(_) => {
-                let reason =
-                    "a web address can only be read; for a bucket, use s3://, gs:// or az://";
-                Err(error::remote(ErrorKind::Unsupported, None, reason))
-            }
+            Self::Cloud(cloud) => cloud.call(|store| call(store)).await,
+            Self::Custom(store) => call(Arc::clone(store)).await.map_err(Into::into),
+            Self::Web(_) => Err(only_read().into()),
         }
     }
 
     /// Gives an answer only if it is of the version that was asked for.
     pub(crate) async fn get(&self, get: &Get<'_>) -> Result<Answer, Failure> {
         let answer = match self {
-            Self::Cloud { store, .. } | Self::Custom(store) => cloud::get(&**store, get).await,
             Self::Web(web) => web.get(get).await,
+            _ => self.call(|store| ranges::from_store(store, get)).await,
         };
         let Some(version) = get.version else { return answer };
         // Some servers ignore the condition, so each answer is compared too.
@@ -120,14 +124,7 @@ impl Client {
     }
 }
 
-/// Offsets in a compressed body mean nothing, and its bytes are not the object's.
-fn refuse_encoding(encoding: Option<&str>) -> Result<(), Failure> {
-    // Some look-alikes of S3 keep the name of an upload's framing as the object's encoding.
-    let is_plain = |name: &str| ["", "identity", "aws-chunked"].contains(&name);
-    match encoding.filter(|name| !is_plain(&name.trim().to_ascii_lowercase())) {
-        Some(name) => Err(Failure::wrong_answer(format!(
-            "the server sent a compressed body (Content-Encoding {name:?}), which has no ranges"
-        ))),
-        None => Ok(()),
-    }
+fn only_read() -> Error {
+    let reason = "a web address can only be read; for a bucket, use s3://, gs:// or az://";
+    error::remote(ErrorKind::Unsupported, None, reason)
 }

@@ -1,165 +1,178 @@
-//! Plain HTTP and HTTPS.
+//! Plain HTTP and HTTPS. `object_store`'s own client would spell each address anew, which can break its
+//! signature, and would hide where a redirect has led.
 //!
-//! `object_store`'s own client spells each address anew, which can break its signature, and hides
-//! where a redirect has led. So this uses the HTTP client under it.
+//! An object's requests go straight to where its address leads, so that a hub is asked once for each file.
 
-use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
-use futures_util::{StreamExt, TryStreamExt, stream};
-use hipfile_core::base::error::{self, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use hipfile_core::base::error::Result;
+use hyper::{Request, Response, header};
+use object_store::ClientOptions;
+use object_store::client::{HttpRequest, HttpRequestBody};
 use parking_lot::Mutex;
-use reqwest::header::{self, HeaderName};
-use reqwest::{Response, StatusCode, Url};
+use percent_encoding::percent_decode_str;
+use url::Url;
 
-use super::lean::{Lean, Scheme};
-use super::{Answer, CONNECT_TIMEOUT, Get, IDLE_TIME, USER_AGENT, Version, refuse_encoding};
-use crate::failure::{Failure, RetryAction, scrub};
+use super::{Answer, Get, Version, ranges};
+use crate::failure::{Failure, RetryAction};
+use crate::health::Health;
 use crate::location::Location;
+use crate::renewal::Renewal;
+use crate::retry::Attempts;
+use crate::transport::{Incoming, Redirected, Reply, Sent, Transport, uri_of};
 
-/// Where an object's address has redirected to. A hub would otherwise be asked once for each range.
+/// Failures alone make us ask for a new target at most once in this time.
+const SHORTEST_LIFE: Duration = Duration::from_secs(10);
+
+/// Where an object's address has led.
+struct Target {
+    url: Url,
+    found_at: Instant,
+    has_worked: AtomicBool,
+}
+
+impl Target {
+    fn new(url: Url) -> Arc<Self> {
+        Arc::new(Self { url, found_at: Instant::now(), has_worked: AtomicBool::new(false) })
+    }
+
+    /// Whether a new one might not fail in this way. It may have expired, or its host may be down.
+    fn is_spoilt_by(&self, failure: &Failure) -> bool {
+        let is_old = self.found_at.elapsed() > SHORTEST_LIFE;
+        match failure.action {
+            RetryAction::None => {
+                failure.status().is_some() && (is_old || self.has_worked.load(Relaxed))
+            }
+            RetryAction::Retry | RetryAction::Reconnect => is_old,
+            RetryAction::SlowDown | RetryAction::Restart => false,
+        }
+    }
+}
+
+/// One object's target, if its address redirects.
 #[derive(Default)]
-pub(crate) struct Shortcut(Mutex<Option<Url>>);
+pub(crate) struct Shortcut(Mutex<Option<Renewal<Arc<Target>>>>);
 
+#[derive(Clone)]
 pub(crate) struct Web {
-    usual: reqwest::Client,
-    lean: Option<Lean>,
+    transport: Transport,
+    health: Arc<Health>,
+}
+
+/// The Hugging Face Hub and its mirrors sign a redirect for the one range that was asked for. Any other
+/// server is first asked for a range, which saves a round trip where there is no redirect.
+fn is_on_a_hub(address: &Url) -> bool {
+    address.path().contains("/resolve/")
 }
 
 impl Web {
-    pub(super) fn new(location: &Location) -> Result<Self> {
-        let scheme =
-            if location.origin.starts_with("https") { Scheme::Https } else { Scheme::Http };
-        let builder = || {
-            reqwest::Client::builder()
-                .user_agent(USER_AGENT)
-                // HTTP/2 would put all requests on one connection, and it is those that servers limit.
-                .http1_only()
-                .https_only(scheme == Scheme::Https)
-                // The referrer would hand our signature to the next host.
-                .referer(false)
-                .connect_timeout(CONNECT_TIMEOUT)
-                .pool_idle_timeout(IDLE_TIME)
-                // Another crate of the program may have turned these on.
-                .no_gzip()
-                .no_brotli()
-                .no_zstd()
-                .no_deflate()
-        };
-        // A bare container has no certificates, and plain HTTP needs none.
-        let built = builder().build().or_else(|_| builder().tls_certs_only([]).build());
-        let usual = built.map_err(|cause| error::invalid("settings", scrub(&cause.to_string())))?;
-        Ok(Self { usual, lean: Lean::new(scheme) })
+    pub(super) fn new(location: &Location, health: &Arc<Health>) -> Result<Self> {
+        let options = ClientOptions::new().with_allow_http(!location.origin.starts_with("https"));
+        Ok(Self { transport: Transport::new(&options, None)?, health: Arc::clone(health) })
     }
 
     pub(super) async fn get(&self, get: &Get<'_>) -> Result<Answer, Failure> {
-        let shortcut = get.shortcut.0.lock().clone();
-        if let Some(shortcut) = shortcut {
-            let result = self.get_from(&shortcut, get).await;
-            if result.is_err() {
-                // It may have expired, or its host may be down.
-                *get.shortcut.0.lock() = None;
-            }
-            if !matches!(result, Err(Failure { action: RetryAction::None, .. })) {
-                return result;
-            }
-        }
         let address = get.location.address.as_ref().expect("the web's client gets web addresses");
-        self.get_from(address, get).await
-    }
-
-    async fn get_from(&self, address: &Url, get: &Get<'_>) -> Result<Answer, Failure> {
-        let mut response = self.send(address, get).await?;
-        match response.status() {
-            StatusCode::OK | StatusCode::PARTIAL_CONTENT => answer(response),
-            // Only an empty object lacks a first byte.
-            StatusCode::RANGE_NOT_SATISFIABLE if get.version.is_none() => answer(response),
-            status => {
-                let page = response.chunk().await.ok().flatten().unwrap_or_default();
-                Err(Failure::of_status(status.as_u16(), &String::from_utf8_lossy(&page)))
+        let Shortcut(shortcut) = get.shortcut;
+        loop {
+            let Some(renewal) = self.target_of(address, get.shortcut) else {
+                let mut response = self.ask(address, address, get).await?;
+                if let Some(Redirected(url)) = response.extensions_mut().remove() {
+                    let target = Target::new(url);
+                    target.has_worked.store(response.status().is_success(), Relaxed);
+                    shortcut.lock().get_or_insert(Renewal::of(target));
+                }
+                return ranges::from_web(response, get).await;
+            };
+            let target = renewal.wait().await.inspect_err(|_| {
+                shortcut.lock().take_if(|known| matches!(known.result(), Some(Err(_))));
+            })?;
+            let answer =
+                async { ranges::from_web(self.ask(address, &target.url, get).await?, get).await };
+            let failure = match answer.await {
+                Err(failure) if target.is_spoilt_by(&failure) => failure,
+                result => return result.inspect(|_| target.has_worked.store(true, Relaxed)),
+            };
+            self.replace(&target, address, get.shortcut);
+            if failure.action != RetryAction::None {
+                return Err(failure);
             }
         }
     }
 
-    /// Follows redirects, and keeps where they have led.
-    async fn send(&self, address: &Url, get: &Get<'_>) -> Result<Response, Failure> {
-        let transport = |cause: reqwest::Error| Failure::of_transport(&cause);
-        let mut request = self
-            .usual
-            .get(address.clone())
-            .header(header::RANGE, format!("bytes={}-{}", get.range.start, get.range.end - 1))
-            .header(header::ACCEPT_ENCODING, "identity");
-        if let Some(tag) = get.version.and_then(Version::strong_tag) {
-            request = request.header(header::IF_MATCH, tag);
+    fn target_of(&self, address: &Url, Shortcut(known): &Shortcut) -> Option<Renewal<Arc<Target>>> {
+        let mut known = known.lock();
+        if known.is_none() && is_on_a_hub(address) {
+            *known = Some(self.resolve(address));
         }
-        // This moves a user and a password from the address to a header.
-        let request = request.build().map_err(transport)?;
-        if let Some((lean, uri)) = self.lean.as_ref().zip(request.url().as_str().parse().ok()) {
-            let sent = lean.get(&uri, request.headers()).await;
-            if let Some(response) = sent.map_err(|cause| Failure::of_transport(&cause))? {
-                return Ok(response.map(reqwest::Body::wrap).into());
-            }
+        known.clone()
+    }
+
+    /// Asks for a new target in place of `spoilt`, unless another request has done so.
+    fn replace(&self, spoilt: &Arc<Target>, address: &Url, Shortcut(known): &Shortcut) {
+        let mut known = known.lock();
+        let current = known.as_ref().and_then(Renewal::result).and_then(Result::ok);
+        if current.is_some_and(|current| Arc::ptr_eq(&current, spoilt)) {
+            *known = Some(self.resolve(address));
         }
-        let has_password = request.headers().contains_key(header::AUTHORIZATION);
-        let response = self.usual.execute(request).await.map_err(transport)?;
-        // A password would not go along.
-        if response.url() != address && !has_password {
-            *get.shortcut.0.lock() = Some(response.url().clone());
-        }
-        Ok(response)
+    }
+
+    /// Finds where `address` leads for all ranges, by asking for none.
+    fn resolve(&self, address: &Url) -> Renewal<Arc<Target>> {
+        let (Self { transport, health }, address) = (self.clone(), address.clone());
+        Renewal::start(async move {
+            let attempt = || async {
+                let request = request(&address, &address, &[])?;
+                let is_here = |next: &Url| next.origin() == address.origin();
+                match transport.send_while(request, is_here).await? {
+                    Sent::Stopped(elsewhere) => Ok(elsewhere),
+                    Sent::Answered(response) if response.status().is_success() => {
+                        let redirected = response.extensions().get::<Redirected>();
+                        Ok(redirected.map_or(&address, |Redirected(url)| url).clone())
+                    }
+                    Sent::Answered(refusal) => Err(Failure::of_reply(&Reply::read(refusal).await?)),
+                }
+            };
+            Attempts::new(&health).run(health.metadata_timeout(), attempt).await.map(Target::new)
+        })
+    }
+
+    /// Asks `url`, to which `address` has led, for a range.
+    async fn ask(
+        &self,
+        address: &Url,
+        url: &Url,
+        get: &Get<'_>,
+    ) -> Result<Response<Incoming>, Failure> {
+        let range = format!("bytes={}-{}", get.range.start, get.range.end - 1);
+        let mut headers = vec![(header::RANGE, &range)];
+        headers
+            .extend(get.version.and_then(Version::strong_tag).map(|tag| (header::IF_MATCH, tag)));
+        self.transport.send(request(address, url, &headers)?).await
     }
 }
 
-fn answer(response: Response) -> Result<Answer, Failure> {
-    let text = |name: HeaderName| {
-        let value = response.headers().get(name)?;
-        Some(String::from_utf8_lossy(value.as_bytes()).into_owned())
-    };
-    let version =
-        |len| Version { len, tag: text(header::ETAG), modified: text(header::LAST_MODIFIED) };
-    if response.status() == StatusCode::RANGE_NOT_SATISFIABLE {
-        return Ok(Answer { version: version(0), range: 0..0, body: stream::empty().boxed() });
+/// A GET of `url`. The user and the password of `address` go only to its own server.
+fn request(
+    address: &Url,
+    url: &Url,
+    headers: &[(header::HeaderName, &String)],
+) -> Result<HttpRequest, Failure> {
+    let mut request = Request::get(uri_of(url)?).header(header::ACCEPT_ENCODING, "identity");
+    for (name, value) in headers {
+        request = request.header(name, *value);
     }
-    refuse_encoding(text(header::CONTENT_ENCODING).as_deref())?;
-    let body_len = response.content_length();
-    let Part { range, whole_len } = match (text(header::CONTENT_RANGE), response.status()) {
-        (None, StatusCode::OK) => {
-            let len = body_len.ok_or_else(Failure::ignores_range)?;
-            Part { range: 0..len, whole_len: len }
-        }
-        (claim, _) => claim
-            .and_then(|claim| Part::parse(&claim))
-            .filter(|part| body_len.is_none_or(|len| len == part.range.end - part.range.start))
-            .ok_or_else(|| {
-                Failure::wrong_answer("the answer's Content-Range does not fit its body")
-            })?,
-    };
-    let version = version(whole_len);
-    let body = response.bytes_stream().map_err(|cause| Failure::of_transport(&cause)).boxed();
-    Ok(Answer { version, range, body })
-}
-
-/// What a body is of its object.
-#[derive(Debug, PartialEq)]
-struct Part {
-    range: Range<u64>,
-    whole_len: u64,
-}
-
-impl Part {
-    /// Reads `bytes 0-99/1000`.
-    fn parse(text: &str) -> Option<Self> {
-        let (range, whole_len) = text.trim().strip_prefix("bytes ")?.split_once('/')?;
-        let (first, last) = range.split_once('-')?;
-        let range = first.parse().ok()?..last.parse::<u64>().ok()?.checked_add(1)?;
-        let whole_len = whole_len.parse().ok()?;
-        (!range.is_empty() && range.end <= whole_len).then_some(Self { range, whole_len })
+    let has_user = !address.username().is_empty() || address.password().is_some();
+    if has_user && url.origin() == address.origin() {
+        let pair = format!("{}:{}", address.username(), address.password().unwrap_or_default());
+        let pair: Vec<u8> = percent_decode_str(&pair).collect();
+        let basic = format!("Basic {}", BASE64_STANDARD.encode(pair));
+        request = request.header(header::AUTHORIZATION, basic);
     }
-}
-
-#[test]
-fn only_a_range_inside_a_known_length_is_believed() {
-    assert_eq!(Part::parse("bytes 5-9/10"), Some(Part { range: 5..10, whole_len: 10 }));
-    for text in ["bytes 5-10/10", "bytes 9-5/10", "bytes 0-9/*", "bytes */10", "items 0-1/2", ""] {
-        assert_eq!(Part::parse(text), None, "{text}");
-    }
+    let refuse = |_| Failure::wrong_answer("the server's ETag cannot be sent back to it");
+    request.body(HttpRequestBody::empty()).map_err(refuse)
 }

@@ -17,6 +17,7 @@ use super::buffer::PieceBuffer;
 use super::feed::Feed;
 use super::scheduler::Scheduler;
 use crate::origin::Origin;
+use crate::watchdog;
 
 /// Spare pages are kept for this long after the last feed has ended.
 const LINGER: Duration = Duration::from_secs(2);
@@ -32,7 +33,7 @@ pub(crate) struct Dispatcher {
 impl Supplier for Dispatcher {
     fn start(&'static self, manifest: Manifest) -> Weak<dyn Supply> {
         let feed = Arc::new(Feed::new(self, manifest));
-        self.change(Some(feed.serial), |scheduler| scheduler.add_feed(&feed));
+        self.change(feed.serial, |scheduler| scheduler.add_feed(&feed));
         let supply = Arc::downgrade(&feed);
         if feed.piece_lens.contains(&0) {
             self.spawn(async move { feed.deliver_empty_pieces() });
@@ -51,11 +52,11 @@ impl Dispatcher {
     }
 
     /// Makes a change that concerns the feed with this serial, and starts what has become possible.
-    fn change<T>(&'static self, feed: Option<u64>, change: impl FnOnce(&mut Scheduler) -> T) -> T {
+    fn change<T>(&'static self, feed: u64, change: impl FnOnce(&mut Scheduler) -> T) -> T {
         let mut scheduler = self.scheduler.lock();
         let result = change(&mut scheduler);
         let fetches = scheduler.next_fetches(feed);
-        let ended = feed.and_then(|feed| scheduler.remove_if_ended(feed));
+        let ended = scheduler.remove_if_ended(feed);
         if scheduler.is_idle() && !scheduler.spare.is_empty() && !scheduler.is_lingering {
             scheduler.is_lingering = true;
             self.spawn(self.linger());
@@ -75,17 +76,12 @@ impl Dispatcher {
         drop(spare);
     }
 
-    /// Starts more fetches, if a limit has risen.
-    pub(super) fn dispatch(&'static self) {
-        self.change(None, |_| {});
-    }
-
     pub(super) fn make_due(&'static self, feed: u64) {
-        self.change(Some(feed), |scheduler| scheduler.make_due(feed));
+        self.change(feed, |scheduler| scheduler.make_due(feed));
     }
 
     pub(super) fn reconsider(&'static self, feed: u64) {
-        self.change(Some(feed), |scheduler| scheduler.requeue(feed));
+        self.change(feed, |scheduler| scheduler.requeue(feed));
     }
 
     /// Takes a feed's next ranges for as long as `picks` says so. The caller must end them.
@@ -94,7 +90,7 @@ impl Dispatcher {
         feed: u64,
         picks: impl Fn(&Wanted) -> bool,
     ) -> Range<usize> {
-        self.change(Some(feed), |scheduler| scheduler.withdraw(feed, picks))
+        self.change(feed, |scheduler| scheduler.withdraw(feed, picks))
     }
 
     /// Starts a fetch for the last `ranges` of one that has stalled, and says whether it could.
@@ -105,22 +101,19 @@ impl Dispatcher {
 
     /// Ends the fetch that began with the range `first`.
     pub(super) fn end_fetch(&'static self, feed: u64, first: usize, origin: &Origin) {
-        self.change(Some(feed), |scheduler| scheduler.end_fetch(feed, first, origin));
+        self.change(feed, |scheduler| scheduler.end_fetch(feed, first, origin));
         self.changed.notify_waiters();
     }
 
-    /// Reserves `piece`'s memory for the fetch that began with `first`. Says whether it waited.
-    pub(super) async fn wait_for_memory(&self, feed: u64, first: usize, piece: u32) -> bool {
-        if self.scheduler.lock().try_reserve(feed, first, piece) {
-            return false;
-        }
-        loop {
+    /// Reserves `piece`'s memory for the fetch that began with `first`.
+    pub(super) async fn wait_for_memory(&self, feed: u64, first: usize, piece: u32) {
+        let try_reserve = || self.scheduler.lock().try_reserve(feed, first, piece);
+        while !try_reserve() {
             let mut changed = pin!(self.changed.notified());
             changed.as_mut().enable();
-            if self.scheduler.lock().try_reserve(feed, first, piece) {
-                return true;
+            if !try_reserve() {
+                watchdog::excused(changed).await;
             }
-            changed.await;
         }
     }
 
@@ -130,7 +123,7 @@ impl Dispatcher {
 
     /// Takes back the memory of a piece that its consumer has finished with.
     pub(super) fn release(&'static self, feed: u64, piece: usize, buffer: Option<PieceBuffer>) {
-        let unused = self.change(Some(feed), |scheduler| scheduler.release(feed, piece, buffer));
+        let unused = self.change(feed, |scheduler| scheduler.release(feed, piece, buffer));
         drop(unused);
         self.changed.notify_waiters();
     }

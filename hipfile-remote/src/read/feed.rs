@@ -110,9 +110,14 @@ impl Feed {
         object.as_ref().expect("only an object has ranges that are not empty")
     }
 
-    /// Stores bytes of a range, from `offset` of its object on. Its piece must have been reserved.
+    /// Passes on or stores bytes of a range, from `offset` of its object on. Its piece must have been
+    /// reserved.
     pub(super) fn fill(&self, range: usize, offset: u64, bytes: &[u8]) -> Result<()> {
         let range = self.wanted[range];
+        let consumer = self.consumer.lock().clone();
+        if consumer.is_some_and(|consumer| consumer.take(&range, offset, bytes)) {
+            return Ok(());
+        }
         let mut piece = self.pieces[range.piece as usize].lock();
         let buffer = match &mut piece.buffer {
             Some(buffer) => buffer,

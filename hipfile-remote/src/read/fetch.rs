@@ -12,12 +12,13 @@ use hipfile_core::base::error::{Error, Result};
 
 use super::feed::Feed;
 use super::scheduler::SHORTEST_FETCH;
-use crate::client::{Answer, Get};
-use crate::concurrency::Sample;
+use crate::client::{Answer, Get, another_range};
 use crate::failure::{Failure, RetryAction, reword};
+use crate::health::Health;
 use crate::network::panicked;
 use crate::object::Object;
-use crate::retry::{Attempts, within, within_falling};
+use crate::retry::Attempts;
+use crate::watchdog::{self, within_falling};
 
 /// How far before the wanted bytes an answer may start. So a small file can be read even from a
 /// server that ignores ranges.
@@ -40,12 +41,6 @@ pub(super) enum Kind {
     Relief,
 }
 
-pub(crate) fn another_range(asked: &Range<u64>, sent: &Range<u64>) -> Failure {
-    Failure::wrong_answer(format!(
-        "the server sent another range: we asked for {asked:?}, got {sent:?}"
-    ))
-}
-
 pub(super) struct Fetch {
     feed: Arc<Feed>,
     object: Arc<Object>,
@@ -60,15 +55,20 @@ pub(super) struct Fetch {
     kind: Kind,
 }
 
-/// The bytes of a body since some moment.
-struct Tally {
-    since: Instant,
-    bytes: usize,
+/// How far a body had come at some point of its attempt.
+#[derive(Clone, Copy)]
+struct Mark {
+    time: Duration,
+    bytes: u64,
 }
 
-impl Tally {
-    fn new() -> Self {
-        Self { since: Instant::now(), bytes: 0 }
+impl Mark {
+    fn now(bytes: u64) -> Self {
+        Self { time: watchdog::elapsed(), bytes }
+    }
+
+    fn bytes_per_second(self) -> f64 {
+        self.bytes as f64 / self.time.as_secs_f64()
     }
 }
 
@@ -116,21 +116,25 @@ impl Fetch {
     }
 
     async fn attempt_until_done(&mut self) -> Result<()> {
-        let origin = Arc::clone(&self.object.origin);
+        let health = Arc::clone(&self.object.origin.health);
         // Time in line behind an origin that is down counts against the deadline.
-        let since = origin.failing_since().map(|since| since.max(self.feed.started_at));
-        let mut attempts = Attempts::since(&origin, since.unwrap_or_else(Instant::now));
+        let since = health.failing_since().map(|since| since.max(self.feed.started_at));
+        let mut attempts = Attempts::since(&health, since.unwrap_or_else(Instant::now));
         while !self.rest.is_empty() {
+            attempts.keep_quiet().await.map_err(|error| naming_range(error, self.span()))?;
             let before = self.next;
-            let result = self.attempt(&attempts).await;
+            let usual_timeout = health.latency.lock().timeout();
+            let timeout = attempts.timeout(usual_timeout);
+            let attempt = self.attempt(timeout, attempts.stalls);
+            let result = within_falling(timeout, || attempts.latest_timeout(), attempt).await;
             if self.next > before {
                 attempts.note_progress();
-                origin.note_answer();
+                health.note_answer();
             }
             match &result {
-                Ok(()) => origin.limit.lock().note_success(),
+                Ok(()) => health.latency.lock().note_success(),
                 Err(Failure { action: RetryAction::Restart, .. }) => {
-                    origin.limit.lock().note_stall()
+                    health.latency.lock().note_stall()
                 }
                 Err(_) => {}
             }
@@ -162,19 +166,14 @@ impl Fetch {
     }
 
     /// Succeeds if the answer has brought all that it promised, which is at least one wanted byte.
-    async fn attempt(&mut self, attempts: &Attempts<'_>) -> Result<(), Failure> {
+    async fn attempt(&mut self, timeout: Duration, stalls: u32) -> Result<(), Failure> {
         let object = Arc::clone(&self.object);
         let Object { location, origin, version, shortcut, .. } = &*object;
-        let usual_timeout = origin.limit.lock().timeout();
-        let timeout = attempts.timeout(usual_timeout);
-        let latest = || attempts.latest_timeout();
+        let Health { reads, latency, .. } = &*origin.health;
         let get = Get { location, range: self.span(), version: Some(version), shortcut };
-        let asked_at = Instant::now();
-        let answer = within_falling(timeout, latest, origin.client.get(&get));
-        let Answer { range, mut body, .. } = answer.await?;
-        let wait = asked_at.elapsed();
-        origin.limit.lock().note_wait(wait);
-        self.feed.dispatcher.dispatch();
+        let Answer { range, mut body, .. } = origin.client.get(&get).await?;
+        let usual_timeout = latency.lock().timeout();
+        latency.lock().note_wait(watchdog::elapsed());
         if !range.contains(&self.next) || self.next - range.start > MOST_SKIPPED {
             let is_whole = range == (0..version.len);
             return Err(if is_whole {
@@ -185,51 +184,49 @@ impl Fetch {
         }
 
         let mut offset = range.start;
-        let head_at = Instant::now();
-        let mut has_waited = false;
-        let mut period = Tally::new();
+        let mut period_start = Mark::now(0);
         while offset < range.end.min(get.range.end) {
-            let chunk = within_falling(timeout, latest, body.try_next()).await?;
-            let chunk = chunk.ok_or_else(Failure::cut_short)?;
+            let chunk = body.try_next().await?.ok_or_else(Failure::cut_short)?;
+            watchdog::note_progress();
             if offset + chunk.len() as u64 > range.end {
                 return Err(Failure::wrong_answer("the answer is longer than its Content-Range"));
             }
-            if self.store(offset, &chunk).await? {
-                // The time that we have made the body wait says nothing about it.
-                has_waited = true;
-                period = Tally::new();
-            }
+            self.store(offset, &chunk).await?;
+            let samples_before = (offset - range.start) / SAMPLE_BYTES;
             offset += chunk.len() as u64;
-            let bytes = offset - range.start;
-            if !has_waited && bytes / SAMPLE_BYTES > (bytes - chunk.len() as u64) / SAMPLE_BYTES {
-                origin.limit.lock().note_body(Sample { wait, body: head_at.elapsed(), bytes });
+            let mark = Mark::now(offset - range.start);
+            if mark.bytes / SAMPLE_BYTES > samples_before {
+                latency.lock().note_speed(mark.bytes_per_second());
+                reads.lock().note_speed(mark.bytes_per_second());
             }
-            period.bytes += chunk.len();
-            if period.since.elapsed() > timeout {
-                let fewest = origin.limit.lock().fewest_bytes_in(usual_timeout);
-                if period.bytes < fewest && attempts.stalls < MOST_RESTARTS_FOR_SPEED {
+            if mark.time.saturating_sub(period_start.time) > timeout {
+                let fewest = latency.lock().fewest_bytes_in(usual_timeout);
+                if mark.bytes - period_start.bytes < fewest && stalls < MOST_RESTARTS_FOR_SPEED {
                     return Err(Failure::stalled(timeout));
                 }
-                period = Tally::new();
+                period_start = mark;
             }
+        }
+        if offset - range.start < SAMPLE_BYTES {
+            // Small requests need as many connections as large ones that take as long.
+            reads.lock().note_speed(Mark::now(SAMPLE_BYTES).bytes_per_second());
         }
         if offset == range.end {
             // Seeing the body's end leaves the connection fit for the next request.
-            let _ = within(Duration::from_millis(10), body.try_next()).await;
+            let _ = tokio::time::timeout(Duration::from_millis(10), body.try_next()).await;
         }
         Ok(())
     }
 
-    /// Keeps the wanted bytes of a chunk that starts at `offset`. Says whether it had to wait for memory.
-    async fn store(&mut self, offset: u64, chunk: &[u8]) -> Result<bool> {
+    /// Keeps the wanted bytes of a chunk that starts at `offset`.
+    async fn store(&mut self, offset: u64, chunk: &[u8]) -> Result<()> {
         let chunk_end = offset + chunk.len() as u64;
-        let mut has_waited = false;
         while !self.rest.is_empty() && self.next < chunk_end {
             let index = self.rest.start;
             let range = self.feed.wanted[index];
             if Some(range.piece) != self.reserved {
                 let Feed { dispatcher, serial, .. } = *self.feed;
-                has_waited |= dispatcher.wait_for_memory(serial, self.first, range.piece).await;
+                dispatcher.wait_for_memory(serial, self.first, range.piece).await;
                 self.reserved = Some(range.piece);
             }
             let end = range.end().min(chunk_end);
@@ -244,7 +241,7 @@ impl Fetch {
                 self.feed.end(index, None);
             }
         }
-        Ok(has_waited)
+        Ok(())
     }
 }
 

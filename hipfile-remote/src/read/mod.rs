@@ -1,8 +1,9 @@
 //! Reading: the [supplier](hipfile_core::store::supply) for remote objects.
 //!
 //! Each job has a *feed*. The *dispatcher* cuts the feeds' ranges into *fetches*, and decides which
-//! may start and take memory. A fetch is one ranged request, with its further attempts. It copies its
-//! body into the pieces, and each of those is delivered as soon as it is whole.
+//! may start and take memory. A fetch is one ranged request, with its further attempts. It offers each
+//! chunk of its body to the job, and keeps what the job cannot take in the piece's buffer. A piece is
+//! delivered as soon as it is whole.
 
 mod buffer;
 mod dispatcher;
@@ -20,7 +21,7 @@ use hipfile_core::store::supply::{
 };
 
 pub(crate) use self::dispatcher::Dispatcher;
-pub(crate) use self::fetch::{MOST_SKIPPED, another_range};
+pub(crate) use self::fetch::MOST_SKIPPED;
 use crate::network::panicked;
 use crate::object::Object;
 
@@ -48,6 +49,8 @@ pub(crate) fn read_exact(object: &Arc<Object>, bytes: &mut [u8], offset: u64) ->
         store: 0,
         offset: offset + (index * SUPPLIED_PIECE) as u64,
         position: 0,
+        first_extent: 0,
+        extent_count: 0,
         len: piece.len() as u32,
     });
     let (sender, receiver) = mpsc::channel();

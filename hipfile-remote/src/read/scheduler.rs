@@ -190,7 +190,7 @@ impl Scheduler {
         let first = queue.keys.first()?;
         let is_urgent = first.priority.0 == Priority::High;
         let extra = if is_urgent { URGENT_FETCHES } else { 0 };
-        let limit = queue.origin.limit.lock();
+        let limit = queue.origin.health.reads.lock();
         if limit.running >= limit.get() + extra || self.running >= MAX_CONCURRENCY + extra {
             return None;
         }
@@ -240,13 +240,13 @@ impl Scheduler {
             feed.wanted[reserved].iter().map(|range| state.reserve(range.piece)).sum::<usize>();
         state.running.push(first);
         self.running += 1;
-        feed.object_of(first).origin.limit.lock().running += 1;
+        feed.object_of(first).origin.health.reads.lock().running += 1;
         self.requeue(serial);
         Fetch::new(&feed, ranges, Kind::Dispatched)
     }
 
     /// The fetches that may start, now that something has changed for the feed with this serial.
-    pub(super) fn next_fetches(&mut self, changed: Option<u64>) -> Vec<Fetch> {
+    pub(super) fn next_fetches(&mut self, changed: u64) -> Vec<Fetch> {
         let mut fetches = Vec::new();
         while let Some((serial, size)) = self.queues.values().find_map(|queue| self.choose(queue)) {
             fetches.push(self.begin_fetch(serial, size));
@@ -258,10 +258,8 @@ impl Scheduler {
             state.is_stuck()
                 && (is_in_order || (self.held >= BUDGET && state.is_reserved[next.piece as usize]))
         };
-        if let Some(serial) =
-            changed.filter(|serial| self.feeds.get(serial).is_some_and(must_go_on))
-        {
-            fetches.push(self.begin_fetch(serial, 0));
+        if self.feeds.get(&changed).is_some_and(must_go_on) {
+            fetches.push(self.begin_fetch(changed, 0));
         }
         fetches
     }
@@ -277,8 +275,10 @@ impl Scheduler {
 
     /// A fetch for the last `ranges` of one that has stalled, if another may run.
     pub(super) fn begin_relief(&mut self, feed: &Arc<Feed>, ranges: Range<usize>) -> Option<Fetch> {
-        let mut limit = feed.object_of(ranges.start).origin.limit.lock();
-        if limit.running >= limit.get() + RELIEF_FETCHES || !limit.stalls_are_rare() {
+        let health = &feed.object_of(ranges.start).origin.health;
+        let stalls_are_rare = health.latency.lock().stalls_are_rare();
+        let mut limit = health.reads.lock();
+        if limit.running >= limit.get() + RELIEF_FETCHES || !stalls_are_rare {
             return None;
         }
         self.feeds.get_mut(&feed.serial)?.running.push(ranges.start);
@@ -292,7 +292,7 @@ impl Scheduler {
         let state = self.feeds.get_mut(&feed).expect("a feed with a fetch is listed");
         state.running.retain(|other| *other != first);
         self.running -= 1;
-        origin.limit.lock().running -= 1;
+        origin.health.reads.lock().running -= 1;
     }
 
     /// Reserves the memory of `piece` for the fetch that began with `first`, and says whether it could.

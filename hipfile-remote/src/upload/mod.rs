@@ -3,54 +3,82 @@
 
 mod multipart;
 mod part;
+mod window;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::{fmt, mem};
 
 use bytes::Bytes;
 use hipfile_core::base::error::{self, Error, Result};
-use hipfile_core::base::{Direction, url};
+use hipfile_core::base::region::Region;
+use hipfile_core::base::{Direction, Readable, url};
 use hipfile_core::store::{Demand, Run, Session, Stopped, Store, StoreId, check_reach, in_order};
-use object_store::{ObjectStoreExt, PutPayload};
+use object_store::{ObjectStore, ObjectStoreExt, PutPayload};
 use parking_lot::Mutex;
 
-pub(crate) use self::multipart::UPLOAD_BUDGET;
 use self::multipart::{Multipart, Stop};
-use self::part::{Part, Spares};
+use self::part::{LARGEST_OBJECT, Spares, part_size};
+pub(crate) use self::window::upload_budget;
+use crate::client::Client;
 use crate::location::{Key, Location};
 use crate::object::ALIGNMENT;
 use crate::origin::Origin;
-use crate::retry::{Attempts, within};
 
-/// S3 takes no part under 5 MiB but the last.
-const SMALLEST_PART: u64 = 8 << 20;
-
-/// S3 takes 10,000 parts. So they grow after this many, and again after each [`PARTS_OF_A_SIZE`].
-const EQUAL_PARTS: u64 = 4000;
-const PARTS_OF_A_SIZE: u64 = 1000;
-
-/// Parts start no larger, whatever the first write promises. That still makes 5 TiB.
-const LARGEST_FIRST_PART: u64 = 64 << 20;
-
-/// The size of the part with this index. Some stores want all parts equal, which they are if the first
-/// write gives a fair `estimate` of the length.
-fn part_size(estimate: u64, index: u64) -> usize {
-    let first = (estimate / EQUAL_PARTS + 1).next_power_of_two();
-    let doublings = (index + PARTS_OF_A_SIZE).saturating_sub(EQUAL_PARTS) / PARTS_OF_A_SIZE;
-    (first.clamp(SMALLEST_PART, LARGEST_FIRST_PART) << doublings.min(6)) as usize
+/// A part that has not been sent.
+struct OpenPart {
+    index: usize,
+    /// Each worker that is copying into it has a reference.
+    memory: Arc<Region>,
+    /// How many bytes have been copied into it.
+    filled: usize,
 }
 
 #[derive(Default)]
 struct State {
-    /// The bytes that have been written.
+    /// The bytes that have been written, or that the running request is writing.
     len: u64,
-    /// Where the first request ends.
-    estimate: u64,
-    part: Option<Part>,
+    /// The length that the user has given, or else where the first request ends.
+    expected_len: u64,
+    /// By the offsets at which they start.
+    open: BTreeMap<u64, OpenPart>,
+    /// How many parts have been opened, and where the last of them ends.
+    part_count: usize,
+    parts_end: u64,
     spares: Spares,
     /// It starts once a second part is needed.
     multipart: Option<Multipart>,
+}
+
+impl State {
+    /// The memory of the part that has the byte at `offset`, and where that part starts.
+    fn part_at(&mut self, offset: u64) -> Result<(Arc<Region>, u64)> {
+        while self.parts_end <= offset {
+            let size = part_size(self.expected_len, self.part_count as u64);
+            let memory = Arc::new(self.spares.take(size)?);
+            self.open
+                .insert(self.parts_end, OpenPart { index: self.part_count, memory, filled: 0 });
+            self.part_count += 1;
+            self.parts_end += size as u64;
+        }
+        let (start, part) = self.open.range(..=offset).next_back().ok_or_else(lost_bytes)?;
+        let is_inside = offset - start < part.memory.size() as u64;
+        is_inside.then(|| (Arc::clone(&part.memory), *start)).ok_or_else(lost_bytes)
+    }
+
+    /// The bytes of a part that no worker is copying into.
+    fn seal(&self, part: OpenPart) -> Result<Bytes> {
+        Ok(self.spares.lend(Arc::into_inner(part.memory).ok_or_else(lost_bytes)?, part.filled))
+    }
+
+    fn needs_several_parts(&self) -> bool {
+        self.len > part_size(self.expected_len, 0) as u64
+    }
+}
+
+fn lost_bytes() -> Error {
+    Error::Internal("an upload's parts do not hold each of its bytes once".into())
 }
 
 /// A write-only store, which is written from its start to its end.
@@ -65,23 +93,27 @@ pub struct Upload {
 }
 
 impl Upload {
-    /// An empty upload for `url`. Nothing is sent yet.
-    pub fn new(url: &Path) -> Result<Arc<Self>> {
+    /// An empty upload for `url`, whose parts will be equal up to `expected_len`. Nothing is sent yet.
+    pub fn new(url: &Path, expected_len: u64) -> Result<Arc<Self>> {
+        if expected_len > LARGEST_OBJECT {
+            let reason = format!("no object can have {expected_len} bytes");
+            return Err(error::invalid("length", reason));
+        }
         let location = Location::of_object(url)?;
         let origin = Origin::of(&location)?;
-        origin.client.store()?;
+        origin.client.check_is_store()?;
         Ok(Arc::new(Self {
             name: url::redact(url.into()),
             id: StoreId::unique(),
             key: location.key()?.clone(),
             origin,
             stop: Stop::default(),
-            state: Mutex::default(),
+            state: Mutex::new(State { expected_len, ..State::default() }),
         }))
     }
 
-    /// Blocks while too many parts are under way.
-    fn append(&self, run: Run<'_>) -> Result<()> {
+    /// Lengthens the object by a run, which must start at its end.
+    fn extend(&self, run: Run<'_>) -> Result<()> {
         let state = &mut *self.state.lock();
         self.stop.check()?;
         if run.offset != state.len {
@@ -89,30 +121,46 @@ impl Upload {
                 format!("an object is written in order, and its next byte is {}", state.len);
             return Err(error::invalid("offset", reason));
         }
-        let mut done = 0;
-        while done < run.bytes.size() {
-            if let Some(full) = state.part.take_if(|part| part.is_full()) {
-                self.send(state, full)?;
-            }
-            let part = match &mut state.part {
-                Some(part) => part,
-                none => {
-                    let index = state.multipart.as_ref().map_or(0, Multipart::part_count);
-                    none.insert(state.spares.new_part(part_size(state.estimate, index as u64))?)
-                }
-            };
-            done += part.fill(*run.bytes, done);
-        }
-        state.len += done as u64;
+        state.len += run.bytes.size() as u64;
         Ok(())
     }
 
-    fn send(&self, state: &mut State, part: Part) -> Result<()> {
-        let multipart = match &mut state.multipart {
-            Some(multipart) => multipart,
-            none => none.insert(Multipart::start(&self.origin, &self.key, &self.stop)?),
-        };
-        multipart.send(Bytes::from_owner(part))
+    /// Copies a run into its parts, beside other workers. It blocks while too many are under way.
+    fn fill(&self, run: Run<'_>) -> Result<()> {
+        let mut done = 0;
+        while done < run.bytes.size() {
+            self.stop.check()?;
+            let offset = run.offset + done as u64;
+            let (memory, start) = self.state.lock().part_at(offset)?;
+            let position = (offset - start) as usize;
+            let len = (memory.size() - position).min(run.bytes.size() - done);
+            let place = memory.shared_bytes().slice(position..position + len);
+            place.copy_from(Readable::slice(*run.bytes, done..done + len));
+            drop(memory);
+            done += len;
+
+            let state = &mut *self.state.lock();
+            self.stop.check()?;
+            state.open.get_mut(&start).ok_or_else(lost_bytes)?.filled += len;
+            if state.needs_several_parts() {
+                self.send_parts(state, |part| part.filled == part.memory.size())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn send_parts(&self, state: &mut State, is_ready: impl Fn(&OpenPart) -> bool) -> Result<()> {
+        let ready: Vec<_> = state.open.extract_if(.., |_, part| is_ready(part)).collect();
+        for (_, part) in ready {
+            let index = part.index;
+            let bytes = state.seal(part)?;
+            let multipart = match &mut state.multipart {
+                Some(multipart) => multipart,
+                none => none.insert(Multipart::start(&self.origin, &self.key, &self.stop)?),
+            };
+            multipart.send(index, bytes)?;
+        }
+        Ok(())
     }
 
     /// Makes the bytes so far the object. No write may be pending. After a failure, call
@@ -121,10 +169,16 @@ impl Upload {
         self.origin.network.check_process()?;
         let state = &mut *self.state.lock();
         self.stop.check()?;
-        let last = state.part.take().map_or_else(Bytes::new, Bytes::from_owner);
-        match &mut state.multipart {
-            Some(multipart) => multipart.send(last).and_then(|()| multipart.complete())?,
-            None => self.put(last)?,
+        let is_last = |(start, part): (&u64, &OpenPart)| start + part.filled as u64 == state.len;
+        if state.parts_end < state.len || !state.open.iter().all(is_last) {
+            return Err(lost_bytes());
+        }
+        if state.needs_several_parts() {
+            self.send_parts(state, |_| true)?;
+            state.multipart.as_mut().ok_or_else(lost_bytes)?.complete()?;
+        } else {
+            let only = state.open.pop_first().map(|(_, part)| state.seal(part));
+            self.put(only.transpose()?.unwrap_or_default())?;
         }
         state.multipart = None;
         self.stop.set(error::invalid("upload", "it has been committed"));
@@ -136,10 +190,11 @@ impl Upload {
         let origin = Arc::clone(&self.origin);
         let key = self.key.clone();
         self.origin.network.run(async move {
-            let store = origin.client.store()?;
-            let payload = PutPayload::from(bytes);
-            let attempt = |timeout| within(timeout, store.put(&key, payload.clone()));
-            Attempts::new(&origin).run(origin.settings.deadline / 2, attempt).await.map(drop)
+            let put = |store: Arc<dyn ObjectStore>| {
+                let (key, payload) = (&key, PutPayload::from(bytes.clone()));
+                async move { store.put(key, payload).await }
+            };
+            origin.request(origin.health.deadline / 2, put).await.map(drop)
         })
     }
 
@@ -197,20 +252,39 @@ impl Store for Upload {
     fn open_session(self: Arc<Self>, demand: Demand) -> Box<dyn Session> {
         let mut state = self.state.lock();
         if state.len == 0 {
-            state.estimate = demand.hull.end;
+            state.expected_len = state.expected_len.max(demand.hull.end);
+        }
+        let is_next = demand.hull == (state.len..state.len + demand.bytes);
+        // Host and device bytes travel side by side, so either may run far ahead. And a user's store
+        // numbers its parts in the order that it gets them.
+        let is_one_stream = demand.host_bytes == 0 || demand.host_bytes == demand.bytes;
+        let is_ours = matches!(self.origin.client, Client::Cloud(_));
+        let is_parallel = demand.bytes > 0 && is_next && is_one_stream && is_ours;
+        if is_parallel {
+            state.len = demand.hull.end;
         }
         drop(state);
-        in_order::session(Box::new(Appender(self)), &demand)
+        let writer = Box::new(Writer { upload: self, is_parallel });
+        if is_parallel { writer } else { in_order::session(writer, &demand) }
     }
 }
 
 #[derive(Debug)]
-struct Appender(Arc<Upload>);
+struct Writer {
+    upload: Arc<Upload>,
+    /// Whether the object has been lengthened for the whole request, whose runs may come in any order.
+    is_parallel: bool,
+}
 
-impl Session for Appender {
+impl Session for Writer {
     fn transfer(&self, run: Run<'_>) -> Result<usize, Stopped> {
-        let appended = self.0.append(run).inspect_err(|cause| self.0.stop.set(cause.clone()));
-        appended.map(|()| run.bytes.size()).map_err(|cause| Stopped { done: 0, cause })
+        let Self { upload, is_parallel } = self;
+        let extended = if *is_parallel { Ok(()) } else { upload.extend(run) };
+        let written = extended.and_then(|()| upload.fill(run));
+        written.map(|()| run.bytes.size()).map_err(|cause| {
+            upload.stop.set(cause.clone());
+            Stopped { done: 0, cause }
+        })
     }
 }
 
@@ -218,16 +292,4 @@ impl fmt::Debug for Upload {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Upload").field("url", &self.name).finish_non_exhaustive()
     }
-}
-
-#[test]
-fn ten_thousand_parts_hold_any_object() {
-    let total = |estimate| (0..10_000).map(|index| part_size(estimate, index) as u64).sum::<u64>();
-    assert!(total(0) > 1000 << 30);
-    assert!(total(5 << 40) > 5 << 40);
-    let estimate = 200 << 30;
-    assert_eq!(
-        part_size(estimate, estimate / part_size(estimate, 0) as u64),
-        part_size(estimate, 0)
-    );
 }

@@ -1,5 +1,7 @@
 //! The parts of one upload on their way to the server, many at once and in bounded memory.
 
+use std::collections::BTreeMap;
+use std::mem;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,27 +11,20 @@ use futures_util::FutureExt;
 use futures_util::future::{self, Either};
 use hipfile_core::base::cancel;
 use hipfile_core::base::error::{Error, Result};
-use object_store::multipart::{MultipartStore, PartId};
-use object_store::{MultipartId, MultipartUpload, ObjectStoreExt, PutPayload};
+use object_store::multipart::PartId;
+use object_store::{MultipartId, MultipartUpload, ObjectStore, ObjectStoreExt, PutPayload};
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, SemaphorePermit, watch};
+use tokio::sync::watch;
 
-use crate::client::Client;
-use crate::concurrency::MovingAverage;
+use super::window::Permit;
+use crate::client::{Client, CloudStore};
 use crate::failure::{Failure, reword};
+use crate::latency::MovingAverage;
 use crate::location::Key;
 use crate::network::Pending;
 use crate::origin::Origin;
-use crate::retry::{Attempts, within};
-
-/// The bytes that all uploads together may have under way.
-pub(crate) const UPLOAD_BUDGET: usize = 256 << 20;
-
-/// How many parts are sent at once to begin with. Each quick one allows another.
-const FIRST_WINDOW: usize = 8;
-
-/// A part that takes longer shares a full link, and more of them would only time out together.
-const QUICK: Duration = Duration::from_secs(3);
+use crate::retry::Attempts;
+use crate::watchdog::{self, within};
 
 const MIN_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -64,9 +59,23 @@ impl Stop {
 #[derive(Clone)]
 enum Remote {
     /// Each of its requests can be made again.
-    Cloud { store: Arc<dyn MultipartStore>, id: MultipartId },
+    Cloud { store: Arc<dyn CloudStore>, id: MultipartId },
     /// A user's store numbers the parts itself, so only it can send one again.
     Custom(Arc<tokio::sync::Mutex<Box<dyn MultipartUpload>>>),
+}
+
+impl Remote {
+    async fn start(origin: &Origin, key: &Key) -> Result<Self> {
+        let timeout = origin.health.deadline / 2;
+        let Client::Cloud(cloud) = &origin.client else {
+            let start = |store: Arc<dyn ObjectStore>| async move { store.put_multipart(key).await };
+            return Ok(Self::Custom(Arc::new(origin.request(timeout, start).await?.into())));
+        };
+        let start = |store: Arc<dyn CloudStore>| async move {
+            store.create_multipart(key).await.map(|id| Self::Cloud { store, id })
+        };
+        Attempts::new(&origin.health).run(timeout, || cloud.call(start)).await
+    }
 }
 
 struct Shared {
@@ -74,14 +83,13 @@ struct Shared {
     key: Key,
     remote: Remote,
     stop: Stop,
-    /// A permit for each part that may be under way.
-    window: Semaphore,
     part_time: Mutex<MovingAverage>,
 }
 
 pub(super) struct Multipart {
     shared: Arc<Shared>,
-    parts: Vec<Pending<Option<PartId>>>,
+    /// By their indexes.
+    parts: BTreeMap<usize, Pending<Option<PartId>>>,
 }
 
 impl Multipart {
@@ -90,22 +98,9 @@ impl Multipart {
         let network = origin.network;
         let stopped = stop.clone();
         let start = async move {
-            let attempts = Attempts::new(&origin);
-            let timeout = origin.settings.deadline / 2;
-            let remote = if let Client::Cloud { multipart: store, .. } = &origin.client {
-                let attempt = |timeout| within(timeout, store.create_multipart(&key));
-                Remote::Cloud {
-                    id: attempts.run(timeout, attempt).await?,
-                    store: Arc::clone(store),
-                }
-            } else {
-                let store = origin.client.store()?;
-                let attempt = |timeout| within(timeout, store.put_multipart(&key));
-                Remote::Custom(Arc::new(attempts.run(timeout, attempt).await?.into()))
-            };
-            let window = Semaphore::new(FIRST_WINDOW);
-            let shared = Shared { origin, key, remote, stop, window, part_time: Mutex::default() };
-            Ok(Self { shared: Arc::new(shared), parts: Vec::new() })
+            let remote = Remote::start(&origin, &key).await?;
+            let shared = Shared { origin, key, remote, stop, part_time: Mutex::default() };
+            Ok(Self { shared: Arc::new(shared), parts: BTreeMap::new() })
         };
         // A stop waits a little for the answer, without which nobody could abort the upload.
         let give_up = async move {
@@ -116,17 +111,12 @@ impl Multipart {
         network.run(async { future::select(pin!(start), pin!(give_up)).await.factor_first().0 })
     }
 
-    pub(super) fn part_count(&self) -> usize {
-        self.parts.len()
-    }
-
-    /// Starts to send the next part, once there is room for it.
-    pub(super) fn send(&mut self, bytes: Bytes) -> Result<()> {
+    /// Starts to send a part, once there is room for it.
+    pub(super) fn send(&mut self, index: usize, bytes: Bytes) -> Result<()> {
         let shared = Arc::clone(&self.shared);
         let network = shared.origin.network;
-        let index = self.parts.len();
         let part = network.run(async move {
-            let permit = shared.stop.guard(shared.acquire(bytes.len())).await?;
+            let permit = shared.stop.guard(Permit::acquire(&shared.origin, bytes.len())).await?;
             // A user's store must be given its parts in order, so that is done before this returns.
             let sent = match shared.remote.clone() {
                 Remote::Cloud { store, id } => {
@@ -134,38 +124,35 @@ impl Multipart {
                 }
                 Remote::Custom(upload) => {
                     let sent = upload.lock().await.put_part(bytes.into());
-                    let sent = within(shared.origin.settings.deadline, sent);
+                    let sent = within(shared.origin.health.deadline, sent);
                     sent.map(|result| result.map(|()| None).map_err(|it| it.error)).boxed()
                 }
             };
             Ok(network.spawn(async move {
                 let started_at = Instant::now();
                 let sent = sent.map(|result| result.map_err(|error| naming_part(error, index)));
-                let result = shared.stop.guard(sent).await;
-                shared.window.add_permits(if started_at.elapsed() < QUICK { 2 } else { 1 });
-                drop(permit);
-                result
+                shared.stop.guard(sent).await.inspect(|_| permit.note_sent(started_at.elapsed()))
             }))
         })?;
-        self.parts.push(part);
+        self.parts.insert(index, part);
         Ok(())
     }
 
     /// Waits for the parts, and has the server join them.
     pub(super) fn complete(&mut self) -> Result<()> {
-        let sent: Vec<_> = self.parts.drain(..).map(Pending::wait).collect();
+        let sent: Vec<_> = mem::take(&mut self.parts).into_values().map(Pending::wait).collect();
         self.shared.stop.check()?;
         let ids: Vec<_> = sent.into_iter().filter_map(Result::transpose).collect::<Result<_>>()?;
         let shared = Arc::clone(&self.shared);
         self.shared.origin.network.run(async move {
             let Shared { origin, key, remote, .. } = &*shared;
-            // Joining takes a server long, and a second attempt would find the upload gone.
-            let timeout = origin.settings.deadline;
+            // Not every server sends white space while it joins the parts, and a second attempt would
+            // find the upload gone.
+            let timeout = origin.health.deadline;
             match remote {
                 Remote::Cloud { store, id } => {
-                    let attempt =
-                        |timeout| within(timeout, store.complete_multipart(key, id, ids.clone()));
-                    Attempts::new(origin).run(timeout, attempt).await.map(drop)
+                    let attempt = || store.complete_multipart(key, id, ids.clone());
+                    Attempts::new(&origin.health).run(timeout, attempt).await.map(drop)
                 }
                 Remote::Custom(upload) => {
                     let joined = within(timeout, upload.lock().await.complete()).await;
@@ -179,21 +166,22 @@ impl Multipart {
     pub(super) fn abort(self) {
         let Self { shared, parts } = self;
         // A part that is still being sent could outlive the abort.
-        parts.into_iter().for_each(|part| _ = part.wait());
+        parts.into_values().for_each(|part| _ = part.wait());
         let network = shared.origin.network;
         let aborted = network.run(async move {
             let Shared { origin, key, remote, .. } = &*shared;
-            let mut attempts = Attempts::new(origin);
+            let mut attempts = Attempts::new(&origin.health);
             attempts.deadline = attempts.deadline.min(LONGEST_ABORT);
-            let attempt = |timeout| async move {
+            let attempt = || async move {
                 match remote {
-                    Remote::Cloud { store, id } => {
-                        within(timeout, store.abort_multipart(key, id)).await
-                    }
-                    Remote::Custom(upload) => within(timeout, upload.lock().await.abort()).await,
+                    Remote::Cloud { store, id } => store.abort_multipart(key, id).await,
+                    Remote::Custom(upload) => upload.lock().await.abort().await,
                 }
             };
-            attempts.run(origin.metadata_timeout(), attempt).await
+            let aborted = attempts.run(origin.health.metadata_timeout(), attempt);
+            // The deadline does not count a wait that the server asks for.
+            let timed = tokio::time::timeout(2 * LONGEST_ABORT, aborted).await;
+            timed.unwrap_or_else(|_| Err(Failure::stalled(LONGEST_ABORT).error))
         });
         if let Err(error) = aborted {
             tracing::warn!(%error, "an upload could not be aborted, and its parts stay on the server");
@@ -202,35 +190,23 @@ impl Multipart {
 }
 
 impl Shared {
-    /// Takes one of this upload's permits, which the part gives back, and `len` bytes of the budget.
-    async fn acquire(&self, len: usize) -> Result<SemaphorePermit<'static>> {
-        let closed = |_| Error::Internal("an upload's semaphore was closed".into());
-        self.window.acquire().await.map_err(closed)?.forget();
-        let network = self.origin.network;
-        network.upload_budget.acquire_many(len.min(UPLOAD_BUDGET) as u32).await.map_err(closed)
-    }
-
     async fn put_part(
         self: Arc<Self>,
-        store: Arc<dyn MultipartStore>,
+        store: Arc<dyn CloudStore>,
         id: MultipartId,
         index: usize,
         payload: PutPayload,
     ) -> Result<Option<PartId>> {
-        let longest = self.origin.settings.deadline / 2;
+        let health = &self.origin.health;
+        let longest = health.deadline / 2;
         let usual = self.part_time.lock().bound();
         let timeout = usual.map_or(longest, |usual| (2 * usual).max(MIN_TIMEOUT).min(longest));
-        let attempt = |timeout| {
-            let sent = within(timeout, store.put_part(&self.key, &id, index, payload.clone()));
-            let part_time = &self.part_time;
-            async move {
-                let started_at = Instant::now();
-                let part = sent.await?;
-                part_time.lock().note(started_at.elapsed().as_secs_f64());
-                Ok::<_, Failure>(Some(part))
-            }
+        let attempt = || async {
+            let part = store.put_part(&self.key, &id, index, payload.clone()).await?;
+            self.part_time.lock().note(watchdog::elapsed().as_secs_f64());
+            Ok::<_, Failure>(Some(part))
         };
-        Attempts::new(&self.origin).run(timeout, attempt).await
+        Attempts::new(health).run(timeout, attempt).await
     }
 }
 

@@ -1,67 +1,92 @@
-//! One part's bytes, and the buffers that parts reuse.
+//! How an object is cut into parts, and the memory that those are filled in.
 
 use std::sync::{Arc, Weak};
 
-use hipfile_core::base::Readable;
+use bytes::Bytes;
 use hipfile_core::base::error::Result;
-use hipfile_core::base::region::Pages;
+use hipfile_core::base::region::{Pages, Region};
 use parking_lot::Mutex;
 
-/// The pages of an upload's parts that have been sent. Faulting new ones in takes longer than filling them.
+const MIB: u64 = 1 << 20;
+
+/// S3 takes no part under 5 MiB but the last, none over 5 GiB, and no more than 10,000.
+const SMALLEST_PART: u64 = 8 * MIB;
+const LARGEST_PART: u64 = 5 << 30;
+const MOST_PARTS: u64 = 10_000;
+
+pub(super) const LARGEST_OBJECT: u64 = MOST_PARTS * LARGEST_PART;
+
+/// The expected length takes up to this many parts, which leaves some for an object that goes on.
+const EXPECTED_PARTS: u64 = 8000;
+
+/// However short an object was expected to be, this many parts are equal.
+const FEWEST_EQUAL_PARTS: u64 = 4000;
+
+/// The parts after the equal ones double in size this many times.
+const DOUBLINGS: u64 = 6;
+
+/// The size of the part with this index. Some stores want all parts equal, which they are up to the
+/// `expected` length.
+pub(super) fn part_size(expected: u64, index: u64) -> usize {
+    let first = expected.div_ceil(EXPECTED_PARTS).next_multiple_of(MIB);
+    let first = first.clamp(SMALLEST_PART, LARGEST_PART);
+    let equal_parts = expected.div_ceil(first).max(FEWEST_EQUAL_PARTS);
+    let parts_of_a_size = (MOST_PARTS.saturating_sub(equal_parts) / DOUBLINGS).max(1);
+    let doublings = index.checked_sub(equal_parts).map_or(0, |later| later / parts_of_a_size + 1);
+    (first << doublings.min(DOUBLINGS)).min(LARGEST_PART) as usize
+}
+
+/// The memory of an upload's parts that have been sent. Faulting new pages in takes longer than
+/// filling them.
 #[derive(Default)]
 pub(super) struct Spares(Arc<Mutex<Vec<Pages>>>);
 
-/// More than this many are not needed to keep the writer busy.
-const MOST_SPARES: usize = 4;
+/// More than this many bytes of them are not needed to keep the writers busy.
+const MOST_SPARE_BYTES: usize = 128 << 20;
 
 impl Spares {
-    /// An empty part with room for `size` bytes, a whole number of pages.
-    pub(super) fn new_part(&self, size: usize) -> Result<Part> {
+    /// Room for `size` bytes, a whole number of pages.
+    pub(super) fn take(&self, size: usize) -> Result<Region> {
         let spare = self.0.lock().pop().filter(|pages| pages.as_ref().len() == size);
-        let pages = spare.map_or_else(|| Pages::new(size), Ok)?;
-        Ok(Part { pages: Some(pages), len: 0, spares: Arc::downgrade(&self.0) })
+        spare.map_or_else(|| Region::new(size), |pages| Ok(pages.into()))
+    }
+
+    /// The first `len` bytes of `memory`, which comes back here once they have been sent.
+    pub(super) fn lend(&self, memory: Region, len: usize) -> Bytes {
+        let lent = Lent { pages: Some(memory.into()), spares: Arc::downgrade(&self.0) };
+        Bytes::from_owner(lent).slice(..len)
     }
 }
 
-pub(super) struct Part {
+struct Lent {
     /// It is only `None` during the drop.
     pages: Option<Pages>,
-    len: usize,
     spares: Weak<Mutex<Vec<Pages>>>,
 }
 
-impl Part {
-    fn buffer(&self) -> &[u8] {
+impl AsRef<[u8]> for Lent {
+    fn as_ref(&self) -> &[u8] {
         self.pages.as_ref().map_or(&[], AsRef::as_ref)
     }
-
-    pub(super) fn is_full(&self) -> bool {
-        self.len == self.buffer().len()
-    }
-
-    /// Adds as many of `bytes` from `start` on as fit, and says how many that was.
-    pub(super) fn fill(&mut self, bytes: Readable<'_>, start: usize) -> usize {
-        let Some(pages) = &mut self.pages else { return 0 };
-        let free = &mut pages.as_mut()[self.len..];
-        let count = free.len().min(bytes.size() - start);
-        bytes.copy_to_slice(start..start + count, &mut free[..count]);
-        self.len += count;
-        count
-    }
 }
 
-impl AsRef<[u8]> for Part {
-    fn as_ref(&self) -> &[u8] {
-        &self.buffer()[..self.len]
-    }
-}
-
-impl Drop for Part {
+impl Drop for Lent {
     fn drop(&mut self) {
         let Some(spares) = self.spares.upgrade() else { return };
         let mut spares = spares.lock();
-        if spares.len() < MOST_SPARES {
+        if spares.len() * self.as_ref().len() < MOST_SPARE_BYTES {
             spares.extend(self.pages.take());
         }
+    }
+}
+
+#[test]
+fn parts_are_equal_up_to_the_expected_length_and_hold_more() {
+    for expected in [0, 31 << 30, (32 << 30) + 1, 300 << 30, 5 << 40, LARGEST_OBJECT] {
+        let sizes: Vec<_> = (0..MOST_PARTS).map(|it| part_size(expected, it) as u64).collect();
+        let equal: u64 = sizes.iter().take_while(|size| **size == sizes[0]).sum();
+        assert!(equal >= expected.max(31 << 30), "{expected}");
+        assert!(sizes.iter().sum::<u64>() >= (2 * expected).clamp(1000 << 30, LARGEST_OBJECT));
+        assert!(sizes.iter().all(|size| (SMALLEST_PART..=LARGEST_PART).contains(size)));
     }
 }

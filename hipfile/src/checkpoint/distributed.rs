@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::io::ErrorKind::{AlreadyExists, NotFound, Unsupported};
+use std::io::ErrorKind::{AlreadyExists, NotFound, PermissionDenied, Unsupported};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -18,7 +18,7 @@ use super::local::Local;
 use super::staging::{Staging, make_like};
 use super::transaction::Replaces;
 use super::{Directory, Layout, Names, Record, Transaction, directory};
-use crate::Result;
+use crate::{Result, objects};
 
 /// One rank's part in a save.
 #[derive(Debug)]
@@ -190,15 +190,29 @@ pub struct Opened<T> {
     pub save_id: Option<String>,
 }
 
+/// Whether `path` is the URL of a model's file. A prefix may be named like one too.
+fn is_one_object(path: &Path) -> bool {
+    let is_named_so = path.extension().is_some_and(|it| it == "safetensors" || it == "json");
+    url::is_url(path) && is_named_so && objects::open(path, 1).is_ok_and(|it| !it.start.is_empty())
+}
+
 /// Has `open` open the files of one whole save. Gives `None` if there is no such checkpoint, though
 /// there may be one of another kind.
 pub fn open<T>(path: &Path, open: impl Fn(&[PathBuf]) -> Result<T>) -> Result<Option<Opened<T>>> {
     let find = || {
+        if is_one_object(path) {
+            return Ok(None);
+        }
         let directory = directory(path)?;
         let layout = Layout::Manifest;
         let names = match directory.names() {
             // The web has no listings.
             Err(cause) if cause.kind() == Unsupported => return Ok(None),
+            // A manifest names all that a reader needs.
+            Err(cause) if cause.kind() == PermissionDenied && url::is_url(path) => {
+                let has_record = matches!(directory.read(layout.record(), 1), Ok(Some(_)));
+                has_record.then(|| layout.record().to_owned()).into_iter().collect()
+            }
             listed => listed?,
         };
         if names.contains(layout.record()) {

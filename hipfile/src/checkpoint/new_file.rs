@@ -45,9 +45,9 @@ impl NewFile {
         Ok(self)
     }
 
-    /// Makes the file's draft.
-    pub fn open(&self) -> Result<Draft> {
-        self.builder.open(&self.path)
+    /// Makes the draft, for a file that will have `len` bytes.
+    pub fn open(&self, len: u64) -> Result<Draft> {
+        self.builder.clone().expected_len(len).open(&self.path)
     }
 }
 

@@ -55,7 +55,7 @@ impl<'a> Copier<'a> {
             let options = Draft::builder().follow_link(true).in_place(self.args.in_place);
             // An old file that is written in place must not be lost for a source that is gone.
             let source = item.open()?;
-            let draft = options.mode(item.mode).open(&item.dst)?;
+            let draft = options.mode(item.mode).expected_len(source.len()?).open(&item.dst)?;
             self.copy(&item.src, &source, &item.dst, draft)
         })
     }

@@ -5,7 +5,6 @@ mod copier;
 mod download;
 mod models;
 mod plan;
-mod prefix;
 mod verify;
 
 use std::fs::{DirBuilder, File};
@@ -39,6 +38,8 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(index: usize, args: &Args) -> Result<()> {
+    crate::url::check_scheme(&args.src)?;
+    crate::url::check_scheme(&args.dst)?;
     ensure!(args.chunk != Some(0), "--chunk cannot be 0");
     // All of a checkpoint's files are open at once.
     let limit = getrlimit(Resource::Nofile);

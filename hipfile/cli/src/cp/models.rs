@@ -181,7 +181,7 @@ impl Model {
             copies.push((item, transaction.add(&new_names[name], item.mode)?));
         }
         copier.for_each(&copies, |(item, file)| {
-            copier.copy(&item.src, &item.open()?, &file.path, file.open()?)
+            copier.copy(&item.src, &item.open()?, &file.path, file.open(item.len)?)
         })?;
         drop(copies);
         // Another library may save by writing over its files.

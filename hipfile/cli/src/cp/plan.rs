@@ -5,14 +5,14 @@ use std::fs::{self, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::{self, Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use hipfile::RegisteredFile;
+use hipfile::internals::{Listing, list_with_folders};
 use hipfile::remote::{self, Listed, is_url, redact};
 use walkdir::WalkDir;
 
 use super::copier::status_of;
 use super::models::Folder;
-use super::prefix::{Object, Tree};
 use crate::url::{self, Found, Url};
 
 /// Objects have no permissions, so their copies get all that the umask allows.
@@ -139,7 +139,7 @@ impl Plan {
     fn add_url(&mut self, src: &Path, dst: PathBuf) -> Result<()> {
         let src = without_final_dot(src);
         if url::is_prefix(src) {
-            return self.add_prefix(src, remote::list(src)?, &dst);
+            return self.add_prefix(src, list_with_folders(src)?, &dst);
         }
         match url::find(src)? {
             Found::Prefix(listed) => self.add_prefix(src, listed, &dst),
@@ -150,17 +150,28 @@ impl Plan {
         }
     }
 
-    fn add_prefix(&mut self, src: &Path, listed: Vec<Listed>, dst: &Path) -> Result<()> {
+    fn add_prefix(&mut self, src: &Path, listed: Listing, dst: &Path) -> Result<()> {
         let shown = redact(src);
         ensure!(!listed.is_empty(), "there is no object under {shown:?}");
-        let Tree { objects, folders } = Tree::new(src, listed)?;
+        let Listing { objects, folders } = listed;
+        // Leaving such an object out would make an incomplete copy look whole.
+        if let Some(odd) = objects.iter().find(|object| remote::join(src, &object.name).is_err()) {
+            bail!(
+                "{shown:?} lists {:?}, which cannot be copied: it has an empty part, a . or .., or \
+                 a control character",
+                odd.name
+            );
+        }
         let folder = |src, dst| Item { src, dst, mode: NEW_FOLDER_MODE, len: 0, opened: None };
         self.folders.push(folder(src.into(), dst.into()));
         for name in &folders {
-            self.folders.push(folder(remote::join(src, name)?, join(dst, name.as_ref())?));
+            // An odd marker holds nothing that could be lost.
+            let Ok(url) = remote::join(src, name) else { continue };
+            self.folders.push(folder(url, join(dst, name.as_ref())?));
         }
         let mut files = Vec::new();
-        for Object { name, url, len, opened } in objects {
+        for Listed { name, len, .. } in objects {
+            let url = remote::join(src, &name)?;
             ensure!(
                 is_url(dst) || !folders.contains(&name),
                 "{:?} is both an object and a prefix, and a folder cannot hold both",
@@ -170,7 +181,9 @@ impl Plan {
             let ends = Url::parse(&copy).zip(Url::parse(src));
             let is_inside = ends.is_some_and(|(copy, prefix)| copy.is_under(&prefix));
             ensure!(!is_inside, "cannot copy {shown:?} into itself, as {:?}", redact(dst));
-            let opened = opened.into_inner();
+            // If a save replaces an index from now on, the copy fails. It does not end with an index
+            // whose shards were never listed.
+            let opened = is_index(&url).then(|| RegisteredFile::open(&url)).transpose()?;
             files.push(Item { src: url, dst: copy, mode: NEW_FILE_MODE, len, opened });
         }
         self.add_listed(files)

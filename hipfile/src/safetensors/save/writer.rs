@@ -73,7 +73,8 @@ impl<'a> Writer<'a> {
             offset: data_start + offset,
             is_live: *is_live,
         }));
-        let draft = output.open().map_err(cause_of)?;
+        let len: usize = writes.iter().map(|write| write.bytes.view().size()).sum();
+        let draft = output.open(len as u64).map_err(cause_of)?;
         let file = draft.file().with_cache_policy(self.policy);
         file.set_model_bytes(self.model_bytes);
 
