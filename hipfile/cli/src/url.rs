@@ -3,8 +3,9 @@
 use std::io::ErrorKind::{NotFound, PermissionDenied, Unsupported};
 use std::path::Path;
 
-use hipfile::RegisteredFile;
-use hipfile::remote::{self, Listed};
+use anyhow::bail;
+use hipfile::internals::{Listing, list_with_folders};
+use hipfile::{RegisteredFile, remote};
 use percent_encoding::percent_decode_str;
 
 /// A URL in parts. Two spellings of one place have equal parts.
@@ -50,6 +51,35 @@ impl Url {
     }
 }
 
+/// The scheme of anything that is spelt like a URL, whether or not we know it.
+fn scheme_of(path: &Path) -> Option<String> {
+    let text = path.to_string_lossy();
+    let (scheme, _) = text.split_once("://")?;
+    let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || "+-.".contains(letter);
+    let is_scheme = scheme.starts_with(char::is_alphabetic) && scheme.chars().all(is_allowed);
+    is_scheme.then(|| scheme.to_owned())
+}
+
+/// Refuses a URL of a kind that we do not know. The message has only its scheme, since the rest may
+/// hold a key.
+pub(crate) fn check_scheme(path: &Path) -> anyhow::Result<()> {
+    match scheme_of(path).filter(|_| !remote::is_url(path)) {
+        Some(scheme) => bail!(
+            "{scheme}:// is not a kind of URL that hipfile knows; use s3://, gs://, az:// or https://, \
+             or put ./ before a local path"
+        ),
+        None => Ok(()),
+    }
+}
+
+/// Refuses any URL.
+pub(crate) fn check_local(path: &Path) -> anyhow::Result<()> {
+    match scheme_of(path) {
+        Some(scheme) => bail!("this command takes only local paths, and {scheme}:// begins a URL"),
+        None => Ok(()),
+    }
+}
+
 fn without_secrets(path: &Path) -> Option<String> {
     remote::is_url(path).then(|| remote::redact(path).to_string_lossy().into())
 }
@@ -62,8 +92,8 @@ pub(crate) fn is_prefix(path: &Path) -> bool {
 
 pub(crate) enum Found {
     Object(RegisteredFile),
-    /// It has at least one object.
-    Prefix(Vec<Listed>),
+    /// It has at least one object or folder.
+    Prefix(Listing),
 }
 
 /// Looks for the object at `url`, and failing that for objects under it.
@@ -76,7 +106,7 @@ pub(crate) fn find(url: &Path) -> hipfile::Result<Found> {
         Err(error) => matches!(error.kind(), NotFound | PermissionDenied),
     };
     if may_be_prefix {
-        match remote::list(url) {
+        match list_with_folders(url) {
             Ok(listed) if !listed.is_empty() => return Ok(Found::Prefix(listed)),
             Ok(_) => {}
             // Where nothing can be listed, the URL stands for an object.

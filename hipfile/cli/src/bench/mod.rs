@@ -223,6 +223,8 @@ fn make_folder(path: &Path, size: usize) -> Result<tempfile::TempDir> {
 }
 
 pub(crate) fn run(index: usize, args: &Args) -> Result<()> {
+    let paths = [Some(&args.path), args.save.as_ref(), args.input.as_ref()];
+    paths.into_iter().flatten().try_for_each(|path| crate::url::check_local(path))?;
     ensure!(args.size >= 8 << 20, "--size must be at least 8 MiB");
     let size = args.size >> 20 << 20;
     if args.child {

@@ -79,6 +79,7 @@ fn examine(gpu: &Device, path: &Path, steps: &mut Steps) -> Result<Findings> {
 }
 
 pub(crate) fn run(index: usize, args: &Args) -> Result<()> {
+    crate::url::check_scheme(&args.path)?;
     let mut report = Report {
         runtimes: runtimes::survey(),
         path: redact(&args.path).display().to_string(),
