@@ -33,6 +33,7 @@ mod order;
 mod plans;
 mod safetensors;
 mod saving;
+mod services;
 mod serving;
 mod sharing;
 mod soak;
@@ -76,6 +77,7 @@ const SUITE: &[(&[Case], Scope)] = &[
     (OBJECTS, Scope::Driver),
     (OBJECT_FAULTS, Scope::Host),
     (UPLOADS, Scope::Host),
+    (SERVICES, Scope::Host),
     (INJECTION, Scope::Driver),
     (SYSTEM, Scope::Driver),
     (SHARING, Scope::Host),

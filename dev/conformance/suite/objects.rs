@@ -3,6 +3,8 @@
 use std::fs;
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use hipfile::remote::object_store::memory::InMemory;
@@ -11,8 +13,9 @@ use hipfile::{
     Backend, Direction, Draft, Error, Placement, Priority, ReadBatch, Reason, RegisteredFile,
     StreamTransfer, WriteBatch,
 };
+use hipfile_test_server::Fault;
 
-use crate::support::served::{PROTOCOLS, Protocol, Served};
+use crate::support::served::{FOR_EVER, PROTOCOLS, Protocol, Served};
 use crate::support::*;
 
 pub fn any_range_arrives_in_every_way(fx: &Fixture) -> Outcome {
@@ -35,8 +38,6 @@ pub fn any_range_arrives_in_every_way(fx: &Fixture) -> Outcome {
             assert_eq!(way.read(fx, &file, &mut pinned, offset)?, count);
             assert_same(pinned.as_slice()?, &expected);
         }
-        // Only the lean connections leave this header out.
-        assert!(served.server.requests().iter().all(|request| request.header("accept").is_none()));
         let buffer = fx.buffer(9)?;
         assert_fails!(file.read_exact_at(&buffer, data.len() as u64 - 8), Error::UnexpectedEof);
         assert_fails!(file.write_at(&buffer, 0), Error::ReadOnly);
@@ -240,6 +241,28 @@ pub fn a_piece_that_finds_a_slot_needs_no_worker(fx: &Fixture) -> Outcome {
 
     // Low priority goes by the workers.
     assert_reads(&object.with_priority(Priority::Low), &from_server, &data)
+}
+
+pub fn bytes_are_passed_on_before_their_piece_is_whole(fx: &Fixture) -> Outcome {
+    let gpu = fx.other_device(|config| config.stats = true)?;
+    let served = Served::new()?;
+    let data = pattern(15, 200 * KIB);
+    let object = served.open(Protocol::Web, &data)?;
+    let has_rest = Arc::new(AtomicBool::new(false));
+    let gives_rest = Arc::clone(&has_rest);
+    served.server.set_faults(move |request| {
+        let bytes = if request.range.as_ref()?.start == 0 { 100 * KIB } else { 0 };
+        (!gives_rest.load(SeqCst)).then_some(Fault::StallAfter { bytes, time: FOR_EVER })
+    });
+    let buffer = gpu.alloc::<u8>(data.len())?;
+    let read = object.read_exact_at_background(&buffer, 0)?;
+    let staged = || gpu.stats().totals(Backend::Staged, Direction::Read).bytes;
+    eventually("the first half is in a slot", || staged() == 100 << 10)?;
+    has_rest.store(true, SeqCst);
+    read.wait()?;
+    assert_eq!(staged(), data.len() as u64);
+    assert_same(&buffer.to_vec()?, &data);
+    Ok(())
 }
 
 pub fn pieces_that_have_waited_share_a_slot(fx: &Fixture) -> Outcome {

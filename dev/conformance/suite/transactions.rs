@@ -41,8 +41,8 @@ pub fn a_killed_writers_space_is_free_although_its_fork_lives(fx: &Fixture) -> O
         let place = directory(folder.as_ref())?;
         let (mut transaction, _) =
             Transaction::begin_copy(place, layout, &files, Names::new(), false)?;
-        transaction.add(&names[0], 0o600)?.open()?.commit()?;
-        let _unfinished = transaction.add(&names[1], 0o600)?.open()?;
+        transaction.add(&names[0], 0o600)?.open(0)?.commit()?;
+        let _unfinished = transaction.add(&names[1], 0o600)?.open(0)?;
         // SAFETY: the fork only prints and sleeps, and no other thread prints.
         if unsafe { libc::fork() } == 0 {
             println!("{}", std::process::id());

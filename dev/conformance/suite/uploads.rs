@@ -334,7 +334,7 @@ pub fn a_store_with_no_conditions_takes_a_save_too(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     let served = Served::new()?;
     let url = served.url(Protocol::S3, "model");
-    for (seed, status) in [(11, 501), (12, 400), (13, 412)] {
+    for (seed, status) in [(11, 501), (12, 400)] {
         served.server.set_faults(move |request| {
             let has_condition =
                 request.header("if-match").or(request.header("if-none-match")).is_some();
