@@ -3,7 +3,7 @@
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{glibc, headers, kernels, outside, python, rocm, s3};
+use crate::{glibc, headers, kernels, outside, python, rocm, stores};
 
 pub(crate) fn fetch(shell: &Shell) -> Result<()> {
     headers::unpack(shell, headers::CURRENT)?;
@@ -11,8 +11,8 @@ pub(crate) fn fetch(shell: &Shell) -> Result<()> {
     kernels::Llvm::install(shell)?;
     rocm::install(shell)?;
     glibc::sysroot(shell)?;
-    s3::Server::install(shell)?;
-    s3::gpt2(shell, &outside::python_for_models(shell)?)?;
+    stores::install_all(shell)?;
+    stores::gpt2(shell, &outside::python_for_models(shell)?)?;
     python::with_maturin(shell)?;
     python::with_torch(shell)?;
     Ok(())

@@ -18,8 +18,8 @@ mod outside;
 mod program;
 mod python;
 mod rocm;
-mod s3;
 mod sim;
+mod stores;
 mod stress;
 mod tools;
 mod vllm;
@@ -67,8 +67,8 @@ enum Task {
     Clients,
     /// Compare real models with Python's safetensors (downloads 1.3 GB)
     Models,
-    /// Run a command, or the tests that need one, against a real S3 server on loopback (needs micromamba)
-    S3(s3::Args),
+    /// Run a command, or the tests that need one, against real object stores on loopback (needs micromamba and npm)
+    Stores(stores::Args),
     /// Build the candle example, and run it on a GPT-2 model (needs micromamba)
     Candle(candle::Args),
     /// Test the plug-ins for vLLM against its own wheel, on the CPU (needs micromamba; 4 GB)
@@ -109,7 +109,7 @@ fn main() -> Result<()> {
         Task::Install(args) => install::run(&shell, args),
         Task::Clients => outside::clients(&shell),
         Task::Models => outside::models(&shell),
-        Task::S3(args) => s3::run(&shell, args),
+        Task::Stores(args) => stores::run(&shell, args),
         Task::Candle(args) => candle::run(&shell, args),
         Task::Vllm => vllm::run(&shell),
         Task::Dist => dist::run(&shell),

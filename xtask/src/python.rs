@@ -5,15 +5,16 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::{cargo, glibc, s3, tools};
+use crate::{cargo, glibc, stores, tools};
 
 const MATURIN: &str = "maturin==1.16.0";
 
 /// conda-forge has a PyTorch for the CPU alone, where PyPI's brings gigabytes of CUDA.
 const FROM_CONDA: [&str; 4] = ["python=3.13", "pytorch-cpu=2.14.1", "numpy", "pip"];
 
-const FROM_PYPI: [&str; 6] = [
+const FROM_PYPI: [&str; 7] = [
     "accelerate==1.16.0",
+    "botocore==1.45.11",
     "mypy==2.5.0",
     "pytest==9.2.0",
     "safetensors==0.8.0",
@@ -107,7 +108,7 @@ pub(crate) fn test(shell: &Shell, python: &Path, wheel: &Path, folder: &str) -> 
     cmd!(shell, "cp -r --parents hipfile/python/{folder} hipfile/python/pyproject.toml dev/compat")
         .arg(scratch.path())
         .run()?;
-    let server = s3::Server::start(shell)?;
+    let server = stores::Kind::Seaweedfs.start(shell)?;
     let _outside = shell.push_dir(scratch.path().join("hipfile/python"));
     Ok(server.client(cmd!(shell, "{python} -m pytest --quiet {folder}")).run()?)
 }

@@ -1,9 +1,9 @@
 //! `cp` and `check` with URLs, as a user runs them on the host device. The ignored tests need the
-//! real S3 server of `cargo xtask s3`, and the others have one that misbehaves on request.
+//! real server of `cargo xtask stores`, and the others have one that misbehaves on request.
 
 mod common;
-#[path = "../../../dev/conformance/tests/s3/seaweed.rs"]
-mod seaweed;
+#[path = "../../../dev/conformance/tests/stores/server.rs"]
+mod server;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use walkdir::WalkDir;
 
-use self::seaweed::{Prefix, VARIABLES, pattern, variable};
+use self::server::{Prefix, WRONG_SECRET, pattern, schemes, secret_name, variables};
 
 const MIB: usize = 1 << 20;
 
@@ -37,8 +37,7 @@ type Objects = BTreeMap<String, Vec<u8>>;
 /// Runs the tool in a folder of its own, with one server's variables and no others.
 struct User {
     folder: TempDir,
-    /// The values of [`VARIABLES`].
-    values: [String; 4],
+    variables: BTreeMap<&'static str, String>,
     /// The value of `$P`, under which the test keeps its objects.
     prefix: String,
 }
@@ -49,13 +48,13 @@ impl User {
         let output = common::command(self.folder.path(), &format!("set -e; {line}"))
             .env_clear()
             .envs(std::env::var_os("PATH").map(|path| ("PATH", path)))
-            .envs(VARIABLES.iter().zip(&self.values))
+            .envs(&self.variables)
             .env("P", &self.prefix)
             .output()
             .unwrap();
         let said = String::from_utf8([&*output.stdout, &*output.stderr].concat()).unwrap();
-        let [_, key, secret_key, _] = &self.values;
-        for secret in [SECRET, key, secret_key] {
+        let keys = self.variables.iter().filter(|(name, _)| name.contains("KEY"));
+        for secret in keys.map(|(_, key)| key.as_str()).chain([SECRET]) {
             assert!(!said.contains(secret), "{said}");
         }
         output
@@ -100,7 +99,7 @@ fn objects(lengths: &[(&str, usize)]) -> Objects {
 fn new_prefix(name: &str) -> (Prefix, User) {
     let prefix = Prefix::new(name);
     let url = prefix.url("").trim_end_matches('/').into();
-    (prefix, User { folder: TempDir::new().unwrap(), values: VARIABLES.map(variable), prefix: url })
+    (prefix, User { folder: TempDir::new().unwrap(), variables: variables(), prefix: url })
 }
 
 /// A server whose bucket has these objects, and a user of it.
@@ -108,8 +107,13 @@ fn mock_with(objects: &Objects) -> (Arc<Server>, User) {
     let mock = Server::start();
     mock.create_bucket("bucket");
     objects.iter().for_each(|(name, bytes)| mock.put(&format!("bucket/{name}"), bytes));
-    let values = [&mock.url(), "MOCKACCESSKEY", SECRET, "us-east-1"].map(String::from);
-    (Arc::new(mock), User { folder: TempDir::new().unwrap(), values, prefix: "s3://bucket".into() })
+    let variables = BTreeMap::from([
+        ("AWS_ENDPOINT_URL", mock.url()),
+        ("AWS_ACCESS_KEY_ID", "MOCKACCESSKEY".into()),
+        ("AWS_SECRET_ACCESS_KEY", SECRET.into()),
+    ]);
+    let user = User { folder: TempDir::new().unwrap(), variables, prefix: "s3://bucket".into() };
+    (Arc::new(mock), user)
 }
 
 fn stored(mock: &Server) -> Objects {
@@ -148,15 +152,19 @@ fn steps(report: &Value) -> Value {
     steps.iter().map(|step| json!([step["action"], step["status"]])).collect()
 }
 
-#[ignore = "needs seaweedfs: cargo xtask s3"]
+#[ignore = "needs a real server: cargo xtask stores"]
 #[test]
 fn cp_uploads_copies_and_downloads_a_file() {
     let (prefix, user) = new_prefix("cp-file");
     let original = objects(&[("in", LARGE)]);
     user.write("", &original);
+    user.works(&format!(
+        "hipfile cp in $P/named; hipfile cp --verify $P/named {}:${{P#*:}}/second",
+        schemes()[1]
+    ));
+    // MinIO refuses any region but its own.
     user.works(
-        "hipfile cp in $P/named; hipfile cp --verify --chunk 3M in $P/into/
-        hipfile cp --verify $P/named s3a${P#s3}/second
+        "AWS_REGION=ap-south-1 hipfile cp --verify --chunk 3M in $P/into/
         mkdir out; echo old > out/old
         hipfile cp $P/second out; hipfile cp --verify $P/into/in out/old
         hipfile cp --in-place --verify --chunk 300k $P/named out/new",
@@ -168,7 +176,7 @@ fn cp_uploads_copies_and_downloads_a_file() {
     assert!(copies.values().all(|bytes| *bytes == original["in"]));
 }
 
-#[ignore = "needs seaweedfs: cargo xtask s3"]
+#[ignore = "needs a real server: cargo xtask stores"]
 #[test]
 fn cp_uploads_copies_and_downloads_a_folder() {
     let (prefix, user) = new_prefix("cp-folder");
@@ -188,7 +196,7 @@ fn cp_uploads_copies_and_downloads_a_folder() {
     }
 }
 
-#[ignore = "needs seaweedfs: cargo xtask s3"]
+#[ignore = "needs a real server: cargo xtask stores"]
 #[test]
 fn cp_takes_a_real_servers_folder_markers_for_folders() {
     let (prefix, user) = new_prefix("cp-markers");
@@ -200,7 +208,7 @@ fn cp_takes_a_real_servers_folder_markers_for_folders() {
     assert_eq!(user.files("out"), Objects::from([("sub/a".into(), b"a".into())]));
 }
 
-#[ignore = "needs seaweedfs: cargo xtask s3"]
+#[ignore = "needs a real server: cargo xtask stores"]
 #[test]
 fn a_failed_cp_keeps_the_old_file_or_object_and_leaves_no_parts() {
     let (prefix, mut user) = new_prefix("cp-fails");
@@ -208,7 +216,7 @@ fn a_failed_cp_keeps_the_old_file_or_object_and_leaves_no_parts() {
     prefix.put("big", &pattern(LARGE, 0));
     user.fails("echo kept > old; hipfile cp $P/absent old", "no such object");
     user.fails("hipfile cp $P/absent/ new", "no object under");
-    user.fails("hipfile cp s3://no-such-bucket/a old", "no such bucket");
+    user.fails("hipfile cp ${P%%:*}://no-such-bucket/a old", "no such bucket");
     user.fails("trap '' XFSZ; ulimit -f 100; hipfile cp $P/big old", "File too large");
     user.fails("hipfile cp /proc/self/status $P/old", "more than the 0 bytes");
 
@@ -217,15 +225,15 @@ fn a_failed_cp_keeps_the_old_file_or_object_and_leaves_no_parts() {
     source.set_faults(|request| (request.range.as_ref()?.start >= 36 << 20).then_some(DENIED));
     user.fails(&format!("hipfile cp {}/bucket/in $P/old", source.url()), "403");
 
-    user.values[2] = SECRET.into();
-    user.fails("hipfile cp old $P/old", "secret key");
+    user.variables.insert(secret_name(), WRONG_SECRET.into());
+    user.fails("hipfile cp old $P/old", "key");
     assert_eq!(user.files(""), Objects::from([("old".into(), b"kept\n".into())]));
     assert_eq!(prefix.names(), ["big", "old"]);
     assert_eq!(prefix.get("old"), b"kept");
-    assert!(prefix.unfinished_uploads().is_empty());
+    prefix.assert_unfinished_uploads(&[]);
 }
 
-#[ignore = "needs seaweedfs: cargo xtask s3"]
+#[ignore = "needs a real server: cargo xtask stores"]
 #[test]
 fn check_removes_its_object_from_a_prefix() {
     let (prefix, user) = new_prefix("check");
@@ -239,23 +247,24 @@ fn check_removes_its_object_from_a_prefix() {
     let all = json!([["list", null], ["upload", null], ["open", null], ["remove", null]]);
     assert_eq!((steps(&report), &report["verified_bytes"]), (all, &json!(8 * MIB)));
     assert_eq!(prefix.names(), ["model/object"]);
-    assert!(prefix.unfinished_uploads().is_empty());
+    prefix.assert_unfinished_uploads(&[]);
 }
 
-#[ignore = "needs seaweedfs: cargo xtask s3"]
+#[ignore = "needs a real server: cargo xtask stores"]
 #[test]
 fn check_says_whether_the_object_the_bucket_or_the_key_is_wrong() {
     let (_, mut user) = new_prefix("check-fails");
     let text = user.fails("hipfile check $P/absent", "no such object");
     assert!(text.contains("open         failed") && text.contains("remedy"), "{text}");
-    let report = parse(&user.fails("hipfile check --json s3://no-such-bucket", "no such bucket"));
+    let report =
+        parse(&user.fails("hipfile check --json ${P%%:*}://no-such-bucket", "no such bucket"));
     assert_eq!(steps(&report), json!([["list", 404]]));
 
-    user.values[2] = SECRET.into();
-    let report = parse(&user.fails("hipfile check --json $P/", "secret key"));
+    user.variables.insert(secret_name(), WRONG_SECRET.into());
+    let report = parse(&user.fails("hipfile check --json $P/", "key"));
     assert_eq!(steps(&report), json!([["list", 403], ["upload", 403]]));
     assert_eq!(report["verified_bytes"], 0);
-    assert!(report["error"].as_str().unwrap().contains("secret key"), "{report}");
+    assert!(report["error"].as_str().unwrap().contains("key"), "{report}");
 }
 
 #[test]
@@ -276,9 +285,9 @@ fn cp_refuses_a_copy_onto_or_into_itself() {
 #[test]
 fn cp_refuses_keys_that_do_not_fit_the_folder_before_it_writes() {
     for (key, words) in [
-        ("m/../escaped", "cannot list"),
-        ("m/sub/../../escaped", "cannot list"),
-        ("m//escaped", "cannot list"),
+        ("m/../escaped", "cannot be copied"),
+        ("m/sub/../../escaped", "cannot be copied"),
+        ("m//escaped", "cannot be copied"),
         ("m/a/b", "both an object and a prefix"),
     ] {
         let (_mock, user) = mock_with(&objects(&[("m/a", 5), (key, 5)]));
@@ -542,9 +551,7 @@ fn check_only_reads_an_object() {
 #[test]
 fn check_names_the_object_that_it_cannot_remove() {
     let (mock, user) = mock_with(&Objects::new());
-    mock.set_faults(|request| {
-        (request.method == "DELETE" || request.parameter("delete").is_some()).then_some(DENIED)
-    });
+    mock.set_faults(|request| (request.method == "DELETE").then_some(DENIED));
     let report = parse(&user.fails("hipfile check --json $P/p/", "s3://bucket/p/.hipfile-"));
     assert!(report["error"].as_str().unwrap().contains(&mock.keys()[0]), "{report}");
     let all = json!([["list", null], ["upload", null], ["open", null], ["remove", 403]]);
@@ -558,4 +565,62 @@ fn check_removes_its_object_when_it_cannot_read_it() {
     let text = user.fails("hipfile check $P", "403");
     assert!(text.contains("the blocking round trip failed") && text.contains("remove       works"));
     assert!(mock.keys().is_empty() && mock.unfinished_uploads() == 0);
+}
+
+#[test]
+fn a_scheme_that_is_not_known_is_never_taken_for_a_path() {
+    let (_mock, user) = mock_with(&Objects::new());
+    // With these, each command would work if it took its URL for a path.
+    assert!(
+        user.run("mkdir -p r2:/bucket s3:/bucket hf:/model; echo a > hf:/model/a").status.success()
+    );
+    for arguments in ["cp hf://model/a out", "cp ./hf://model/a r2://bucket/", "check r2://bucket"]
+    {
+        user.fails(&format!("hipfile {arguments}"), "is not a kind of URL");
+    }
+    user.fails(&format!("hipfile check r2://id:{SECRET}@bucket"), "r2://");
+    user.fails("hipfile bench s3://bucket", "only local paths");
+    assert!(user.files("").keys().eq(["hf:/model/a"]));
+}
+
+#[test]
+fn cp_makes_its_parts_large_enough_to_be_equal() {
+    let (mock, user) = mock_with(&Objects::new());
+    mock.set_faults(|request| request.parameter("partNumber").map(|_| DENIED));
+    user.fails("truncate -s 100G large; hipfile cp large $P/", "403");
+    let parts = mock.requests().into_iter().filter(|it| it.parameter("partNumber").is_some());
+    let sizes: BTreeSet<_> =
+        parts.map(|it| it.header("content-length").unwrap().to_owned()).collect();
+    assert_eq!(sizes, [(13 * MIB).to_string()].into());
+}
+
+#[test]
+fn with_no_keys_the_error_says_how_to_export_them() {
+    let (mock, mut user) = mock_with(&Objects::new());
+    user.variables.retain(|name, _| !name.contains("KEY"));
+    user.variables.insert("AWS_METADATA_ENDPOINT", mock.url());
+    for setting in ["AWS_PROFILE=work", "AWS_EC2_METADATA_DISABLED=true"] {
+        mock.clear_requests();
+        user.fails(&format!("{setting} hipfile cp $P/a out"), "aws configure export-credentials");
+        assert_eq!(mock.requests().is_empty(), setting.contains("DISABLED"));
+    }
+}
+
+#[test]
+fn a_private_authority_is_trusted_through_aws_ca_bundle() {
+    let (_, mut user) = mock_with(&Objects::new());
+    let server = Server::start_untrusted_tls();
+    server.put("bucket/a", b"private");
+    user.variables.insert("AWS_ENDPOINT_URL", server.url());
+    user.write("", &Objects::from([("ca.pem".into(), server.certificate().into())]));
+    user.fails("hipfile cp $P/a out", "certificate");
+    user.fails("AWS_CA_BUNDLE=absent.pem hipfile cp $P/a out", "AWS_CA_BUNDLE");
+    for (index, setting) in
+        ["AWS_CA_BUNDLE=ca.pem", "SSL_CERT_FILE=ca.pem", "AWS_ALLOW_INVALID_CERTIFICATES=1"]
+            .iter()
+            .enumerate()
+    {
+        user.works(&format!("{setting} hipfile cp $P/a $P/{index}"));
+        assert_eq!(server.get(&format!("bucket/{index}")).unwrap(), b"private");
+    }
 }

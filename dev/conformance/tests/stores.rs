@@ -1,8 +1,8 @@
-//! The library against a real S3 server, on the host device. `cargo xtask s3` starts the server and
-//! runs these tests.
+//! The library against a real object store, on the host device. `cargo xtask stores` starts seaweedfs,
+//! MinIO and Azurite in turn, and runs these tests against each.
 
-#[path = "s3/seaweed.rs"]
-mod seaweed;
+#[path = "stores/server.rs"]
+mod server;
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
@@ -10,7 +10,9 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hipfile::remote::object_store::aws::{AmazonS3, AmazonS3Builder};
+use hipfile::remote::object_store::ObjectStore;
+use hipfile::remote::object_store::aws::AmazonS3Builder;
+use hipfile::remote::object_store::azure::MicrosoftAzureBuilder;
 use hipfile::remote::object_store::signer::{Method, Signer};
 use hipfile::remote::{self, Bucket};
 use hipfile::safetensors::{
@@ -20,7 +22,9 @@ use hipfile::{Device, Draft, Error, ReadBatch, RegisteredFile, Result, WriteBatc
 use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;
 
-use self::seaweed::{Prefix, VARIABLES, pattern, variable};
+use self::server::{
+    Prefix, WRONG_SECRET, is_azure, pattern, schemes, secret_name, variable, variables,
+};
 
 const MIB: usize = 1 << 20;
 
@@ -89,18 +93,20 @@ fn save(weights: &Weights, target: &Target) -> Result<()> {
     checkpoint.save_to(target)
 }
 
+trait SigningStore: ObjectStore + Signer {}
+
+impl<T: ObjectStore + Signer> SigningStore for T {}
+
 /// A client of the test's bucket, as a user would build one.
-fn own_store(prefix: &Prefix) -> AmazonS3 {
-    let [endpoint, key, secret, region] = VARIABLES.map(variable);
-    AmazonS3Builder::new()
-        .with_endpoint(endpoint)
-        .with_allow_http(true)
-        .with_access_key_id(key)
-        .with_secret_access_key(secret)
-        .with_region(region)
-        .with_bucket_name(&prefix.bucket)
-        .build()
-        .unwrap()
+fn own_store(prefix: &Prefix) -> Arc<dyn SigningStore> {
+    let url = prefix.url("");
+    if is_azure() {
+        Arc::new(
+            MicrosoftAzureBuilder::from_env().with_allow_http(true).with_url(url).build().unwrap(),
+        )
+    } else {
+        Arc::new(AmazonS3Builder::from_env().with_allow_http(true).with_url(url).build().unwrap())
+    }
 }
 
 #[track_caller]
@@ -110,7 +116,7 @@ fn assert_refused(error: Error, kind: ErrorKind, status: u16, words: &str) {
     assert!(error.to_string().contains(words), "{error}");
 }
 
-#[ignore = "needs seaweedfs: cargo xtask s3"]
+#[ignore = "needs a real server: cargo xtask stores"]
 #[test]
 fn blocking_background_and_ordered_reads_give_the_objects_bytes() -> Result<()> {
     let prefix = Prefix::new("reads");
@@ -144,7 +150,7 @@ fn blocking_background_and_ordered_reads_give_the_objects_bytes() -> Result<()> 
     Ok(())
 }
 
-#[ignore = "needs seaweedfs: cargo xtask s3"]
+#[ignore = "needs a real server: cargo xtask stores"]
 #[test]
 fn a_batch_gathers_near_and_far_ranges_of_two_objects() -> Result<()> {
     const LEN: usize = 3001;
@@ -169,7 +175,7 @@ fn a_batch_gathers_near_and_far_ranges_of_two_objects() -> Result<()> {
     Ok(())
 }
 
-#[ignore = "needs seaweedfs: cargo xtask s3"]
+#[ignore = "needs a real server: cargo xtask stores"]
 #[test]
 fn a_batch_uploads_its_entries_in_any_order() -> Result<()> {
     let prefix = Prefix::new("write-batch");
@@ -189,7 +195,7 @@ fn a_batch_uploads_its_entries_in_any_order() -> Result<()> {
     Ok(())
 }
 
-#[ignore = "needs seaweedfs: cargo xtask s3"]
+#[ignore = "needs a real server: cargo xtask stores"]
 #[test]
 fn a_model_opens_as_a_file_an_index_and_a_prefix() {
     let prefix = Prefix::new("models");
@@ -215,7 +221,7 @@ fn a_model_opens_as_a_file_an_index_and_a_prefix() {
     assert_eq!(shard.to_str().unwrap(), prefix.url("sharded/two.safetensors"));
 }
 
-#[ignore = "needs seaweedfs: cargo xtask s3"]
+#[ignore = "needs a real server: cargo xtask stores"]
 #[test]
 fn each_rank_gets_its_rows_or_columns() -> Result<()> {
     const RANKS: usize = 4;
@@ -235,23 +241,26 @@ fn each_rank_gets_its_rows_or_columns() -> Result<()> {
     Ok(())
 }
 
-#[ignore = "needs seaweedfs: cargo xtask s3"]
+#[ignore = "needs a real server: cargo xtask stores"]
 #[test]
 fn a_large_checkpoint_is_saved_in_parts_and_opens_in_the_reference_crate() -> Result<()> {
     let prefix = Prefix::new("save");
     let saved = weights(&["a", "b", "c"], 7001, 1);
     save(&saved, &Target::file(prefix.url("model.safetensors")))?;
     assert!(deserialize(&prefix.get("model.safetensors")) == saved);
-    // The ETag of a multipart upload ends in a dash and a count.
-    let head = String::from_utf8(prefix.request("model.safetensors", &["--head"])).unwrap();
-    let tag = head.lines().find(|line| line.to_lowercase().starts_with("etag:"));
-    assert!(tag.is_some_and(|tag| tag.contains('-')), "{head}");
+    // The ETag of a multipart upload ends in a dash and a count. Azure lists a blob's blocks.
+    let (name, flags): (_, &[_]) = match is_azure() {
+        true => ("model.safetensors?comp=blocklist", &[]),
+        false => ("model.safetensors", &["--head"]),
+    };
+    let said = String::from_utf8(prefix.request(name, flags)).unwrap();
+    assert!(said.contains("-3\"") || said.matches("<Block>").count() == 3, "{said}");
     assert_eq!(prefix.names(), ["model.safetensors"]);
-    assert!(prefix.unfinished_uploads().is_empty());
+    prefix.assert_unfinished_uploads(&[]);
     Ok(())
 }
 
-#[ignore = "needs seaweedfs: cargo xtask s3"]
+#[ignore = "needs a real server: cargo xtask stores"]
 #[test]
 fn a_second_save_of_shards_replaces_the_first_and_leaves_it_to_its_readers() -> Result<()> {
     let prefix = Prefix::new("shards");
@@ -275,7 +284,7 @@ fn a_second_save_of_shards_replaces_the_first_and_leaves_it_to_its_readers() -> 
     Ok(())
 }
 
-#[ignore = "needs seaweedfs: cargo xtask s3"]
+#[ignore = "needs a real server: cargo xtask stores"]
 #[test]
 fn ranks_publish_a_step_only_when_it_is_committed() -> Result<()> {
     let prefix = Prefix::new("ranks");
@@ -301,7 +310,7 @@ fn ranks_publish_a_step_only_when_it_is_committed() -> Result<()> {
     Ok(())
 }
 
-#[ignore = "needs seaweedfs: cargo xtask s3"]
+#[ignore = "needs a real server: cargo xtask stores"]
 #[test]
 fn save_async_uploads_the_tensors_as_they_were() -> Result<()> {
     let prefix = Prefix::new("async");
@@ -320,7 +329,7 @@ fn save_async_uploads_the_tensors_as_they_were() -> Result<()> {
     Ok(())
 }
 
-#[ignore = "needs seaweedfs: cargo xtask s3"]
+#[ignore = "needs a real server: cargo xtask stores"]
 #[test]
 fn a_dropped_or_failed_upload_leaves_no_object_and_no_parts() -> Result<()> {
     let prefix = Prefix::new("abort");
@@ -329,24 +338,24 @@ fn a_dropped_or_failed_upload_leaves_no_object_and_no_parts() -> Result<()> {
     let begin = |name: &str| -> Result<Draft> {
         let draft = Draft::new(prefix.url(name))?;
         draft.file().write_all_at(&buffer, 0)?;
-        assert_eq!(prefix.unfinished_uploads(), [name]);
+        prefix.assert_unfinished_uploads(&[name]);
         Ok(draft)
     };
 
     drop(begin("new")?);
-    assert!(prefix.unfinished_uploads().is_empty());
+    prefix.assert_unfinished_uploads(&[]);
 
     let draft = begin("old")?;
     let past_a_gap = LARGE as u64 + 1;
     assert!(draft.file().write_all_at(&buffer, past_a_gap).is_err());
     assert!(draft.commit().is_err());
-    assert!(prefix.unfinished_uploads().is_empty());
+    prefix.assert_unfinished_uploads(&[]);
     assert_eq!(prefix.names(), ["old"]);
     assert_eq!(prefix.get("old"), b"kept");
     Ok(())
 }
 
-#[ignore = "needs seaweedfs: cargo xtask s3"]
+#[ignore = "needs a real server: cargo xtask stores"]
 #[test]
 fn a_key_is_taken_letter_for_letter() -> Result<()> {
     let prefix = Prefix::new("keys");
@@ -370,7 +379,7 @@ fn a_key_is_taken_letter_for_letter() -> Result<()> {
     Ok(())
 }
 
-#[ignore = "needs seaweedfs: cargo xtask s3"]
+#[ignore = "needs a real server: cargo xtask stores"]
 #[test]
 fn an_empty_object_is_written_listed_and_read() -> Result<()> {
     let prefix = Prefix::new("empty");
@@ -384,7 +393,7 @@ fn an_empty_object_is_written_listed_and_read() -> Result<()> {
     Ok(())
 }
 
-#[ignore = "needs seaweedfs: cargo xtask s3"]
+#[ignore = "needs a real server: cargo xtask stores"]
 #[test]
 fn a_replaced_object_is_an_error_until_it_is_opened_again() -> Result<()> {
     let prefix = Prefix::new("replaced");
@@ -399,28 +408,28 @@ fn a_replaced_object_is_an_error_until_it_is_opened_again() -> Result<()> {
     Ok(())
 }
 
-#[ignore = "needs seaweedfs: cargo xtask s3"]
+#[ignore = "needs a real server: cargo xtask stores"]
 #[test]
 fn a_wrong_key_is_named_and_never_shown() -> Result<()> {
     let prefix = Prefix::new("wrong-keys");
     prefix.put("object", b"kept");
-    let [endpoint, key, secret, region] = VARIABLES.map(variable);
     // Settings are for a scheme and a bucket, so these do not reach the other tests.
-    let url = prefix.url("object").replacen("s3", "s3a", 1);
-    for (key, secret, words) in
-        [("WRONGACCESSKEY", &*secret, "access key"), (&*key, "wrong-secret", "secret key")]
-    {
-        Bucket::new(format!("s3a://{}", prefix.bucket))
-            .option("aws_endpoint_url", &endpoint)
-            .option("aws_region", &region)
-            .option("aws_access_key_id", key)
-            .option("aws_secret_access_key", secret)
-            .register()?;
+    let [scheme, alias] = schemes();
+    let url = prefix.url("object").replacen(scheme, alias, 1);
+    let mut mistakes =
+        vec![(secret_name(), WRONG_SECRET, if is_azure() { "keys" } else { "secret key" })];
+    mistakes.extend((!is_azure()).then_some(("AWS_ACCESS_KEY_ID", "WRONGACCESSKEY", "access key")));
+    for (name, wrong, words) in mistakes {
+        let mut bucket = Bucket::new(format!("{alias}://{}", prefix.bucket));
+        for (name, value) in variables() {
+            bucket = bucket.option(name, value);
+        }
+        bucket.option(name, wrong).register()?;
         let results =
             [download(&url).map(drop), upload(&url, b"new"), remote::list(&url).map(drop)];
         for error in results.map(Result::unwrap_err) {
             let shown = format!("{error} {error:?}");
-            assert!(!shown.contains(key) && !shown.contains(secret), "{shown}");
+            assert!(!shown.contains(wrong) && !shown.contains(&variable(secret_name())), "{shown}");
             assert_refused(error, ErrorKind::PermissionDenied, 403, words);
         }
     }
@@ -428,13 +437,13 @@ fn a_wrong_key_is_named_and_never_shown() -> Result<()> {
     Ok(())
 }
 
-#[ignore = "needs seaweedfs: cargo xtask s3"]
+#[ignore = "needs a real server: cargo xtask stores"]
 #[test]
 fn a_missing_bucket_and_a_missing_object_are_told_apart() -> Result<()> {
     let prefix = Prefix::new("missing");
-    let error = download("s3://no-such-bucket/object").unwrap_err();
+    let error = download(&format!("{}://no-such-bucket/object", schemes()[0])).unwrap_err();
     assert_refused(error, ErrorKind::NotFound, 404, "no such bucket");
-    let error = Model::open("s3://no-such-bucket/model/").unwrap_err();
+    let error = Model::open(format!("{}://no-such-bucket/model/", schemes()[0])).unwrap_err();
     assert_refused(error, ErrorKind::NotFound, 404, "no such bucket");
 
     let url = prefix.url("absent");
@@ -446,16 +455,19 @@ fn a_missing_bucket_and_a_missing_object_are_told_apart() -> Result<()> {
     remote::remove(&url)
 }
 
-#[ignore = "needs seaweedfs: cargo xtask s3"]
+#[ignore = "needs a real server: cargo xtask stores"]
 #[test]
 fn a_presigned_url_loads_and_its_signature_is_never_shown() -> Result<()> {
     let prefix = Prefix::new("presigned");
     let saved = weights(&["a", "b"], 6000, 1);
-    upload(&prefix.url("a model.safetensors"), &serialize(&saved))?;
-    let key = format!("{}/a model.safetensors", prefix.key).into();
+    // For Azure, `object_store` signs the escaped name, and Azure checks the plain one.
+    let name = if is_azure() { "model.safetensors" } else { "a model.safetensors" };
+    upload(&prefix.url(name), &serialize(&saved))?;
+    let key = format!("{}/{name}", prefix.key).into();
     let hour = Duration::from_secs(3600);
     let url = pollster::block_on(own_store(&prefix).signed_url(Method::GET, &key, hour)).unwrap();
-    let (_, signature) = url.query_pairs().find(|(name, _)| name == "X-Amz-Signature").unwrap();
+    let (_, signature) =
+        url.query_pairs().find(|(name, _)| name == "X-Amz-Signature" || name == "sig").unwrap();
     assert!(load(url.as_str()) == saved);
 
     // The signature holds for one key only.
@@ -464,16 +476,21 @@ fn a_presigned_url_loads_and_its_signature_is_never_shown() -> Result<()> {
     let model = Model::open(url.as_str())?;
     let shown = format!("{error} {error:?} {file:?} {model:?} {:?}", model.tensors());
     assert!(!shown.contains(&*signature) && !shown.contains("X-Amz"), "{shown}");
-    assert_refused(error, ErrorKind::PermissionDenied, 403, "signature");
+    assert_refused(
+        error,
+        ErrorKind::PermissionDenied,
+        403,
+        if is_azure() { "expired" } else { "signature" },
+    );
     Ok(())
 }
 
-#[ignore = "needs seaweedfs: cargo xtask s3"]
+#[ignore = "needs a real server: cargo xtask stores"]
 #[test]
 fn a_users_own_store_loads_saves_and_aborts() -> Result<()> {
     let prefix = Prefix::new("own-store");
     // The server has no bucket of this name, so only the store can make these URLs work.
-    Bucket::new("s3://users-own").store(Arc::new(own_store(&prefix))).register()?;
+    Bucket::new("s3://users-own").store(own_store(&prefix)).register()?;
     let url = format!("s3://users-own/{}", prefix.key);
     let saved = weights(&["a", "b"], 9000, 1);
     save(&saved, &Target::file(format!("{url}/model.safetensors")))?;
@@ -482,14 +499,45 @@ fn a_users_own_store_loads_saves_and_aborts() -> Result<()> {
 
     let draft = Draft::new(format!("{url}/dropped"))?;
     draft.file().write_all_at(&gpu().alloc::<u8>(LARGE)?, 0)?;
-    assert_eq!(prefix.unfinished_uploads(), ["dropped"]);
+    prefix.assert_unfinished_uploads(&["dropped"]);
     drop(draft);
-    assert!(prefix.unfinished_uploads().is_empty());
+    prefix.assert_unfinished_uploads(&[]);
     assert_eq!(prefix.names(), ["model.safetensors"]);
     Ok(())
 }
 
-#[ignore = "needs seaweedfs, GPT-2 and Python's safetensors: cargo xtask s3"]
+#[ignore = "needs a real server: cargo xtask stores"]
+#[test]
+fn only_one_of_many_creates_an_object_and_it_knows_its_own() -> Result<()> {
+    let prefix = Prefix::new("create");
+    let url = &prefix.url("claim");
+    let results: Vec<_> = std::thread::scope(|scope| {
+        let start = |byte| scope.spawn(move || remote::create_new(url, &[byte]).map(|()| byte));
+        let threads: Vec<_> = (0..8).map(start).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    });
+    let winners: Vec<u8> = results.iter().flatten().copied().collect();
+    assert_eq!(prefix.get("claim"), winners);
+    for error in results.into_iter().filter_map(Result::err) {
+        assert_eq!(error.kind(), ErrorKind::AlreadyExists, "{error}");
+    }
+    remote::create_new(url, &winners)
+}
+
+#[ignore = "needs a real server: cargo xtask stores"]
+#[test]
+fn a_folders_marker_is_no_object() -> Result<()> {
+    let prefix = Prefix::new("markers");
+    let saved = weights(&["a", "b"], 9, 1);
+    prefix.put("original/", b"");
+    save(&saved, &Target::shards(prefix.url(""), 1))?;
+    assert!(load(&prefix.url("")) == saved);
+    let listed = remote::list(prefix.url(""))?;
+    assert!(listed.iter().map(|object| &object.name).eq(&prefix.names()));
+    Ok(())
+}
+
+#[ignore = "needs a real server, GPT-2 and Python's safetensors: cargo xtask stores"]
 #[test]
 fn gpt2_loads_equal_to_its_file_and_its_checkpoint_opens_in_python() -> Result<()> {
     let prefix = Prefix::new("gpt2");
@@ -515,7 +563,7 @@ fn gpt2_loads_equal_to_its_file_and_its_checkpoint_opens_in_python() -> Result<(
     let copy = tempfile::NamedTempFile::new().unwrap();
     let copy = copy.path().to_str().unwrap();
     prefix.request("saved.safetensors", &["--output", copy]);
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/s3/same_tensors.py");
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stores/same_tensors.py");
     let mut python = Command::new(variable("HIPFILE_TEST_PYTHON"));
     assert!(python.args([script, &original, copy]).status().unwrap().success());
     Ok(())
