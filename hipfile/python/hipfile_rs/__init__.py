@@ -6,7 +6,7 @@ A tensor is any contiguous DLPack or buffer object: PyTorch on ROCm or CUDA, CuP
 Where a call takes a URL in place of a path, such as "s3://bucket/key", give it as a `str`.
 """
 
-from . import transformers
+from . import remote, transformers
 from ._file import File
 from ._future import Future
 from ._load import load_into
@@ -31,6 +31,7 @@ __all__ = [
     "bytes_moved",
     "iter_weights",
     "load_into",
+    "remote",
     "save_async",
     "stats",
     "transfer_raw",

@@ -6,9 +6,16 @@ from ._url import shown
 
 
 def list_sizes(prefix: str) -> dict[str, int]:
-    """The size of each object under a prefix, by its name there. Folders' markers are left out."""
-    listed = _native.list_objects(prefix)
-    return {name: size for name, size in listed if name and not name.endswith("/")}
+    """The size of each object under a prefix that can be opened, by its name there."""
+    return {name: size for name, size in _native.list_objects(prefix) if _has_url(prefix, name)}
+
+
+def _has_url(prefix: str, name: str) -> bool:
+    try:
+        _native.join(prefix, name)
+    except ValueError:
+        return False
+    return True
 
 
 def read_object(url: str, listed_size: int) -> bytes:

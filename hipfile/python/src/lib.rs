@@ -8,6 +8,7 @@ mod file;
 mod hints;
 mod memory;
 mod model;
+mod profile;
 mod raw;
 mod remote;
 mod reports;
@@ -44,7 +45,7 @@ mod _native {
         memory::Memory,
         model::Model,
         raw::transfer_raw,
-        remote::{Upload, is_url, join, list_objects, redact},
+        remote::{Upload, is_url, join, list_objects, redact, register_bucket, remove_objects},
         reports::{bytes_moved, stats},
         request::Request,
         save::{PinnedMemory, SnapshotPool, check_unpinned, pinned_budget, save},
@@ -55,4 +56,10 @@ mod _native {
     #[pymodule_export]
     #[allow(non_upper_case_globals)]
     const __version__: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init(_module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        hipfile::internals::profile::set_finder(super::profile::find);
+        Ok(())
+    }
 }

@@ -1,8 +1,11 @@
-//! URLs, listings and uploads.
+//! URLs, the settings of buckets, listings and uploads.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
+use hipfile::internals::{REMOTE_THREADS, try_map};
 use hipfile::{Draft, remote};
 use parking_lot::Mutex;
 use pyo3::exceptions::PyValueError;
@@ -33,6 +36,28 @@ pub(crate) fn join(prefix: PathBuf, name: &str) -> PyResult<OsString> {
 pub(crate) fn list_objects(py: Python<'_>, prefix: PathBuf) -> PyResult<Vec<(String, u64)>> {
     let listed = interruptibly(py, || remote::list(prefix))?;
     Ok(listed.into_iter().map(|object| (object.name, object.len)).collect())
+}
+
+#[pyfunction]
+pub(crate) fn remove_objects(py: Python<'_>, urls: Vec<PathBuf>) -> PyResult<()> {
+    interruptibly(py, move || try_map(&urls, REMOTE_THREADS, |url| remote::remove(url)).map(drop))
+}
+
+#[pyfunction]
+pub(crate) fn register_bucket(
+    url: String,
+    options: BTreeMap<String, String>,
+    deadline: Option<f64>,
+) -> PyResult<()> {
+    let mut bucket = remote::Bucket::new(url);
+    for (name, value) in options {
+        bucket = bucket.option(&name, value);
+    }
+    if let Some(seconds) = deadline {
+        let refuse = |_| PyValueError::new_err("the deadline is not a number of seconds above 0");
+        bucket = bucket.deadline(Duration::try_from_secs_f64(seconds).map_err(refuse)?);
+    }
+    bucket.register().or_raise()
 }
 
 /// An object that is being written. Only `commit` publishes it.

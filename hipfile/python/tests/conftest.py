@@ -43,10 +43,10 @@ def device(request):
 
 @pytest.fixture
 def prefix():
-    """A new prefix on the S3 server that `cargo xtask s3` starts."""
+    """A new prefix on the S3 server that `cargo xtask stores` starts."""
     bucket = os.environ.get("HIPFILE_TEST_BUCKET")
     if bucket is None:
-        pytest.skip("there is no S3 server; run the tests under `cargo xtask s3 --`")
+        pytest.skip("there is no S3 server; run the tests under `cargo xtask stores --`")
     # Without these, the library would look for keys and for a server beyond this machine.
     assert os.environ["AWS_ENDPOINT_URL"].startswith("http://127.0.0.1:")
     assert os.environ["AWS_ACCESS_KEY_ID"] and os.environ["AWS_SECRET_ACCESS_KEY"]

@@ -20,6 +20,8 @@ class WebServer(ThreadingHTTPServer):
         # By name, the bytes to serve or the status to fail with.
         self.files = {}
         self.requests = []
+        # The access key of each request that has been signed as S3 wants.
+        self.access_keys = []
         # It is called with the name before each answer.
         self.on_request = lambda name: None
         self.is_closing = threading.Event()
@@ -41,6 +43,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         name = urlsplit(self.path).path.removeprefix("/")
         self.server.requests.append(name)
+        self.server.access_keys += re.findall(r"Credential=(\w+)", str(self.headers))
         self.server.on_request(name)
         content = self.server.files.get(name, 404)
         # The client may have given up meanwhile.

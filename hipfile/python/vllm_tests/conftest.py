@@ -50,7 +50,7 @@ def prefix():
     """The URL of a new prefix on the S3 server that `cargo xtask vllm` starts."""
     bucket = os.environ.get("HIPFILE_TEST_BUCKET")
     if bucket is None:
-        pytest.skip("there is no S3 server; run the tests under `cargo xtask s3 --`")
+        pytest.skip("there is no S3 server; run the tests under `cargo xtask stores --`")
     # Without these, the library would look for keys and for a server beyond this machine.
     assert os.environ["AWS_ENDPOINT_URL"].startswith("http://127.0.0.1:")
     assert os.environ["AWS_ACCESS_KEY_ID"] and os.environ["AWS_SECRET_ACCESS_KEY"]

@@ -51,7 +51,7 @@ def _pull(order: _Order) -> None:
     for name, size in sizes.items():
         is_wanted = _matches(name, order.allowed) and not _matches(name, order.ignored)
         if is_wanted and size <= LARGEST_FILE_BYTES:
-            # `join` refuses a name that would leave the prefix, and so the folder.
+            # The listing has no name that would leave the prefix, and so the folder.
             content = read_object(_native.join(order.prefix, name), size)
             _replace(Path(order.folder, name), content)
 

@@ -25,7 +25,7 @@ _FORMATS = [
 def find_files(url: str, subfolder: str | None, patterns: list[str] | None) -> list[str]:
     """The URLs of the files to load. `patterns` are a model's own, which no index overrules."""
     prefix = _native.join(url, subfolder) if subfolder else url
-    sizes = list_sizes(prefix) if can_be_listed(prefix) else {}
+    sizes = _list_if_prefix(prefix)
     if not sizes:
         # It may be a file or an index. If it is not, opening it says why.
         return [prefix]
@@ -34,6 +34,16 @@ def find_files(url: str, subfolder: str | None, patterns: list[str] | None) -> l
         reason = "from a URL, hipfile loads no other format"
         raise FileNotFoundError(errno.ENOENT, f"{shown(prefix)} has no safetensors; {reason}")
     return [_native.join(prefix, name) for name in names]
+
+
+def _list_if_prefix(url: str) -> dict[str, int]:
+    if not can_be_listed(url) or url.endswith((".safetensors", ".json")):
+        return {}
+    try:
+        return list_sizes(url)
+    except PermissionError:
+        # A model with one of the usual names opens with no listing.
+        return {}
 
 
 def _pick(prefix: str, sizes: dict[str, int], patterns: list[str] | None) -> list[str]:
