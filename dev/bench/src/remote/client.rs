@@ -12,6 +12,7 @@ use super::Work;
 use super::loads::Hipfile;
 use super::memory::{self, Growth};
 use super::plain::Downloader;
+use super::plain_upload::Uploader;
 
 /// A client's setup. Its answer is the device's name.
 #[derive(Serialize, Deserialize)]
@@ -26,7 +27,7 @@ pub(crate) struct Job {
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "ask", rename_all = "snake_case")]
 pub(super) enum Question {
-    /// The answer is null, once the run has ended. The tuning is for the plain downloader.
+    /// The answer is null, once the run has ended. The tuning is for the plain clients.
     Run { tuning: Option<Tuning> },
     /// The answer is the last run's [`Outcome`], if its bytes were right.
     Check,
@@ -68,6 +69,7 @@ pub(crate) fn main(job: Job) -> Result<()> {
     device.synchronize()?;
     let mut loader: Box<dyn Loader> = match job.work {
         Work::Plain | Work::PlainGpu => Box::new(Downloader::new(&device, &job)?),
+        Work::PlainUpload => Box::new(Uploader::new(&device, &job)?),
         _ => Box::new(Hipfile::new(&device, &job)?),
     };
     let growth = (job.work == Work::Memory).then(|| memory::watch(&device)).transpose()?;

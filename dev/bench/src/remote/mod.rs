@@ -8,6 +8,7 @@ mod loads;
 mod measure;
 mod memory;
 mod plain;
+mod plain_upload;
 pub(crate) mod rows;
 pub(crate) mod server;
 mod sweep;
@@ -62,6 +63,8 @@ enum Work {
     Plain,
     /// The best plain downloader, to the device
     PlainGpu,
+    /// The best plain uploader, from host memory
+    PlainUpload,
     /// Run:ai's model streamer
     Runai,
     /// KvikIO's RemoteFile

@@ -28,7 +28,7 @@ enum Memory {
 }
 
 /// A range of a shard, and the memory that receives it.
-struct Block<'a> {
+pub(super) struct Block<'a> {
     shard: &'a Input,
     range: Range<usize>,
     memory: Memory,
@@ -37,7 +37,7 @@ struct Block<'a> {
 impl<'a> Block<'a> {
     fn all_of(shard: &'a Input, device: &Device, work: Work) -> Result<Vec<Self>> {
         let ranges = blocks(shard.len, BLOCK_BYTES);
-        if work == Work::Plain {
+        if work != Work::PlainGpu {
             // Filling with other than zeros makes the kernel provide the pages.
             let block = |range: Range<usize>| Self {
                 shard,
@@ -55,6 +55,18 @@ impl<'a> Block<'a> {
         ranges.zip(pinned).map(block).collect()
     }
 
+    /// The name of its shard in a folder.
+    pub(super) fn object_in(&self, folder: &str) -> String {
+        format!("{folder}/{}", self.shard.path.display())
+    }
+
+    pub(super) fn bytes(&self) -> Result<&[u8]> {
+        match &self.memory {
+            Memory::Pageable(bytes) => Ok(bytes),
+            Memory::Pinned(pinned, _) => Ok(pinned.as_slice()?),
+        }
+    }
+
     fn check_and_erase(&mut self) -> Result<()> {
         match &mut self.memory {
             Memory::Pageable(bytes) => {
@@ -69,14 +81,19 @@ impl<'a> Block<'a> {
 }
 
 /// It connects when it is first used, and stays open from run to run.
-struct Connection<'a> {
+pub(super) struct Connection<'a> {
     address: &'a str,
     socket: Option<BufReader<TcpStream>>,
 }
 
 impl Connection<'_> {
-    /// Sends a GET, and returns its body.
-    fn get(&mut self, target: &str, headers: &str) -> Result<Take<&mut BufReader<TcpStream>>> {
+    /// Sends a request, such as `GET /key`, and returns the head and the body of its answer.
+    pub(super) fn send(
+        &mut self,
+        request: &str,
+        headers: &str,
+        body: &[&[u8]],
+    ) -> Result<(String, Take<&mut BufReader<TcpStream>>)> {
         let socket = match &mut self.socket {
             Some(socket) => socket,
             none => {
@@ -85,22 +102,26 @@ impl Connection<'_> {
                 none.insert(BufReader::with_capacity(HEAD_BUFFER_BYTES, socket))
             }
         };
-        let request = format!("GET /{target} HTTP/1.1\r\nHost: {}\r\n{headers}\r\n", self.address);
-        socket.get_mut().write_all(request.as_bytes())?;
+        let len: usize = body.iter().map(|bytes| bytes.len()).sum();
+        let headers = format!("Host: {}\r\nContent-Length: {len}\r\n{headers}", self.address);
+        socket.get_mut().write_all(format!("{request} HTTP/1.1\r\n{headers}\r\n").as_bytes())?;
+        body.iter().try_for_each(|bytes| socket.get_mut().write_all(bytes))?;
         let mut head = String::new();
         while !head.ends_with("\r\n\r\n") {
             ensure!(socket.read_line(&mut head)? > 0, "the server closed the connection");
         }
         ensure!(head.starts_with("HTTP/1.1 20"), "the server answered {head:?}");
         let len = head.lines().find_map(|line| line.strip_prefix("Content-Length: "));
-        Ok(socket.take(len.context("the answer has no length")?.parse()?))
+        let len = len.context("the answer has no length")?.parse()?;
+        Ok((head, socket.take(len)))
     }
 
     /// Fills blocks that follow one another in a shard, with one request.
-    fn fetch(&mut self, blocks: &mut [Block<'_>], stream: &Stream) -> Result<()> {
+    fn fetch(&mut self, folder: &str, blocks: &mut [Block<'_>], stream: &Stream) -> Result<()> {
         let (first, last) = (blocks[0].range.start, blocks[blocks.len() - 1].range.end - 1);
-        let target = format!("{FOLDER}/{}", blocks[0].shard.path.display());
-        let mut body = self.get(&target, &format!("Range: bytes={first}-{last}\r\n"))?;
+        let request = format!("GET /{}", blocks[0].object_in(folder));
+        let (_, mut body) =
+            self.send(&request, &format!("Range: bytes={first}-{last}\r\n"), &[])?;
         blocks.iter_mut().try_for_each(|block| match &mut block.memory {
             Memory::Pageable(bytes) => Ok(body.read_exact(bytes)?),
             Memory::Pinned(pinned, on_device) => {
@@ -114,9 +135,10 @@ impl Connection<'_> {
 pub(super) struct Downloader<'a> {
     address: &'a str,
     stream: Stream,
-    shards: Vec<Vec<Block<'a>>>,
-    connections: Vec<Connection<'a>>,
-    request_bytes: usize,
+    pub(super) shards: Vec<Vec<Block<'a>>>,
+    pub(super) connections: Vec<Connection<'a>>,
+    /// How many blocks a request has.
+    pub(super) blocks_each: usize,
 }
 
 impl<'a> Downloader<'a> {
@@ -127,15 +149,32 @@ impl<'a> Downloader<'a> {
             stream: device.stream()?,
             shards: shards.collect::<Result<_>>()?,
             connections: Vec::new(),
-            request_bytes: BLOCK_BYTES,
+            blocks_each: 1,
         })
+    }
+
+    pub(super) fn fetch_all(&mut self, folder: &str) -> Result<()> {
+        let blocks_each = self.blocks_each;
+        let requests = self.shards.iter_mut().flat_map(|blocks| blocks.chunks_mut(blocks_each));
+        in_parallel(&mut self.connections, requests, |connection, mut queue| {
+            queue.try_for_each(|request| connection.fetch(folder, request, &self.stream))
+        })?;
+        Ok(self.stream.synchronize()?)
+    }
+
+    /// Checks the bytes in host memory, and counts them.
+    pub(super) fn check_without_erasing(&self) -> Result<usize> {
+        let check = |block: &Block<'_>| block.shard.check_bytes(block.range.start, block.bytes()?);
+        on_threads(&self.shards, |blocks| blocks.iter().try_for_each(check))?;
+        Ok(self.shards.iter().flatten().map(|block| block.range.len()).sum())
     }
 
     /// Any downloader needs one round trip to learn the shards' sizes.
     fn open(&mut self) -> Result<()> {
         let connection = self.connections.first_mut().context("the downloader was not tuned")?;
         let (bucket, prefix) = FOLDER.split_once('/').context("the folder has no prefix")?;
-        let body = connection.get(&format!("{bucket}?list-type=2&prefix={prefix}/"), "")?;
+        let (_, body) =
+            connection.send(&format!("GET /{bucket}?list-type=2&prefix={prefix}/"), "", &[])?;
         let listing = std::io::read_to_string(body)?;
         for shard in self.shards.iter().map(|blocks| blocks[0].shard) {
             let is_listed = listing.contains(&format!("<Size>{}</Size>", shard.len));
@@ -149,17 +188,12 @@ impl Loader for Downloader<'_> {
     fn tune(&mut self, tuning: Tuning) {
         let address = self.address;
         self.connections.resize_with(tuning.threads, || Connection { address, socket: None });
-        self.request_bytes = tuning.block;
+        self.blocks_each = tuning.block / BLOCK_BYTES;
     }
 
     fn run(&mut self) -> Result<Option<f64>> {
         let opening_seconds = time(|| self.open())?;
-        let blocks_each = self.request_bytes / BLOCK_BYTES;
-        let requests = self.shards.iter_mut().flat_map(|blocks| blocks.chunks_mut(blocks_each));
-        in_parallel(&mut self.connections, requests, |connection, mut queue| {
-            queue.try_for_each(|request| connection.fetch(request, &self.stream))
-        })?;
-        self.stream.synchronize()?;
+        self.fetch_all(FOLDER)?;
         Ok(Some(opening_seconds))
     }
 

@@ -18,6 +18,8 @@ struct Bench<'a> {
     server: ServerProcess<'a>,
     /// Of the `load` row, which the others are compared with.
     load: Option<Trials>,
+    /// The same of the `upload` row.
+    upload: Option<Trials>,
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
@@ -30,7 +32,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
          MB/s a connection, on {} CPUs; medians",
         cpu_count(),
     );
-    let mut bench = Bench { server, load: None };
+    let mut bench = Bench { server, load: None, upload: None };
     let mut failures = 0;
     for &work in Work::value_variants() {
         let is_needed = work == Work::Load && rows.contains(&Work::Stalls);
@@ -49,14 +51,15 @@ impl Bench<'_> {
         let Options { size, repeats, .. } = *self.server.options;
         let client = |setting| Client::start(&self.server, work, setting)?.ready();
         match work {
-            Work::Load => {
+            Work::Load | Work::Plan | Work::Http | Work::Upload => {
                 let trials = client("")?.trials(repeats)?;
                 self.print(work, &trials, None)?;
-                self.load = Some(trials);
+                match work {
+                    Work::Load => self.load = Some(trials),
+                    Work::Upload => self.upload = Some(trials),
+                    _ => {}
+                }
                 Ok(())
-            }
-            Work::Plan | Work::Http | Work::Upload => {
-                self.print(work, &client("")?.trials(repeats)?, None)
             }
             Work::Rank => {
                 let trials = client("")?.trials(repeats)?;
@@ -66,8 +69,8 @@ impl Bench<'_> {
                 let note = format!("It was sent at most {most:.3} x its {:.1} MB.", share / 1e6);
                 self.print(work, &trials, Some(note))
             }
-            Work::Plain | Work::PlainGpu => {
-                let tuning = sweep::best_tuning(client("")?, &self.server.setup)?;
+            Work::Plain | Work::PlainGpu | Work::PlainUpload => {
+                let tuning = sweep::best_tuning(client("")?, &self.server.setup, work)?;
                 let mut tuned = client("")?;
                 tuned.tuning = Some(tuning);
                 self.print(work, &tuned.trials(repeats)?, Some(format!("It is tuned to {tuning}.")))
@@ -139,13 +142,16 @@ impl Bench<'_> {
             traffic.most_at_once,
         ));
         row.notes.extend(note);
-        let is_rival = work.is_peer() || matches!(work, Work::Plain | Work::PlainGpu);
-        if is_rival && let Some(load) = &self.load {
-            let later = run.seconds / load.median().seconds();
-            let first = first / load.first.seconds();
-            row.notes.push(format!(
-                "hipfile's load has {later:.2} x its speed, and {first:.2} x at first."
-            ));
+        let ours = match work {
+            Work::Plain | Work::PlainGpu | Work::Runai | Work::Kvikio => &self.load,
+            Work::PlainUpload => &self.upload,
+            _ => &None,
+        };
+        if let Some(ours) = ours {
+            let later = run.seconds / ours.median().seconds();
+            let first = first / ours.first.seconds();
+            row.notes
+                .push(format!("hipfile has {later:.2} x its speed, and {first:.2} x at first."));
         }
         print!("{row}");
         Ok(())

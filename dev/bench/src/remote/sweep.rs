@@ -1,4 +1,4 @@
-//! Finds the best settings of the plain downloader and of the peers.
+//! Finds the best settings of the plain clients and of the peers.
 
 use anyhow::{Context, Result};
 use hipfile_cli::harness::Tuning;
@@ -20,7 +20,7 @@ fn fastest<T>(trials: Vec<(T, f64)>) -> Result<T> {
     Ok(best.context("it failed with every setting")?.0)
 }
 
-pub(super) fn best_tuning(mut client: Client<'_>, setup: &Setup) -> Result<Tuning> {
+pub(super) fn best_tuning(mut client: Client<'_>, setup: &Setup, work: Work) -> Result<Tuning> {
     let mut time = |tuning| {
         client.tuning = Some(tuning);
         let seconds = client.trial()?.seconds();
@@ -28,6 +28,8 @@ pub(super) fn best_tuning(mut client: Client<'_>, setup: &Setup) -> Result<Tunin
         anyhow::Ok(seconds)
     };
     let mut tunings = Tuning::grid(&CONNECTIONS, &REQUEST_MIB.map(|mib| mib << 20));
+    // A store takes no smaller parts.
+    tunings.retain(|tuning| work != Work::PlainUpload || tuning.block >= 5 << 20);
     // Once each request has a connection, any further one would be idle.
     let is_enough = |threads: usize, block: usize| threads * block >= setup.bytes();
     tunings.retain(|tuning| {
