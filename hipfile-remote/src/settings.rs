@@ -134,8 +134,8 @@ pub(crate) fn lacks_aws_keys(options: &BTreeMap<String, String>) -> bool {
     };
     let has_role = has("web_identity_token_file") && has("role_arn");
     let has_container = has("credentials_relative_uri") || has("authorization_token_file");
-    !(has("access_key_id") || has("secret_access_key") || has_role || has_container)
-        && !options.iter().any(is_public)
+    let has_static_keys = has("access_key_id") || has("secret_access_key");
+    !(has_static_keys || has_role || has_container || options.iter().any(is_public))
 }
 
 impl PartialEq for Settings {

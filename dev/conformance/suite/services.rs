@@ -167,7 +167,7 @@ pub fn each_page_of_a_listing_has_its_own_attempts_and_deadline(fx: &Fixture) ->
         let is_last = request.parameter("continuation-token")? == "m/1999";
         let fails = !has_failed.load(SeqCst) && is_last;
         has_failed.fetch_or(fails, SeqCst);
-        is_last.then(|| if fails { Fault::CutAfter(9) } else { Fault::Blanks(LONG_WAIT) })
+        is_last.then_some(if fails { Fault::CutAfter(9) } else { Fault::Blanks(LONG_WAIT) })
     });
     assert_eq!(remote::list(served.url(Protocol::S3, "m"))?.len(), 2001);
     let is_first_page = |request: &Request| request.parameter("continuation-token").is_none();
@@ -178,7 +178,8 @@ pub fn each_page_of_a_listing_has_its_own_attempts_and_deadline(fx: &Fixture) ->
 pub fn a_listing_that_is_cut_short_or_loops_is_an_error(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     let served = Served::new()?;
-    let pages: [(fn(usize) -> Fault, &str); 4] = [
+    type PageByNumber = fn(usize) -> Fault;
+    let pages: [(PageByNumber, &str); 4] = [
         (|_| page("m/a", ""), "cut short"),
         (|number| page(&format!("m/{number}"), "same"), "loop"),
         (|number| page("m/same", &number.to_string()), "loop"),

@@ -134,7 +134,9 @@ impl Web {
                         let redirected = response.extensions().get::<Redirected>();
                         Ok(redirected.map_or(&address, |Redirected(url)| url).clone())
                     }
-                    Sent::Answered(refusal) => Err(Failure::of_reply(&Reply::read(refusal).await?)),
+                    Sent::Answered(refusal) => {
+                        Err(Failure::of_reply(&Reply::read(*refusal).await?))
+                    }
                 }
             };
             Attempts::new(&health).run(health.metadata_timeout(), attempt).await.map(Target::new)

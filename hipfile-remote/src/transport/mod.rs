@@ -87,7 +87,7 @@ impl Transport {
     /// Gives the head of the answer, whatever its status, once the redirects have been followed.
     pub(crate) async fn send(&self, request: HttpRequest) -> Result<Response<Incoming>, Failure> {
         match self.send_while(request, |_| true).await? {
-            Sent::Answered(response) => Ok(response),
+            Sent::Answered(response) => Ok(*response),
             Sent::Stopped(_) => unreachable!("every redirect is followed"),
         }
     }
@@ -105,7 +105,7 @@ impl Transport {
                 if let Some(url) = redirected {
                     response.extensions_mut().insert(Redirected(url));
                 }
-                return Ok(Sent::Answered(response));
+                return Ok(Sent::Answered(Box::new(response)));
             };
             // Reading to the end leaves the connection fit for the next request.
             Reply::read(response).await?;
@@ -150,7 +150,7 @@ impl Transport {
 
 /// How a request has ended that need not follow every redirect.
 pub(crate) enum Sent {
-    Answered(Response<Incoming>),
+    Answered(Box<Response<Incoming>>),
     /// A redirect leads here.
     Stopped(Url),
 }
