@@ -15,7 +15,7 @@ use tokio::task::AbortHandle;
 
 use crate::origin::Origin;
 use crate::read::Dispatcher;
-use crate::upload::upload_budget;
+use crate::upload::{SharedSpares, upload_budget};
 
 /// Sixteen threads take in more than a link of 200 Gbit/s brings.
 const MOST_THREADS: usize = 16;
@@ -29,6 +29,7 @@ pub(crate) struct Network {
     pub(crate) dispatcher: Dispatcher,
     /// A permit for each byte that uploads may have under way.
     pub(crate) upload_budget: Semaphore,
+    pub(crate) spares: SharedSpares,
 }
 
 impl Network {
@@ -46,6 +47,7 @@ impl Network {
             runtime,
             origins: Mutex::default(),
             upload_budget: Semaphore::new(upload_budget()),
+            spares: SharedSpares::default(),
         }));
         Ok(*current.insert(network))
     }

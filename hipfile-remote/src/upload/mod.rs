@@ -19,6 +19,7 @@ use object_store::{ObjectStore, ObjectStoreExt, PutPayload};
 use parking_lot::Mutex;
 
 use self::multipart::{Multipart, Stop};
+pub(crate) use self::part::SharedSpares;
 use self::part::{LARGEST_OBJECT, Spares, part_size};
 pub(crate) use self::window::upload_budget;
 use crate::client::Client;
@@ -102,13 +103,14 @@ impl Upload {
         let location = Location::of_object(url)?;
         let origin = Origin::of(&location)?;
         origin.client.check_is_store()?;
+        let spares = origin.network.spares.join();
         Ok(Arc::new(Self {
             name: url::redact(url.into()),
             id: StoreId::unique(),
             key: location.key()?.clone(),
             origin,
             stop: Stop::default(),
-            state: Mutex::new(State { expected_len, ..State::default() }),
+            state: Mutex::new(State { expected_len, spares, ..State::default() }),
         }))
     }
 

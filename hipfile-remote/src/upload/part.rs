@@ -36,13 +36,25 @@ pub(super) fn part_size(expected: u64, index: u64) -> usize {
     (first << doublings.min(DOUBLINGS)).min(LARGEST_PART) as usize
 }
 
-/// The memory of an upload's parts that have been sent. Faulting new pages in takes longer than
-/// filling them.
+/// The memory of parts that have been sent. Faulting new pages in takes longer than filling them.
+///
+/// Uploads that run side by side share it, so it never exceeds what they have used at once. It is freed
+/// with the last of them.
 #[derive(Default)]
 pub(super) struct Spares(Arc<Mutex<Vec<Pages>>>);
 
-/// More than this many bytes of them are not needed to keep the writers busy.
-const MOST_SPARE_BYTES: usize = 128 << 20;
+/// Where a new upload finds the spares of those that are running.
+#[derive(Default)]
+pub(crate) struct SharedSpares(Mutex<Weak<Mutex<Vec<Pages>>>>);
+
+impl SharedSpares {
+    pub(super) fn join(&self) -> Spares {
+        let mut shared = self.0.lock();
+        let spares = shared.upgrade().unwrap_or_default();
+        *shared = Arc::downgrade(&spares);
+        Spares(spares)
+    }
+}
 
 impl Spares {
     /// Room for `size` bytes, a whole number of pages.
@@ -72,10 +84,8 @@ impl AsRef<[u8]> for Lent {
 
 impl Drop for Lent {
     fn drop(&mut self) {
-        let Some(spares) = self.spares.upgrade() else { return };
-        let mut spares = spares.lock();
-        if spares.len() * self.as_ref().len() < MOST_SPARE_BYTES {
-            spares.extend(self.pages.take());
+        if let Some(spares) = self.spares.upgrade() {
+            spares.lock().extend(self.pages.take());
         }
     }
 }
@@ -89,4 +99,18 @@ fn parts_are_equal_up_to_the_expected_length_and_hold_more() {
         assert!(sizes.iter().sum::<u64>() >= (2 * expected).clamp(1000 << 30, LARGEST_OBJECT));
         assert!(sizes.iter().all(|size| (SMALLEST_PART..=LARGEST_PART).contains(size)));
     }
+}
+
+#[test]
+fn running_uploads_reuse_each_others_memory_and_the_last_frees_it() -> Result<()> {
+    let shared = SharedSpares::default();
+    let [first, second] = [shared.join(), shared.join()];
+    let send = |spares: &Spares| Ok(spares.lend(spares.take(SMALLEST_PART as usize)?, 1));
+    let wave: Vec<_> = (0..100).map(|_| send(&first)).collect::<Result<_>>()?;
+    drop((wave, first));
+    let _sent = send(&second)?;
+    assert_eq!(second.0.lock().len(), 99);
+    drop(second);
+    assert!(shared.join().0.lock().is_empty());
+    Ok(())
 }
