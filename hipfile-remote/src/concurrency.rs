@@ -1,16 +1,16 @@
 //! How many requests an origin is sent at once.
 //!
 //! A store caps the speed of each connection, so a fast link needs hundreds. On a slow link so many
-//! would only starve one another. So the limit follows the square root of the speed that all requests
-//! reach together. Where more connections add speed it goes on rising, and elsewhere it settles.
+//! would starve one another, until one has had no byte for a whole deadline. So the limit is as many
+//! as can each have a fair speed. It rises for as long as they are faster than that.
 
 use std::time::{Duration, Instant};
 
-/// The limit at 1 MB/s. That makes 4 at 10 Mbit/s, 45 at 1 Gbit/s, and 256 from 33 Gbit/s on.
-const LIMIT_AT_ONE_MB_S: f64 = 4.0;
+/// In bytes a second. That makes 25 requests at 100 Mbit/s, and 250 at 1 Gbit/s.
+const FAIR_SPEED: f64 = 0.5e6;
 
-/// With fewer, the link would be idle while a request waits for its answer.
-const FEWEST: f64 = 2.0;
+/// With fewer, the link would be idle while requests wait for their answers.
+const FEWEST: f64 = 4.0;
 
 /// At 90 MB/s each, these nearly fill 200 Gbit/s.
 pub(crate) const MAX_CONCURRENCY: usize = 256;
@@ -55,8 +55,8 @@ impl ConcurrencyLimit {
 
     /// Notes the speed of one of the requests that are running.
     pub(crate) fn note_speed(&mut self, bytes_per_second: f64) {
-        let together = self.running as f64 * bytes_per_second / 1e6;
-        let fitting = (LIMIT_AT_ONE_MB_S * together.sqrt()).min(2.0 * self.most).max(FEWEST);
+        let together = self.running as f64 * bytes_per_second;
+        let fitting = (together / FAIR_SPEED).min(2.0 * self.most).max(FEWEST);
         // A few requests do not show what more of them would reach.
         let is_in_use = 4 * self.running >= 3 * self.get();
         if fitting > self.level || is_in_use {
@@ -78,11 +78,11 @@ impl ConcurrencyLimit {
 mod tests {
     use super::*;
 
-    /// The limit after a while, on a link of this many MB/s whose connections reach at most 90.
+    /// The limit after a while, on a link of this many MB/s whose connections reach at most 3.
     fn settle(limit: &mut ConcurrencyLimit, link: f64) -> usize {
         for _ in 0..2000 {
             limit.running = limit.get();
-            limit.note_speed((link / limit.running as f64).min(90.0) * 1e6);
+            limit.note_speed((link / limit.running as f64).min(3.0) * 1e6);
         }
         limit.get()
     }
@@ -90,8 +90,8 @@ mod tests {
     #[test]
     fn the_limit_suits_the_link_whatever_it_was_before() {
         let limit = &mut ConcurrencyLimit::new(32, 1000);
-        let links = [1.25, 25_000.0, 125.0, 0.01, 1250.0];
-        assert_eq!(links.map(|link| settle(limit, link)), [4, 256, 44, 2, 141]);
+        let links = [1.25, 25_000.0, 12.6, 0.01, 125.1];
+        assert_eq!(links.map(|link| settle(limit, link)), [4, 256, 25, 4, 250]);
         assert_eq!(settle(&mut ConcurrencyLimit::new(32, 20), 25_000.0), 20);
     }
 

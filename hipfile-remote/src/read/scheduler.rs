@@ -218,7 +218,10 @@ impl Scheduler {
         // Fetches shrink as the work runs out, so that all connections end together.
         let equals = window.filter(|key| key.priority == chosen.priority);
         let backlog: u64 = equals.map(|key| self.feeds[&key.feed].backlog()).sum();
-        Some((chosen.feed, backlog / limit.get() as u64))
+        // A fetch ends at the last range that fits. Without the slack, what all of them leave over
+        // would need another round trip.
+        let slack = SUPPLIED_PIECE as u64;
+        Some((chosen.feed, backlog / limit.get() as u64 + slack))
     }
 
     /// Gives a feed's next ranges to a fetch of about `size` bytes.
