@@ -15,7 +15,7 @@ const AFTER_SUCCESS: f64 = 0.985;
 const MAX_TIMEOUT_FACTOR: f64 = 32.0;
 
 /// A request this many times slower than the others is given up.
-const STRAGGLER: f64 = 8.0;
+const STRAGGLER: u64 = 8;
 
 /// A figure, averaged over its latest samples.
 #[derive(Debug, Default)]
@@ -89,10 +89,15 @@ impl Latency {
         self.wait.bound().map(|bound| bound.max(MIN_TIMEOUT).mul_f64(self.timeout_factor))
     }
 
+    /// How many bytes a body brings in `time`, once a few have shown that.
+    pub(crate) fn usual_bytes_in(&self, time: Duration) -> Option<u64> {
+        let is_known = self.pace.samples >= MovingAverage::MEMORY / 4 && self.pace.mean > 0.0;
+        is_known.then(|| (time.as_secs_f64() / self.pace.mean) as u64)
+    }
+
     /// The fewest bytes that a body must bring in `time`, to be no straggler.
     pub(crate) fn fewest_bytes_in(&self, time: Duration) -> u64 {
-        let is_known = self.pace.samples >= MovingAverage::MEMORY / 4 && self.pace.mean > 0.0;
-        if is_known { (time.as_secs_f64() / self.pace.mean / STRAGGLER) as u64 } else { 0 }
+        self.usual_bytes_in(time).unwrap_or(0) / STRAGGLER
     }
 }
 

@@ -9,6 +9,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use hipfile_core::base::Priority;
 use hipfile_core::base::region::Pages;
@@ -43,6 +44,9 @@ pub(super) const SHORTEST_FETCH: u64 = 1 << 20;
 
 /// A fetch of this size spends six sevenths of its time receiving, at 30 ms and 90 MB/s.
 const LONGEST_FETCH: u64 = 16 << 20;
+
+/// The limit on requests only acts when a fetch ends or starts, so none should last longer than this.
+const LONGEST_FETCH_TIME: Duration = Duration::from_secs(2);
 
 /// A stream takes pieces in order, so its fetches hold their memory to their end. Shorter ones move
 /// more bytes through the same memory.
@@ -190,6 +194,7 @@ impl Scheduler {
         let first = queue.keys.first()?;
         let is_urgent = first.priority.0 == Priority::High;
         let extra = if is_urgent { URGENT_FETCHES } else { 0 };
+        let in_time = queue.origin.health.latency.lock().usual_bytes_in(LONGEST_FETCH_TIME);
         let limit = queue.origin.health.reads.lock();
         if limit.running >= limit.get() + extra || self.running >= MAX_CONCURRENCY + extra {
             return None;
@@ -218,10 +223,13 @@ impl Scheduler {
         // Fetches shrink as the work runs out, so that all connections end together.
         let equals = window.filter(|key| key.priority == chosen.priority);
         let backlog: u64 = equals.map(|key| self.feeds[&key.feed].backlog()).sum();
+        let share = backlog / limit.get() as u64;
+        // Until the origin's speed is known, fetches are just long enough to show it.
+        let longest = in_time.unwrap_or(0).max(SHORTEST_FETCH);
         // A fetch ends at the last range that fits. Without the slack, what all of them leave over
         // would need another round trip.
         let slack = SUPPLIED_PIECE as u64;
-        Some((chosen.feed, backlog / limit.get() as u64 + slack))
+        Some((chosen.feed, share.min(longest) + slack))
     }
 
     /// Gives a feed's next ranges to a fetch of about `size` bytes.
