@@ -12,8 +12,9 @@ use bytemuck::Zeroable;
 
 use smallvec::SmallVec;
 
+use super::kernel_test::SelfTest;
 use super::table::{Row, Table};
-use super::{Gpu, LiveStream, RawCopy, RawFunction, Shape, Staging, Way, kernel_test};
+use super::{Gpu, LiveStream, RawCopy, RawFunction, Shape, Staging, Way};
 use crate::base::error::{Error, Result};
 use crate::base::{DeviceAddress, process, thread};
 
@@ -110,25 +111,57 @@ pub(super) fn shape_for(rows: &[Row]) -> Shape {
 fn load(gpu: &Arc<Gpu>) -> Option<RawFunction> {
     let kernel = gpu.driver().copy_kernel()?;
     let is_trusted = !gpu.driver().identity().quirks.copy_kernel_needs_test;
-    (is_trusted || kernel_test::passes(gpu, kernel)).then_some(kernel)
+    let passes = || SelfTest::of(gpu, kernel).and_then(|test| test.run(gpu)).unwrap_or(false);
+    (is_trusted || passes()).then_some(kernel)
+}
+
+/// Loads the kernel into `cell`. A load may wait for other streams, so no other thread waits for it.
+fn load_into(cell: &OnceLock<Option<RawFunction>>, gpu: &Arc<Gpu>) -> Option<RawFunction> {
+    let kernel = cell.get().copied().unwrap_or_else(|| load(gpu));
+    *cell.get_or_init(|| kernel)
 }
 
 #[derive(Debug)]
 pub(crate) struct Copier {
     gpu: Arc<Gpu>,
+    /// It is set once the kernel is known to work, or not to.
     kernel: Arc<OnceLock<Option<RawFunction>>>,
+    /// The kernel's test, if movable copies have been allowed before it had ended.
+    test: OnceLock<&'static SelfTest>,
     /// Small copies that went to the driver for want of the kernel.
     missed: AtomicUsize,
 }
 
 impl Copier {
     pub(crate) fn new(gpu: &Arc<Gpu>) -> Self {
-        Self { gpu: Arc::clone(gpu), kernel: Arc::default(), missed: AtomicUsize::new(0) }
+        let (kernel, test, missed) = Default::default();
+        Self { gpu: Arc::clone(gpu), kernel, test, missed }
     }
 
     /// Loads the kernel now, and says whether there is one.
     pub(crate) fn load_kernel(&self) -> bool {
-        self.kernel.get_or_init(|| load(&self.gpu)).is_some()
+        load_into(&self.kernel, &self.gpu).is_some()
+    }
+
+    /// The same, but it does not wait for a test that other streams hold up. Such a test is
+    /// [pending](Self::pending_test).
+    pub(crate) fn load_kernel_for_movable(&self) -> bool {
+        let driver = self.gpu.driver();
+        if self.kernel.get().is_none()
+            && driver.identity().quirks.copy_kernel_needs_test
+            && let Some(kernel) = driver.copy_kernel()
+            && let Ok(test) = SelfTest::of(&self.gpu, kernel)
+            && let Ok(None) = test.run_briefly(&self.gpu)
+        {
+            self.test.get_or_init(|| test);
+            return true;
+        }
+        self.load_kernel()
+    }
+
+    /// The test that must pass before a movable copy is given any bytes to move.
+    pub(crate) fn pending_test(&self) -> Option<&'static SelfTest> {
+        self.test.get().copied().filter(|_| !matches!(self.kernel.get(), Some(Some(_))))
     }
 
     /// The kernel, for `count` copies. Loading may wait for every stream, so it is done on a thread
@@ -141,7 +174,7 @@ impl Copier {
         if before < WORTH_LOADING && before + count >= WORTH_LOADING {
             let gpu = Arc::clone(&self.gpu);
             let kernel = Arc::clone(&self.kernel);
-            let work = move || Ok(*kernel.get_or_init(|| load(&gpu)));
+            let work = move || Ok(load_into(&kernel, &gpu));
             let _ = thread::spawn("load", || _ = process::unless_exiting(work));
         }
         None
@@ -187,10 +220,12 @@ impl Copier {
         segments: &Segments,
         words: DeviceAddress,
     ) -> Result<()> {
-        let (Some(Some(kernel)), Some(view)) = (self.kernel.get(), staging.view()) else {
+        let untested = || self.test.get().map(|test| test.kernel);
+        let kernel = self.kernel.get().copied().flatten().or_else(untested);
+        let (Some(kernel), Some(view)) = (kernel, staging.view()) else {
             return Err(Error::Internal("movable copies need the copy kernel".into()));
         };
-        let launcher = Launcher { words: Some(words), ..Launcher::new(*kernel, way, view) };
+        let launcher = Launcher { words: Some(words), ..Launcher::new(kernel, way, view) };
         // SAFETY: the caller keeps the words and both ends.
         unsafe { launcher.launch(stream, segments.0.iter(), segments.0.len()) }
     }

@@ -85,11 +85,6 @@ impl Staging {
         self.region.as_ref().expect("the memory has not been handed on")
     }
 
-    /// The bytes, for an owner that has no work queued on them.
-    pub(super) fn bytes_mut(&mut self) -> &mut [u8] {
-        self.region.as_mut().expect("the memory has not been handed on").bytes_mut()
-    }
-
     #[inline]
     pub(crate) fn view(&self) -> Option<DeviceAddress> {
         self.view.get().copied()

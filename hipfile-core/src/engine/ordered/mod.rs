@@ -30,7 +30,7 @@ use super::{Common, Handle, Stream};
 use crate::backend::{DirectMode, Queued};
 use crate::base::Direction;
 use crate::base::backoff::Backoff;
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::base::thread::contain;
 use crate::device::{EventHandle, Place};
 use crate::order::Footprint;
@@ -87,8 +87,8 @@ impl Ordered {
     /// Whether a late request can use memory in `place`. Device memory takes the copy kernel,
     /// which this loads, and staging, which strict mode forbids.
     pub fn takes_late(&self, place: Place) -> bool {
-        place == Place::Host
-            || (self.direct_mode != DirectMode::Strict && self.common.copier.load_kernel())
+        let may_stage = self.direct_mode != DirectMode::Strict;
+        place == Place::Host || (may_stage && self.common.copier.load_kernel_for_movable())
     }
 
     /// Puts a request of one plain range on a stream, to be placed by `resolver` at its turn. Ask
@@ -101,7 +101,19 @@ impl Ordered {
         resolver: Resolver,
     ) -> Result<Handle> {
         request.unplace();
-        self.submit(request, stream, Some(hook), Some(resolver))
+        let is_on_device = request.entries[0].place != Place::Host;
+        let Some(test) = self.common.copier.pending_test().filter(|_| is_on_device) else {
+            return self.submit(request, stream, Some(hook), Some(resolver));
+        };
+        // The request's own stream is the only one that is sure to run the test before its turn.
+        let queued = admit(&request, stream).and_then(|()| {
+            let _queueing = stream.gpu().queueing();
+            test.enqueue(stream.open.live())
+        });
+        queued.map_err(|cause| request.refusal(cause))?;
+        let failed = || Error::Internal("the copy kernel has failed its self-test".into());
+        let tested = move || if test.conclude() { resolver() } else { Err(failed()) };
+        self.submit(request, stream, Some(hook), Some(Box::new(tested)))
     }
 
     fn submit(
