@@ -51,7 +51,7 @@ static void read_options(void) {
         .svm = flag("HIPFILE_SIM_SVM"),
         .broken_copy = flag("HIPFILE_SIM_BROKEN_COPY"),
         /* These words are in the order of their enums. */
-        .ais = ONE_OF("HIPFILE_SIM_AIS", "works", "no-route", "absent", "old-kernel"),
+        .ais = ONE_OF("HIPFILE_SIM_AIS", "works", "unannounced", "no-route", "absent", "old-kernel"),
         .log = ONE_OF("HIPFILE_SIM_LOG", "nothing", "counts", "trace"),
     };
 }

@@ -43,7 +43,7 @@ enum {
 
 /* options.c reads the HIPFILE_SIM_* variables. */
 
-enum ais_support { AIS_WORKS, AIS_NO_ROUTE, AIS_ABSENT, AIS_ABSENT_OLD_KERNEL };
+enum ais_support { AIS_WORKS, AIS_UNANNOUNCED, AIS_NO_ROUTE, AIS_ABSENT, AIS_ABSENT_OLD_KERNEL };
 enum log_level { LOG_NOTHING, LOG_COUNTS, LOG_TRACE };
 
 struct options {

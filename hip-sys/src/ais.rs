@@ -122,7 +122,8 @@ impl Ais {
         functions.missing().is_empty().then_some(Self { hip, calls: Calls::Hsa(functions) })
     }
 
-    /// Whether the kernel's driver says that no GPU can do these transfers.
+    /// Whether the kernel's driver announces these transfers on no GPU. Drivers had them before they
+    /// announced them, so only a transfer can tell that they are missing.
     pub fn is_denied_by_kernel(&self) -> bool {
         crate::topology::denies_ais()
     }

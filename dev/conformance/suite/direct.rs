@@ -62,10 +62,13 @@ pub fn explain_and_counters_agree_on_what_carried_the_bytes(fx: &Fixture) -> Out
 
     let expected = match fx.target.name {
         "double" if double::plays("ais") => None,
-        "double" if double::plays("stock-kernel") || double::plays("old-kernel") => {
-            Some(Reason::NoKernelSupport)
-        }
         "double" if double::plays("midway") => Some(Reason::Refused),
+        // `cargo xtask sim --rocm 7` sets the variable.
+        "hip" if let Ok(mode) = std::env::var("HIPFILE_SIM_AIS") => match &*mode {
+            "works" | "unannounced" => None,
+            "no-route" => Some(Reason::Refused),
+            _ => Some(Reason::NoKernelSupport),
+        },
         "hip" | "cuda" => explanation.of(Backend::Direct).reasons.first().copied(),
         _ => Some(Reason::NoDirectIo),
     };
@@ -274,13 +277,22 @@ pub fn borrowed_plain_memory_goes_direct_on_a_stream(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
-pub fn the_kernels_capability_bit_is_read_before_any_transfer(fx: &Fixture) -> Outcome {
+pub fn the_kernels_capability_bit_only_words_a_refusal(fx: &Fixture) -> Outcome {
     skip_unless(double::plays("ais"), "needs the double's direct path")?;
     if let Some(role) = role() {
-        let file = open(&fx.path_with(&pattern(1, MIB))?, libc::O_DIRECT)?;
-        let explanation = file.explain(Read, &fx.buffer(MIB)?, 0)?;
-        let expected = if role == "set" { vec![] } else { vec![Reason::NoKernelSupport] };
-        assert_eq!(explanation.of(Backend::Direct).reasons, expected);
+        let buffer = fx.buffer(MIB)?;
+        let obstacles_of_new_file = || {
+            let file = open(&fx.path_with(&pattern(1, MIB))?, libc::O_DIRECT)?;
+            file.read_exact_at(&buffer, 0)?;
+            anyhow::Ok(file.explain(Read, &buffer, 0)?.of(Backend::Direct).reasons.clone())
+        };
+        double::fail(0, 1, libc::ENODEV);
+        let expected = if role == "set" { Reason::Refused } else { Reason::NoKernelSupport };
+        assert_eq!(obstacles_of_new_file()?, [expected]);
+        assert_eq!(obstacles_of_new_file()?, []);
+        assert_eq!(carried(&fx.gpu, Read), [MIB, MIB]);
+        double::fail(0, 1, libc::ENODEV);
+        assert_eq!(obstacles_of_new_file()?, [Reason::Refused]);
         return Ok(());
     }
     for (role, capability) in [("set", 0x2ca0_a2c0), ("clear", 0x2ca0_a280)] {

@@ -5,8 +5,9 @@
 //! the CPU touches them. A call that would crash a real runtime, or that an early driver would
 //! refuse, ends the process with a message.
 //!
-//! It plays HIP 7, of which no registry has a build. A free holds each busy stream's lock, errors
-//! stay until they are read, and calls end graph captures where HIP's do.
+//! It plays HIP 7, with the faults that the real one cannot be made to show, and needs no download. A
+//! free holds each busy stream's lock, errors stay until they are read, and calls end graph captures
+//! where HIP's do.
 //!
 //! `HIP_DOUBLE` is a list of words, separated by commas:
 //!
@@ -14,7 +15,6 @@
 //! |---|---|
 //! | `no-hip-ais` | `hipGetProcAddress` does not find the storage calls |
 //! | `stock-kernel` | They fail with `ENOTTY`, and leave garbage in their outputs |
-//! | `old-kernel` | The same with `EINVAL`, as kernels from before late 2025 answer |
 //! | `ais-takes-mappings` | They take mapped and pool memory too, one mapping to a call |
 //! | `caches` | Kernels that could read stale cache lines are counted |
 //! | `midway` | Each moves half of its bytes, and the next call is refused |

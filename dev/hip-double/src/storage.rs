@@ -108,10 +108,10 @@ unsafe extern "C" fn ais<const WRITING: bool, const FAILURE: u32>(
     // SAFETY: the caller passes two live outputs.
     let (copied, status) = unsafe { (&mut *copied, &mut *status) };
     require((*copied, *status, errno()) == (0, 0, 0), "the outputs and errno are zeroed first");
-    if plays("stock-kernel") || plays("old-kernel") {
+    if plays("stock-kernel") {
         // The ioctl's input: a buffer's handle, and the low half of an offset in it.
         (*copied, *status) = (0x1_0000_0007, (offset & 0xffff_ffff) as i32);
-        set_errno(if plays("old-kernel") { libc::EINVAL } else { libc::ENOTTY });
+        set_errno(libc::ENOTTY);
         return FAILURE;
     }
     match transfer(WRITING, handle as c_int, address, size, offset) {

@@ -15,7 +15,8 @@ macro_rules! reasons {
         impl Reason {
             pub(crate) const ALL: &[Self] = &[$(Self::$name),*];
 
-            /// What to change, if anything, for the backend to take these bytes.
+            /// What to change for the backend to take these bytes. It begins with "nothing" if no
+            /// change is called for.
             pub fn remedy(self) -> &'static str {
                 match self { $(Self::$name => $remedy,)* }
             }
@@ -42,7 +43,7 @@ reasons! {
     FileSystem: "the file is not on XFS, ext4 with ordered journaling, or a block device",
         "move it to one of those, or set HIPFILE_UNSUPPORTED_FILE_SYSTEMS=true";
     Refused: "the driver has refused direct transfers between this file and this device",
-        "use an NVMe disk with a peer-to-peer route to the GPU, and no RAID or LVM layer";
+        "use local NVMe disks with a peer-to-peer route to the GPU; on AMD, a recent driver also takes LVM, and RAID without parity";
     Misaligned: "the file offset and the buffer address differ in alignment",
         "make them equal modulo the file's direct alignment, which is 4096 or more";
     PartialBlock: "the range starts or ends inside a block",

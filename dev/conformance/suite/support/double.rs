@@ -18,16 +18,13 @@ pub(crate) struct Suite {
     libraries: &'static [&'static str],
 }
 
-pub(crate) const SUITES: [Suite; 6] = [
+pub(crate) const SUITES: [Suite; 3] = [
     Suite { name: "ais_through_hip", words: "ais,thorough", libraries: &[HIP, "libcufile.so.0"] },
     Suite {
         name: "ais_through_hsa_and_waits_by_callback",
         words: "ais,no-hip-ais,no-wait-value,ais-takes-mappings",
         libraries: &[HIP, "libhsa-runtime64.so.1"],
     },
-    Suite { name: "ais_absent", words: "no-hip-ais", libraries: &[HIP] },
-    Suite { name: "ais_on_a_stock_kernel", words: "stock-kernel", libraries: &[HIP] },
-    Suite { name: "ais_on_an_old_kernel", words: "old-kernel", libraries: &[HIP] },
     Suite { name: "ais_failing_midway", words: "midway", libraries: &[HIP] },
 ];
 

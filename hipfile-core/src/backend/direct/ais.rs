@@ -48,7 +48,7 @@ impl Vendor for Amd {
         })
     }
 
-    fn is_denied_by_kernel(&self) -> bool {
+    fn is_unannounced(&self) -> bool {
         self.ais.is_denied_by_kernel()
     }
 

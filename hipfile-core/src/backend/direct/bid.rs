@@ -6,7 +6,6 @@ use rustix::process::{Resource, getrlimit};
 
 use super::rules::{Middle, Rules};
 use super::vendor::Vendor;
-use super::verdicts::Verdict;
 use super::{Direct, DirectMode, alignment};
 use crate::base::{Backend, Direction, Reason, Reasons};
 use crate::device::Place;
@@ -140,10 +139,7 @@ impl Middles<'_> {
                 let block = memory.device_bytes(blocks.address..blocks.address + self.rules.align);
                 return direct.prove_buffer(&session.file, allocation, block);
             }
-            Reasons::NONE.with(
-                Reason::BufferRefused,
-                direct.verdicts.on_buffer(allocation) == Verdict::Refused,
-            )
+            direct.verdicts.buffer_refusal(allocation)
         })
     }
 }

@@ -18,7 +18,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use self::vendor::{Call, DirectError, Vendor, while_current};
-use self::verdicts::{Verdict, Verdicts};
+use self::verdicts::Verdicts;
 use super::carrier::Carried;
 use super::{Carrier, Leftover, Piece, Work};
 use crate::base::error::{self, Error};
@@ -98,8 +98,8 @@ impl Direct {
                 Runtime::Cuda if cufile::has_kernel_module() => cufile::open(&self.gpu),
                 _ => None,
             }?;
-            if vendor.is_denied_by_kernel() {
-                self.verdicts.note_unsupported();
+            if vendor.is_unannounced() {
+                self.verdicts.note_unannounced();
             }
             Some(vendor)
         };
@@ -157,10 +157,8 @@ impl Direct {
         let memory = &work.request.buffer_of(rest.entry).memory;
         let allocation = self.allocation_of(work.request.entries[rest.entry as usize].address);
         while rest.len > 0 {
-            let obstacles = self.verdicts.refusal(file).with(
-                Reason::BufferRefused,
-                self.verdicts.on_buffer(allocation) == Verdict::Refused,
-            );
+            let mut obstacles = self.verdicts.refusal(file);
+            obstacles |= self.verdicts.buffer_refusal(allocation);
             // A failure elsewhere, or a short call, may have cut the extent inside a block.
             let is_whole_blocks = (rest.offset as usize | rest.len).is_multiple_of(alignment(file));
             if let Some(reason) =
@@ -187,7 +185,7 @@ impl Direct {
                 }
                 Err(DirectError::Failed(cause)) => return Err(Halt::Failed(cause)),
                 Err(DirectError::BufferRefused) => {
-                    return Err(Halt::Refused(Reason::BufferRefused));
+                    return Err(Halt::Refused(self.verdicts.wording(Reason::BufferRefused)));
                 }
                 // These refusals have been recorded, and the next round of the loop sees them.
                 Err(DirectError::FileRefused | DirectError::Unsupported) => {}

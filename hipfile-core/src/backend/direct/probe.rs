@@ -51,10 +51,8 @@ impl Direct {
             });
             let _ = self.verdicts.learn(&sibling, allocation, result);
         }
-        let verdict = self.verdicts.on_buffer(allocation);
-        Reasons::NONE
-            .with(Reason::BufferRefused, verdict == Verdict::Refused)
-            .with(Reason::Unproven, verdict == Verdict::Unknown && !is_strict)
+        let is_unproven = self.verdicts.on_buffer(allocation) == Verdict::Unknown && !is_strict;
+        self.verdicts.buffer_refusal(allocation).with(Reason::Unproven, is_unproven)
     }
 
     /// Reads the file's first block. If it has none, or cannot be read, writes one to a nameless

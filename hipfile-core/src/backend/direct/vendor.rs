@@ -36,8 +36,8 @@ pub(super) trait Vendor: fmt::Debug + Send + Sync {
     /// Makes one blocking transfer through the file's `O_DIRECT` descriptor. Returns the bytes moved.
     fn transfer(&self, call: Call<'_>, fd: &Arc<DirectFd>) -> Result<usize, DirectError>;
 
-    /// Whether the kernel is known to have no direct path, without trying a transfer.
-    fn is_denied_by_kernel(&self) -> bool {
+    /// Whether the kernel's driver could announce a direct path, and does not. It may still have one.
+    fn is_unannounced(&self) -> bool {
         false
     }
 

@@ -30,6 +30,8 @@ pub(super) struct Verdicts {
     is_proven: AtomicBool,
     /// The kernel's driver has no direct path.
     is_unsupported: AtomicBool,
+    /// The driver does not announce one. Some that have one do not, so this only words a refusal.
+    is_unannounced: AtomicBool,
     /// By [`Driver::allocation_id`](crate::device::Driver::allocation_id).
     buffers: Mutex<HashMap<u64, Verdict>>,
 }
@@ -40,6 +42,7 @@ impl Verdicts {
             serial: next_serial(),
             is_proven: AtomicBool::new(false),
             is_unsupported: AtomicBool::new(false),
+            is_unannounced: AtomicBool::new(false),
             buffers: Mutex::default(),
         }
     }
@@ -58,11 +61,23 @@ impl Verdicts {
     pub(super) fn refusal(&self, file: &File) -> Reasons {
         Reasons::NONE
             .with(Reason::NoKernelSupport, self.is_unsupported.load(Relaxed))
-            .with(Reason::Refused, self.on_file(file) == Verdict::Refused)
+            .with(self.wording(Reason::Refused), self.on_file(file) == Verdict::Refused)
     }
 
-    pub(super) fn note_unsupported(&self) {
-        self.is_unsupported.store(true, Relaxed);
+    /// What is known to rule out a buffer.
+    pub(super) fn buffer_refusal(&self, allocation: Option<u64>) -> Reasons {
+        let is_refused = self.on_buffer(allocation) == Verdict::Refused;
+        Reasons::NONE.with(self.wording(Reason::BufferRefused), is_refused)
+    }
+
+    /// The likeliest cause of a refusal that looks like `reason`.
+    pub(super) fn wording(&self, reason: Reason) -> Reason {
+        let blames_kernel = self.is_unannounced.load(Relaxed) && !self.is_proven.load(Relaxed);
+        if blames_kernel { Reason::NoKernelSupport } else { reason }
+    }
+
+    pub(super) fn note_unannounced(&self) {
+        self.is_unannounced.store(true, Relaxed);
     }
 
     fn note_file(&self, file: &File, verdict: Verdict) {
@@ -104,7 +119,7 @@ impl Verdicts {
                 self.note_file(file, Verdict::Works);
                 self.note_buffer(allocation, Verdict::Works);
             }
-            Err(DirectError::Unsupported) => self.note_unsupported(),
+            Err(DirectError::Unsupported) => self.is_unsupported.store(true, Relaxed),
             Err(DirectError::FileRefused) => self.note_file(file, Verdict::Refused),
             Err(DirectError::BufferRefused) => self.note_buffer(allocation, Verdict::Refused),
         }
