@@ -75,13 +75,32 @@ fn a_kernel_without_a_direct_path_is_reported_as_staged_with_the_reason() {
         assert!(leg["fallbacks"][0]["remedy"].as_str().unwrap().contains("amdgpu"), "{leg}");
     }
     assert_eq!(report["transfers"][0]["backend"], "staged");
+}
 
-    let text = String::from_utf8(check(&folder, "stock-kernel").output().unwrap().stdout).unwrap();
+#[test]
+fn the_text_opens_with_a_verdict_and_gives_each_remedy_once() {
+    let folder = folder();
+    let text = |command: &mut Command| String::from_utf8(command.output().unwrap().stdout).unwrap();
+    let staged = text(&mut check(&folder, "stock-kernel"));
+    assert!(staged.starts_with("OK: transfers go through host memory"), "{staged}");
+    assert_eq!(staged.matches("remedy: ").count(), 1, "{staged}");
+    assert!(staged.contains("remedy: install amdgpu") && !staged.contains("score"), "{staged}");
+    let verbose = text(check(&folder, "stock-kernel").arg("--verbose"));
+    assert!(verbose.contains("direct: refused") && verbose.contains("staged: score"), "{verbose}");
+
+    let direct = text(&mut check(&folder, ""));
     assert!(
-        text.contains("the blocking read went: staged, 8388608 bytes\n  the kernel's"),
-        "{text}"
+        direct.starts_with("OK: transfers go directly") && !direct.contains("remedy"),
+        "{direct}"
     );
-    assert!(!text.contains("go: direct") && !text.contains("went: direct"), "{text}");
+    // The file's tail is staged, and nothing is to be done about that.
+    std::fs::write(folder.path().join("in"), vec![7; (1 << 20) + 1]).unwrap();
+    let mixed = text(check(&folder, "").arg("in"));
+    assert!(
+        mixed.starts_with("OK: some bytes go directly") && !mixed.contains("remedy"),
+        "{mixed}"
+    );
+    assert!(text(check(&folder, "").arg("absent")).starts_with("FAILED: "));
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use hipfile::remote::redact;
-use hipfile::{Assessment, Device, Direction, Explanation, RegisteredFile};
+use hipfile::{Assessment, Backend, Device, Direction, Explanation, RegisteredFile};
 use rustix::fs::{AtFlags, StatxFlags, statx};
 use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
@@ -119,6 +119,26 @@ pub(super) fn examine(gpu: &Device, path: &Path, subject: &Subject) -> Result<Fi
 }
 
 impl Findings {
+    /// Which way the round trips have gone.
+    pub(super) fn verdict(&self) -> String {
+        let backends = || self.round_trips.iter().flat_map(Trip::backends);
+        let is_direct = |backend: &str| backend == Backend::Direct.to_string();
+        let way = match (backends().any(is_direct), backends().all(is_direct)) {
+            (false, _) => "transfers go through host memory",
+            (true, true) => "transfers go directly",
+            (true, false) => "some bytes go directly, and the rest through host memory,",
+        };
+        format!("{way} between {} and {}", self.path, self.device)
+    }
+
+    pub(super) fn describe_routes(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for Route { direction, backend, explanation, .. } in &self.transfers {
+            writeln!(f, "\na {direction} would go: {}", backend.as_deref().unwrap_or("nowhere"))?;
+            explanation.to_string().lines().try_for_each(|line| writeln!(f, "  {line}"))?;
+        }
+        Ok(())
+    }
+
     fn describe_storage(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.is_object {
             return writeln!(f, "storage      a server at {}", self.path);
@@ -153,10 +173,6 @@ impl fmt::Display for Findings {
             limit(self.locked_memory_limit)
         )?;
         self.describe_storage(f)?;
-        for Route { direction, backend, explanation, .. } in &self.transfers {
-            writeln!(f, "\na {direction} would go: {}", backend.as_deref().unwrap_or("nowhere"))?;
-            explanation.to_string().lines().try_for_each(|line| writeln!(f, "  {line}"))?;
-        }
-        self.round_trips.iter().try_for_each(|trip| write!(f, "\n{trip}"))
+        self.round_trips.iter().try_for_each(|trip| trip.fmt(f))
     }
 }

@@ -6,6 +6,7 @@ mod runtimes;
 mod steps;
 mod trips;
 
+use std::collections::HashSet;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -16,6 +17,7 @@ use serde::Serialize;
 
 use self::findings::Findings;
 use self::steps::Steps;
+use self::trips::Trip;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -25,9 +27,12 @@ pub(crate) struct Args {
     /// Print the findings as JSON
     #[arg(long)]
     json: bool,
+    /// Also print each backend's score, and why it would refuse a transfer
+    #[arg(long)]
+    verbose: bool,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, PartialEq, Serialize)]
 struct Why {
     reason: String,
     remedy: &'static str,
@@ -39,9 +44,9 @@ impl From<Reason> for Why {
     }
 }
 
-impl fmt::Display for Why {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} (remedy: {})", self.reason, self.remedy)
+impl Why {
+    fn asks_for_action(&self) -> bool {
+        !self.remedy.starts_with("nothing")
     }
 }
 
@@ -59,14 +64,42 @@ struct Report {
     verified_bytes: usize,
     /// The first failure.
     error: Option<String>,
+    #[serde(skip)]
+    is_verbose: bool,
+}
+
+impl Report {
+    fn verdict(&self) -> String {
+        match (&self.error, &self.findings) {
+            (None, Some(findings)) => format!("OK: {}", findings.verdict()),
+            (error, _) => format!("FAILED: {}", error.as_deref().unwrap_or("nothing was found")),
+        }
+    }
+
+    /// What the user can do something about, with each remedy once.
+    fn obstacles(&self) -> Vec<Why> {
+        let of_runtimes = self.runtimes.iter().flat_map(|found| &found.obstacles);
+        let trips = self.findings.iter().flat_map(|findings| &findings.round_trips);
+        let others = of_runtimes.chain(trips.flat_map(Trip::fallbacks)).cloned();
+        let mut obstacles: Vec<_> = self.steps.obstacles().chain(others).collect();
+        let mut given = HashSet::new();
+        obstacles.retain(|why| why.asks_for_action() && given.insert(why.remedy));
+        obstacles
+    }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}", self.verdict())?;
+        for Why { reason, remedy } in self.obstacles() {
+            writeln!(f, "- {reason}\n  remedy: {remedy}")?;
+        }
+        writeln!(f)?;
         self.runtimes.iter().try_for_each(|found| found.fmt(f))?;
         self.steps.fmt(f)?;
         let Some(findings) = &self.findings else { return Ok(()) };
-        writeln!(f, "{findings}\nround trip   {} bytes verified", self.verified_bytes)
+        writeln!(f, "{findings}round trip   {} bytes verified", self.verified_bytes)?;
+        if self.is_verbose { findings.describe_routes(f) } else { Ok(()) }
     }
 }
 
@@ -87,6 +120,7 @@ pub(crate) fn run(index: usize, args: &Args) -> Result<()> {
         findings: None,
         verified_bytes: 0,
         error: None,
+        is_verbose: args.verbose,
     };
     // The round trips are read off the counters, whatever `HIPFILE_STATS_LEVEL` says.
     let counting = Device::builder().index(index).stats(true);

@@ -69,7 +69,7 @@ pub(super) struct Found {
     devices: usize,
     problem: Option<String>,
     /// Why it has no device although the kernel seems to have one.
-    obstacles: Vec<Why>,
+    pub(super) obstacles: Vec<Why>,
 }
 
 /// Counts a runtime's devices without opening any.
@@ -98,9 +98,8 @@ pub(super) fn survey() -> Vec<Found> {
 impl fmt::Display for Found {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.problem {
-            Some(problem) => writeln!(f, "{:<12} {problem}", self.runtime)?,
-            None => writeln!(f, "{:<12} {} found", self.runtime, self.devices)?,
+            Some(problem) => writeln!(f, "{:<12} {problem}", self.runtime),
+            None => writeln!(f, "{:<12} {} found", self.runtime, self.devices),
         }
-        self.obstacles.iter().try_for_each(|why| writeln!(f, "  {why}"))
     }
 }

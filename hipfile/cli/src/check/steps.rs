@@ -6,6 +6,8 @@ use std::io::ErrorKind;
 use hipfile::{Error, Result};
 use serde::Serialize;
 
+use super::Why;
+
 /// The things that a server may allow or refuse one by one.
 #[derive(Clone, Copy)]
 pub(super) enum Action {
@@ -80,6 +82,12 @@ impl Steps {
         self.0.is_empty()
     }
 
+    pub(super) fn obstacles(&self) -> impl Iterator<Item = Why> {
+        self.0.iter().filter_map(|Step { action, remedy, .. }| {
+            Some(Why { reason: format!("the attempt to {action} has failed"), remedy: (*remedy)? })
+        })
+    }
+
     pub(super) fn first_error(&self) -> Option<String> {
         self.0.iter().find_map(|step| step.error.clone())
     }
@@ -87,12 +95,11 @@ impl Steps {
 
 impl fmt::Display for Steps {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for Step { action, error, remedy, .. } in &self.0 {
+        for Step { action, error, .. } in &self.0 {
             match error {
                 Some(error) => writeln!(f, "{action:<12} failed: {error}")?,
                 None => writeln!(f, "{action:<12} works")?,
             }
-            remedy.iter().try_for_each(|remedy| writeln!(f, "  remedy: {remedy}"))?;
         }
         Ok(())
     }

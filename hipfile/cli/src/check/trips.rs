@@ -199,18 +199,28 @@ impl Unverified {
     }
 }
 
+impl Trip {
+    /// The names of those that have carried any bytes.
+    pub(super) fn backends(&self) -> impl Iterator<Item = &str> {
+        self.transfers.iter().flat_map(|leg| &leg.backends).map(|share| &*share.backend)
+    }
+
+    pub(super) fn fallbacks(&self) -> impl Iterator<Item = &Why> {
+        self.transfers.iter().flat_map(|leg| &leg.fallbacks)
+    }
+}
+
 impl fmt::Display for Trip {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mode = match self.mode {
             Mode::Blocking => "blocking",
             Mode::Ordered => "ordered",
         };
-        for Leg { direction, backends, fallbacks, .. } in &self.transfers {
+        for Leg { direction, backends, .. } in &self.transfers {
             let describe = |Share { backend, bytes }: &Share| format!("{backend}, {bytes} bytes");
             let shares: Vec<_> = backends.iter().map(describe).collect();
             let path = if shares.is_empty() { "nowhere".into() } else { shares.join("; ") };
             writeln!(f, "the {mode} {direction} went: {path}")?;
-            fallbacks.iter().try_for_each(|why| writeln!(f, "  {why}"))?;
         }
         match &self.error {
             Some(error) => writeln!(f, "the {mode} round trip failed: {error}"),
