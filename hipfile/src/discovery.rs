@@ -118,6 +118,13 @@ impl PointerInfo {
         Some(end.saturating_sub(self.address))
     }
 
+    pub(crate) fn followed_for(mut self, len: usize) -> Self {
+        if let Location::Device { end, .. } = &mut self.location {
+            *end = self.address + len;
+        }
+        self
+    }
+
     /// Whether the memory migrates between its GPU and the host.
     pub fn is_managed(&self) -> bool {
         matches!(self.location, Location::Device { managed: true, .. })

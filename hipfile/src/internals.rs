@@ -1,8 +1,9 @@
-//! Doors to the engine, for this workspace's tests, tool and wheel. They may change in any release.
+//! Doors to the engine, for this workspace's tests, tool, C library and wheel. They may change in any release.
 
 use std::sync::Arc;
 
 pub use hipfile_core as core;
+use hipfile_core::device::Gpu;
 use hipfile_core::engine::Engine;
 use hipfile_core::order::View;
 use hipfile_core::store::file::File;
@@ -13,7 +14,7 @@ pub use hipfile_remote::{Listing, profile};
 pub use crate::checkpoint::{
     Directory, Layout, Names, NewFile, Record, Transaction, directory, distributed,
 };
-use crate::{Completion, Device, RegisteredFile, Source, operand};
+use crate::{Completion, Device, PointerInfo, RegisteredFile, Source, operand};
 #[cfg(feature = "safetensors")]
 pub use crate::{
     parallel::{REMOTE_THREADS, try_map},
@@ -28,6 +29,27 @@ pub fn device(engine: Arc<Engine>) -> Device {
 /// A device's engine.
 pub fn engine(device: &Device) -> &Arc<Engine> {
     &device.engine
+}
+
+/// While the result lives, the device's GPU counts as busy, and none of its memory is released unasked.
+pub fn hold_releases(device: &Device) -> Box<dyn Send> {
+    device.engine.gpu().hold_releases()
+}
+
+/// Whether nothing but this handle keeps the device open.
+pub fn is_unused(device: &Device) -> bool {
+    Arc::strong_count(&device.engine) == 1
+}
+
+/// Drops unused devices, and gives their memory a little time to be released.
+pub fn close(devices: Vec<Device>) {
+    let gpus: Vec<_> = devices.into_iter().map(|device| Arc::clone(device.engine.gpu())).collect();
+    gpus.into_iter().for_each(Gpu::wait_for_release);
+}
+
+/// What `info` would say, had its allocation been followed for `len` bytes.
+pub fn followed_for(info: PointerInfo, len: usize) -> PointerInfo {
+    info.followed_for(len)
 }
 
 /// A registered file that may have an interceptor.

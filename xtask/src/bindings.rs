@@ -60,7 +60,7 @@ const HIP: Vendor = Vendor {
     names: "
         hipInit hipRuntimeGetVersion hipGetErrorName hipGetDeviceCount hipGetDevice hipSetDevice
         hipDeviceGetName hipDeviceGetPCIBusId hipDeviceGetStreamPriorityRange hipDeviceSynchronize
-        hipThreadExchangeStreamCaptureMode
+        hipDeviceGetUuid hipThreadExchangeStreamCaptureMode
         hipMalloc hipFree hipHostRegister hipHostUnregister hipHostGetDevicePointer
         hipMemcpyAsync hipMemsetAsync
         hipStreamCreateWithPriority hipStreamDestroy hipStreamSynchronize hipStreamQuery
@@ -87,6 +87,7 @@ const CUDA: Vendor = Vendor {
     header: "cuda.h",
     names: "
         cuInit cuGetErrorName cuDeviceGetCount cuDeviceGet cuDeviceGetName cuDeviceGetPCIBusId
+        cuDeviceGetUuid_v2
         cuDeviceGetAttribute cuDevicePrimaryCtxGetState
         cuDevicePrimaryCtxRetain cuCtxGetCurrent cuCtxSetCurrent cuCtxGetStreamPriorityRange
         cuCtxSynchronize cuThreadExchangeStreamCaptureMode

@@ -33,7 +33,7 @@ pub(crate) fn build_c_programs(shell: &Shell, prefix: &Path) -> Result<Vec<PathB
         .run()?;
         Ok(program)
     };
-    ["roundtrip", "calls"].into_iter().map(build).collect()
+    ["roundtrip", "calls", "held"].into_iter().map(build).collect()
 }
 
 /// Installs the C library, and runs our C programs and three Python bindings on it.

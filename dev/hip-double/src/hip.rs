@@ -144,6 +144,7 @@ calls! {
     }
     fn hipDeviceGetName(name: *mut c_char, len: c_int, _index: c_int) { libc::strncpy(name, c"HIP test double".as_ptr(), len as usize) }
     fn hipDeviceGetPCIBusId(id: *mut c_char, len: c_int, _index: c_int) { libc::strncpy(id, c"0000:00:00.0".as_ptr(), len as usize) }
+    fn hipDeviceGetUuid(uuid: *mut [u8; 16], index: c_int) { *uuid = [index as u8 + 1; 16] }
     fn hipDeviceGetAttribute(value: *mut c_int, _attribute: c_uint, _index: c_int) { *value = 0 }
     fn hipDeviceGetStreamPriorityRange(least: *mut c_int, greatest: *mut c_int) { (*least, *greatest) = (1, -1) }
     fn hipDeviceSynchronize() {
@@ -186,6 +187,7 @@ calls! {
     }
     fn hipHostGetDevicePointer(view: *mut usize, address: usize, _flags: c_uint) { *view = address | TAG }
     fn hipPointerGetAttributes(attributes: *mut hipPointerAttribute_t, address: usize) {
+        mappings::note_query();
         let is_pinned = || DEVICES.iter().flat_map(OnceLock::get).any(|device| matches!(device.locate(address, 1), Ok(Location::Pinned)));
         let (type_, device) = match allocation(address) {
             _ if address == 0 => return Err(Code(INVALID_VALUE)),

@@ -4,6 +4,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Mutex;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
 
 /// The end of each range, by its start.
 struct Ranges(Mutex<BTreeMap<usize, usize>>);
@@ -33,4 +35,16 @@ pub(crate) fn is_reserved(address: usize) -> bool {
 
 pub(crate) fn mapping(address: usize) -> Option<Range<usize>> {
     MAPPED.find(address)
+}
+
+static QUERIES: AtomicU32 = AtomicU32::new(0);
+
+pub(crate) fn note_query() {
+    QUERIES.fetch_add(1, SeqCst);
+}
+
+/// For tests: how often it has been asked where a pointer is.
+#[unsafe(no_mangle)]
+extern "C" fn hip_double_pointer_queries() -> u32 {
+    QUERIES.load(SeqCst)
 }

@@ -9,6 +9,18 @@ pub const hipHostRegisterPortable: u32 = 1;
 pub const hipHostRegisterMapped: u32 = 2;
 pub const hipHostRegisterReadOnly: u32 = 8;
 pub const hipStreamWaitValueGte: u32 = 0;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct hipUUID_t {
+    pub bytes: [::core::ffi::c_char; 16usize],
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of hipUUID_t"][::core::mem::size_of::<hipUUID_t>() - 16usize];
+    ["Alignment of hipUUID_t"][::core::mem::align_of::<hipUUID_t>() - 1usize];
+    ["Offset of field: hipUUID_t::bytes"][::core::mem::offset_of!(hipUUID_t, bytes) - 0usize];
+};
+pub type hipUUID = hipUUID_t;
 impl hipMemoryType {
     pub const hipMemoryTypeUnregistered: hipMemoryType = hipMemoryType(0);
     pub const hipMemoryTypeHost: hipMemoryType = hipMemoryType(1);
@@ -136,6 +148,7 @@ function_table! {
         len: ::core::ffi::c_int,
         device: hipDevice_t,
     ) -> hipError_t;
+    pub fn hipDeviceGetUuid(uuid: *mut hipUUID, device: hipDevice_t) -> hipError_t;
     pub fn hipDeviceGetPCIBusId(
         pciBusId: *mut ::core::ffi::c_char,
         len: ::core::ffi::c_int,

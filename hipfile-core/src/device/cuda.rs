@@ -178,6 +178,13 @@ impl Driver for Cuda {
         &self.identity
     }
 
+    fn uuid(&self) -> Option<[u8; 16]> {
+        let (mut device, mut uuid) = (0, sys::CUuuid { bytes: [0; 16] });
+        call!(self.cuDeviceGet(&mut device, self.identity.index as i32)).ok()?;
+        call!(self.cuDeviceGetUuid_v2(&mut uuid, device)).ok()?;
+        Some(bytemuck::cast(uuid.bytes))
+    }
+
     fn has_sibling_in_use(&self) -> bool {
         let api = self.api;
         let is_in_use = |ordinal| {

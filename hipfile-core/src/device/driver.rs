@@ -26,6 +26,10 @@ use crate::base::{DeviceAddress, HostAddress, Runtime};
 pub trait Driver: fmt::Debug + Send + Sync {
     /// Which device this is.
     fn identity(&self) -> &Identity;
+    /// The number that tells it from every other GPU, if it has one.
+    fn uuid(&self) -> Option<[u8; 16]> {
+        None
+    }
     /// Its NUMA node, if the machine has several and says which.
     fn node(&self) -> Option<&Arc<Node>> {
         None

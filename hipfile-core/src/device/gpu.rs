@@ -5,6 +5,7 @@ use std::mem;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -14,10 +15,13 @@ use super::reaper::{Condition, Dropped, Reaper, Resource, Reusable};
 use super::{Driver, Identity, collectives};
 use crate::base::error::Result;
 use crate::base::thread::{Serial, Task};
-use crate::base::{Reason, Runtime, memory_limit, process};
+use crate::base::{Reason, Runtime, backoff, memory_limit, process};
 
 /// Dropped pinned memory may hold this share of the machine's memory while the GPU is busy.
 const UNRELEASED_SHARE: usize = 8;
+
+/// How long closing a device waits for its memory to be released.
+const LONGEST_CLOSE: Duration = Duration::from_secs(1);
 
 /// One open device.
 #[derive(Debug)]
@@ -115,6 +119,20 @@ impl Gpu {
     /// The same for work that stays on a stream until the result is dropped.
     pub(crate) fn hold_busy(&self) -> Busy {
         Busy::new(Arc::clone(self.activity()))
+    }
+
+    /// The same for streams that cannot be asked whether they have work.
+    pub fn hold_releases(&self) -> Box<dyn Send> {
+        Box::new(self.hold_busy())
+    }
+
+    /// Waits until a device that has been dropped has given its memory back. It gives up if the GPU is
+    /// busy, or if the reaper is stuck behind a stream that we cannot see.
+    pub fn wait_for_release(self: Arc<Self>) {
+        let start = Instant::now();
+        // Each thread of the device that still has memory also has a reference.
+        let is_released = || Arc::strong_count(&self) == 1 && self.reaper.has_released_all();
+        backoff::poll(|| is_released() || !self.is_idle() || start.elapsed() > LONGEST_CLOSE);
     }
 
     /// Whether a stream's wait on a word holds the driver's one callback thread.

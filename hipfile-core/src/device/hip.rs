@@ -166,6 +166,12 @@ impl Driver for Hip {
         &self.identity
     }
 
+    fn uuid(&self) -> Option<[u8; 16]> {
+        let mut uuid = sys::hipUUID { bytes: [0; 16] };
+        call!(self.hipDeviceGetUuid(&mut uuid, self.ordinal)).ok()?;
+        Some(bytemuck::cast(uuid.bytes))
+    }
+
     fn adopt_thread(&self) {
         // SAFETY: the runtime checks device numbers. On failure, each call sets it instead.
         let _ = unsafe { self.api.hipSetDevice(self.ordinal) };

@@ -239,6 +239,11 @@ impl Reaper {
         state.remove_unused(found).map(|dropped| dropped.resource)
     }
 
+    /// Whether no memory that work has finished with is still to be released.
+    pub(super) fn has_released_all(&self) -> bool {
+        self.releasing.try_lock().is_some_and(|_turn| self.state.lock().unused.is_empty())
+    }
+
     /// The bytes of pinned memory that wait to be released.
     pub(super) fn host_bytes(&self) -> usize {
         self.state.lock().host_bytes

@@ -55,6 +55,10 @@ typedef off_t hoff_t;
 
 #define HIPFILE_RDMA_RELAXED_ORDERING 2
 
+#define HIPFILE_MAX_GPUS 16
+
+#define HIPFILE_GPU_UUID_LEN 16
+
 // What went wrong. `hipFileGetOpErrorString` describes each.
 typedef enum hipFileOpError {
   hipFileSuccess = 0,
@@ -286,6 +290,108 @@ typedef struct hipFileDriverProps {
   unsigned int max_batch_io_timeout_msecs;
 } hipFileDriverProps_t;
 
+// How often something has worked, and how often it has failed.
+typedef struct hipFileOpCounter {
+  uint64_t ok;
+  uint64_t err;
+} hipFileOpCounter_t;
+
+// The whole process's counts, rates and latencies.
+typedef struct hipFileStatsLevel1 {
+  struct hipFileOpCounter read_ops;
+  struct hipFileOpCounter write_ops;
+  struct hipFileOpCounter hdl_register_ops;
+  struct hipFileOpCounter hdl_deregister_ops;
+  struct hipFileOpCounter buf_register_ops;
+  struct hipFileOpCounter buf_deregister_ops;
+  uint64_t read_bytes;
+  uint64_t write_bytes;
+  uint64_t read_bw_bytes_per_sec;
+  uint64_t write_bw_bytes_per_sec;
+  uint64_t read_lat_avg_us;
+  uint64_t write_lat_avg_us;
+  uint64_t read_ops_per_sec;
+  uint64_t write_ops_per_sec;
+  uint64_t read_lat_sum_us;
+  uint64_t write_lat_sum_us;
+  struct hipFileOpCounter batch_submit_ops;
+  struct hipFileOpCounter batch_complete_ops;
+  struct hipFileOpCounter batch_setup_ops;
+  struct hipFileOpCounter batch_cancel_ops;
+  struct hipFileOpCounter batch_destroy_ops;
+  struct hipFileOpCounter batch_enqueued_ops;
+  struct hipFileOpCounter batch_posix_enqueued_ops;
+  struct hipFileOpCounter batch_processed_ops;
+  struct hipFileOpCounter batch_posix_processed_ops;
+  struct hipFileOpCounter batch_nvfs_submit_ops;
+  struct hipFileOpCounter batch_p2p_submit_ops;
+  struct hipFileOpCounter batch_aio_submit_ops;
+  struct hipFileOpCounter batch_iouring_submit_ops;
+  struct hipFileOpCounter batch_mixed_io_submit_ops;
+  struct hipFileOpCounter batch_total_submit_ops;
+  uint64_t batch_read_bytes;
+  uint64_t batch_write_bytes;
+  uint64_t batch_read_bw_bytes;
+  uint64_t batch_write_bw_bytes;
+  uint64_t batch_submit_lat_avg_us;
+  uint64_t batch_completion_lat_avg_us;
+  uint64_t batch_submit_ops_per_sec;
+  uint64_t batch_complete_ops_per_sec;
+  uint64_t batch_submit_lat_sum_us;
+  uint64_t batch_completion_lat_sum_us;
+  uint64_t last_batch_read_bytes;
+  uint64_t last_batch_write_bytes;
+} hipFileStatsLevel1_t;
+
+// The same, and how many transfers have had each size. Entry `i` counts those under `4 << i` KiB
+// that no earlier entry counts.
+typedef struct hipFileStatsLevel2 {
+  struct hipFileStatsLevel1 basic;
+  uint64_t read_size_kb_hist[32];
+  uint64_t write_size_kb_hist[32];
+} hipFileStatsLevel2_t;
+
+// The figures of one GPU's memory. `nvfs` is the direct path, and `posix` the one through host memory.
+typedef struct hipFilePerGpuStats {
+  char uuid[HIPFILE_GPU_UUID_LEN];
+  uint64_t read_bytes;
+  uint64_t read_bw_bytes_per_sec;
+  uint64_t read_utilization;
+  uint64_t read_duration_us;
+  uint64_t n_total_reads;
+  uint64_t n_p2p_reads;
+  uint64_t n_nvfs_reads;
+  uint64_t n_posix_reads;
+  uint64_t n_unaligned_reads;
+  uint64_t n_dr_reads;
+  uint64_t n_sparse_regions;
+  uint64_t n_inline_regions;
+  uint64_t n_reads_err;
+  uint64_t write_bytes;
+  uint64_t write_bw_bytes_per_sec;
+  uint64_t write_utilization;
+  uint64_t write_duration_us;
+  uint64_t n_total_writes;
+  uint64_t n_p2p_writes;
+  uint64_t n_nvfs_writes;
+  uint64_t n_posix_writes;
+  uint64_t n_unaligned_writes;
+  uint64_t n_dr_writes;
+  uint64_t n_writes_err;
+  uint64_t n_mmap;
+  uint64_t n_mmap_ok;
+  uint64_t n_mmap_err;
+  uint64_t n_mmap_free;
+  uint64_t reg_bytes;
+} hipFilePerGpuStats_t;
+
+// Every figure. Each GPU's are at its own index, and `num_gpus` counts those that have been used.
+typedef struct hipFileStatsLevel3 {
+  struct hipFileStatsLevel2 detailed;
+  uint32_t num_gpus;
+  struct hipFilePerGpuStats per_gpu_stats[HIPFILE_MAX_GPUS];
+} hipFileStatsLevel3_t;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -322,7 +428,8 @@ const char *hipFileGetOpErrorString(hipFileOpError_t code);
 // Adds one to the use count. This needs no GPU.
 struct hipFileError hipFileDriverOpen(void);
 
-// Takes one from the use count. At zero, all files and buffers are deregistered.
+// Takes one from the use count. At zero, all files and buffers are deregistered, and our own memory
+// is released.
 struct hipFileError hipFileDriverClose(void);
 
 // Gives the use count.
@@ -381,6 +488,15 @@ struct hipFileError hipFileSetParameterBool(hipFileBoolConfigParameter_t param, 
 struct hipFileError hipFileSetParameterString(hipFileStringConfigParameter_t param,
                                                 const char *value);
 
+// Gives the counts, rates and latencies since the process began. The driver may be closed.
+struct hipFileError hipFileGetStatsL1(struct hipFileStatsLevel1 *stats);
+
+// Gives those, and the transfers' sizes.
+struct hipFileError hipFileGetStatsL2(struct hipFileStatsLevel2 *stats);
+
+// Gives those, and each GPU's figures.
+struct hipFileError hipFileGetStatsL3(struct hipFileStatsLevel3 *stats);
+
 // Reads in order on a stream. The four pointers must stay valid until then. The size may shrink
 // meanwhile, but not grow. `*bytes_read_p` is 0 until it is set as `hipFileRead` would return.
 // On the null stream and the per-thread one, the call waits for the stream and for the transfer.
@@ -405,7 +521,8 @@ struct hipFileError hipFileWriteAsync(hipFileHandle_t fh,
 // fixed, transfers are fastest, and can go direct.
 struct hipFileError hipFileStreamRegister(hipStream_t stream, unsigned int flags);
 
-// Deregisters a stream. Its transfers go on to their end.
+// Deregisters a stream. Its transfers go on to their end. The null stream and the per-thread one can
+// always be registered and deregistered.
 struct hipFileError hipFileStreamDeregister(hipStream_t stream);
 
 // Reads into device or host memory. Returns the bytes read, which are fewer only at the end of

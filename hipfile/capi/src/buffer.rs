@@ -9,7 +9,7 @@ use crate::abi::hipFileOpError_t::*;
 use crate::abi::hoff_t;
 use crate::devices::{self, DeviceId, Options};
 use crate::failure::{Failure, INVALID, Result, require};
-use crate::registry;
+use crate::{registry, segments};
 
 /// The memory from a base pointer on.
 #[derive(Clone, Copy)]
@@ -23,8 +23,13 @@ pub(crate) struct Buffer {
 }
 
 impl Buffer {
-    /// An allocation that is made of several mappings is followed for `reach` bytes.
-    pub(crate) fn at(base: usize, reach: usize) -> Result<Self> {
+    /// The buffer to its very end, wherever that is.
+    pub(crate) fn whole(base: usize) -> Result<Self> {
+        Self::at(base, usize::MAX..usize::MAX)
+    }
+
+    /// The buffer, at least as far as its `wanted` bytes.
+    pub(crate) fn at(base: usize, wanted: Range<usize>) -> Result<Self> {
         require(base != 0, hipFileInvalidValue)?;
         let state = registry::read()?;
         let options = state.settings.device_options()?;
@@ -32,15 +37,21 @@ impl Buffer {
         let takes_host = state.settings.flag(hipFileParamPropertiesAllowSystemMemory);
         drop(state);
 
-        let info = PointerInfo::of(base as *const u8, reach)?;
+        let end = wanted.end.min(registered.unwrap_or(usize::MAX));
+        let info = segments::locate(base, wanted.start..end)?;
         require(info.device_index().is_some() || takes_host, hipFileHipMemoryTypeInvalid)?;
         let rest = info.bytes_following().unwrap_or((isize::MAX as usize).saturating_sub(base));
         let len = registered.map_or(rest, |len| len.min(rest));
         Ok(Self { base, len, info, options })
     }
 
+    /// The index of the GPU that has the memory.
+    pub(crate) fn gpu_index(&self) -> Option<usize> {
+        self.info.device_index()
+    }
+
     fn is_on_gpu(&self) -> bool {
-        self.info.device_index().is_some()
+        self.gpu_index().is_some()
     }
 
     /// The GPU whose streams can order its transfers: the one that has the memory, or for host

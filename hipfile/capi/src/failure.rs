@@ -7,6 +7,7 @@ use hipfile::Error;
 
 use crate::abi::hipFileOpError_t::{self as Code, *};
 use crate::abi::{AnyOpError, hipFileError_t};
+use crate::stats::{self, Call};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Failure {
@@ -80,6 +81,11 @@ pub(crate) fn status(body: impl FnOnce() -> Result<()>) -> hipFileError_t {
         Err(Failure::Errno(_)) => (hipFileInternalError, 0),
     };
     hipFileError_t { err, hip_drv_err }
+}
+
+/// The same for a call that the statistics count.
+pub(crate) fn counted_status(call: Call, body: impl FnOnce() -> Result<()>) -> hipFileError_t {
+    status(|| stats::counted(call, body))
 }
 
 const TEXTS: [(Code, &CStr); 38] = [

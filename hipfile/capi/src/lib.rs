@@ -12,6 +12,8 @@ mod buffer;
 mod devices;
 pub mod failure;
 pub mod registry;
+mod segments;
 pub mod settings;
+pub mod stats;
 pub mod stream;
 pub mod transfer;

@@ -17,8 +17,9 @@ use crate::abi::hipFileOpError_t::*;
 use crate::abi::hipFileSizeTConfigParameter_t::hipFileParamPropertiesMaxDevicePinnedMemSizeKB;
 use crate::abi::*;
 use crate::buffer::Buffer;
-use crate::failure::{INVALID, Result, guard, require, status};
+use crate::failure::{Failure, INVALID, Result, counted_status, guard, require, status};
 use crate::settings::Settings;
+use crate::stats::{self, Call};
 
 /// Which file a descriptor is open on. Two handles can share one.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,33 +37,36 @@ pub(crate) struct Registered {
     pub(crate) inode: Inode,
 }
 
+#[derive(Clone, Copy)]
+struct RegisteredBuffer {
+    len: usize,
+    gpu_index: Option<usize>,
+}
+
 /// The registered buffers. Their total is kept up to date, so that no call has to add them all up.
 #[derive(Default)]
 pub(crate) struct Buffers {
-    len_by_base: HashMap<usize, usize>,
+    by_base: HashMap<usize, RegisteredBuffer>,
     total_bytes: u128,
 }
 
 impl Buffers {
     /// The length that the buffer at `base` was registered with.
     pub(crate) fn len_at(&self, base: usize) -> Option<usize> {
-        self.len_by_base.get(&base).copied()
+        self.by_base.get(&base).map(|buffer| buffer.len)
     }
 
-    fn insert(&mut self, base: usize, len: usize, most_kib: usize) -> Result<()> {
-        let total_bytes = self.total_bytes + len as u128;
+    fn insert(&mut self, base: usize, buffer: RegisteredBuffer, most_kib: usize) -> Result<()> {
+        let total_bytes = self.total_bytes + buffer.len as u128;
         require(total_bytes >> 10 <= most_kib as u128, hipFileGPUMemoryPinningFailed)?;
         require(self.len_at(base).is_none(), hipFileMemoryAlreadyRegistered)?;
-        self.len_by_base.insert(base, len);
+        self.by_base.insert(base, buffer);
         self.total_bytes = total_bytes;
         Ok(())
     }
 
-    /// Says whether there was such a buffer.
-    fn remove(&mut self, base: usize) -> bool {
-        let Some(len) = self.len_by_base.remove(&base) else { return false };
-        self.total_bytes -= len as u128;
-        true
+    fn remove(&mut self, base: usize) -> Option<RegisteredBuffer> {
+        self.by_base.remove(&base).inspect(|buffer| self.total_bytes -= buffer.len as u128)
     }
 }
 
@@ -109,7 +113,8 @@ pub extern "C" fn hipFileDriverOpen() -> hipFileError_t {
     status(|| write().map(|mut state| state.use_count += 1))
 }
 
-/// Takes one from the use count. At zero, all files and buffers are deregistered.
+/// Takes one from the use count. At zero, all files and buffers are deregistered, and our own memory
+/// is released.
 #[unsafe(no_mangle)]
 pub extern "C" fn hipFileDriverClose() -> hipFileError_t {
     status(|| {
@@ -120,7 +125,7 @@ pub extern "C" fn hipFileDriverClose() -> hipFileError_t {
             state.files.clear();
             state.buffers = Buffers::default();
             drop(state);
-            crate::devices::close_all();
+            crate::devices::close_all(crate::stream::is_any_registered());
         }
         Ok(())
     })
@@ -138,7 +143,7 @@ pub unsafe extern "C" fn hipFileHandleRegister(
     fh: *mut hipFileHandle_t,
     descr: *mut hipFileDescr_t,
 ) -> hipFileError_t {
-    status(|| {
+    counted_status(Call::HandleRegister, || {
         // SAFETY: the caller passes a description or null.
         let descr = unsafe { descr.as_ref() }.filter(|_| !fh.is_null()).ok_or(INVALID)?;
         require(
@@ -171,7 +176,8 @@ pub unsafe extern "C" fn hipFileHandleRegister(
 /// Deregisters a file. Transfers in flight go on to their end.
 #[unsafe(no_mangle)]
 pub extern "C" fn hipFileHandleDeregister(fh: hipFileHandle_t) {
-    let _ = guard(|| Ok(write()?.files.remove(&(fh as usize))));
+    let remove = || write()?.files.remove(&(fh as usize)).map(drop).ok_or(INVALID);
+    counted_status(Call::HandleDeregister, remove);
 }
 
 /// Registers a buffer, and sets up what transfers of its size need. This is optional.
@@ -181,27 +187,38 @@ pub extern "C" fn hipFileBufRegister(
     length: usize,
     _flags: c_int,
 ) -> hipFileError_t {
-    status(|| {
+    counted_status(Call::BufRegister, || {
         let base = buffer_base as usize;
         let known = opened()?.buffers.len_at(base).is_some();
         require(!known, hipFileMemoryAlreadyRegistered)?;
-        let buffer = Buffer::at(base, length)?;
-        require(length <= buffer.len, hipFileHipPointerRangeError)?;
-        let mut state = write()?;
-        let most_kib = state.settings.number(hipFileParamPropertiesMaxDevicePinnedMemSizeKB);
-        state.buffers.insert(base, length, most_kib)?;
-        drop(state);
-        buffer.prepare(length);
-        Ok(())
+        let buffer = Buffer::at(base, 0..length)?;
+        let result = register(&buffer, length);
+        stats::note_registration(buffer.gpu_index(), length, &result);
+        result
     })
+}
+
+fn register(buffer: &Buffer, len: usize) -> Result<()> {
+    require(len <= buffer.len, hipFileHipPointerRangeError)?;
+    let mut state = write()?;
+    let most_kib = state.settings.number(hipFileParamPropertiesMaxDevicePinnedMemSizeKB);
+    let registered = RegisteredBuffer { len, gpu_index: buffer.gpu_index() };
+    state.buffers.insert(buffer.base, registered, most_kib)?;
+    drop(state);
+    buffer.prepare(len);
+    Ok(())
 }
 
 /// Deregisters a buffer.
 #[unsafe(no_mangle)]
 pub extern "C" fn hipFileBufDeregister(buffer_base: *const c_void) -> hipFileError_t {
-    status(|| {
+    counted_status(Call::BufDeregister, || {
         let mut state = write()?;
         require(state.use_count > 0, hipFileDriverClosing)?;
-        require(state.buffers.remove(buffer_base as usize), hipFileMemoryNotRegistered)
+        let removed = state.buffers.remove(buffer_base as usize);
+        drop(state);
+        let buffer = removed.ok_or(Failure::Code(hipFileMemoryNotRegistered))?;
+        stats::note_deregistration(buffer.gpu_index);
+        Ok(())
     })
 }

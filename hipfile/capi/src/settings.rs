@@ -58,6 +58,10 @@ impl Settings {
         self.flags[name as usize]
     }
 
+    pub(crate) fn keeps_stats(&self) -> bool {
+        self.number(hipFileParamProfileStats) > 0
+    }
+
     /// What any device is to be opened with.
     pub(crate) fn device_options(&self) -> Result<Options> {
         let direct = match (
@@ -76,7 +80,7 @@ impl Settings {
             workers: if self.flag(hipFileParamExecutionParallelIO) { threads } else { Some(1) },
             pinned_limit: self.number(hipFileParamPropertiesMaxDeviceCacheSizeKB) << 10,
             largest_direct_call: self.number(hipFileParamPropertiesMaxDirectIOSizeKB) << 10,
-            stats: self.number(hipFileParamProfileStats) > 0,
+            stats: self.keeps_stats(),
             host_callbacks: self.flag(hipFileParamStreamMemopsBypass),
         })
     }

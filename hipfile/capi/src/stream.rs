@@ -13,8 +13,9 @@ use crate::abi::*;
 use crate::arguments::{Arguments, Pointers, Values};
 use crate::buffer::{Buffer, with_slice};
 use crate::failure::{INVALID, Result, require, status};
-use crate::registry;
+use crate::stats::{Meter, Submitted};
 use crate::transfer::Range;
+use crate::{devices, registry};
 
 /// The null stream, on which AMD's header makes a call synchronous.
 const NULL_STREAM: usize = 0;
@@ -24,6 +25,21 @@ const PER_THREAD: usize = 2;
 
 /// Each registered stream's flags.
 static FLAGS: Mutex<BTreeMap<usize, c_uint>> = Mutex::new(BTreeMap::new());
+
+fn is_default(stream: hipStream_t) -> bool {
+    matches!(stream as usize, NULL_STREAM | PER_THREAD)
+}
+
+/// The null stream needs no notice, since it can always be asked whether it is busy.
+fn notice(stream: hipStream_t) {
+    if stream as usize != NULL_STREAM {
+        devices::note_stream();
+    }
+}
+
+pub(crate) fn is_any_registered() -> bool {
+    FLAGS.lock().keys().any(|stream| *stream != NULL_STREAM)
+}
 
 /// One asynchronous call.
 ///
@@ -49,43 +65,42 @@ impl Call {
     }
 
     fn submit(&self) -> Result<()> {
-        let range = self.range(self.arguments.first())?;
+        let range = self.range(self.arguments.first());
+        let meter = Meter::begin(self.direction, Submitted::Alone, range.as_ref().ok());
+        let range = range?;
         let gpu = range.buffer.stream_gpu();
         let device = range.buffer.open(gpu.unwrap_or(range.buffer.home()))?;
         self.arguments.set_result(Ok(0));
         if gpu.is_none() {
-            self.run_now();
+            self.run_now(meter);
             return Ok(());
         }
         // SAFETY: the stream is live during this call, after which its borrow is only dropped. The
         // per-thread one is only synchronized.
         let stream = unsafe { device.borrow_stream_per_call(self.stream.cast()) }?;
-        if matches!(self.stream as usize, NULL_STREAM | PER_THREAD) {
+        if is_default(self.stream) {
             wait_for(&stream)?;
-            self.run_now();
+            self.run_now(meter);
             return Ok(());
         }
         // A failure that has ended has been reported, in its result.
         let _ = stream.take_error();
-        self.enqueue(&range, &stream)
+        self.enqueue(&range, &stream, meter)
     }
 
     /// Makes the transfer as a blocking call would.
-    fn run_now(&self) {
+    fn run_now(&self, meter: Meter) {
         // SAFETY: the call's maker vouches for the buffer.
         let run = |range: Range| unsafe { range.run(self.direction) };
-        self.arguments.set_result(self.current_range().and_then(run));
+        self.arguments.set_result(meter.end(self.current_range().and_then(run)));
     }
 
     /// Queues the range that the call was made with. Arguments that are not fixed may move it.
-    fn enqueue(&self, range: &Range, stream: &Stream) -> Result<()> {
+    fn enqueue(&self, range: &Range, stream: &Stream, meter: Meter) -> Result<()> {
         let arguments = self.arguments;
         // A range that can move may come to lie anywhere in the allocation.
-        let buffer = if arguments.are_fixed() {
-            range.buffer
-        } else {
-            Buffer::at(range.buffer.base, usize::MAX)?
-        };
+        let buffer =
+            if arguments.are_fixed() { range.buffer } else { Buffer::whole(range.buffer.base)? };
         // SAFETY: only the range that the arguments name is used, and the call's maker vouches for
         // that until the transfer has ended.
         let mut borrowed = unsafe { buffer.borrow(stream.device()) }?;
@@ -97,8 +112,9 @@ impl Call {
         if !arguments.are_fixed() {
             transfer = transfer.place_at_turn(move || placement(&buffer, arguments.current()));
         }
-        let report =
-            move |result: hipfile::Result<usize>| arguments.set_result(result.map_err(Into::into));
+        let report = move |result: hipfile::Result<usize>| {
+            arguments.set_result(meter.end(result.map_err(Into::into)))
+        };
         match transfer.on_result(report).enqueue(stream) {
             Ok(_completion) => {}
             Err(error) if belongs_in_result(&error) => arguments.set_result(Err(error.into())),
@@ -150,6 +166,7 @@ unsafe fn start(
         if registry::read()?.use_count == 0 {
             return registry::opened().and(Err(INVALID));
         }
+        notice(stream);
         let flags = FLAGS.lock().get(&(stream as usize)).copied().unwrap_or(0);
         // SAFETY: the pointers outlive the transfer, whose result is the last use of them.
         let arguments = unsafe { Arguments::new(pointers, flags) }?;
@@ -206,18 +223,22 @@ pub unsafe extern "C" fn hipFileWriteAsync(
 #[unsafe(no_mangle)]
 pub extern "C" fn hipFileStreamRegister(stream: hipStream_t, flags: c_uint) -> hipFileError_t {
     status(|| {
+        require(flags & !HIPFILE_STREAM_FLAGS_MASK == 0, hipFileInvalidValue)?;
+        notice(stream);
         let mut registered = FLAGS.lock();
-        require(
-            flags & !HIPFILE_STREAM_FLAGS_MASK == 0 && !registered.contains_key(&(stream as usize)),
-            hipFileInvalidValue,
-        )?;
+        let is_known = registered.contains_key(&(stream as usize));
+        require(!is_known || is_default(stream), hipFileInvalidValue)?;
         registered.insert(stream as usize, flags);
         Ok(())
     })
 }
 
-/// Deregisters a stream. Its transfers go on to their end.
+/// Deregisters a stream. Its transfers go on to their end. The null stream and the per-thread one can
+/// always be registered and deregistered.
 #[unsafe(no_mangle)]
 pub extern "C" fn hipFileStreamDeregister(stream: hipStream_t) -> hipFileError_t {
-    status(|| FLAGS.lock().remove(&(stream as usize)).map(drop).ok_or(INVALID))
+    status(|| {
+        let was_known = FLAGS.lock().remove(&(stream as usize)).is_some();
+        require(was_known || is_default(stream), hipFileInvalidValue)
+    })
 }

@@ -13,6 +13,7 @@ use crate::abi::*;
 use crate::buffer::{Buffer, Slice, with_slice};
 use crate::failure::{Failure, Result, guard};
 use crate::registry::{self, Inode};
+use crate::stats::{Meter, Submitted};
 
 /// One checked range of a file and a buffer.
 pub(crate) struct Range {
@@ -46,8 +47,8 @@ impl Range {
         };
         drop(state);
 
-        let reach = usize::try_from(buffer_offset).unwrap_or(0).saturating_add(size.max(1));
-        let buffer = Buffer::at(base as usize, reach)?;
+        let start = usize::try_from(buffer_offset).unwrap_or(0);
+        let buffer = Buffer::at(base as usize, start..start.saturating_add(size.max(1)))?;
         let file_offset = u64::try_from(file_offset).map_err(|_| Failure::Errno(libc::EINVAL))?;
         let part = buffer.part(buffer_offset, size)?;
         Ok(Self { file, inode, file_offset, buffer, part })
@@ -94,8 +95,13 @@ impl Range {
 }
 
 fn blocking(direction: Direction, range: impl FnOnce() -> Result<Range>) -> ssize_t {
-    // SAFETY: the C caller keeps its buffer during its call.
-    match guard(|| unsafe { range()?.run(direction) }) {
+    let transfer = || {
+        let range = range();
+        let meter = Meter::begin(direction, Submitted::Alone, range.as_ref().ok());
+        // SAFETY: the C caller keeps its buffer during its call.
+        meter.end(unsafe { range?.run(direction) })
+    };
+    match guard(transfer) {
         Ok(count) => count as ssize_t,
         Err(failure) => {
             if let Failure::Errno(errno) = failure {

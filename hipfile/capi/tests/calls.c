@@ -123,6 +123,8 @@ static void blocking(void) {
 }
 
 #include "batches.h"
+#include "segments.h"
+#include "stats.h"
 #include "streams.h"
 
 int main(int argc, char **argv) {
@@ -137,7 +139,6 @@ int main(int argc, char **argv) {
 
     /* A call that waits for a stream that the test holds would hang. */
     alarm(300);
-    the_first_call_of_all_is_not_held_either();
     driver_and_parameters();
     registration();
     blocking();
@@ -151,10 +152,12 @@ int main(int argc, char **argv) {
     the_null_stream_is_synchronous();
     a_held_stream_does_not_hold_the_call();
     a_refusal_by_the_file_is_the_transfers_result();
+    a_small_transfer_does_not_walk_a_segment();
 
     OK(hipFileDriverClose());
     FAILS(hipFileBufDeregister(buffer), hipFileDriverClosing);
     strict_mode_checks_the_arguments_at_their_turn();
+    statistics_count_what_has_happened();
     OK(hipFileDriverOpen());
     CHECK(hipFileRead(in, buffer, 1, 0, 0) == -hipFileHandleNotRegistered && fcntl(in_fd, F_GETFD) != -1);
     printf("OK  every call (%s)\n", runtime);

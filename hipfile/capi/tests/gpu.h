@@ -21,12 +21,16 @@
 static void *gpu_library;
 static int gpu_is_hip;
 
-/* Each function used takes at most four integers or pointers. */
-static int gpu_call(const char *hip, const char *cuda, size_t a, size_t b, size_t c, size_t d) {
-    int (*function)(size_t, size_t, size_t, size_t);
-    *(void **)&function = dlsym(gpu_library, gpu_is_hip ? hip : cuda);
+/* Each function used takes at most five integers or pointers. */
+static int gpu_call5(const char *name, size_t a, size_t b, size_t c, size_t d, size_t e) {
+    int (*function)(size_t, size_t, size_t, size_t, size_t);
+    *(void **)&function = dlsym(gpu_library, name);
     CHECK(function);
-    return function(a, b, c, d);
+    return function(a, b, c, d, e);
+}
+
+static int gpu_call(const char *hip, const char *cuda, size_t a, size_t b, size_t c, size_t d) {
+    return gpu_call5(gpu_is_hip ? hip : cuda, a, b, c, d, 0);
 }
 
 /* Looks on the library path, and then under ROCM_PATH. */
@@ -61,6 +65,12 @@ static const char *gpu_open(void) {
     return "cuda";
 }
 
+/* None is shipped for one of the simulator's cards. */
+static inline int gpu_has_copy_kernel(void) {
+    const char *simulated = getenv("HIPFILE_SIM_GFX");
+    return !simulated || strcmp(simulated, "gfx906") != 0;
+}
+
 static void gpu_synchronize(void *stream) {
     CHECK(!gpu_library || gpu_call("hipStreamSynchronize", "cuStreamSynchronize", (size_t)stream, 0, 0, 0) == 0);
 }
@@ -78,11 +88,15 @@ static void *gpu_alloc(size_t size) {
     return memory;
 }
 
-/* A stream that does not synchronise with the null one. */
-static inline void *gpu_stream(void) {
+/* A stream that does not synchronise with the null one. A lower number is a higher priority. */
+static inline void *gpu_stream_of_priority(int priority) {
     void *stream = NULL;
-    CHECK(gpu_call("hipStreamCreateWithPriority", "cuStreamCreateWithPriority", (size_t)&stream, 1, 0, 0) == 0);
+    CHECK(gpu_call("hipStreamCreateWithPriority", "cuStreamCreateWithPriority", (size_t)&stream, 1, priority, 0) == 0);
     return stream;
+}
+
+static inline void *gpu_stream(void) {
+    return gpu_stream_of_priority(0);
 }
 
 static inline void gpu_call_host(void *stream, void (*function)(void *)) {

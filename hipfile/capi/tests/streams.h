@@ -29,7 +29,11 @@ static void streams(void) {
     FAILS(hipFileReadAsync(in, buffer, NULL, &zero, &zero, &result, NULL), hipFileInvalidValue);
     FAILS(hipFileReadAsync(in, buffer, &size, &zero, &zero, &result, NULL), hipFileInvalidValue);
     FAILS(hipFileStreamRegister(NULL, 16), hipFileInvalidValue);
-    FAILS(hipFileStreamDeregister(NULL), hipFileInvalidValue);
+    FAILS(hipFileStreamDeregister((void *)64), hipFileInvalidValue);
+    OK(hipFileStreamRegister(NULL, 0));
+    OK(hipFileStreamRegister(NULL, 0));
+    OK(hipFileStreamDeregister(NULL));
+    OK(hipFileStreamDeregister(NULL));
     if (!gpu_library)
         return;
     void *stream = gpu_stream();
@@ -66,8 +70,7 @@ static void the_null_stream_is_synchronous(void) {
 static void a_held_stream_does_not_hold_the_call(void) {
     if (!gpu_library)
         return;
-    const char *simulated = getenv("HIPFILE_SIM_GFX");
-    if (simulated && strcmp(simulated, "gfx906") == 0) {
+    if (!gpu_has_copy_kernel()) {
         puts("skipped: a held stream holds the call on a GPU with no copy kernel");
         return;
     }
@@ -86,15 +89,6 @@ static void a_held_stream_does_not_hold_the_call(void) {
     CHECK(bytes_read == 600001 && bytes_written == 500001);
     CHECK(pread(out_fd, found, 500001, 29) == 500001 && memcmp(found, data + 18, 500001) == 0);
     CHECK(holds(3000005, 17, 600001));
-}
-
-/* This call has to load the copy kernel. CUDA may wait for every stream to do that. */
-static void the_first_call_of_all_is_not_held_either(void) {
-    if (!gpu_is_hip)
-        return;
-    in = register_fd(in_fd), out = register_fd(out_fd);
-    a_held_stream_does_not_hold_the_call();
-    OK(hipFileDriverClose());
 }
 
 static void a_refusal_by_the_file_is_the_transfers_result(void) {

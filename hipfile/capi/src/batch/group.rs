@@ -12,6 +12,7 @@ use hipfile::{BatchResults, Completion, Direction, ReadBatch, WriteBatch};
 use crate::buffer::{Slice, with_slice};
 use crate::failure::Result;
 use crate::registry::Inode;
+use crate::stats::{Meter, Submitted};
 use crate::transfer::Range;
 
 /// One checked entry of a submission.
@@ -39,6 +40,12 @@ impl Entry {
     }
 }
 
+/// What is kept of an entry while it runs.
+pub(super) struct Started {
+    pub(super) cookie: usize,
+    pub(super) meter: Meter,
+}
+
 /// The entries of one request. There is at least one.
 pub(super) struct Group(Vec<Entry>);
 
@@ -48,9 +55,13 @@ impl Group {
         first.direction == entry.direction && first.range.buffer.home() == entry.range.buffer.home()
     }
 
-    /// The entries' cookies, in the order of the request's results.
-    pub(super) fn cookies(&self) -> Vec<usize> {
-        self.0.iter().map(|entry| entry.cookie).collect()
+    /// Begins to count the entries. They come in the order of the request's results.
+    pub(super) fn begin(&self) -> Vec<Started> {
+        let begin = |entry: &Entry| Started {
+            cookie: entry.cookie,
+            meter: Meter::begin(entry.direction, Submitted::InBatch, Some(&entry.range)),
+        };
+        self.0.iter().map(begin).collect()
     }
 
     /// Starts the request. An entry that the engine finds invalid fails alone.

@@ -12,13 +12,14 @@ use hipfile::{BatchResults, Completion, Direction};
 use libc::timespec;
 use parking_lot::{Condvar, Mutex};
 
-use self::group::{Entry, Group};
+use self::group::{Entry, Group, Started};
 use crate::abi::hipFileOpError_t::*;
 use crate::abi::hipFileSizeTConfigParameter_t::hipFileParamPropertiesIOBatchsize;
 use crate::abi::hipFileStatus_t::*;
 use crate::abi::*;
-use crate::failure::{Failure, INVALID, Result, guard, require, status};
+use crate::failure::{Failure, INVALID, Result, counted_status, require, status};
 use crate::registry;
+use crate::stats::Call;
 use crate::transfer::Range;
 
 /// An entry that has ended.
@@ -60,12 +61,12 @@ fn results_of(completion: &Completion<BatchResults>, count: usize) -> Vec<Result
 }
 
 impl Batch {
-    /// Ends a group, with one result for each cookie.
-    fn end(&self, number: usize, cookies: &[usize], results: Vec<Result<usize>>) {
+    /// Ends a group, with one result for each of its entries.
+    fn end(&self, number: usize, started: Vec<Started>, results: Vec<Result<usize>>) {
         let mut entries = self.entries.lock();
         entries.running.remove(&number);
-        for (&cookie, result) in cookies.iter().zip(results) {
-            entries.ended.push_back(Ended { cookie, result });
+        for (Started { cookie, meter }, result) in started.into_iter().zip(results) {
+            entries.ended.push_back(Ended { cookie, result: meter.end(result) });
         }
         self.some_ended.notify_all();
     }
@@ -73,18 +74,17 @@ impl Batch {
     /// # Safety
     /// The buffers stay valid until their entries have ended.
     unsafe fn start(self: &Arc<Self>, number: usize, group: &Group) {
-        let cookies = group.cookies();
+        let started = group.begin();
+        let count = started.len();
         // SAFETY: the entries end only when this request has.
         let completion = match unsafe { group.spawn() } {
             Ok(completion) => Arc::new(completion),
-            Err(failure) => return self.end(number, &cookies, vec![Err(failure); cookies.len()]),
+            Err(failure) => return self.end(number, started, vec![Err(failure); count]),
         };
         self.entries.lock().running.insert(number, Some(Arc::clone(&completion)));
         let batch = Arc::clone(self);
         let finished = Arc::clone(&completion);
-        completion.on_finish(move || {
-            batch.end(number, &cookies, results_of(&finished, cookies.len()));
-        });
+        completion.on_finish(move || batch.end(number, started, results_of(&finished, count)));
     }
 
     fn cancel(&self) {
@@ -127,7 +127,7 @@ pub unsafe extern "C" fn hipFileBatchIOSetUp(
     batch_idp: *mut hipFileBatchHandle_t,
     max_nr: c_uint,
 ) -> hipFileError_t {
-    status(|| {
+    counted_status(Call::BatchSetUp, || {
         let capacity = max_nr as usize;
         let most = registry::read()?.settings.number(hipFileParamPropertiesIOBatchsize);
         require(!batch_idp.is_null() && (1..=most).contains(&capacity), hipFileInvalidValue)?;
@@ -151,7 +151,7 @@ pub unsafe extern "C" fn hipFileBatchIOSubmit(
     iocbp: *mut hipFileIOParams_t,
     _flags: c_uint,
 ) -> hipFileError_t {
-    status(|| {
+    counted_status(Call::BatchSubmit, || {
         let batch = find(batch_idp)?;
         require(nr > 0 && !iocbp.is_null(), hipFileInvalidValue)?;
         require(nr as usize <= batch.capacity, hipFileBatchFull)?;
@@ -220,13 +220,13 @@ pub unsafe extern "C" fn hipFileBatchIOGetStatus(
 /// moved some of its bytes.
 #[unsafe(no_mangle)]
 pub extern "C" fn hipFileBatchIOCancel(batch_idp: hipFileBatchHandle_t) -> hipFileError_t {
-    status(|| find(batch_idp).map(|batch| batch.cancel()))
+    counted_status(Call::BatchCancel, || find(batch_idp).map(|batch| batch.cancel()))
 }
 
 /// Cancels a batch, and frees it.
 #[unsafe(no_mangle)]
 pub extern "C" fn hipFileBatchIODestroy(batch_idp: hipFileBatchHandle_t) {
-    let _ = guard(|| {
+    counted_status(Call::BatchDestroy, || {
         let batch = BATCHES.lock().remove(&(batch_idp as usize));
         batch.map(|batch| batch.cancel()).ok_or(INVALID)
     });
