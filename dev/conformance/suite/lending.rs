@@ -230,6 +230,38 @@ pub fn a_gpu_that_becomes_busy_keeps_its_windows_and_the_rest_is_staged(fx: &Fix
     lender.lets_go()
 }
 
+/// How many bytes of the file at `path` are in this process's page tables.
+fn mapped_bytes(path: &std::path::Path) -> usize {
+    let mappings = std::fs::read_to_string("/proc/self/smaps").unwrap();
+    let resident_kib = |fields: &str| {
+        let line = fields.lines().find_map(|line| line.strip_prefix("Rss:")).unwrap();
+        line.trim_end_matches("kB").trim().parse::<usize>().unwrap()
+    };
+    let name = format!("{}\n", path.canonicalize().unwrap().display());
+    mappings.split(&name).skip(1).map(resident_kib).sum::<usize>() * KIB
+}
+
+/// AMD's driver would answer the removal of those pages by stopping every queue of the process.
+pub fn a_released_window_stays_mapped_only_where_the_driver_follows_it(fx: &Fixture) -> Outcome {
+    fx.only_once_per_runtime()?;
+    let lender = Lender::new(fx, 8 * MIB, |_| {})?;
+    let (sender, receiver) = std::sync::mpsc::channel();
+    let (driver, path) = (Arc::clone(&lender.driver), lender.path.clone());
+    let before_second = move || _ = sender.send(mapped_bytes(&path));
+    let before_first = move || driver.once(Moment::BeforeUnpin, before_second);
+    lender.driver.once(Moment::BeforeUnpin, before_first);
+    // No window is released before both have been read.
+    let hold = hipfile::internals::hold_releases(&lender.gpu);
+    assert_eq!(lender.read()?, 8 * MIB);
+    drop(hold);
+    lender.lets_go()?;
+    let is_followed = fx.engine().gpu().driver().identity().quirks.pins_hold_no_pages;
+    let mapped = receiver.try_recv()?;
+    skip_unless(mapped > 0, "the kernel does not say what is mapped")?;
+    assert_eq!(mapped > 6 * MIB, is_followed, "{mapped} bytes were mapped");
+    Ok(())
+}
+
 pub fn a_release_that_was_held_up_stops_lending_for_a_while(fx: &Fixture) -> Outcome {
     fx.only_once_per_runtime()?;
     let lender = Lender::automatic(fx)?;

@@ -102,6 +102,9 @@ struct Pages {
     mapping: Arc<Mapping>,
     start: HostAddress,
     reservation: Reservation,
+    /// Whether the driver goes on watching them once they are unpinned. It would then answer their
+    /// removal from the page tables by stopping all of the process's queues, and faulting them back in.
+    is_followed: bool,
 }
 
 impl Pages {
@@ -115,7 +118,9 @@ impl Pages {
 impl Drop for Pages {
     fn drop(&mut self) {
         // The mapping may be of a huge file, and its page tables must not pile up.
-        self.advise(Advice::LinuxDontNeed);
+        if !self.is_followed {
+            self.advise(Advice::LinuxDontNeed);
+        }
     }
 }
 
@@ -188,7 +193,8 @@ impl Loan {
             unreachable!("a loan is mapped once")
         };
         let start = mapping.address_of(self.pages.clone()).expect("a loan lies in its mapping");
-        let pages = Pages { mapping, start: HostAddress(start), reservation };
+        let is_followed = self.gpu.driver().identity().quirks.pins_hold_no_pages;
+        let pages = Pages { mapping, start: HostAddress(start), reservation, is_followed };
         // This spares the driver the faults. If it fails, the driver finds out why.
         pages.advise(Advice::LinuxPopulateRead);
         self.stage = Stage::Mapped(pages);
