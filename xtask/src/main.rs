@@ -18,6 +18,7 @@ mod outside;
 mod program;
 mod python;
 mod rocm;
+mod rocm7;
 mod sim;
 mod stores;
 mod stress;

@@ -32,7 +32,7 @@ pub(crate) struct Args {
 }
 
 /// How much of the conformance suite to run.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Extent {
     Whole,
     /// The cases that load kernels, copy by the driver and by the copy kernel, and hold streams.

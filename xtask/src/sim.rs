@@ -8,10 +8,11 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
-use xshell::{Shell, cmd};
+use xshell::{Cmd, Shell, cmd};
 
 use crate::install::symlink;
 use crate::rocm::{self, Extent};
+use crate::rocm7::{self, Rocm7, Unavailable};
 use crate::{cargo, kernels, outside};
 
 const SOURCES: &str = "dev/hip-sim";
@@ -24,8 +25,30 @@ const EXAMPLES: [(&str, &[&str]); 4] = [
     ("checkpoint", &[]),
 ];
 
+/// What starts each program that needs the GPU. ROCm 6 needs nothing of the kind.
+const RUNNER: &str = "HIPFILE_SIM_RUNNER";
+
+/// The values of `HIPFILE_SIM_AIS`, and the route that each leaves.
+const AIS_MODES: [(&str, Route); 5] = [
+    ("works", Route::Direct),
+    ("unannounced", Route::Direct),
+    ("no-route", Route::Staged),
+    ("absent", Route::Staged),
+    ("old-kernel", Route::Staged),
+];
+
+/// The way that aligned transfers must go.
+#[derive(Clone, Copy, PartialEq)]
+enum Route {
+    Direct,
+    Staged,
+}
+
 #[derive(clap::Args)]
 pub(crate) struct Args {
+    /// The major version of AMD's runtime. 7 has the direct path, and needs Debian's apt
+    #[arg(long, default_value_t = 6, value_parser = clap::value_parser!(u8).range(6..=7))]
+    rocm: u8,
     /// The card to simulate
     #[arg(long, default_value = "mi300x")]
     gpu: Card,
@@ -63,29 +86,59 @@ impl Card {
     }
 }
 
-pub(crate) fn run(shell: &Shell, Args { gpu, gpus, brief, command }: Args) -> Result<()> {
+pub(crate) fn run(shell: &Shell, Args { rocm, gpu, gpus, brief, command }: Args) -> Result<()> {
+    let rocm7 = match (rocm == 7).then(|| rocm7::install(shell)).transpose() {
+        Err(error) if error.is::<Unavailable>() && command.is_empty() => {
+            println!("SKIPPED: {error:#}");
+            return Ok(());
+        }
+        result => result?,
+    };
     let simulator = Simulator::build(shell)?;
     simulator.switch_on(shell, gpu, gpus)?;
+    rocm7.iter().for_each(|rocm7| switch_to(shell, rocm7));
 
     if let [program, arguments @ ..] = command.as_slice() {
         // The command replaces this process, so the caller gets its exit status or its signal.
-        let mut command = Command::from(shell.cmd(program).args(arguments));
+        let mut command = Command::from(on_gpu(shell, program).args(arguments));
         let error = command.current_dir(std::env::current_dir()?).exec();
         return Err(error).with_context(|| format!("cannot run {}", program.display()));
     }
 
     let work = work_folder(shell)?;
-    simulator.test_itself(shell, &work)?;
-    let built = cargo::build(shell)?;
-    for (example, arguments) in EXAMPLES {
-        cmd!(shell, "{built}/examples/{example} {arguments...}").run()?;
+    let checks = Checks {
+        shell,
+        built: cargo::build(shell)?,
+        c_programs: outside::build_c_programs(shell, &work.join("prefix"))?,
+        work,
+        gpus,
+    };
+    let extent = if brief { Extent::Brief } else { Extent::Whole };
+    if rocm7.is_some() {
+        checks.run_in_each_ais_mode(extent)?;
+    } else {
+        simulator.test_itself(shell, &checks.work)?;
+        checks.run_all(Route::Staged, extent)?;
     }
-    for device in 0..gpus {
-        run_tool(shell, &built.join("hipfile"), device, &work)?;
+    Ok(shell.remove_path(checks.work)?)
+}
+
+/// Makes the shell's later commands use ROCm 7 in place of 6.
+fn switch_to(shell: &Shell, Rocm7 { folder, version }: &Rocm7) {
+    eprintln!("ROCm {version}, from Debian, on a simulated driver");
+    shell.set_var("ROCM_PATH", folder);
+    let runner = shell.current_dir().join(SOURCES).join("on-rocm7.sh");
+    shell.set_var("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER", &runner);
+    shell.set_var(RUNNER, runner);
+    // The simulator's direct path works on any file system.
+    shell.set_var("HIPFILE_UNSUPPORTED_FILE_SYSTEMS", "true");
+}
+
+fn on_gpu(shell: &Shell, program: impl AsRef<Path>) -> Cmd<'_> {
+    match shell.var_os(RUNNER) {
+        Some(runner) => shell.cmd(runner).arg(program.as_ref()),
+        None => shell.cmd(program),
     }
-    run_c_programs(shell, &work)?;
-    rocm::conformance(shell, if brief { Extent::Brief } else { Extent::Whole })?;
-    Ok(shell.remove_path(work)?)
 }
 
 /// An empty folder under `target/`, where the file system is more likely a disk's than in `/tmp`.
@@ -95,32 +148,76 @@ fn work_folder(shell: &Shell) -> Result<PathBuf> {
     Ok(shell.create_dir(folder)?)
 }
 
-/// Runs `hipfile check`, and copies a file with `hipfile cp`.
-fn run_tool(shell: &Shell, tool: &Path, device: u8, work: &Path) -> Result<()> {
-    /// This is larger than a staging block, and is no whole number of pages.
-    const FILE_LEN: u32 = 20_000_003;
-    let device = device.to_string();
-    cmd!(shell, "{tool} --device {device} check {work}").run()?;
-
-    let source = work.join("source");
-    let copy = work.join(format!("copy-{device}"));
-    let scramble = |index: u32| (index.wrapping_mul(0x9e37_79b1) >> 24) as u8;
-    let bytes: Vec<u8> = (0..FILE_LEN).map(scramble).collect();
-    shell.write_file(&source, &bytes)?;
-    cmd!(shell, "{tool} --device {device} cp {source} {copy}").run()?;
-    ensure!(shell.read_binary_file(copy)? == bytes, "`hipfile cp` changed the bytes");
-    Ok(())
+/// What is run when no command is given.
+struct Checks<'a> {
+    shell: &'a Shell,
+    /// Where the tool and the examples are.
+    built: PathBuf,
+    c_programs: Vec<PathBuf>,
+    work: PathBuf,
+    gpus: u8,
 }
 
-fn run_c_programs(shell: &Shell, work: &Path) -> Result<()> {
-    let prefix = work.join("prefix");
-    for program in outside::build_c_programs(shell, &prefix)? {
-        cmd!(shell, "{program} {work}")
-            .env("LD_LIBRARY_PATH", prefix.join("lib"))
-            .env("HIPFILE_UNSUPPORTED_FILE_SYSTEMS", "true")
-            .run()?;
+impl Checks<'_> {
+    /// In the brief form, all modes but the first run only what concerns the direct path.
+    fn run_in_each_ais_mode(&self, extent: Extent) -> Result<()> {
+        for (number, (mode, route)) in AIS_MODES.into_iter().enumerate() {
+            println!("HIPFILE_SIM_AIS={mode}");
+            self.shell.set_var("HIPFILE_SIM_AIS", mode);
+            if route == Route::Direct {
+                let example = on_gpu(self.shell, self.built.join("examples/roundtrip_async"));
+                example.env("HIPFILE_ALLOW_COMPAT_MODE", "false").run()?;
+            }
+            if extent == Extent::Whole || number == 0 {
+                self.run_all(route, extent)?;
+            } else {
+                self.run_tool(0, route)?;
+            }
+            if extent == Extent::Brief {
+                cargo::conformance(self.shell, &[], "hip::direct::")?;
+            }
+        }
+        Ok(())
     }
-    Ok(())
+
+    fn run_all(&self, route: Route, extent: Extent) -> Result<()> {
+        for (example, arguments) in EXAMPLES {
+            on_gpu(self.shell, self.built.join("examples").join(example)).args(arguments).run()?;
+        }
+        (0..self.gpus).try_for_each(|device| self.run_tool(device, route))?;
+        for program in &self.c_programs {
+            on_gpu(self.shell, program)
+                .arg(&self.work)
+                .env("LD_LIBRARY_PATH", self.work.join("prefix/lib"))
+                .env("HIPFILE_UNSUPPORTED_FILE_SYSTEMS", "true")
+                .run()?;
+        }
+        rocm::conformance(self.shell, extent)
+    }
+
+    /// Runs `hipfile check`, and copies a file with `hipfile cp`.
+    fn run_tool(&self, device: u8, route: Route) -> Result<()> {
+        /// This is larger than a staging block, and is no whole number of pages.
+        const FILE_LEN: u32 = 20_000_003;
+        let Self { shell, built, work, .. } = self;
+        let tool = || on_gpu(shell, built.join("hipfile")).arg(format!("--device={device}"));
+        let report = tool().arg("check").arg(work).read()?;
+        println!("{report}");
+        let verdict = match route {
+            Route::Direct => "OK: transfers go directly",
+            Route::Staged => "OK: transfers go through host memory",
+        };
+        ensure!(report.starts_with(verdict), "`hipfile check` should have said {verdict:?}");
+
+        let source = work.join("source");
+        let copy = work.join(format!("copy-{device}"));
+        let scramble = |index: u32| (index.wrapping_mul(0x9e37_79b1) >> 24) as u8;
+        let bytes: Vec<u8> = (0..FILE_LEN).map(scramble).collect();
+        shell.write_file(&source, &bytes)?;
+        tool().arg("cp").args([&source, &copy]).run()?;
+        ensure!(shell.read_binary_file(&copy)? == bytes, "`hipfile cp` changed the bytes");
+        Ok(shell.remove_path(copy)?)
+    }
 }
 
 struct Simulator {
