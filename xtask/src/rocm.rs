@@ -35,7 +35,7 @@ pub(crate) struct Args {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Extent {
     Whole,
-    /// The cases that load kernels, copy by the driver and by the copy kernel, and hold streams.
+    /// The cases that load kernels, copy by the driver and by the copy kernel, hold streams, and go direct.
     Brief,
 }
 
@@ -43,9 +43,14 @@ pub(crate) enum Extent {
 pub(crate) fn conformance(shell: &Shell, extent: Extent) -> Result<()> {
     let filters: &[&str] = match extent {
         Extent::Whole => &["hip::"],
-        Extent::Brief => {
-            &["hip::modules::", "hip::copies::", "hip::batches::", "hip::order::", "hip::events::"]
-        }
+        Extent::Brief => &[
+            "hip::modules::",
+            "hip::copies::",
+            "hip::batches::",
+            "hip::order::",
+            "hip::events::",
+            "hip::direct::",
+        ],
     };
     filters.iter().try_for_each(|filter| cargo::conformance(shell, &[], filter))
 }

@@ -172,8 +172,6 @@ impl Checks<'_> {
                 self.run_all(route, extent)?;
             } else {
                 self.run_tool(0, route)?;
-            }
-            if extent == Extent::Brief {
                 cargo::conformance(self.shell, &[], "hip::direct::")?;
             }
         }
@@ -214,7 +212,12 @@ impl Checks<'_> {
         let scramble = |index: u32| (index.wrapping_mul(0x9e37_79b1) >> 24) as u8;
         let bytes: Vec<u8> = (0..FILE_LEN).map(scramble).collect();
         shell.write_file(&source, &bytes)?;
-        tool().arg("cp").args([&source, &copy]).run()?;
+        let may_stage = (route == Route::Staged).to_string();
+        tool()
+            .arg("cp")
+            .args([&source, &copy])
+            .env("HIPFILE_ALLOW_COMPAT_MODE", may_stage)
+            .run()?;
         ensure!(shell.read_binary_file(&copy)? == bytes, "`hipfile cp` changed the bytes");
         Ok(shell.remove_path(copy)?)
     }

@@ -15,6 +15,9 @@ use hipfile::{Device, DeviceBuilder, Runtime};
 use hipfile_cli::{describe, size};
 use serde::Serialize;
 
+/// Direct transfers take a multiple of this on any file system.
+const DIRECT_BLOCK: usize = 64 << 10;
+
 /// Moves bytes between files and GPU memory
 #[derive(Parser)]
 #[command(name = "hipfile", version)]

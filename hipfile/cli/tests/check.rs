@@ -88,18 +88,14 @@ fn the_text_opens_with_a_verdict_and_gives_each_remedy_once() {
     let verbose = text(check(&folder, "stock-kernel").arg("--verbose"));
     assert!(verbose.contains("direct: refused") && verbose.contains("staged: score"), "{verbose}");
 
-    let direct = text(&mut check(&folder, ""));
+    std::fs::write(folder.path().join("in"), vec![7; (1 << 20) + 1]).unwrap();
+    let direct = text(check(&folder, "").arg("in"));
     assert!(
         direct.starts_with("OK: transfers go directly") && !direct.contains("remedy"),
         "{direct}"
     );
-    // The file's tail is staged, and nothing is to be done about that.
-    std::fs::write(folder.path().join("in"), vec![7; (1 << 20) + 1]).unwrap();
-    let mixed = text(check(&folder, "").arg("in"));
-    assert!(
-        mixed.starts_with("OK: some bytes go directly") && !mixed.contains("remedy"),
-        "{mixed}"
-    );
+    let mixed = text(&mut check(&folder, "midway"));
+    assert!(mixed.starts_with("OK: some bytes go directly"), "{mixed}");
     assert!(text(check(&folder, "").arg("absent")).starts_with("FAILED: "));
 }
 

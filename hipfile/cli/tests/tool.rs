@@ -76,7 +76,7 @@ fn cp_refuses_bad_input_and_leaves_an_old_file_as_it_was() {
 #[test]
 fn check_explains_and_verifies_a_folder_or_a_file() {
     let (folder, data) = folder_with_data();
-    let text = works(folder.path(), "hipfile check");
+    let text = works(folder.path(), "hipfile check --verbose");
     assert!(
         text.contains("a write would go: staged")
             && text.contains("remedy")

@@ -546,6 +546,7 @@ fn check_only_reads_an_object() {
     assert_eq!((&report["verified_bytes"], &report["error"]), (&json!(5000), &Value::Null));
     assert!(user.works("hipfile check $P/empty").contains(" 0 bytes verified"));
     assert!(mock.requests().iter().all(|request| matches!(&*request.method, "GET" | "HEAD")));
+    assert!(!user.works("hipfile check $P/object").contains("remedy"));
 }
 
 #[test]

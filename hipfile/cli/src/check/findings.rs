@@ -13,6 +13,7 @@ use serde::Serialize;
 
 use super::Why;
 use super::trips::{self, Content, Mode, Subject, TRIP_BYTES, Trip};
+use crate::DIRECT_BLOCK;
 
 #[derive(Serialize)]
 struct Verdict {
@@ -86,7 +87,10 @@ pub(super) fn local_subject(path: &Path) -> Result<Subject> {
 
 /// Looks at the subject for `path`. A round trip that fails is a finding, and no error.
 pub(super) fn examine(gpu: &Device, path: &Path, subject: &Subject) -> Result<Findings> {
-    let buffer = gpu.alloc::<u8>(subject.file.len()?.min(TRIP_BYTES as u64) as usize)?;
+    let len = subject.file.len()?.min(TRIP_BYTES as u64) as usize;
+    // A file's last bytes may be no whole block, which says nothing of the machine.
+    let is_cut = subject.plain.is_some() && len > DIRECT_BLOCK;
+    let buffer = gpu.alloc::<u8>(if is_cut { len - len % DIRECT_BLOCK } else { len })?;
     let unverified = Mode::ALL.map(|mode| trips::make(gpu, subject, &buffer, mode));
     // By now the engine knows what the driver refuses, and verifying has not yet filled the cache.
     let mut transfers = Vec::new();

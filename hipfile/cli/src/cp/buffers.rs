@@ -8,6 +8,7 @@ use hipfile::{Device, DeviceBuffer};
 use parking_lot::{Condvar, Mutex};
 
 use super::plan::Plan;
+use crate::DIRECT_BLOCK;
 
 /// One is being read while another is written, and the third covers the gap between them.
 const LOCAL_BUFFERS: usize = 3;
@@ -34,7 +35,8 @@ impl Buffers {
     pub(super) fn new(gpu: &Device, plan: &Plan, chunk: Option<usize>) -> Result<Self> {
         let lengths = || plan.files().map(|file| file.len);
         let largest = chunk.unwrap_or(if plan.is_remote { REMOTE_CHUNK } else { LOCAL_CHUNK });
-        let chunk = lengths().max().unwrap_or(0).clamp(1, largest as u64) as usize;
+        let longest = lengths().max().unwrap_or(0).clamp(1, largest as u64) as usize;
+        let chunk = longest.checked_next_multiple_of(DIRECT_BLOCK).unwrap_or(longest).min(largest);
         let count = if plan.is_remote {
             let chunks = lengths().map(|len| len.div_ceil(chunk as u64));
             let useful = chunks.fold(0, u64::saturating_add).min(REMOTE_BUFFERS as u64) as usize;

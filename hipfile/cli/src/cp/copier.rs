@@ -11,19 +11,23 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result, ensure};
 use hipfile::internals::{REMOTE_THREADS, try_map};
 use hipfile::remote::{is_url, redact};
-use hipfile::{Completion, Device, DeviceBuffer, Draft, RegisteredFile};
+use hipfile::{Completion, Device, DeviceBuffer, DirectMode, Draft, RegisteredFile};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::buffers::Buffers;
 use super::download::Downloads;
 use super::plan::{Item, Plan};
 use super::{Args, verify};
+use crate::DIRECT_BLOCK;
 
 pub(super) struct Copier<'a> {
     args: &'a Args,
     buffers: Buffers,
     /// How many files are copied at once.
     threads: usize,
+    /// Whether a file's last chunk is filled up to whole blocks, and its copy is then cut to length.
+    /// Strict mode can move no less.
+    pads: bool,
     downloads: Downloads,
     /// It draws nothing unless standard error is a terminal.
     progress: ProgressBar,
@@ -32,6 +36,8 @@ pub(super) struct Copier<'a> {
 /// A part of a file on its way through a buffer.
 struct Chunk {
     buffer: DeviceBuffer<u8>,
+    /// How many of its bytes are the file's.
+    len: usize,
     read: Completion,
     write: Completion,
 }
@@ -45,7 +51,8 @@ impl<'a> Copier<'a> {
             .with_style(style)
             .with_finish(ProgressFinish::AndClear);
         let threads = if plan.is_remote { REMOTE_THREADS } else { 1 };
-        Ok(Self { args, buffers, threads, downloads: Downloads::new(gpu), progress })
+        let pads = gpu.settings().direct == DirectMode::Strict && !args.in_place;
+        Ok(Self { args, buffers, threads, pads, downloads: Downloads::new(gpu), progress })
     }
 
     /// Returns once each of the files has been committed, or given up after a failure.
@@ -144,28 +151,38 @@ impl<'a> Copier<'a> {
         len: u64,
         dst: &Path,
     ) -> Result<()> {
-        let finish = |Chunk { buffer, read, write }| {
-            read.wait()?;
+        let finish = |Chunk { buffer, len, read, write }| {
+            ensure!(read.wait()? >= len, "the source has been cut short");
             let written = write.wait().map_err(|error| error.root_cause().clone());
-            let written = written.with_context(|| format!("cannot write {:?}", redact(dst)))?;
-            self.progress.inc(written as u64);
+            written.with_context(|| format!("cannot write {:?}", redact(dst)))?;
+            self.progress.inc(len as u64);
             anyhow::Ok(buffer)
         };
         let chunk = self.buffers.chunk;
+        let pads = self.pads && !is_url(dst);
         let mut in_flight = VecDeque::new();
         for offset in (0..len).step_by(chunk) {
             let buffer = match self.buffers.try_take()? {
                 Some(free) => free,
                 None => in_flight.pop_front().map_or_else(|| self.buffers.take(), finish)?,
             };
+            let len = (len - offset).min(chunk as u64) as usize;
+            let padded = if pads { len.next_multiple_of(DIRECT_BLOCK).min(chunk) } else { len };
+            let part = buffer.slice(..padded)?;
+            let read = if padded == len {
+                source.read_exact_at_background(part, offset)?.cancel_on_drop()
+            } else {
+                source.read_at_background(part, offset)?.cancel_on_drop()
+            };
             // The write waits for the read, since they use the same bytes.
-            let part = buffer.slice(..(len - offset).min(chunk as u64) as usize)?;
-            let read = source.read_exact_at_background(part, offset)?.cancel_on_drop();
             let write = target.write_at_background(part, offset)?.cancel_on_drop();
-            in_flight.push_back(Chunk { buffer, read, write });
+            in_flight.push_back(Chunk { buffer, len, read, write });
         }
         for chunk in in_flight {
             self.buffers.give_back(finish(chunk)?);
+        }
+        if pads {
+            target.set_len(len)?;
         }
         Ok(())
     }
