@@ -118,6 +118,7 @@ impl PointerInfo {
         Some(end.saturating_sub(self.address))
     }
 
+    #[cfg(feature = "__internals")]
     pub(crate) fn followed_for(mut self, len: usize) -> Self {
         if let Location::Device { end, .. } = &mut self.location {
             *end = self.address + len;

@@ -352,6 +352,8 @@ fn sweep_driver(fx: &Fixture, scenario: Scenario, history: History) -> Result<us
 
 pub fn every_driver_call_can_fail(fx: &Fixture) -> Outcome {
     run_alone(fx)?;
+    // The kernel's test keeps its pinned memory for good, which must not count as a leak.
+    fx.gpu.load_copy_kernel();
     without_leaks(fx, || {
         for scenario in scenarios() {
             sweep_driver(fx, scenario, History::New)?;

@@ -85,6 +85,10 @@ pub fn the_rest_of_a_long_request_that_stalls_is_divided(fx: &Fixture) -> Outcom
     let served = Served::new()?;
     let data = pattern(11, 96 * MIB);
     let file = served.open(Protocol::Web, &data)?;
+    // Requests are long once the server is known to be quick, and if it allows few of them.
+    served.at_first(Fault::Status { status: 503, code: "SlowDown" });
+    file.read_exact_at(&fx.buffer(12 * MIB)?, 0)?;
+    served.server.clear_requests();
     let is_first = |request: &Request| request.range.as_ref().is_some_and(|it| it.start == 0);
     let has_stalled = AtomicBool::new(false);
     served.server.set_faults(move |request| {
