@@ -58,7 +58,8 @@ static void statistics_count_what_has_happened(void) {
     OK(hipFileGetStatsL1(&detailed.basic));
     CHECK(memcmp(&detailed, &after.detailed, sizeof detailed) == 0);
 
-    CHECK(after.num_gpus == (gpu_library != NULL));
+    /* An earlier case uses a second GPU, if there is one. */
+    CHECK(after.num_gpus == (gpu_library != NULL) + (unsigned)(after.per_gpu_stats[1].n_total_reads > 0));
     if (!gpu_library)
         return;
     CHECK(OF_GPU(n_total_reads) == 2 && OF_GPU(read_bytes) == (1 << 20) + 10 && OF_GPU(n_unaligned_reads) == 1);

@@ -88,14 +88,18 @@ fn the_text_opens_with_a_verdict_and_gives_each_remedy_once() {
     let verbose = text(check(&folder, "stock-kernel").arg("--verbose"));
     assert!(verbose.contains("direct: refused") && verbose.contains("staged: score"), "{verbose}");
 
-    std::fs::write(folder.path().join("in"), vec![7; (1 << 20) + 1]).unwrap();
-    let direct = text(check(&folder, "").arg("in"));
+    let direct = text(&mut check(&folder, ""));
     assert!(
         direct.starts_with("OK: transfers go directly") && !direct.contains("remedy"),
         "{direct}"
     );
-    let mixed = text(&mut check(&folder, "midway"));
-    assert!(mixed.starts_with("OK: some bytes go directly"), "{mixed}");
+    // The file's tail is staged, even in strict mode, and nothing is to be done about that.
+    std::fs::write(folder.path().join("in"), vec![7; (1 << 20) + 1]).unwrap();
+    let mixed = text(check(&folder, "").arg("in").env("HIPFILE_ALLOW_COMPAT_MODE", "false"));
+    assert!(
+        mixed.starts_with("OK: some bytes go directly") && !mixed.contains("remedy"),
+        "{mixed}"
+    );
     assert!(text(check(&folder, "").arg("absent")).starts_with("FAILED: "));
 }
 

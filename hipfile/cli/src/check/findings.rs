@@ -87,10 +87,8 @@ pub(super) fn local_subject(path: &Path) -> Result<Subject> {
 
 /// Looks at the subject for `path`. A round trip that fails is a finding, and no error.
 pub(super) fn examine(gpu: &Device, path: &Path, subject: &Subject) -> Result<Findings> {
-    let len = subject.file.len()?.min(TRIP_BYTES as u64) as usize;
-    // A file's last bytes may be no whole block, which says nothing of the machine.
-    let is_cut = subject.plain.is_some() && len > DIRECT_BLOCK;
-    let buffer = gpu.alloc::<u8>(if is_cut { len - len % DIRECT_BLOCK } else { len })?;
+    // A read that ended inside the file's last block would be blamed for that, so it goes on past it.
+    let buffer = gpu.alloc::<u8>(subject.trip_len()?.next_multiple_of(DIRECT_BLOCK))?;
     let unverified = Mode::ALL.map(|mode| trips::make(gpu, subject, &buffer, mode));
     // By now the engine knows what the driver refuses, and verifying has not yet filled the cache.
     let mut transfers = Vec::new();

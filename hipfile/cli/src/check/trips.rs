@@ -58,6 +58,10 @@ impl Subject {
         if self.is_written() { &[Direction::Read, Direction::Write] } else { &[Direction::Read] }
     }
 
+    pub(super) fn trip_len(&self) -> Result<usize> {
+        Ok(self.file.len()?.min(TRIP_BYTES as u64) as usize)
+    }
+
     fn offset(&self, mode: Mode) -> u64 {
         if self.content == Content::Users { 0 } else { mode.offset() }
     }
@@ -147,24 +151,27 @@ fn travel(
     let offset = subject.offset(mode);
     let stream = gpu.stream()?;
     buffer.upload(&pattern(buffer.len()))?;
-    match mode {
+    let count = match mode {
         Mode::Blocking => {
             if subject.is_written() {
                 file.write_at(buffer, offset)?;
             }
             buffer.fill_async(0, &stream)?;
-            file.read_exact_at(buffer, offset)?;
+            file.read_at(buffer, offset)?
         }
         Mode::Ordered => {
             if subject.is_written() {
                 file.write_at_async(buffer, offset, &stream)?;
             }
             buffer.fill_async(0, &stream)?;
-            file.read_exact_at_async(buffer, offset, &stream)?;
+            file.read_at_async(buffer, offset, &stream)?.wait()?
         }
-    }
+    };
     stream.synchronize()?;
-    Ok(buffer.to_vec()?)
+    ensure!(count == subject.trip_len()?, "the read has brought only {count} bytes");
+    let mut arrived = buffer.to_vec()?;
+    arrived.truncate(count);
+    Ok(arrived)
 }
 
 /// Makes a trip through `buffer`. Nothing else may use the device meanwhile.
