@@ -318,7 +318,10 @@ mod tests {
         let gate = Arc::new(RwLock::new(()));
         let closed = gate.write();
         let stalled = submit(&device, Priority::Normal, 200, waits_for(&gate));
-        eventually(|| stalled.running.load(SeqCst) == FIRST_DEPTH);
+        // The first pieces count as computing until they are seen asleep, which may be after the
+        // others have filled the depth.
+        let expected = FIRST_DEPTH..=FIRST_DEPTH + CPUS;
+        eventually(|| expected.contains(&stalled.running.load(SeqCst)));
 
         // They hold up neither work for the CPUs nor urgent work for the same storage.
         submit(&device, Priority::Low, 50, computes).depth_reached();
