@@ -238,6 +238,7 @@ pub fn any_failure_is_a_refusal_until_a_transfer_has_worked(fx: &Fixture) -> Out
         }
         assert_same(&buffer.to_vec()?, &data[..MIB]);
         assert_eq!(carried(&gpu, Read), [0, MIB], "{way:?}, errno {errno}");
+        assert_eq!(gpu.stats().totals(Backend::Direct, Read).operations, 0);
         assert_eq!(file.explain(Read, &buffer, 0)?.chosen(), Some(Backend::Staged));
     }
     double::fail(0, 0, 0);

@@ -72,6 +72,11 @@ pub(crate) struct Counters {
     queues: QueueCounters,
 }
 
+/// Whether all that is routed to it may be staged in the end. It then has had no part in the request.
+fn may_hand_back(backend: Backend) -> bool {
+    matches!(backend, Backend::Direct | Backend::Lent)
+}
+
 impl Counters {
     /// Counters that stay at zero.
     pub(crate) fn off() -> Self {
@@ -96,8 +101,7 @@ impl Counters {
             return;
         }
         let direction = work.request.direction as usize;
-        // What is routed to be lent may all be staged in the end, so it is counted as it goes.
-        for (backend, _) in routes.parts().filter(|(backend, _)| *backend != Backend::Lent) {
+        for (backend, _) in routes.parts().filter(|(backend, _)| !may_hand_back(*backend)) {
             self.count_part(backend, work);
         }
         // A host buffer needs no direct path, so it has not fallen back from one.
@@ -133,7 +137,9 @@ impl Counters {
     #[inline]
     pub(super) fn add(&self, backend: Backend, work: &Work, bytes: usize, time: Duration) {
         if self.covers(work) {
-            self.count_part(backend, work);
+            if bytes > 0 || !may_hand_back(backend) {
+                self.count_part(backend, work);
+            }
             let cell = &self.cells[backend as usize][work.request.direction as usize];
             cell.bytes.fetch_add(bytes as u64, Relaxed);
             cell.nanoseconds.fetch_add(time.as_nanos() as u64, Relaxed);
