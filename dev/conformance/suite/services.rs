@@ -14,10 +14,10 @@ use hipfile::safetensors::{Checkpoint, Dtype, Model, Target};
 use hipfile::{Draft, Error, RegisteredFile};
 use hipfile_test_server::{Fault, Request, Server};
 
-use crate::support::served::{FOR_EVER, PROTOCOLS, Protocol, SHORT_DEADLINE, Served};
+use crate::support::served::{
+    DENIED, FOR_EVER, PROTOCOLS, Protocol, SHORT_DEADLINE, Served, is_completion, is_part,
+};
 use crate::support::*;
-
-const DENIED: Fault = Fault::Status { status: 403, code: "AccessDenied" };
 
 /// It outlasts [`SHORT_DEADLINE`].
 const LONG_WAIT: Duration = Duration::from_secs(3);
@@ -25,14 +25,6 @@ const LONG_WAIT: Duration = Duration::from_secs(3);
 fn answer(status: u16, headers: &[(&'static str, &str)], body: &str) -> Fault {
     let headers = headers.iter().map(|(name, value)| (*name, value.to_string())).collect();
     Fault::Answer { status, headers, body: body.into() }
-}
-
-fn is_part(request: &Request) -> bool {
-    request.parameter("partNumber").is_some()
-}
-
-fn is_completion(request: &Request) -> bool {
-    request.method == "POST" && request.parameter("uploadId").is_some()
 }
 
 fn is_listing(request: &Request) -> bool {

@@ -10,14 +10,12 @@ use hipfile::safetensors::{Checkpoint, Dtype, LoadOptions, Model, Rank, Snapshot
 use hipfile::{Draft, Error, WriteBatch, remote};
 use hipfile_test_server::{Fault, Request, Server};
 
-use crate::support::served::{self, FOR_EVER, PROTOCOLS, Protocol, SHORT_DEADLINE, Served};
+use crate::support::served::{
+    self, DENIED, FOR_EVER, PROTOCOLS, Protocol, SHORT_DEADLINE, Served, is_completion, is_part,
+};
 use crate::support::*;
 
 const INDEX: &str = "model/model.safetensors.index.json";
-
-fn is_part(request: &Request) -> bool {
-    request.query.contains("partNumber")
-}
 
 pub fn an_upload_appears_whole_at_its_commit(fx: &Fixture) -> Outcome {
     let served = Served::new()?;
@@ -74,12 +72,9 @@ pub fn a_failed_upload_is_aborted_and_leaves_the_old_object(fx: &Fixture) -> Out
     fx.only_once_per_runtime()?;
     let buffer = fx.buffer(17 * MIB)?;
     let is_second_part: fn(&Request) -> bool = |request| request.query.contains("partNumber=2");
-    let is_completion: fn(&Request) -> bool =
-        |request| request.method == "POST" && request.query.contains("uploadId");
-    let denied = Fault::Status { status: 403, code: "AccessDenied" };
     for (picks, fault, deadline, words) in [
-        (is_second_part, denied.clone(), FOR_EVER, "part 2"),
-        (is_completion, denied, FOR_EVER, "status 403"),
+        (is_second_part, DENIED, FOR_EVER, "part 2"),
+        (is_completion, DENIED, FOR_EVER, "status 403"),
         (is_second_part, Fault::StallAfter { bytes: 0, time: FOR_EVER }, SHORT_DEADLINE, "stalled"),
     ] {
         let served = Served::on(Server::start(), deadline)?;
@@ -177,9 +172,7 @@ pub fn a_model_opens_from_a_file_an_index_or_a_prefix(fx: &Fixture) -> Outcome {
         request.query != "token=1" && request.header("authorization").is_none()
             || request.query.contains("list-type")
     };
-    served.server.set_faults(move |request| {
-        is_denied(request).then_some(Fault::Status { status: 403, code: "AccessDenied" })
-    });
+    served.server.set_faults(move |request| is_denied(request).then_some(DENIED));
     assert!(load(fx, &served.url(Protocol::Web, "model?token=1"))? == expected);
     assert!(load(fx, &served.url(Protocol::S3, "model"))? == expected);
     let error = Model::open(served.url(Protocol::Web, "model")).unwrap_err();
@@ -250,7 +243,7 @@ pub fn a_failed_save_to_a_prefix_leaves_the_old_checkpoint(fx: &Fixture) -> Outc
         let puts = AtomicUsize::new(0);
         served.server.set_faults(move |request| {
             let fails = request.method == "PUT" && puts.fetch_add(1, SeqCst) == failing;
-            fails.then_some(Fault::Status { status: 403, code: "AccessDenied" })
+            fails.then_some(DENIED)
         });
         assert_fails!(checkpoint.save_to(&target), Error::Remote { .. }, "403");
         assert!(load(fx, &url)? == old);

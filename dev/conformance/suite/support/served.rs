@@ -21,6 +21,18 @@ pub(crate) const FOR_EVER: Duration = Duration::from_secs(3600);
 /// For a case that waits a deadline out.
 pub(crate) const SHORT_DEADLINE: Duration = Duration::from_secs(2);
 
+pub(crate) const DENIED: Fault = Fault::Status { status: 403, code: "AccessDenied" };
+
+/// Whether `request` sends a part of an upload.
+pub(crate) fn is_part(request: &Request) -> bool {
+    request.parameter("partNumber").is_some()
+}
+
+/// Whether `request` completes an upload in parts.
+pub(crate) fn is_completion(request: &Request) -> bool {
+    request.method == "POST" && request.parameter("uploadId").is_some()
+}
+
 /// The two clients.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Protocol {
