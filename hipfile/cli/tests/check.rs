@@ -87,6 +87,9 @@ fn the_text_opens_with_a_verdict_and_gives_each_remedy_once() {
     assert!(staged.contains("remedy: install amdgpu") && !staged.contains("score"), "{staged}");
     let verbose = text(check(&folder, "stock-kernel").arg("--verbose"));
     assert!(verbose.contains("direct: refused") && verbose.contains("staged: score"), "{verbose}");
+    assert!(staged.contains("\n- the kernel's GPU driver has no direct"), "{staged}");
+    assert!(staged.contains("the blocking read went: staged, 8388608 bytes\n"), "{staged}");
+    assert!(!verbose.contains("go: direct") && !verbose.contains("went: direct"), "{verbose}");
 
     let direct = text(&mut check(&folder, ""));
     assert!(

@@ -21,6 +21,11 @@ use walkdir::WalkDir;
 
 use self::server::{Prefix, WRONG_SECRET, pattern, schemes, secret_name, variables};
 
+/// What an error calls the credential that the store refused.
+fn key_at_fault() -> &'static str {
+    if server::is_azure() { "keys" } else { "secret key" }
+}
+
 const MIB: usize = 1 << 20;
 
 /// An upload of this size has three parts.
@@ -226,7 +231,7 @@ fn a_failed_cp_keeps_the_old_file_or_object_and_leaves_no_parts() {
     user.fails(&format!("hipfile cp {}/bucket/in $P/old", source.url()), "403");
 
     user.variables.insert(secret_name(), WRONG_SECRET.into());
-    user.fails("hipfile cp old $P/old", "key");
+    user.fails("hipfile cp old $P/old", key_at_fault());
     assert_eq!(user.files(""), Objects::from([("old".into(), b"kept\n".into())]));
     assert_eq!(prefix.names(), ["big", "old"]);
     assert_eq!(prefix.get("old"), b"kept");
@@ -261,10 +266,10 @@ fn check_says_whether_the_object_the_bucket_or_the_key_is_wrong() {
     assert_eq!(steps(&report), json!([["list", 404]]));
 
     user.variables.insert(secret_name(), WRONG_SECRET.into());
-    let report = parse(&user.fails("hipfile check --json $P/", "key"));
+    let report = parse(&user.fails("hipfile check --json $P/", key_at_fault()));
     assert_eq!(steps(&report), json!([["list", 403], ["upload", 403]]));
     assert_eq!(report["verified_bytes"], 0);
-    assert!(report["error"].as_str().unwrap().contains("key"), "{report}");
+    assert!(report["error"].as_str().unwrap().contains(key_at_fault()), "{report}");
 }
 
 #[test]
