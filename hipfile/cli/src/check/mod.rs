@@ -32,7 +32,7 @@ pub(crate) struct Args {
     verbose: bool,
 }
 
-#[derive(Clone, PartialEq, Serialize)]
+#[derive(Clone, Serialize)]
 struct Why {
     reason: String,
     remedy: &'static str,
