@@ -565,6 +565,16 @@ fn check_names_the_object_that_it_cannot_remove() {
 }
 
 #[test]
+fn check_has_nothing_to_remove_after_a_refused_commit() {
+    let (mock, user) = mock_with(&Objects::new());
+    let is_commit = |it: &Request| it.method == "POST" && it.parameter("uploadId").is_some();
+    mock.set_faults(move |request| is_commit(request).then_some(DENIED));
+    let report = parse(&user.fails("hipfile check --json $P/p/", "403"));
+    assert_eq!(steps(&report), json!([["list", null], ["upload", 403]]));
+    assert!(mock.keys().is_empty() && mock.unfinished_uploads() == 0);
+}
+
+#[test]
 fn check_removes_its_object_when_it_cannot_read_it() {
     let (mock, user) = mock_with(&Objects::new());
     mock.set_faults(|request| is_read(request).then_some(DENIED));

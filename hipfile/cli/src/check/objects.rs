@@ -36,8 +36,13 @@ fn examine_prefix(gpu: &Device, prefix: &Path, steps: &mut Steps) -> Result<Find
         Ok(draft) => draft,
         Err(error) => steps.note(Action::Upload, Err(error))?,
     };
-    let findings = commit_and_read(gpu, draft, prefix, &temporary, steps);
-    // Even a commit that has failed may have made the object. The step reports a failure here.
+    let findings = match steps.note(Action::Upload, draft.commit()) {
+        Ok(()) => read_back(gpu, prefix, &temporary, steps),
+        // A refusal leaves no object, whether a write or the commit is the first to hear of it.
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => return Err(error.into()),
+        Err(error) => Err(error.into()),
+    };
+    // A commit that has failed otherwise may have made the object. The step reports a failure here.
     let _ = steps.note(Action::Remove, remote::remove(&temporary));
     findings
 }
@@ -53,14 +58,7 @@ fn write_pattern(gpu: &Device, url: &Path) -> hipfile::Result<Draft> {
     Ok(draft)
 }
 
-fn commit_and_read(
-    gpu: &Device,
-    draft: Draft,
-    prefix: &Path,
-    temporary: &Path,
-    steps: &mut Steps,
-) -> Result<Findings> {
-    steps.note(Action::Upload, draft.commit())?;
+fn read_back(gpu: &Device, prefix: &Path, temporary: &Path, steps: &mut Steps) -> Result<Findings> {
     let file = steps.note(Action::Open, RegisteredFile::open(temporary))?;
     findings::examine(gpu, prefix, &Subject { plain: None, file, content: Content::Uploaded })
 }
