@@ -1,6 +1,21 @@
 /* Imitates this project's kernels: hipfile-core/kernels/copy.c and examples/kernels/kernels.c.
- * A change to the arguments or the effect of one of those must be made here too. */
+ * A change to the arguments or the effect of one of those must be made here too.
+ * The checksum kernel is not imitated: this runs its own source. */
 #include "sim.h"
+
+static _Thread_local u32 checksum_gpu;
+#define LOAD_FROM(type, at) (*(const type *)gpu_readable(checksum_gpu, at, sizeof(type)))
+#define STORE_TO(type, at) (*(type *)gpu_writable(checksum_gpu, at, sizeof(type)))
+#include "../../hipfile-core/kernels/checksum.c"
+
+static enum progress hipfile_checksum(const struct launch *launch) {
+    if (launch->threads[0] != THREADS)
+        die("a block of hipfile_checksum has %u threads", launch->threads[0]);
+    checksum_gpu = launch->gpu;
+    for (u32 number = 0; number < launch->blocks[0]; number++)
+        sum_block(launch->arguments, number);
+    return FINISHED;
+}
 
 struct row {
     u64 address;
@@ -130,6 +145,7 @@ static enum progress stir(const struct launch *launch) {
 
 const struct kernel hipfile_kernels[] = {
     {"hipfile_copy", sizeof(struct table), hipfile_copy},
+    {"hipfile_checksum", sizeof(struct checksum_table), hipfile_checksum},
     {"add", sizeof(struct add), add},
     {"affine", sizeof(struct affine), affine},
     {"stir", sizeof(struct stir), stir},

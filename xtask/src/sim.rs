@@ -254,6 +254,7 @@ impl Simulator {
         for file in &files {
             shell.read_binary_file(file)?.hash(&mut version);
         }
+        shell.read_binary_file(crate::kernels::CHECKSUM_KERNEL)?.hash(&mut version);
         let folder = shell.create_dir(format!("target/sim/{:016x}", version.finish()))?;
         let library = folder.join("libhipfile_sim.so");
 

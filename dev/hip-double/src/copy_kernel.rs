@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use hipfile_core::device::host::{Host, Limits};
 use hipfile_core::device::table::Table;
-use hipfile_core::device::{Driver, Shape};
+use hipfile_core::device::{self, Driver, Shape};
 
 use crate::{TAG, plays, require};
 
@@ -28,8 +28,9 @@ fn untag(address: u64) -> u64 {
 
 /// Runs the host device's copy kernel on the same table, with host addresses in it.
 unsafe extern "C" fn run(shape: *const Shape, arguments: *const c_void) {
-    static HOST_KERNEL: std::sync::LazyLock<usize> =
-        std::sync::LazyLock::new(|| Host::new(Limits::NONE).copy_kernel().unwrap().0);
+    static HOST_KERNEL: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| {
+        Host::new(Limits::NONE).kernel(device::Kernel::Copy).unwrap().0
+    });
     // SAFETY: a launch passes its shape, and an aligned copy of its arguments.
     let (rows, mut table) = unsafe { ((*shape).grid[0] as usize, *arguments.cast::<Table>()) };
     table.block = untag(table.block);

@@ -14,7 +14,9 @@ use hipfile_core::device::{
     RawStream, Shape, StreamKind,
 };
 
-use crate::{TAG, caches, copy_kernel, mappings, plays, require, storage, streams};
+use crate::{
+    TAG, caches, checksum_kernel, copy_kernel, mappings, plays, require, storage, streams,
+};
 
 const INVALID_VALUE: u32 = 1;
 const NOT_READY: u32 = 600;
@@ -344,6 +346,10 @@ calls! {
     fn hipModuleGetFunction(function: *mut usize, module: usize, name: *const c_char) {
         if key(module) == copy_kernel::MODULE && CStr::from_ptr(name) == c"hipfile_copy" {
             *function = copy_kernel::handle();
+            return Ok(());
+        }
+        if key(module) == copy_kernel::MODULE && CStr::from_ptr(name) == c"hipfile_checksum" {
+            *function = checksum_kernel::handle();
             return Ok(());
         }
         *function = device().function(RawModule(key(module)), CStr::from_ptr(name))?.ok_or(Code(500))?.0

@@ -11,7 +11,7 @@ use std::ptr;
 
 use parking_lot::{Condvar, Mutex};
 
-use super::{Direction, HostAddress};
+use super::{Direction, HostAddress, crc};
 
 /// Bytes that may be read for as long as `'a` lasts.
 #[derive(Clone, Copy, Debug)]
@@ -63,6 +63,16 @@ impl Readable<'_> {
     /// Copies the bytes in `range`, which must lie inside these, to `target`, which is as long.
     pub fn copy_to_slice(self, range: Range<usize>, target: &mut [u8]) {
         Writable::from(target).copy_from(self.slice(range));
+    }
+
+    /// Their CRC-32C.
+    pub fn crc(self) -> u32 {
+        if self.len == 0 {
+            return 0;
+        }
+        let _lock = RangeLock::new(Ranges { read: self.addresses(), written: 0..0 });
+        // SAFETY: the type vouches for the range, and the lock excludes our other threads' writes.
+        crc::of(unsafe { std::slice::from_raw_parts(self.address.0 as *const u8, self.len) })
     }
 
     fn addresses(&self) -> Range<usize> {

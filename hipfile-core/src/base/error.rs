@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::{fmt, io};
 
-use super::{Direction, Reason, Runtime, url};
+use super::{Direction, Reason, Runtime, crc, url};
 
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -222,6 +222,32 @@ pub enum Error {
     /// An object on a server is no longer the version that was opened. Open it again.
     #[error("the object has been replaced since it was opened")]
     Replaced,
+    /// Bytes that were read are not those that were saved. The destination holds the wrong ones.
+    #[error("{} does not match its checksum ({len} bytes at offset {offset} of {path:?})", Block(tensor, *block))]
+    #[non_exhaustive]
+    Checksum {
+        /// The file.
+        path: Arc<Path>,
+        /// The tensor's name. A file by path has none.
+        tensor: Option<Arc<str>>,
+        /// Which of the tensor's blocks of 256 KiB it is, from 0. A file by path is one block.
+        block: u64,
+        /// Where the block starts in the file.
+        offset: u64,
+        /// The block's size in bytes.
+        len: u64,
+    },
+}
+
+struct Block<'a>(&'a Option<Arc<str>>, u64);
+
+impl fmt::Display for Block<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self(Some(tensor), number) => write!(f, "block {number} of the tensor {tensor:?}"),
+            Self(None, _) => f.write_str("the file"),
+        }
+    }
 }
 
 struct After(usize);
@@ -252,7 +278,7 @@ impl Error {
     }
 
     /// The kind of the [root cause](Self::root_cause), which a conversion to [`io::Error`] keeps.
-    /// A corrupt model file or index is [`InvalidData`](io::ErrorKind::InvalidData).
+    /// A corrupt model file or index, or a checksum's mismatch, is [`InvalidData`](io::ErrorKind::InvalidData).
     pub fn kind(&self) -> io::ErrorKind {
         use io::ErrorKind as Kind;
         match self.root_cause() {
@@ -267,7 +293,9 @@ impl Error {
             Self::UnexpectedEof | Self::FileShrank => Kind::UnexpectedEof,
             Self::NotDirect(_) => Kind::Unsupported,
             Self::Busy { .. } => Kind::ResourceBusy,
-            Self::Invalid { is_file_content: true, .. } => Kind::InvalidData,
+            Self::Invalid { is_file_content: true, .. } | Self::Checksum { .. } => {
+                Kind::InvalidData
+            }
             Self::Invalid { .. }
             | Self::OutOfRange { .. }
             | Self::OffsetOverflow
@@ -307,6 +335,18 @@ pub fn invalid(name: &'static str, reason: impl Into<String>) -> Error {
 /// An [`Error::Invalid`] about what a file holds.
 pub fn corrupt(name: &'static str, reason: impl Into<String>) -> Error {
     Error::Invalid { name, reason: reason.into(), is_file_content: true }
+}
+
+/// An [`Error::Checksum`] for a block of a tensor that has `len` bytes at `offset` of its file.
+pub fn checksum(path: &Path, tensor: &str, offset: u64, len: usize, block: usize) -> Error {
+    let start = block * crc::BLOCK;
+    Error::Checksum {
+        path: url::redact(path.into()),
+        tensor: Some(tensor.into()),
+        block: block as u64,
+        offset: offset + start as u64,
+        len: crc::BLOCK.min(len - start) as u64,
+    }
 }
 
 /// An [`Error::Remote`].

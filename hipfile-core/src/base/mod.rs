@@ -6,6 +6,7 @@ pub(crate) mod backoff;
 mod bytes;
 pub mod cancel;
 pub mod cpus;
+pub mod crc;
 pub mod descriptors;
 mod direction;
 pub mod error;

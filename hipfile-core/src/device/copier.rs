@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 
 use super::kernel_test::SelfTest;
 use super::table::{Row, Table};
-use super::{Gpu, LiveStream, RawCopy, RawFunction, Shape, Staging, Way};
+use super::{Gpu, Kernel, LiveStream, RawCopy, RawFunction, Shape, Staging, Way};
 use crate::base::error::{Error, Result};
 use crate::base::{DeviceAddress, process, thread};
 
@@ -109,7 +109,7 @@ pub(super) fn shape_for(rows: &[Row]) -> Shape {
 
 /// The device's copy kernel, if it has one that works.
 fn load(gpu: &Arc<Gpu>) -> Option<RawFunction> {
-    let kernel = gpu.driver().copy_kernel()?;
+    let kernel = gpu.driver().kernel(Kernel::Copy)?;
     let is_trusted = !gpu.driver().identity().quirks.copy_kernel_needs_test;
     let passes = || SelfTest::of(gpu, kernel).and_then(|test| test.run(gpu)).unwrap_or(false);
     (is_trusted || passes()).then_some(kernel)
@@ -149,7 +149,7 @@ impl Copier {
         let driver = self.gpu.driver();
         if self.kernel.get().is_none()
             && driver.identity().quirks.copy_kernel_needs_test
-            && let Some(kernel) = driver.copy_kernel()
+            && let Some(kernel) = driver.kernel(Kernel::Copy)
             && let Ok(test) = SelfTest::of(&self.gpu, kernel)
             && let Ok(None) = test.run_briefly(&self.gpu)
         {

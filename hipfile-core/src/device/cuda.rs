@@ -14,7 +14,7 @@ use hip_sys::cuda::{
 use parking_lot::Mutex;
 
 use super::Driver;
-use super::driver::{device_name, load_copy_kernel, node_of};
+use super::driver::{device_name, load_kernel, node_of};
 use super::open::{Refusal, check_index};
 use super::status::{self, unless};
 use super::types::*;
@@ -78,6 +78,7 @@ pub(super) fn open(index: usize) -> Result<Arc<dyn Driver>, Refusal> {
     let quirks = Quirks {
         releases_wait_for_streams: true,
         pins_hold_no_pages: uses_host_page_tables != 0,
+        runs_gpu_code: true,
         words_tell_sooner: true,
         ..Quirks::default()
     };
@@ -390,9 +391,12 @@ impl Driver for Cuda {
         call!(self.cuEventElapsedTime(&mut ms, start.0 as _, end.0 as _)).map(|()| ms)
     }
 
-    fn copy_kernel(&self) -> Option<RawFunction> {
-        const PTX: &str = concat!(include_str!("../../kernels/copy.ptx"), "\0");
-        load_copy_kernel(self, PTX.as_bytes())
+    fn kernel(&self, kernel: Kernel) -> Option<RawFunction> {
+        let ptx = match kernel {
+            Kernel::Copy => concat!(include_str!("../../kernels/copy.ptx"), "\0"),
+            Kernel::Checksum => concat!(include_str!("../../kernels/checksum.ptx"), "\0"),
+        };
+        load_kernel(self, kernel, ptx.as_bytes())
     }
 
     unsafe fn load_module(&self, image: &[u8]) -> Result<RawModule> {

@@ -119,9 +119,9 @@ pub trait Driver: fmt::Debug + Send + Sync {
     /// The time between two timed records that have been reached.
     unsafe fn elapsed_ms(&self, start: RawEvent, end: RawEvent) -> Result<f32>;
 
-    /// Loads the kernel that copies many small ranges, if this runtime has one. This may be slow,
-    /// and may wait for every stream.
-    fn copy_kernel(&self) -> Option<RawFunction> {
+    /// Loads one of our own kernels, if this runtime has it. This may be slow, and may wait for every
+    /// stream.
+    fn kernel(&self, _kernel: Kernel) -> Option<RawFunction> {
         None
     }
     /// Loads a whole, trusted image. One in text form ends with a zero byte.
@@ -140,19 +140,26 @@ pub trait Driver: fmt::Debug + Send + Sync {
     ) -> Result<()>;
 }
 
-/// Loads the copy kernel from `image`, once for each device. It is never unloaded.
-pub(super) fn load_copy_kernel(driver: &dyn Driver, image: &'static [u8]) -> Option<RawFunction> {
-    type Kernel = Arc<OnceLock<Option<RawFunction>>>;
-    static LOADED: LazyLock<Mutex<HashMap<(Runtime, usize), Kernel>>> =
-        LazyLock::new(Mutex::default);
+/// Loads `kernel` from `image`, once for each device. It is never unloaded.
+pub(super) fn load_kernel(
+    driver: &dyn Driver,
+    kernel: Kernel,
+    image: &'static [u8],
+) -> Option<RawFunction> {
+    type Loaded = HashMap<(Runtime, usize, Kernel), Arc<OnceLock<Option<RawFunction>>>>;
+    static LOADED: LazyLock<Mutex<Loaded>> = LazyLock::new(Mutex::default);
     let Identity { runtime, index, .. } = *driver.identity();
+    let name = match kernel {
+        Kernel::Copy => c"hipfile_copy",
+        Kernel::Checksum => c"hipfile_checksum",
+    };
     // Loading can wait for the device, so other devices must not wait for the table's lock.
-    let kernel = Arc::clone(LOADED.lock().entry((runtime, index)).or_default());
-    *kernel.get_or_init(|| {
+    let function = Arc::clone(LOADED.lock().entry((runtime, index, kernel)).or_default());
+    *function.get_or_init(|| {
         // SAFETY: the image is our own and whole.
         let module = unsafe { driver.load_module(image) }.ok()?;
         // SAFETY: the module stays loaded.
-        unsafe { driver.function(module, c"hipfile_copy") }.ok()?
+        unsafe { driver.function(module, name) }.ok()?
     })
 }
 

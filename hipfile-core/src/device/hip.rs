@@ -9,7 +9,7 @@ use hip_sys::Failure;
 use hip_sys::hip::{self as sys, hipMemcpyKind, hipMemoryType};
 
 use super::Driver;
-use super::driver::{device_name, load_copy_kernel, node_of};
+use super::driver::{device_name, load_kernel, node_of};
 use super::open::{Refusal, check_index};
 use super::status::{self, unless};
 use super::types::*;
@@ -32,6 +32,7 @@ const QUIRKS: Quirks = Quirks {
     event_queries_end_captures: true,
     // Whether this helps on AMD has not been measured.
     words_tell_sooner: false,
+    runs_gpu_code: true,
     copy_kernel_needs_test: true,
 };
 
@@ -360,12 +361,18 @@ impl Driver for Hip {
         call!(self.hipEventElapsedTime(&mut ms, start.0 as _, end.0 as _)).map(|()| ms)
     }
 
-    fn copy_kernel(&self) -> Option<RawFunction> {
-        /// The runtime picks the code object for its GPU, and refuses if there is none. It would keep
-        /// open the file that an image is mapped from, so it is given a copy.
-        static BUNDLE: LazyLock<Vec<u8>> =
+    fn kernel(&self, kernel: Kernel) -> Option<RawFunction> {
+        // The runtime picks the code object for its GPU, and refuses if there is none. It would keep
+        // open the file that an image is mapped from, so it is given a copy.
+        static COPY: LazyLock<Vec<u8>> =
             LazyLock::new(|| include_bytes!("../../kernels/copy.hipfb").into());
-        load_copy_kernel(self, &BUNDLE)
+        static CHECKSUM: LazyLock<Vec<u8>> =
+            LazyLock::new(|| include_bytes!("../../kernels/checksum.hipfb").into());
+        let bundle = match kernel {
+            Kernel::Copy => &COPY,
+            Kernel::Checksum => &CHECKSUM,
+        };
+        load_kernel(self, kernel, bundle)
     }
 
     unsafe fn load_module(&self, image: &[u8]) -> Result<RawModule> {

@@ -98,8 +98,17 @@ impl Memory {
             gpu.flush_reaper();
             Staging::pinned(gpu, len, threads)
         })?;
+        Ok(Self::of_staging(gpu, staging, len))
+    }
+
+    /// The same for a little memory of the engine's own. It never waits for a release.
+    pub(crate) fn for_own_use(gpu: &Arc<Gpu>, len: usize) -> Result<Self> {
+        Staging::pinned(gpu, len, 1).map(|staging| Self::of_staging(gpu, staging, len))
+    }
+
+    fn of_staging(gpu: &Arc<Gpu>, staging: Staging, len: usize) -> Self {
         let address = staging.region().address();
-        Ok(Self::new(gpu, Backing::Pinned(staging), Place::Host, address.0, len))
+        Self::new(gpu, Backing::Pinned(staging), Place::Host, address.0, len)
     }
 
     /// Allocates zeroed, page-aligned host memory that is not pinned.

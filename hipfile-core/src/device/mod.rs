@@ -1,6 +1,7 @@
 //! A GPU's driver, and ownership of what it hands out: memory, streams, events and modules.
 
 mod activity;
+pub(crate) mod checksum_kernel;
 mod collectives;
 mod copier;
 mod cuda;

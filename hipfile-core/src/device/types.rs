@@ -26,6 +26,8 @@ pub struct Quirks {
     pub event_waits_block_queries: bool,
     /// Querying an event ends a graph capture of the stream that it was last recorded on.
     pub event_queries_end_captures: bool,
+    /// It loads PTX or AMD's code objects, and so can have the checksum kernel.
+    pub runs_gpu_code: bool,
     /// The copy kernel is machine code for many cards, so each must try it before it is trusted.
     pub copy_kernel_needs_test: bool,
     /// Pinning holds no pages, so a file that is cut short under a copy faults the GPU.
@@ -84,6 +86,15 @@ pub struct RawModule(pub usize);
 /// A runtime's kernel handle.
 #[derive(Clone, Copy, Debug)]
 pub struct RawFunction(pub usize);
+
+/// One of the library's own kernels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kernel {
+    /// It copies many small ranges.
+    Copy,
+    /// It takes the CRCs of blocks.
+    Checksum,
+}
 
 /// A function that a stream calls.
 pub type HostFn = unsafe extern "C" fn(*mut c_void);

@@ -139,6 +139,7 @@ pub(crate) struct FlakyDriver {
     windows: Mutex<HashMap<usize, usize>>,
     most_lent_bytes: AtomicUsize,
     hooks: Hooks,
+    spoils_a_copy: AtomicBool,
     releases_begun: AtomicUsize,
     /// Each call that has been made, and how often.
     calls: Mutex<HashMap<&'static str, usize>>,
@@ -158,6 +159,7 @@ impl FlakyDriver {
             windows: Mutex::default(),
             most_lent_bytes: 0.into(),
             hooks: Hooks::default(),
+            spoils_a_copy: false.into(),
             releases_begun: 0.into(),
             calls: Mutex::default(),
         })
@@ -175,6 +177,11 @@ impl FlakyDriver {
     /// Runs out of device memory after this many more allocations.
     pub(crate) fn allow_allocations(&self, count: isize) {
         self.allocations_left.store(count, SeqCst);
+    }
+
+    /// Has the next copy across the link leave out its last byte, and report no error.
+    pub(crate) fn spoil_next_copy(&self) {
+        self.spoils_a_copy.store(true, SeqCst);
     }
 
     /// How many windows are lent now.
@@ -237,8 +244,8 @@ impl Driver for FlakyDriver {
         self.inner.adopt_thread();
     }
 
-    fn copy_kernel(&self) -> Option<RawFunction> {
-        self.inner.copy_kernel()
+    fn kernel(&self, kernel: Kernel) -> Option<RawFunction> {
+        self.inner.kernel(kernel)
     }
 
     fn memory_info(&self) -> Result<MemoryInfo> {
@@ -294,6 +301,14 @@ impl Driver for FlakyDriver {
         Ok(())
     }
 
+    unsafe fn copy(&self, stream: RawStream, mut copy: RawCopy) -> Result<()> {
+        self.admit("copy")?;
+        let crosses_link = !matches!(copy.ends, Ends::OnDevice { .. });
+        copy.len -= usize::from(crosses_link && self.spoils_a_copy.swap(false, SeqCst));
+        // SAFETY: passed on from the caller.
+        unsafe { self.inner.copy(stream, copy) }
+    }
+
     flaky! {
         fn synchronize() -> ();
         fn locate(address: usize, len: usize) -> Location;
@@ -306,7 +321,6 @@ impl Driver for FlakyDriver {
         [unsafe] fn synchronize_stream(stream: RawStream) -> ();
         [unsafe] fn query_stream(stream: RawStream) -> bool;
         [unsafe] fn is_capturing(stream: RawStream) -> bool;
-        [unsafe] fn copy(stream: RawStream, copy: RawCopy) -> ();
         [unsafe] fn fill(stream: RawStream, address: DeviceAddress, pattern: [u8; 4], len: usize) -> ();
         [unsafe] fn wait_word(stream: RawStream, word: DeviceAddress, value: u64) -> ();
         [unsafe] fn write_word(stream: RawStream, word: DeviceAddress, value: u64) -> ();

@@ -445,8 +445,9 @@ impl Driver for Host {
         Ok(((end - start).as_secs_f32() - (start - end).as_secs_f32()) * 1e3)
     }
 
-    fn copy_kernel(&self) -> Option<RawFunction> {
-        Some(RawFunction(module::copy_kernel as module::Kernel as usize))
+    fn kernel(&self, kernel: Kernel) -> Option<RawFunction> {
+        let copy = RawFunction(module::copy_kernel as module::Kernel as usize);
+        (kernel == Kernel::Copy).then_some(copy)
     }
 
     unsafe fn load_module(&self, image: &[u8]) -> Result<RawModule> {

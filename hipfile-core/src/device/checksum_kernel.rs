@@ -1,0 +1,156 @@
+//! The kernel that takes the CRC of each block of device memory, and stores it in pinned memory.
+#![allow(unsafe_code)]
+
+use std::sync::LazyLock;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{Kernel, LiveStream, Memory, OpenStream, RawFunction, Shape};
+use crate::base::crc::{self, BLOCK};
+use crate::base::error::{Error, Result};
+use crate::base::{DeviceAddress, HostAddress, Writable};
+
+/// These three are as in `kernels/checksum.c`.
+const THREADS: usize = 256;
+const UNIT: usize = 16;
+const ROWS: usize = 190;
+
+/// A row's length has 32 bits, so a longer range takes several rows.
+const LONGEST_ROW: usize = 4096 * BLOCK;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Row {
+    start: u64,
+    len: u32,
+    first: u32,
+}
+
+/// The kernel's argument, which its source describes.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Table {
+    sums: u64,
+    row_count: u32,
+    lead: u32,
+    shifts: [u32; THREADS + 1],
+    unused: u32,
+    rows: [Row; ROWS],
+}
+
+static EMPTY_TABLE: LazyLock<Table> = LazyLock::new(|| {
+    let shift_back = |value: u32| match value >> 31 {
+        0 => value << 1,
+        _ => (value ^ crc::POLYNOMIAL) << 1 | 1,
+    };
+    Table {
+        lead: (0..32).fold(!0, |value, _| shift_back(value)),
+        shifts: std::array::from_fn(|units| crc::shifted(crc::ONE, (units * UNIT) as u64)),
+        ..Zeroable::zeroed()
+    }
+});
+
+/// Bytes whose blocks count from their start.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Summed {
+    pub(crate) address: DeviceAddress,
+    pub(crate) len: usize,
+}
+
+/// A kernel that has passed its test on this device.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ChecksumKernel(RawFunction);
+
+impl ChecksumKernel {
+    /// The pinned memory that the test needs.
+    pub(crate) const TEST_BYTES: usize = 4 * BLOCK;
+
+    /// Loads the kernel, and tries it in `memory`, which is pinned. This may wait for every stream.
+    ///
+    /// # Safety
+    /// Nothing else uses that memory meanwhile.
+    pub(crate) unsafe fn load(stream: &OpenStream, memory: &Memory) -> Option<Self> {
+        let kernel = Self(stream.gpu().driver().kernel(Kernel::Checksum)?);
+        // SAFETY: passed on from the caller.
+        unsafe { kernel.passes_test(stream, memory) }.ok()?.then_some(kernel)
+    }
+
+    /// # Safety
+    /// As for [`load`](Self::load).
+    unsafe fn passes_test(self, stream: &OpenStream, memory: &Memory) -> Result<bool> {
+        const SUMS_AT: usize = 3 * BLOCK;
+        // They have several blocks, wide and narrow loads, and each way in which a round can start.
+        let long = [(0, 2 * BLOCK + 48), (7, BLOCK + 4093), (5, 4091), (16, 4096), (1, 4092)];
+        let short = (1..=ROWS).map(|len| (len * 4001, len));
+        let samples: Vec<(usize, usize)> = long.into_iter().chain(short).collect();
+
+        let noise = |index: usize| ((index as u32).wrapping_mul(0x9e37_79b1) >> 23) as u8;
+        let bytes: Vec<u8> = (0..SUMS_AT).map(noise).collect();
+        let blocks = samples.iter().flat_map(|&(start, len)| bytes[start..][..len].chunks(BLOCK));
+        let expected: Vec<u32> = blocks.map(crc::of).collect();
+
+        let view = device_view(memory)?;
+        // SAFETY: the memory is mapped, and the caller leaves it to us.
+        unsafe { host_bytes(memory) }.slice(0..SUMS_AT).copy_from_slice(&bytes);
+        let ranges = samples.iter().map(|&(start, len)| Summed { address: view + start, len });
+        // SAFETY: the ranges and their sums are inside the memory, and `run` waits for the kernel.
+        stream.run(|stream| unsafe { self.enqueue(stream, ranges, view + SUMS_AT) })?;
+        Ok(read_sums(memory, SUMS_AT, expected.len()) == expected)
+    }
+
+    /// Queues the launches that store the CRC of each block of each range, one after another.
+    ///
+    /// # Safety
+    /// The ranges, and four bytes at `sums` for each block, stay valid until the stream has run them.
+    pub(crate) unsafe fn enqueue(
+        self,
+        stream: LiveStream<'_>,
+        ranges: impl Iterator<Item = Summed>,
+        mut sums: DeviceAddress,
+    ) -> Result<()> {
+        let cut = |Summed { address, len }| {
+            let row = move |at| Summed { address: address + at, len: LONGEST_ROW.min(len - at) };
+            (0..len).step_by(LONGEST_ROW).map(row)
+        };
+        let mut rows = ranges.flat_map(cut).peekable();
+        while rows.peek().is_some() {
+            let mut table = Table { sums: sums.0 as u64, ..*EMPTY_TABLE };
+            let mut blocks = 0;
+            for (row, Summed { address, len }) in table.rows.iter_mut().zip(&mut rows) {
+                *row = Row { start: address.0 as u64, len: len as u32, first: blocks };
+                table.row_count += 1;
+                blocks += len.div_ceil(BLOCK) as u32;
+            }
+            let shape =
+                Shape { grid: [blocks, 1, 1], block: [THREADS as u32, 1, 1], shared_bytes: 0 };
+            let arguments = bytemuck::bytes_of(&table);
+            // SAFETY: the kernel takes a table, and the caller vouches for the addresses in it.
+            unsafe { stream.driver().launch(stream.raw(), self.0, shape, arguments) }?;
+            sums = sums + blocks as usize * size_of::<u32>();
+        }
+        Ok(())
+    }
+}
+
+/// Where the device sees memory that we have pinned.
+pub(crate) fn device_view(memory: &Memory) -> Result<DeviceAddress> {
+    memory.device_view().ok_or_else(|| Error::Internal("the sums' memory is not pinned".into()))
+}
+
+/// The `count` sums at `offset` of memory that we have pinned for the kernel.
+pub(crate) fn read_sums(memory: &Memory, offset: usize, count: usize) -> Vec<u32> {
+    assert!(memory.device_view().is_some(), "the sums' memory is not pinned");
+    let mut sums = vec![0u32; count];
+    let target: &mut [u8] = bytemuck::cast_slice_mut(&mut sums);
+    // SAFETY: it is host memory, to which no reference is ever made.
+    unsafe { host_bytes(memory) }.copy_to_slice(offset..offset + target.len(), target);
+    sums
+}
+
+/// # Safety
+/// It is host memory, and no reference to it is alive.
+unsafe fn host_bytes(memory: &Memory) -> Writable<'_> {
+    let addresses = memory.addresses();
+    // SAFETY: the borrow keeps it mapped, and the caller vouches for the rest.
+    unsafe { Writable::new(HostAddress(addresses.start), addresses.len()) }
+}
