@@ -102,6 +102,7 @@ mod view;
 
 pub use bytemuck::Pod;
 pub use hipfile_core::backend::{DirectMode, Histogram, Lending, QueueStats, Stats, Totals};
+pub use hipfile_core::base::crc::CheckStats;
 pub use hipfile_core::base::error::{Error, Result};
 pub use hipfile_core::base::{Backend, Direction, Priority, Reason, Runtime};
 pub use hipfile_core::plan::{Assessment, Explanation};

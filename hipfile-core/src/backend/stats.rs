@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use super::Work;
 use super::carrier::Carried;
 use super::queues::{QueueCounter, QueueCounters, QueueStats};
+use crate::base::crc::CheckStats;
 use crate::base::{Backend, ByBackend, Direction, Priority, Reason, Reasons};
 use crate::plan::{Request, Routes};
 
@@ -30,9 +31,15 @@ pub struct Stats {
     totals: [[Totals; 2]; Backend::ALL.len()],
     fallbacks: [[u64; Reason::ALL.len()]; 2],
     queues: [QueueStats; Priority::ALL.len()],
+    pub(crate) checks: CheckStats,
 }
 
 impl Stats {
+    /// How many bytes have been checked against their checksums, and how many blocks did not match.
+    pub fn checks(&self) -> CheckStats {
+        self.checks
+    }
+
     /// The queue depth, errors and latency of the file requests that were given this priority.
     pub fn queue(&self, priority: Priority) -> QueueStats {
         self.queues[priority as usize]
@@ -163,6 +170,7 @@ impl Counters {
             time: Duration::from_nanos(cell.nanoseconds.load(Relaxed)),
         };
         Stats {
+            checks: CheckStats::default(),
             queues: self.queues.each_ref().map(|counter| counter.snapshot()),
             totals: self.cells.each_ref().map(|cells| cells.each_ref().map(totals)),
             fallbacks: self

@@ -268,7 +268,10 @@ fn native_pattern(element: &[u8], start: DeviceAddress, len: usize) -> Option<[u
 }
 
 /// A request in which ordinary memory takes a file's place.
-fn pageable_request(memory: HostBytes<'static>, operand: Operand<'_>) -> Result<Request> {
+pub(super) fn pageable_request(
+    memory: HostBytes<'static>,
+    operand: Operand<'_>,
+) -> Result<Request> {
     let store = SharedStore::new(Arc::new(Pageable(memory)));
     let item = Item {
         store: &store,

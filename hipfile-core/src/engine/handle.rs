@@ -18,12 +18,15 @@ pub struct Handle {
     background: Option<Background>,
     /// The call, if the request is one that the caller's own queue makes.
     deferred: Weak<Deferred>,
+    /// The request that this one follows and stands for.
+    earlier: Option<Box<Handle>>,
 }
 
 impl Handle {
     pub(super) fn new(transfer: &Arc<Transfer>, background: Option<Background>) -> Self {
         let completion = Arc::clone(&transfer.completion);
-        Self { completion, transfer: Arc::downgrade(transfer), background, deferred: Weak::new() }
+        let transfer = Arc::downgrade(transfer);
+        Self { completion, transfer, background, deferred: Weak::new(), earlier: None }
     }
 
     /// For something that moves no bytes.
@@ -33,12 +36,18 @@ impl Handle {
             transfer: Weak::new(),
             background: Some(background),
             deferred: Weak::new(),
+            earlier: None,
         }
     }
 
     /// Has [`cancel`](Self::cancel) reach `deferred` too.
     pub(super) fn cancelling(self, deferred: &Arc<Deferred>) -> Self {
         Self { deferred: Arc::downgrade(deferred), ..self }
+    }
+
+    /// Has [`cancel`](Self::cancel) reach `earlier` too, which ends before this does.
+    pub(super) fn after(self, earlier: Self) -> Self {
+        Self { earlier: Some(Box::new(earlier)), ..self }
     }
 
     /// Where the outcome appears.
@@ -51,6 +60,7 @@ impl Handle {
         if process::forked() || self.completion.outcome().is_some() {
             return;
         }
+        self.earlier.iter().for_each(|earlier| earlier.cancel());
         if let Some(deferred) = self.deferred.upgrade() {
             deferred.cancel();
         }

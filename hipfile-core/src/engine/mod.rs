@@ -5,6 +5,7 @@
 //! Disk workers and the watcher never call the driver, and need no lock that is held across a
 //! driver call. Copies that belong to no stream are the pump's.
 
+mod checksums;
 mod config;
 mod copies;
 mod handle;
@@ -20,6 +21,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
+pub use self::checksums::{Checksums, Launches, Part};
 pub use self::config::{Config, MAX_WORKERS};
 pub use self::copies::Copies;
 pub use self::handle::Handle;
@@ -30,6 +32,7 @@ pub use self::streams::{Stream, Streams};
 pub use self::transfer::Hook;
 pub use self::unordered::{MAX_BACKGROUND, Unordered};
 use crate::backend::{Backends, Carrier, Counters, Direct, InPlace, Lent, Staged, Stats, Work};
+use crate::base::crc::CheckCounters;
 use crate::base::error::Result;
 use crate::base::process;
 use crate::device::{Copier, Driver, Gpu, SideStreams};
@@ -68,6 +71,10 @@ pub struct Engine {
     pub ordered: Arc<Ordered>,
     /// Makes copies and fills that involve no file.
     pub copies: Copies,
+    /// Takes the checksums of buffers.
+    pub checksums: Checksums,
+    /// Counts how reads have fared against their checksums.
+    pub checks: Arc<CheckCounters>,
     /// Creates, borrows and waits for streams.
     pub streams: Streams,
     config: Config,
@@ -142,6 +149,8 @@ impl Engine {
             let ordered = Arc::new(Ordered::new(common.clone(), &budget, config.direct));
             Self {
                 copies: Copies::new(side_streams, &unordered, &ordered),
+                checksums: Checksums::new(&common.gpu, &unordered, &ordered),
+                checks: Arc::default(),
                 streams: Streams::new(&common.gpu, &common.pending, ordered.waker()),
                 unordered,
                 ordered,
@@ -170,7 +179,11 @@ impl Engine {
 
     /// The counters so far.
     pub fn stats(&self) -> Stats {
-        self.common.backends.stats()
+        let mut stats = self.common.backends.stats();
+        if self.config.stats {
+            stats.checks = self.checks.snapshot();
+        }
+        stats
     }
 
     /// How many bytes of staging memory the engine holds.

@@ -4,9 +4,12 @@
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 
-use super::{Ledger, Stream};
+use super::{Earlier, Footprint, Ledger, Stream};
 use crate::base::error::{self, Result};
-use crate::base::{Direction, HostAddress, HostBytes, Readable, Use, Writable, process};
+use crate::base::{
+    Direction, HostAddress, HostBytes, Priority, Readable, Use, Writable, cancel, next_serial,
+    process,
+};
 use crate::device::{Gpu, Memory, Place};
 
 /// An allocation, and the unfinished requests that use it.
@@ -129,6 +132,21 @@ impl<'a> View<'a> {
         process::check()?;
         self.buffer.ledger.wait(self.range(), kind);
         self.buffer.memory.marks.wait(self.range(), kind)
+    }
+
+    /// Waits for the work that changes the bytes. Requests inherit `priority`, and the wait for them is
+    /// cancelled with [this thread's work](cancel).
+    pub fn wait_to_read(&self, priority: Priority) -> Result<()> {
+        process::check()?;
+        let ledger = Arc::clone(&self.buffer.ledger);
+        let footprint = Footprint { ledger, ranges: [self.range()].into(), kind: Use::Shared };
+        let earlier = Earlier::than(next_serial());
+        while let Some(blocker) = footprint.blocker(earlier) {
+            blocker.precedence.raise(priority);
+            blocker.wait_timeout(cancel::PERIOD);
+            cancel::check()?;
+        }
+        self.buffer.memory.marks.wait(self.range(), Use::Shared)
     }
 }
 

@@ -9,6 +9,7 @@ pub mod file;
 pub mod in_order;
 mod named;
 mod pageable;
+mod sums;
 pub mod supply;
 
 use std::any::Any;
@@ -22,6 +23,7 @@ use self::file::FileSession;
 pub use self::in_order::InOrder;
 pub(crate) use self::named::NamedFile;
 pub(crate) use self::pageable::Pageable;
+pub use self::sums::Sums;
 use self::supply::Supplier;
 use crate::base::error::{Error, Result};
 use crate::base::{Direction, HostBytes, next_serial};
@@ -63,6 +65,12 @@ pub trait Store: Any + fmt::Debug + Send + Sync {
     /// Whether it is a file that a single request has named by its path. Such a file has no
     /// descriptor until a worker needs one, and the entries that write it succeed or fail together.
     fn is_by_path(&self) -> bool {
+        false
+    }
+
+    /// Whether its last run judges all that a request has read of it, so that those entries succeed or
+    /// fail together too.
+    fn checks_reads(&self) -> bool {
         false
     }
 

@@ -3,6 +3,7 @@
 //! ever waits for the disk.
 
 mod assigner;
+mod call;
 mod entries;
 pub mod handover;
 mod inbox;

@@ -63,8 +63,32 @@ impl Unordered {
     /// place of the copies and kernels on its bytes.
     pub fn spawn(self: &Arc<Self>, request: Request, after: Option<Record>) -> Result<Handle> {
         let after = after.map(Arc::new);
-        let Admitted { footprints, awaited, permit } =
+        let admitted =
             self.admit(&request, after.as_ref()).map_err(|cause| request.refusal(cause))?;
+        Ok(self.start(request, after, admitted))
+    }
+
+    /// The same, followed by `check` if it succeeds. Until that has returned there is no outcome, and
+    /// later requests on the buffers wait. So it may [use them at once](Self::run_at_once).
+    pub fn spawn_checked(
+        self: &Arc<Self>,
+        request: Request,
+        after: Option<Record>,
+        check: impl FnOnce() -> Result<()> + Send + 'static,
+    ) -> Result<Handle> {
+        let after = after.map(Arc::new);
+        let admitted = self.admit(&request, after.as_ref())?;
+        self.checkers.start()?;
+        let buffers = admitted.footprints[..request.buffers.len()].to_vec();
+        Ok(self.follow(self.start(request, after, admitted), buffers, Box::new(check)))
+    }
+
+    fn start(
+        self: &Arc<Self>,
+        request: Request,
+        after: Option<Arc<Record>>,
+        Admitted { footprints, awaited, permit }: Admitted,
+    ) -> Handle {
         let is_large = request.range_count() > LARGE_REQUEST;
         let ties = Ties {
             claims: footprints.iter().cloned().chain([self.common.pending.footprint()]).collect(),
@@ -94,21 +118,18 @@ impl Unordered {
             Obstacles { awaited, footprints, earlier },
             Box::new(action),
         );
-        let handle = Handle::new(&transfer, Some(self.background(&waiting)));
+        let handle = Handle::new(&transfer, Some(self.background(Arc::downgrade(&waiting))));
         drop(transfer);
         if is_large {
             waiting.advance_on_planner()
         } else {
             waiting.advance()
         }
-        Ok(handle)
+        handle
     }
 
-    pub(super) fn background(&self, waiting: &Arc<Waiting>) -> Background {
-        Background {
-            unreported: Arc::downgrade(&self.common.pending.unreported),
-            waiting: Arc::downgrade(waiting),
-        }
+    pub(super) fn background(&self, waiting: Weak<Waiting>) -> Background {
+        Background { unreported: Arc::downgrade(&self.common.pending.unreported), waiting }
     }
 
     fn admit(&self, request: &Request, after: Option<&Arc<Record>>) -> Result<Admitted> {

@@ -24,7 +24,7 @@ use super::transfer::{Part, Ties, Transfer};
 use super::{Common, Handle};
 use crate::base::error::{Error, Result};
 use crate::base::thread::contain;
-use crate::base::{ByBackend, Direction, next_serial, process};
+use crate::base::{ByBackend, Direction, cancel, next_serial, process};
 use crate::device::{Fence, SideStreams};
 use crate::order::{Earlier, Footprint, Outcome, Record};
 use crate::plan::{Cut, Detail, Lengths, Request, RouteMode, Routes, Span};
@@ -34,12 +34,17 @@ use crate::store::supply::SUPPLIED_PIECE;
 /// At least one planner is kept for urgent requests, and two let a small plan pass a huge one.
 const PLANNERS: usize = 4;
 
+/// As with planners, one is kept for urgent requests, and the rest let a small check pass a huge one.
+const CHECKERS: usize = 4;
+
 /// Runs one device's blocking and background requests.
 #[derive(Debug)]
 pub struct Unordered {
     common: Common,
     /// They start the background requests that had to wait, or are large.
     planners: Arc<Workers>,
+    /// They check what background reads have brought. They may wait for any other thread.
+    checkers: Arc<Workers>,
     slots: Slots,
     shared_slots: SharedSlots,
     scratch: Blocks,
@@ -52,6 +57,7 @@ impl Unordered {
     pub(super) fn new(common: Common, budget: &Budget, side_streams: &Arc<SideStreams>) -> Self {
         Self {
             planners: Workers::new(Pool::new("plan"), PLANNERS),
+            checkers: Workers::new(Pool::new("check"), CHECKERS),
             slots: Slots::new(&common.gpu, budget, common.workers.cap()),
             shared_slots: SharedSlots::default(),
             scratch: Blocks::new(&common.gpu, &budget.scratch),
@@ -65,10 +71,18 @@ impl Unordered {
     /// to start `after`, it waits for that in place of the copies and kernels on its bytes.
     #[inline]
     pub fn run(self: &Arc<Self>, request: Request, after: Option<&Record>) -> Result<Outcome> {
-        self.run_counted(request, after, |handle| handle.completion().wait().clone())
+        let clear_way = |request: &Request| wait_for_conflicts(request, after);
+        self.run_counted(request, clear_way, |handle| handle.completion().wait().clone())
     }
 
-    /// The same, but cancels the request once `is_interrupted` says so.
+    /// Runs a request that waits for no other work, since its caller has seen to that. It is cancelled
+    /// with [this thread's work](cancel).
+    pub fn run_at_once(self: &Arc<Self>, request: Request) -> Result<Outcome> {
+        let wait = |handle: Handle| handle.wait_unless(|| cancel::check().is_err());
+        self.run_counted(request, |request| process::check().and(request.refuse_overlap()), wait)
+    }
+
+    /// As [`run`](Self::run), but cancels the request once `is_interrupted` says so.
     pub fn run_unless(
         self: &Arc<Self>,
         request: Request,
@@ -81,19 +95,19 @@ impl Unordered {
         if after.is_some() || request.is_contended() {
             return self.spawn(request, after).map(wait);
         }
-        self.run_counted(request, None, wait)
+        self.run_counted(request, |request| wait_for_conflicts(request, None), wait)
     }
 
     #[inline]
     fn run_counted(
         self: &Arc<Self>,
         request: Request,
-        after: Option<&Record>,
+        clear_way: impl FnOnce(&Request) -> Result<()>,
         wait: impl FnOnce(Handle) -> Outcome,
     ) -> Result<Outcome> {
         let counter = self.common.backends.queue_counter(&request);
         let begun = counter.map(|counter| counter.begin());
-        let result = self.run_uncounted(request, after, wait);
+        let result = self.run_uncounted(request, clear_way, wait);
         if let Some((counter, begun)) = counter.zip(begun) {
             counter.end(begun, result.as_ref().map_or_else(Some, Outcome::first_error));
         }
@@ -103,10 +117,10 @@ impl Unordered {
     fn run_uncounted(
         self: &Arc<Self>,
         request: Request,
-        after: Option<&Record>,
+        clear_way: impl FnOnce(&Request) -> Result<()>,
         wait: impl FnOnce(Handle) -> Outcome,
     ) -> Result<Outcome> {
-        wait_for_conflicts(&request, after).map_err(|cause| request.refusal(cause))?;
+        clear_way(&request).map_err(|cause| request.refusal(cause))?;
         let work = self.common.work(request, RouteMode::Unordered);
         if !work.request.has_bytes() || self.run_if_small(&work) {
             return Ok(work.outcome());

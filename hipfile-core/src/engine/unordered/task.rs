@@ -1,9 +1,9 @@
 //! Things other than transfers that a caller can await: an event, a call such as a file's sync,
-//! or a whole save.
+//! the check of a read, or a whole save.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use rustix::io::Errno;
@@ -29,8 +29,8 @@ struct BackgroundTask {
     gpu: Arc<Gpu>,
     completion: Arc<Completion>,
     result: Mutex<Result<()>>,
-    /// It lists the task as pending, if the device's `synchronize` should wait for it.
-    claim: Option<Footprint>,
+    /// One of them lists the task as pending, if the device's `synchronize` should wait for it.
+    claims: Vec<Footprint>,
     /// What a disk worker or a queue is to do.
     call: Mutex<Option<Call>>,
     _engine: Option<KeepAlive>,
@@ -43,7 +43,7 @@ impl Drop for BackgroundTask {
         let errors = self.result.get_mut().clone().err().map(|error| (0, error));
         let outcome = Outcome { counts: [0].into(), errors: errors.into_iter().collect() };
         self.completion.publish(outcome, &self.gpu);
-        self.claim.iter().for_each(|claim| claim.release(&self.completion));
+        self.claims.iter().for_each(|claim| claim.release(&self.completion));
     }
 }
 
@@ -87,17 +87,17 @@ impl Unordered {
     fn task(
         &self,
         priority: Priority,
-        claim: Option<Footprint>,
+        claims: Vec<Footprint>,
         call: Option<Call>,
     ) -> Arc<BackgroundTask> {
         let completion = Completion::new(priority, Waiter::NoStream);
-        claim.iter().for_each(|claim| claim.claim(&completion));
+        claims.iter().for_each(|claim| claim.claim(&completion));
         Arc::new(BackgroundTask {
             gpu: Arc::clone(&self.common.gpu),
             completion,
             // This result stays only if the task is withdrawn before it runs.
             result: Mutex::new(Err(Error::Cancelled)),
-            claim,
+            claims,
             call: Mutex::new(call),
             _engine: self.common.pending.keep_engine(),
         })
@@ -111,7 +111,7 @@ impl Unordered {
         action: Action,
     ) -> Handle {
         let waiting = Waiting::new(self, &completion, obstacles, action);
-        let handle = Handle::of_task(completion, self.background(&waiting));
+        let handle = Handle::of_task(completion, self.background(Arc::downgrade(&waiting)));
         waiting.advance();
         handle
     }
@@ -125,7 +125,7 @@ impl Unordered {
     ) -> Result<Handle> {
         process::check()?;
         self.common.workers.start()?;
-        let task = self.task(priority, Some(self.common.pending.footprint()), Some(Box::new(call)));
+        let task = self.task(priority, vec![self.common.pending.footprint()], Some(Box::new(call)));
         let completion = Arc::clone(&task.completion);
         let obstacles = Obstacles {
             awaited: Vec::new(),
@@ -147,8 +147,8 @@ impl Unordered {
         call: impl FnOnce() -> Result<()> + Send + 'static,
     ) -> Result<(Handle, Task)> {
         process::check()?;
-        let claim = Some(self.common.pending.footprint());
-        let task = self.task(Priority::Normal, claim, Some(Box::new(call)));
+        let claims = vec![self.common.pending.footprint()];
+        let task = self.task(Priority::Normal, claims, Some(Box::new(call)));
         *task.result.lock() = Err(error::os("starting a thread", Errno::AGAIN));
         let completion = Arc::clone(&task.completion);
         let deferred =
@@ -157,12 +157,34 @@ impl Unordered {
         Ok((handle.cancelling(&deferred), Box::new(move || deferred.run())))
     }
 
+    /// Has a checker make `call` once `earlier` has succeeded, and holds `claims` until then.
+    pub(super) fn follow(&self, earlier: Handle, mut claims: Vec<Footprint>, call: Call) -> Handle {
+        // It has no task of its own, and only passes a cancellation on.
+        let deferred = Arc::new(Deferred { task: Mutex::new(None), is_cancelled: false.into() });
+        let cancellation = Arc::clone(&deferred);
+        let is_cancelled = move || cancellation.is_cancelled.load(Relaxed);
+        let call = move || cancel::during(is_cancelled, || cancel::check().and_then(|()| call()));
+
+        let first = Arc::clone(earlier.completion());
+        claims.retain(|claim| !claim.ranges.is_empty());
+        claims.push(self.common.pending.footprint());
+        let task = self.task(first.precedence.priority(), claims, Some(Box::new(call)));
+        task.completion.precedence.wait_behind(&first);
+        let handle = Handle::of_task(Arc::clone(&task.completion), self.background(Weak::new()));
+        let checkers = Arc::clone(&self.checkers);
+        earlier.completion().then(move || match first.wait().total() {
+            Ok(_) => checkers.submit(task),
+            Err(cause) => *task.result.lock() = Err(cause),
+        });
+        handle.cancelling(&deferred).after(earlier)
+    }
+
     /// Ends once `record` has been reached.
     pub fn watch(self: &Arc<Self>, record: Record) -> Result<Handle> {
         process::check()?;
         let obstacles = Obstacles::only(Awaited::before(&Arc::new(record))?);
         self.common.pump.start()?;
-        let task = self.task(Priority::High, None, None);
+        let task = self.task(Priority::High, Vec::new(), None);
         let completion = Arc::clone(&task.completion);
         let action = move |reached| *task.result.lock() = reached;
         Ok(self.start_task(completion, obstacles, Box::new(action)))
