@@ -38,11 +38,13 @@ use crate::{
 /// ```
 #[must_use = "a batch does nothing until it is run"]
 pub struct ReadBatch<'a> {
-    engine: Arc<Engine>,
+    pub(crate) engine: Arc<Engine>,
     pub(crate) request: Request,
     after: Option<Record>,
     /// That of the files that are named by path.
     pub(crate) policy: CachePolicy,
+    /// Whether those files are checked.
+    pub(crate) uses_checksums: bool,
     /// A host buffer must not be looked at between being named and being filled.
     buffers: PhantomData<&'a ()>,
 }
@@ -63,10 +65,11 @@ pub struct ReadBatch<'a> {
 /// ```
 #[must_use = "a batch does nothing until it is run"]
 pub struct WriteBatch<'a> {
-    engine: Arc<Engine>,
+    pub(crate) engine: Arc<Engine>,
     pub(crate) request: Request,
     after: Option<Record>,
     pub(crate) policy: CachePolicy,
+    pub(crate) uses_checksums: bool,
     buffers: PhantomData<&'a ()>,
 }
 
@@ -106,6 +109,15 @@ impl<'a> ReadBatch<'a> {
         self.request
             .push(Item { rows, ..file.exact_item(operand::destination(&buffer).operand, offset) })
     }
+
+    /// Runs it in the background, and then `check`, which has its buffers to itself.
+    #[cfg(feature = "safetensors")]
+    pub(crate) fn spawn_checked(
+        self,
+        check: impl FnOnce() -> Result<()> + Send + 'static,
+    ) -> Result<Handle> {
+        self.engine.unordered.spawn_checked(self.request, self.after, check)
+    }
 }
 
 impl<'a> WriteBatch<'a> {
@@ -136,6 +148,7 @@ macro_rules! batch_methods {
                     request,
                     after: None,
                     policy: CachePolicy::NoReuse,
+                    uses_checksums: false,
                     buffers: PhantomData,
                 }
             }
@@ -210,11 +223,16 @@ macro_rules! batch_methods {
             }
 
             pub(crate) fn enqueue(self, stream: &Stream) -> Result<Handle> {
+                Arc::clone(&self.engine).ordered.enqueue(self.into_ordered()?, &stream.inner, None)
+            }
+
+            /// Its request, unless that cannot be put on a stream.
+            pub(crate) fn into_ordered(self) -> Result<Request> {
                 if self.after.is_some() {
                     let reason = "on a stream, wait for its event with Stream::wait_event";
                     return Err(error::invalid("batch", reason));
                 }
-                self.engine.ordered.enqueue(self.request, &stream.inner, None)
+                Ok(self.request)
             }
         }
 

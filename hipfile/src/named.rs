@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::path::Path;
+use std::sync::Arc;
 
 use hipfile_core::base::error;
 
@@ -9,6 +10,16 @@ use crate::{BatchResults, Destination, ReadBatch, Result, Source, WriteBatch, op
 
 /// # Files named by path
 impl<'a> ReadBatch<'a> {
+    /// Sets whether the files that are named by path from now on must match the checksums that they
+    /// were [written with](WriteBatch::set_checksums). The default is false.
+    ///
+    /// A file's entries then succeed or fail together, and a mismatch is
+    /// [`Error::Checksum`](crate::Error::Checksum). A checksum is of a whole file, so whatever its
+    /// entries leave out is read too. A file that has none is read unchecked.
+    pub fn set_checksums(&mut self, checksums: bool) {
+        self.uses_checksums = checksums;
+    }
+
     /// Adds reads from the file at `path`: for each buffer and offset, one entry like
     /// [`read_exact_at`](Self::read_exact_at). Returns their indexes, for
     /// [`BatchResults::total_of`].
@@ -50,12 +61,23 @@ impl<'a> ReadBatch<'a> {
         let ranges: Vec<_> = ranges.into_iter().collect();
         let operands =
             ranges.iter().map(|(buffer, offset)| (operand::destination(buffer).operand, *offset));
-        self.request.push_named(path.as_ref(), self.policy, operands)
+        let checks = self.uses_checksums.then(|| Arc::clone(&self.engine.checks));
+        self.request.push_named(path.as_ref(), self.policy, checks, operands)
     }
 }
 
 /// # Files named by path
 impl<'a> WriteBatch<'a> {
+    /// Sets whether the files that are named by path from now on get a checksum, for a reader that
+    /// [asks for it](ReadBatch::set_checksums). The default is false.
+    ///
+    /// It is an extended attribute, so the file's bytes are the same. On a mount that has no such
+    /// attributes, the file is synced instead. Either way, a power cut leaves no file that passes
+    /// for whole and is not.
+    pub fn set_checksums(&mut self, checksums: bool) {
+        self.uses_checksums = checksums;
+    }
+
     /// Adds a whole new file at `path`, with one entry for each buffer and its offset in the file.
     /// Gaps between them hold zeros. Returns their indexes, for [`BatchResults::total_of`].
     ///
@@ -70,7 +92,8 @@ impl<'a> WriteBatch<'a> {
     /// byte: entries that are all empty fail, and no ranges at all add nothing to the batch. On a
     /// mount that cannot rename, they fail before a byte is written.
     ///
-    /// The file is not synced, so it may be incomplete after a power cut. The bytes never take the
+    /// The file is not synced, so it may be incomplete after a power cut, which a
+    /// [checksum](Self::set_checksums) shows. The bytes never take the
     /// [direct path](crate::Backend::Direct).
     ///
     /// ```
@@ -95,7 +118,8 @@ impl<'a> WriteBatch<'a> {
         let ranges: Vec<_> = ranges.into_iter().collect();
         let operands =
             ranges.iter().map(|(buffer, offset)| (operand::source(buffer).operand, *offset));
-        self.request.push_named(path.as_ref(), self.policy, operands)
+        let checks = self.uses_checksums.then(|| Arc::clone(&self.engine.checks));
+        self.request.push_named(path.as_ref(), self.policy, checks, operands)
     }
 }
 

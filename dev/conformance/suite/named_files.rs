@@ -3,6 +3,7 @@
 
 use std::fs;
 use std::io::ErrorKind;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -314,5 +315,80 @@ pub fn strict_mode_refuses_to_stage_a_named_file(fx: &Fixture) -> Outcome {
     assert_fails!(results.total_of(staged), Error::NotDirect(Reason::ByPath), "RegisteredFile");
     assert_eq!(results.total_of(in_place)?, 2);
     assert_eq!(pinned.as_slice()?, b"ab");
+    Ok(())
+}
+
+/// Writes two ranges with a gap between them, of which the second is several pieces.
+fn write_with_checksum(fx: &Fixture, path: &Path, way: Way) -> Result<Vec<u8>> {
+    let data = pattern(9, 5 * MIB);
+    let buffer = fx.gpu.alloc_from(&data)?;
+    let mut batch = WriteBatch::new(&fx.gpu);
+    batch.set_checksums(true);
+    batch.write_file(path, [(buffer.slice(100..)?, 300), (buffer.slice(..100)?, 0)]);
+    run!(fx, way, batch)?.total()?;
+    Ok([&data[..100], &[0; 200], &data[100..]].concat())
+}
+
+/// The result of each range of a checked read.
+fn read_checked(
+    fx: &Fixture,
+    path: &Path,
+    ranges: &[Range<usize>],
+    way: Way,
+) -> Result<Vec<hipfile::Result<usize>>> {
+    let buffers: Result<Vec<_>> = ranges.iter().map(|range| fx.buffer(range.len())).collect();
+    let buffers = buffers?;
+    let mut batch = ReadBatch::new(&fx.gpu);
+    batch.set_checksums(true);
+    batch.read_file(path, buffers.iter().zip(ranges.iter().map(|range| range.start as u64)));
+    let results = run!(fx, way, batch)?.iter().collect();
+    let _ = fx.stream.synchronize();
+    Ok(results)
+}
+
+pub fn a_file_that_a_power_cut_has_left_incomplete_fails_its_checksum(fx: &Fixture) -> Outcome {
+    let probe = fx.path_with(b"")?;
+    let has_attributes =
+        rustix::fs::setxattr(probe, "user.a", b"", rustix::fs::XattrFlags::empty());
+    skip_unless(has_attributes.is_ok(), "this file system has no extended attributes")?;
+    for way in WAYS {
+        let path = fx.path();
+        let expected = write_with_checksum(fx, &path, way)?;
+        assert_same(&fs::read(&path)?, &expected);
+        let len = expected.len();
+        let reads = [[0..7, 7..len], [300..len, 0..100], [10..3 * MIB, 5..MIB]];
+        for ranges in &reads {
+            let before = fx.gpu.stats().checks().bytes;
+            let count: hipfile::Result<usize> =
+                read_checked(fx, &path, ranges, way)?.into_iter().sum();
+            assert_eq!(fx.gpu.stats().checks().bytes - before, count? as u64);
+        }
+
+        let file = fs::File::options().write(true).open(&path)?;
+        // The last page is lost, and then it is there with zeros.
+        for len in [len - 4096, len] {
+            file.set_len(len as u64)?;
+            for ranges in &reads {
+                for result in read_checked(fx, &path, ranges, way)? {
+                    assert_fails!(result, Error::Checksum { tensor: None, .. }, "checksum");
+                }
+            }
+        }
+        rustix::fs::fsetxattr(
+            &file,
+            "user.hipfile.crc32c",
+            b"1:x",
+            rustix::fs::XattrFlags::empty(),
+        )?;
+        assert_invalid!(read_checked(fx, &path, &reads[0], way)?.remove(0), "damaged");
+    }
+    Ok(())
+}
+
+pub fn a_file_with_no_checksum_is_read_unchecked(fx: &Fixture) -> Outcome {
+    let path = fx.path_with(b"abcdef")?;
+    let results = read_checked(fx, &path, &[0..2, 2..6], Way::Background)?;
+    assert_eq!(results.into_iter().sum::<hipfile::Result<usize>>()?, 6);
+    assert_eq!(fx.gpu.stats().checks().bytes, 0);
     Ok(())
 }

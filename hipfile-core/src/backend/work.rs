@@ -266,15 +266,22 @@ impl Work {
 
     /// Fails every entry of each file that is written by path and has a failed entry. Such a file
     /// never gets its name, so none of its bytes have arrived. The same goes for a file that is
-    /// written in order, whose later bytes may still have been waiting for the failed ones.
-    fn fail_unpublished_files(&self) {
-        let Request { entries, stores, .. } = &self.request;
+    /// written in order, whose later bytes may still have been waiting for the failed ones, and for
+    /// one that is read against a checksum.
+    fn fail_whole_files(&self) {
+        let Request { entries, stores, direction, .. } = &self.request;
         let mut causes = BTreeMap::new();
         self.tally.each_failure(|entry, cause| {
             let store = entries[entry].store;
             let file = stores[store as usize].store();
-            file.note_failed_write(cause);
-            if file.is_by_path() || file.is_in_order() {
+            let fails_whole = match direction {
+                Direction::Read => file.checks_reads(),
+                Direction::Write => {
+                    file.note_failed_write(cause);
+                    file.is_by_path() || file.is_in_order()
+                }
+            };
+            if fails_whole {
                 causes.entry(store).or_insert_with(|| cause.clone());
             }
         });
@@ -297,8 +304,8 @@ impl Work {
     #[inline]
     pub(crate) fn outcome(&self) -> Outcome {
         let mut outcome = self.tally.outcome(&self.request);
-        if !outcome.errors.is_empty() && self.request.direction == Direction::Write {
-            self.fail_unpublished_files();
+        if !outcome.errors.is_empty() {
+            self.fail_whole_files();
             outcome = self.tally.outcome(&self.request);
         }
         if let Some(error) = outcome.first_error() {

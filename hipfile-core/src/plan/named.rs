@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::{Item, Request};
+use crate::base::crc::CheckCounters;
 use crate::base::error::{self, Error};
 use crate::base::{Direction, url};
 use crate::order::{Operand, SharedStore};
@@ -12,13 +13,15 @@ use crate::store::{CachePolicy, NamedFile};
 
 impl Request {
     /// Adds an entry for each buffer and offset of the file at `path`, and returns their indexes.
+    /// With `checks`, the file is given a checksum, or is held to the one that it has.
     pub fn push_named<'a>(
         &mut self,
         path: &Path,
         policy: CachePolicy,
+        checks: Option<Arc<CheckCounters>>,
         ranges: impl Iterator<Item = (Operand<'a>, u64)>,
     ) -> Range<usize> {
-        let store = SharedStore::new(Arc::new(NamedFile::new(path, self.direction)));
+        let store = SharedStore::new(Arc::new(NamedFile::new(path, self.direction, checks)));
         let first = self.entry_count();
         for (operand, offset) in ranges {
             self.push(Item { store: &store, policy, offset, operand, rows: None, exact: true });

@@ -242,7 +242,7 @@ fn open(path: &Path, flags: OFlags, mode: u32) -> Result<OwnedFd, Errno> {
     retry_on_intr(|| rustix::fs::open(path, flags, Mode::from(mode)))
 }
 
-fn sync(fd: BorrowedFd<'_>) -> Result<()> {
+pub(super) fn sync(fd: BorrowedFd<'_>) -> Result<()> {
     match retry_on_intr(|| fsync(fd)) {
         // With these, a file system says that it has no such call.
         Ok(()) | Err(Errno::INVAL | Errno::NOSYS | Errno::OPNOTSUPP) => Ok(()),

@@ -4,6 +4,7 @@
 //! A write goes to a draft, which takes the file's name once it has every byte. So whoever opens
 //! the path finds a whole file or none.
 
+mod checksum;
 mod original;
 mod permit;
 mod session;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 
 use self::session::NamedSession;
 use super::{Demand, Session, Store, StoreId, check_reach};
+use crate::base::crc::CheckCounters;
 use crate::base::error::Result;
 use crate::base::{Direction, url};
 
@@ -22,17 +24,23 @@ pub(crate) struct NamedFile {
     path: Arc<Path>,
     direction: Direction,
     id: StoreId,
+    /// It is `None` unless the file is to be given a checksum, or held to the one that it has.
+    checks: Option<Arc<CheckCounters>>,
 }
 
 impl NamedFile {
-    pub(crate) fn new(path: &Path, direction: Direction) -> Self {
+    pub(crate) fn new(
+        path: &Path,
+        direction: Direction,
+        checks: Option<Arc<CheckCounters>>,
+    ) -> Self {
         // The working directory may have changed by the time that a worker opens the file. A path
         // that cannot be made absolute cannot be opened either, and the worker will say why.
         let is_relative = path.is_relative() && !url::is_url(path);
         let absolute = is_relative.then(|| path::absolute(path).ok()).flatten();
         // A URL is refused, and serves only to name the file in that error.
         let path = url::redact(absolute.as_deref().unwrap_or(path).into());
-        Self { path, direction, id: StoreId::unique() }
+        Self { path, direction, id: StoreId::unique(), checks }
     }
 }
 
@@ -48,6 +56,10 @@ impl Store for NamedFile {
 
     fn is_by_path(&self) -> bool {
         true
+    }
+
+    fn checks_reads(&self) -> bool {
+        self.checks.is_some()
     }
 
     #[inline]

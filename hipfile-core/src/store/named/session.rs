@@ -9,6 +9,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::NamedFile;
+use super::checksum::{Checksum, Summed};
 use super::original::Original;
 use super::permit::Permit;
 use crate::base::Direction;
@@ -22,6 +23,8 @@ use crate::store::{Demand, Run, Session, Stopped, Store};
 struct Opened {
     file: Arc<File>,
     session: Box<dyn Session>,
+    /// The one that a checked read has found on the file.
+    checksum: Option<Checksum>,
 }
 
 /// Holds a file open between its pieces.
@@ -60,6 +63,8 @@ struct State {
     backing: Backing,
     /// The bytes of the request that no run has moved yet.
     bytes_left: u64,
+    /// The runs so far, if they are summed.
+    summed: Vec<Summed>,
     /// Why no more runs are tried.
     failure: Option<Error>,
 }
@@ -81,7 +86,7 @@ impl State {
 pub(super) struct NamedSession {
     named: Arc<NamedFile>,
     demand: Demand,
-    /// It is held while the file is opened or renamed, but never while bytes move.
+    /// It is held while the file is opened, checked or renamed, but never while a run moves.
     state: Mutex<State>,
 }
 
@@ -96,6 +101,7 @@ impl NamedSession {
             kept: None,
             backing,
             bytes_left: demand.bytes,
+            summed: Vec::new(),
             failure: None,
         };
         Self { named, demand, state: Mutex::new(state) }
@@ -116,24 +122,64 @@ impl NamedSession {
         let open_policy = if stays_open { OpenPolicy::StaysOpen } else { OpenPolicy::MayClose };
         let file = state.backing.open(&self.named.path, open_policy);
         let file = file.map_err(|cause| state.give_up(&cause))?;
+        let checksum = self.find_checksum(&file).map_err(|cause| state.give_up(&cause))?;
         let session = Arc::clone(&file).open_session(self.demand.clone());
-        let opened = Arc::new(Opened { file, session });
+        let opened = Arc::new(Opened { file, session, checksum });
         state.opened = Arc::downgrade(&opened);
         state.kept = permit.map(|_permit| Kept { _opened: Arc::clone(&opened), _permit });
         Ok(opened)
     }
 
-    /// Counts a run that has moved whole. After the last, the file is let go and a draft published.
-    fn count(&self, opened: &Opened, bytes: usize) -> Result<()> {
+    /// The checksum that a read must match. A file of another length fails at once.
+    fn find_checksum(&self, file: &File) -> Result<Option<Checksum>> {
+        if self.named.checks.is_none() || self.named.direction == Direction::Write {
+            return Ok(None);
+        }
+        match Checksum::of(file)? {
+            Some(checksum) if !checksum.fits(file)? => Err(self.mismatch(checksum)),
+            found => Ok(found),
+        }
+    }
+
+    fn mismatch(&self, checksum: Checksum) -> Error {
+        self.named.checks.iter().for_each(|checks| checks.note_failure());
+        checksum.mismatch(&self.named.path)
+    }
+
+    /// Counts a run that has moved whole. After the last, the file is let go.
+    fn count(&self, opened: &Opened, run: Run<'_>) -> Result<()> {
+        let is_summed = match self.named.direction {
+            Direction::Read => opened.checksum.is_some(),
+            Direction::Write => self.named.checks.is_some(),
+        };
+        let len = run.bytes.size() as u64;
+        let summed = is_summed.then(|| Summed { offset: run.offset, len, crc: run.bytes.crc() });
         let mut state = self.state.lock();
-        state.bytes_left -= bytes as u64;
+        state.summed.extend(summed);
+        state.bytes_left -= len;
         if state.bytes_left > 0 {
             return Ok(());
         }
         state.kept = None;
-        let Backing::Draft(draft) = &mut state.backing else { return Ok(()) };
-        let draft = draft.take().ok_or_else(|| Error::Internal("the draft is gone".into()))?;
-        draft.publish(&opened.file).map_err(|cause| state.give_up(&cause))
+        self.finish(opened, &mut state).map_err(|cause| state.give_up(&cause))
+    }
+
+    /// Publishes a draft, or checks what has been read.
+    fn finish(&self, opened: &Opened, state: &mut State) -> Result<()> {
+        let Opened { file, checksum, .. } = opened;
+        if let Backing::Draft(draft) = &mut state.backing {
+            let draft = draft.take().ok_or_else(|| Error::Internal("the draft is gone".into()))?;
+            if self.named.checks.is_some() {
+                Checksum::attach(file.original(), &mut state.summed)?;
+            }
+            return draft.publish(file);
+        }
+        let (Some(checksum), Some(checks)) = (checksum, &self.named.checks) else { return Ok(()) };
+        if !checksum.matches(file, &mut state.summed)? {
+            return Err(self.mismatch(*checksum));
+        }
+        checks.note_match(self.demand.bytes);
+        Ok(())
     }
 }
 
@@ -145,7 +191,7 @@ impl Session for NamedSession {
             Ok(done) if done < run.bytes.size() => {
                 Err(Stopped { done, cause: Error::UnexpectedEof })
             }
-            Ok(done) => self.count(&opened, done).map(|()| done).map_err(nothing_done),
+            Ok(done) => self.count(&opened, run).map(|()| done).map_err(nothing_done),
             Err(Stopped { cause, .. }) if self.named.direction == Direction::Write => {
                 Err(nothing_done(self.state.lock().give_up(&cause)))
             }
@@ -181,7 +227,7 @@ mod tests {
     fn session(path: &Path, direction: Direction) -> NamedSession {
         let mut demand = Demand::new(CachePolicy::Auto);
         demand.include(0..2, 2);
-        NamedSession::new(Arc::new(NamedFile::new(path, direction)), demand)
+        NamedSession::new(Arc::new(NamedFile::new(path, direction, None)), demand)
     }
 
     /// Writes `b'w'` at `offset`, or reads the byte there.
