@@ -5,7 +5,7 @@ use ::cudarc::driver::CudaViewMut;
 
 use super::SharedStream;
 use super::loans::Loans;
-use crate::safetensors::{LoadPlan, Model, Progress, TensorSlice};
+use crate::safetensors::{Checking, LoadPlan, Model, Progress, TensorSlice};
 use crate::{CachePolicy, Completion, Pod, Result};
 
 /// A [`LoadPlan`] into `cudarc`'s views, which it borrows until it is run. Needs the `safetensors`
@@ -41,6 +41,11 @@ impl<'a> SharedLoadPlan<'a> {
     /// As [`LoadPlan::set_cache_policy`].
     pub fn set_cache_policy(&mut self, policy: CachePolicy) {
         self.plan.set_cache_policy(policy);
+    }
+
+    /// As [`LoadPlan::set_checking`].
+    pub fn set_checking(&mut self, checking: Checking) {
+        self.plan.set_checking(checking);
     }
 
     /// As [`LoadPlan::progress`].

@@ -11,7 +11,7 @@ use crate::view::OwnedView;
 use crate::{Completion, Device, Result, Source, Stream, operand};
 
 /// Tensors to be saved together, from device or host memory. Equal tensors and metadata give equal
-/// files, in whatever order they were added.
+/// files, in whatever order they were added. Each tensor gets [checksums](Target::checksums).
 #[derive(Debug)]
 pub struct Checkpoint<'a> {
     device: Device,
@@ -82,7 +82,7 @@ impl<'a> Checkpoint<'a> {
     /// that allows no more than the link's target does.
     ///
     /// **The tensors must not change until this returns.** Otherwise the file mixes their old and
-    /// new values, and nothing reports it. To go on training, use [`save_async`](Self::save_async).
+    /// new values, and only a load finds that it fails its checksums. To go on training, use [`save_async`](Self::save_async).
     ///
     /// # Errors
     /// The folder cannot be written to, or the disk is full or failed.

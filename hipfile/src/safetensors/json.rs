@@ -3,13 +3,15 @@
 //! No value is parsed into a tree, which can take a hundred times the size of its text. What is
 //! left is bounded, and parsing starts only if there is enough memory for it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
 
 use hipfile_core::base::heap;
 use safetensors::tensor::{Metadata, TensorInfo};
+use serde::Deserialize;
 use serde_json::value::RawValue;
 
+use super::checksums::Stored;
 use super::header::malformed;
 use crate::{Error, Result};
 
@@ -19,8 +21,21 @@ type Members<'a> = BTreeMap<String, &'a RawValue>;
 /// What a header says.
 pub(super) struct Header {
     pub(super) tensors: Metadata,
+    /// By name, for the tensors that have any.
+    pub(super) checksums: HashMap<String, Stored>,
     pub(super) metadata: BTreeMap<String, String>,
     pub(super) has_metadata: bool,
+}
+
+/// A tensor's entry in a header.
+#[derive(Deserialize)]
+#[serde(expecting = "a tensor's entry")]
+struct Entry<'a> {
+    dtype: safetensors::Dtype,
+    shape: Vec<usize>,
+    data_offsets: (usize, usize),
+    #[serde(borrow, default)]
+    hipfile_crc32c: Option<&'a RawValue>,
 }
 
 /// The names of the tensors that an index assigns to each shard.
@@ -44,18 +59,25 @@ pub(super) fn header(text: &[u8]) -> Result<Header> {
     let members: Members<'_> = serde_json::from_slice(text).map_err(invalid_header)?;
     let mut metadata: Option<BTreeMap<_, _>> = None;
     let mut tensors: Vec<(String, TensorInfo)> = Vec::with_capacity(members.len());
+    let mut checksums = HashMap::new();
     for (name, value) in members {
         let invalid_member = |cause| invalid_header(format_args!("in {name:?}, {cause}"));
         if name == "__metadata__" {
             metadata = serde_json::from_str(value.get()).map_err(invalid_member)?;
         } else {
-            let info = serde_json::from_str(value.get()).map_err(invalid_member)?;
-            tensors.push((name, info));
+            let Entry { dtype, shape, data_offsets, hipfile_crc32c } =
+                serde_json::from_str(value.get()).map_err(invalid_member)?;
+            if let Some(field) = hipfile_crc32c {
+                let bytes = data_offsets.1.saturating_sub(data_offsets.0);
+                checksums.insert(name.clone(), Stored::parse(field.get(), bytes));
+            }
+            tensors.push((name, TensorInfo { dtype, shape, data_offsets }));
         }
     }
     tensors.sort_unstable_by_key(|(_, info)| info.data_offsets);
     let tensors = Metadata::new(None, tensors).map_err(invalid_header)?;
-    Ok(Header { tensors, has_metadata: metadata.is_some(), metadata: metadata.unwrap_or_default() })
+    let has_metadata = metadata.is_some();
+    Ok(Header { tensors, checksums, has_metadata, metadata: metadata.unwrap_or_default() })
 }
 
 pub(super) fn index(text: &[u8]) -> Result<Index> {

@@ -133,7 +133,8 @@ impl Model {
     ///
     /// # Errors
     /// Before anything is read: a name or a split does not fit the model, or the tensors do not fit
-    /// the device's memory. After that, a read failed, or a shard that was not kept open has changed.
+    /// the device's memory. After that, a read failed, a block does not match its checksum, or a
+    /// shard that was not kept open has changed.
     pub fn load_with(
         &self,
         device: &Device,

@@ -19,7 +19,9 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod check;
 mod checkpoint;
+mod checksums;
 mod dtype;
 mod folder;
 mod header;
@@ -38,6 +40,7 @@ mod slice;
 mod stream;
 
 pub use self::checkpoint::Checkpoint;
+pub use self::checksums::Checking;
 pub use self::dtype::Dtype;
 pub use self::load::Tensor;
 pub use self::model::{Model, OpenOptions, TensorInfo};

@@ -3,16 +3,20 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::ErrorKind::NotFound;
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use hipfile_core::base::error;
 use hipfile_core::base::url::Discreet;
 
+use super::checksums::{FIELD, Stored};
 use super::folder::{self, Found};
 use super::header::{Content, malformed};
 use super::json::Index;
 use super::parsed::{self, ParsedFile};
 use super::shard::{self, Shard};
-use super::{Dtype, LoadOptions, names};
+use super::{Checking, Dtype, LoadOptions, names};
 use crate::{Direction, Error, Explanation, RegisteredFile, Result, Source, Table};
 
 /// Each further attempt to open a model means that a whole save ended during the one before.
@@ -28,6 +32,7 @@ pub struct TensorInfo {
     path: Discreet,
     pub(super) shard: usize,
     pub(super) offset: u64,
+    checksums: Stored,
 }
 
 impl TensorInfo {
@@ -60,6 +65,33 @@ impl TensorInfo {
     pub fn offset(&self) -> u64 {
         self.offset
     }
+
+    /// Whether it was saved with checksums, which a load then [checks](Checking).
+    pub fn has_checksums(&self) -> bool {
+        !matches!(self.checksums, Stored::Absent)
+    }
+
+    /// The checksum of each block, if it has them and they are to be checked.
+    pub(super) fn checksums(&self, checking: Checking) -> Result<Option<&Arc<[u32]>>> {
+        match &self.checksums {
+            _ if checking == Checking::Off => Ok(None),
+            Stored::Absent => Ok(None),
+            Stored::Blocks(blocks) => Ok(Some(blocks)),
+            Stored::Damaged => {
+                let cause = malformed(format_args!(
+                    "the checksums of {:?}, in its field {FIELD}, are damaged; \
+                     it can be loaded with checking off",
+                    self.name
+                ));
+                Err(error::file("load", self.path(), cause))
+            }
+        }
+    }
+
+    /// The error for one of its blocks.
+    pub(super) fn mismatch(&self, block: usize) -> Error {
+        error::checksum(self.path(), &self.name, self.offset, self.bytes, block)
+    }
 }
 
 /// An open model, whose headers have been read and checked. It keeps its files open.
@@ -78,6 +110,7 @@ pub struct Model {
     has_metadata: bool,
     /// The size of its tensors. For one shard of several, it is an estimate of all of them.
     bytes: u64,
+    pub(super) checked: Arc<AtomicU64>,
 }
 
 /// How to open a model.
@@ -223,11 +256,13 @@ impl Model {
     /// Keeps a shard and its metadata, and returns its tensors in the order in which they lie.
     fn add_shard(&mut self, path: &Path, parsed: ParsedFile) -> Result<Vec<TensorInfo>> {
         let fail = |cause| error::file("load", path, cause);
-        let ParsedFile { file, content: Content::Tensors { header, data_start } } = parsed else {
+        let ParsedFile { file, content: Content::Tensors { mut header, data_start } } = parsed
+        else {
             return Err(fail(malformed("it is JSON, where a shard should be")));
         };
         let shared_path = Discreet::new(path);
         let described = header.tensors.tensors().into_iter().map(|(name, info)| TensorInfo {
+            checksums: header.checksums.remove(&name).unwrap_or(Stored::Absent),
             name,
             dtype: Dtype(info.dtype),
             shape: info.shape.clone(),
@@ -296,7 +331,7 @@ impl Model {
         self.file(self.get(name).ok_or_else(|| super::options::absence(self, name))?.shard)
     }
 
-    /// A tensor as a table, whose rows are its entries along the first axis.
+    /// A tensor as a table, whose rows are its entries along the first axis. They are not checked.
     ///
     /// # Errors
     /// The model has no such tensor, it is a scalar, its rows are not whole bytes, or its shard
@@ -349,6 +384,12 @@ impl Model {
     /// [skipped](OpenOptions::skip_missing_shards), in order.
     pub fn missing(&self) -> &[String] {
         &self.missing
+    }
+
+    /// How many bytes its loads have compared with their checksums so far. Only loads that have
+    /// succeeded count.
+    pub fn checked_bytes(&self) -> u64 {
+        self.checked.load(Relaxed)
     }
 
     /// The `__metadata__` of its files. Where shards disagree, the last by name wins.

@@ -5,7 +5,7 @@ use std::fmt;
 
 use hipfile_core::base::error;
 
-use super::{LoadPlan, Model, TensorInfo, TensorSlice};
+use super::{Checking, LoadPlan, Model, TensorInfo, TensorSlice};
 use crate::{CachePolicy, Device, Error, Priority, Result};
 
 type Axis<'a> = Box<dyn Fn(&TensorInfo) -> Option<usize> + Send + Sync + 'a>;
@@ -19,6 +19,7 @@ pub struct LoadOptions<'a> {
     pub(super) one_allocation: bool,
     pub(super) policy: CachePolicy,
     priority: Priority,
+    checking: Checking,
 }
 
 impl<'a> LoadOptions<'a> {
@@ -59,6 +60,11 @@ impl<'a> LoadOptions<'a> {
         Self { priority, ..self }
     }
 
+    /// Which bytes are compared with their checksums.
+    pub fn checking(self, checking: Checking) -> Self {
+        Self { checking, ..self }
+    }
+
     /// What they choose of `model`, in the order in which it lies on disk.
     pub(super) fn slices<'m>(&self, model: &'m Model) -> Result<Vec<TensorSlice<'m>>> {
         if let Some((rank, ranks, _)) = self.split.as_ref().filter(|(rank, ranks, _)| rank >= ranks)
@@ -89,6 +95,7 @@ impl<'a> LoadOptions<'a> {
         let mut plan = LoadPlan::new(model, device);
         plan.set_cache_policy(self.policy);
         plan.set_priority(self.priority);
+        plan.set_checking(self.checking);
         plan
     }
 }

@@ -9,11 +9,13 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use hipfile_core::base::error;
+use hipfile_core::engine::Handle;
 use hipfile_core::order::{Operand, ViewMut};
 use hipfile_core::plan::{Item, MAX_RANGES, Rows};
 
+use super::check::{Check, Landed, Layout};
 use super::slice::Grid;
-use super::{Model, TensorInfo, TensorSlice};
+use super::{Checking, Model, TensorInfo, TensorSlice};
 use crate::{
     CachePolicy, Completion, Destination, Device, Error, Event, Priority, ReadBatch,
     RegisteredFile, Result, Stream, operand,
@@ -56,6 +58,8 @@ pub struct LoadPlan<'a> {
     device: Device,
     batch: ReadBatch<'a>,
     policy: CachePolicy,
+    checking: Checking,
+    check: Check,
     /// By their indexes among the model's shards.
     files: HashMap<usize, RegisteredFile>,
     /// Each slice's tensor, with the index of its first entry in the batch.
@@ -86,13 +90,6 @@ impl Progress {
     }
 }
 
-/// How a slice's bytes lie in its destination.
-#[derive(Clone, Copy)]
-struct Layout {
-    row_bytes: usize,
-    pitch: usize,
-}
-
 impl<'a> LoadPlan<'a> {
     /// An empty plan to read `model` into `device`'s buffers.
     pub fn new(model: &'a Model, device: &Device) -> Self {
@@ -104,6 +101,8 @@ impl<'a> LoadPlan<'a> {
             device: device.clone(),
             batch,
             policy: CachePolicy::Auto,
+            checking: Checking::Auto,
+            check: Check::new(device, &model.checked),
             files: HashMap::new(),
             tensors: Vec::new(),
             ranges: 0,
@@ -116,9 +115,15 @@ impl<'a> LoadPlan<'a> {
         self.policy = policy;
     }
 
+    /// Sets which bytes are compared with their checksums, of the slices that are added from now on.
+    pub fn set_checking(&mut self, checking: Checking) {
+        self.checking = checking;
+    }
+
     /// Sets the whole plan's priority.
     pub fn set_priority(&mut self, priority: Priority) {
         self.batch.set_priority(priority);
+        self.check.priority = priority;
     }
 
     /// As [`ReadBatch::start_after`].
@@ -137,8 +142,8 @@ impl<'a> LoadPlan<'a> {
     /// Adds a tensor, or a slice of one, to fill `destination`. A slice may be read more than once.
     ///
     /// # Errors
-    /// Their sizes differ, either is another model's or device's, or the shard cannot be opened.
-    /// The plan is then as it was.
+    /// Their sizes differ, either is another model's or device's, the shard cannot be opened, or the
+    /// tensor's checksums are damaged. The plan is then as it was.
     pub fn read<'t>(
         &mut self,
         slice: impl Into<TensorSlice<'t>>,
@@ -205,28 +210,59 @@ impl<'a> LoadPlan<'a> {
         if ranges > MAX_RANGES {
             return Err(slice.refusal(format!("and takes the plan past {MAX_RANGES} rows")));
         }
+        self.add_grids(info, slice.grids().collect(), destination, layout)?;
+        self.ranges = ranges;
+        Ok(())
+    }
+
+    /// Adds some of a tensor's bytes, which fit `destination`.
+    #[cfg_attr(not(feature = "__internals"), allow(dead_code))]
+    pub(super) fn read_bytes(
+        &mut self,
+        info: &'a TensorInfo,
+        bytes: Range<usize>,
+        destination: impl Destination<'a>,
+    ) -> Result<()> {
+        let offset = info.offset() + bytes.start as u64;
+        let grid = Grid { offset, rows: 1, row_bytes: bytes.len(), pitch: bytes.len() };
+        self.add_grids(info, vec![grid], &destination, None)
+    }
+
+    /// There is at least one grid, and they are all of one size.
+    fn add_grids(
+        &mut self,
+        info: &'a TensorInfo,
+        grids: Vec<Grid>,
+        destination: &impl Destination<'a>,
+        layout: Option<Layout>,
+    ) -> Result<()> {
+        let checksums = info.checksums(self.checking)?;
         let file = match self.files.entry(info.shard) {
             Entry::Occupied(open) => open.into_mut(),
             Entry::Vacant(closed) => closed.insert(self.model.file(info.shard)?),
         };
+        let file = file.with_cache_policy(self.policy);
 
-        self.ranges = ranges;
         self.tensors.push((self.batch.len(), info));
-        self.progress.0.total.fetch_add(slice.bytes(), Relaxed);
+        self.progress.0.total.fetch_add(grids.len() * grids[0].bytes(), Relaxed);
         if self.progress.total() >= LARGE_PLAN {
             self.batch.request.sequence = Some(std::ptr::from_ref(self.model).addr() as u64);
         }
         let mut entries = Entries {
             batch: &mut self.batch,
-            file: &file.with_cache_policy(self.policy),
+            file: &file,
             destination: operand::writable(destination),
             position: 0,
         };
-        for grid in slice.grids() {
+        for &grid in &grids {
             match layout {
                 None => entries.add_packed(grid),
                 Some(layout) => entries.add_pitched(grid, layout),
             }
+        }
+        if let Some(checksums) = checksums {
+            let landed = Landed::new(info, checksums, &file, grids, destination, layout);
+            self.check.add(landed, self.checking);
         }
         Ok(())
     }
@@ -242,13 +278,17 @@ impl<'a> LoadPlan<'a> {
         })
     }
 
-    /// Reads every slice, after earlier work on its destination. Returns the count of bytes.
+    /// Reads and [checks](Checking) every slice, after earlier work on its destination. Returns the
+    /// count of bytes.
     ///
     /// # Errors
-    /// Two destinations overlap, and nothing has been read. Or a read failed.
+    /// Two destinations overlap, and nothing has been read. Or a read failed, or a block does not
+    /// match its checksum.
     pub fn run(self) -> Result<usize> {
+        let check = self.check.prepare();
         let results = self.batch.run().map_err(|cause| name_overlap(cause, &self.tensors))?;
-        results.total()
+        let count = results.total()?;
+        check.map_or(Ok(()), Check::run).map(|()| count)
     }
 
     /// Runs it without blocking the caller or any stream.
@@ -256,19 +296,32 @@ impl<'a> LoadPlan<'a> {
     /// # Errors
     /// Two destinations overlap.
     pub fn run_background(self) -> Result<Completion> {
-        let started = self.batch.spawn().map_err(|cause| name_overlap(cause, &self.tensors))?;
-        Ok(Completion::new(started, |outcome| outcome.total()))
+        let started = match self.check.prepare() {
+            Some(check) => self.batch.spawn_checked(|| check.run()),
+            None => self.batch.spawn(),
+        };
+        let handle = started.map_err(|cause| name_overlap(cause, &self.tensors))?;
+        Ok(completion(handle, self.progress.total()))
     }
 
-    /// Runs it in order on `stream`.
+    /// Runs it in order on `stream`, where it is checked too. A mismatch counts as a failed read, and
+    /// its block is not read again. The reads that [`Checking::All`] adds are made during this call.
     ///
     /// # Errors
-    /// Two destinations overlap, or as for [`ReadBatch::run_async`].
+    /// Two destinations overlap, one of those reads fails, or as for [`ReadBatch::run_async`].
     pub fn run_async(self, stream: &Stream) -> Result<Completion> {
-        let queued =
-            self.batch.enqueue(stream).map_err(|cause| name_overlap(cause, &self.tensors))?;
-        Ok(Completion::new(queued, |outcome| outcome.total()))
+        let queued = match self.check.prepare() {
+            Some(check) => check.enqueue(self.batch, stream),
+            None => self.batch.enqueue(stream),
+        };
+        let handle = queued.map_err(|cause| name_overlap(cause, &self.tensors))?;
+        Ok(completion(handle, self.progress.total()))
     }
+}
+
+/// A plan that succeeds has read all of its `bytes`.
+fn completion(handle: Handle, bytes: usize) -> Completion {
+    Completion::new(handle, move |outcome| outcome.total().map(|_| bytes))
 }
 
 /// A plan's user knows its tensors, and not the entries that they have become.

@@ -155,7 +155,8 @@ impl TensorStream<'_> {
     /// Waits for the next tensor, or gives `None` after the last. The one before gives up its memory.
     ///
     /// # Errors
-    /// A read failed, or a shard that was not kept open has changed. Each later call says the same.
+    /// A read failed, a block does not match its checksum, or a shard that was not kept open has
+    /// changed. Each later call says the same.
     pub fn next_tensor(&mut self) -> Result<Option<StreamedTensor<'_>>> {
         if self.failure.is_none() {
             self.failure = self.advance().err();

@@ -5,11 +5,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use hipfile_core::base::error;
+use hipfile_core::store::Sums;
 use safetensors::tensor::TensorInfo;
 use serde_json::json;
 
+use super::Target;
 use crate::Result;
 use crate::safetensors::Dtype;
+use crate::safetensors::checksums::{self, FIELD};
 use crate::safetensors::header::{MAX_HEADER, PREFIX};
 use crate::view::OwnedView;
 
@@ -39,86 +42,121 @@ pub(super) struct Piece {
     pub(super) bytes: OwnedView,
     /// As for a [`Tensor`].
     pub(super) is_live: bool,
+    /// That of its first byte among the checksums. A snapshot's copy has none: it may span tensors.
+    pub(super) position: Option<u64>,
 }
+
+/// What a header says of a tensor.
+pub(in crate::safetensors) struct Entry {
+    pub(in crate::safetensors) name: String,
+    pub(in crate::safetensors) info: TensorInfo,
+    /// That of its first byte among the checksums.
+    pub(in crate::safetensors) position: u64,
+}
+
+impl Entry {
+    fn bytes(&self) -> usize {
+        self.info.data_offsets.1 - self.info.data_offsets.0
+    }
+}
+
+/// A tensor with its name and its position.
+type Member<'a> = (&'a String, &'a Tensor, u64);
 
 /// One file.
 pub(super) struct Image {
     metadata: Arc<BTreeMap<String, String>>,
     /// In file order, as the pieces are.
-    pub(super) tensors: Vec<(String, TensorInfo)>,
+    pub(super) tensors: Vec<Entry>,
     pub(super) pieces: Vec<Piece>,
+    /// Those of the whole checkpoint, if it gets checksums. They are taken after it is laid out.
+    pub(super) sums: Option<Arc<Sums>>,
 }
 
 impl Contents {
-    /// At least one file. None has more than `limit` bytes of tensors, unless one tensor has.
-    pub(super) fn images(&self, limit: u64) -> Vec<Image> {
-        let metadata = Arc::new(self.metadata.clone());
-        let mut images = Vec::new();
-        let mut members = Vec::new();
+    /// At least one file. None has more than the target's limit of tensors, unless one tensor has.
+    pub(super) fn images(&self, target: &Target) -> Vec<Image> {
+        let mut sums = Sums::default();
+        let mut files = vec![Vec::new()];
         let mut filled = 0;
         for (name, tensor) in &self.tensors {
-            let size = tensor.bytes.view().size() as u64;
-            if !members.is_empty() && filled + size > limit {
-                images.push(Image::of(std::mem::take(&mut members), &metadata));
+            let size = tensor.bytes.view().size();
+            let is_full = filled + size as u64 > target.shard_limit();
+            if is_full && files.last().is_some_and(|members| !members.is_empty()) {
+                files.push(Vec::new());
                 filled = 0;
             }
-            members.push((name, tensor));
-            filled += size;
+            files.last_mut().expect("there is a file").push((name, tensor, sums.push(size)));
+            filled += size as u64;
         }
-        images.push(Image::of(members, &metadata));
-        images
+        let metadata = Arc::new(self.metadata.clone());
+        let sums = target.has_checksums.then(|| Arc::new(sums));
+        files.into_iter().map(|members| Image::of(members, &metadata, sums.clone())).collect()
     }
 }
 
 impl Image {
-    fn of(mut members: Vec<(&String, &Tensor)>, metadata: &Arc<BTreeMap<String, String>>) -> Self {
+    fn of(
+        mut members: Vec<Member<'_>>,
+        metadata: &Arc<BTreeMap<String, String>>,
+        sums: Option<Arc<Sums>>,
+    ) -> Self {
         // The widest types go first, which leaves every tensor aligned for its own.
-        members.sort_by_key(|(_, tensor)| Reverse(tensor.dtype.bits()));
+        members.sort_by_key(|(_, tensor, _)| Reverse(tensor.dtype.bits()));
         let mut tensors = Vec::new();
         let mut pieces = Vec::new();
         let mut offset = 0;
-        for (name, tensor) in members {
+        for (name, tensor, position) in members {
             let view = tensor.bytes.view();
             let end = offset + view.size();
             let shape = tensor.shape.clone();
             let info = TensorInfo { dtype: tensor.dtype.0, shape, data_offsets: (offset, end) };
-            tensors.push((name.clone(), info));
+            tensors.push(Entry { name: name.clone(), info, position });
             if end > offset {
-                pieces.push(Piece { offset, bytes: OwnedView::of(view), is_live: tensor.is_live });
+                let (bytes, is_live) = (OwnedView::of(view), tensor.is_live);
+                pieces.push(Piece { offset, bytes, is_live, position: Some(position) });
             }
             offset = end;
         }
-        Self { metadata: Arc::clone(metadata), tensors, pieces }
+        Self { metadata: Arc::clone(metadata), tensors, pieces, sums }
     }
 
     /// The size of its tensors.
     pub(super) fn data_bytes(&self) -> u64 {
-        self.tensors
-            .iter()
-            .map(|(_, info)| (info.data_offsets.1 - info.data_offsets.0) as u64)
-            .sum()
+        self.tensors.iter().map(|entry| entry.bytes() as u64).sum()
     }
 
     pub(super) fn has_live_pieces(&self) -> bool {
         self.pieces.iter().any(|piece| piece.is_live)
     }
 
-    /// The file's bytes up to its first tensor.
     pub(super) fn header(&self) -> Result<Vec<u8>> {
-        // The safetensors crate would write the metadata in a new order each time.
-        let metadata = (!self.metadata.is_empty())
-            .then(|| format!("\"__metadata__\":{}", json!(*self.metadata)));
-        let tensors =
-            self.tensors.iter().map(|(name, info)| format!("{}:{}", json!(name), json!(info)));
-        let members: Vec<_> = metadata.into_iter().chain(tensors).collect();
-        let mut json = format!("{{{}}}", members.join(",")).into_bytes();
-        let padded = (PREFIX as usize + json.len()).next_multiple_of(DATA_ALIGN) - PREFIX as usize;
-        if padded as u64 > MAX_HEADER {
-            let reason =
-                format!("its header has {padded} bytes, past the format's limit of 100 MB");
-            return Err(error::invalid("checkpoint", reason));
-        }
-        json.resize(padded, b' ');
-        Ok([&(padded as u64).to_le_bytes()[..], &json].concat())
+        header(&self.metadata, &self.tensors, self.sums.as_deref())
     }
+}
+
+/// A file's bytes up to its first tensor. Their count does not depend on the checksums' values.
+pub(in crate::safetensors) fn header(
+    metadata: &BTreeMap<String, String>,
+    tensors: &[Entry],
+    sums: Option<&Sums>,
+) -> Result<Vec<u8>> {
+    // The safetensors crate would write the metadata in a new order each time.
+    let metadata = (!metadata.is_empty()).then(|| format!("\"__metadata__\":{}", json!(metadata)));
+    let describe = |entry: &Entry| {
+        let mut fields = json!(entry.info);
+        if let Some(sums) = sums {
+            fields[FIELD] = checksums::encode(sums.of(entry.position, entry.bytes())).into();
+        }
+        format!("{}:{fields}", json!(entry.name))
+    };
+    let members: Vec<_> = metadata.into_iter().chain(tensors.iter().map(describe)).collect();
+    let mut json = format!("{{{}}}", members.join(",")).into_bytes();
+    let padded = (PREFIX as usize + json.len()).next_multiple_of(DATA_ALIGN) - PREFIX as usize;
+    if padded as u64 > MAX_HEADER {
+        let reason = format!("its header has {padded} bytes, past the format's limit of 100 MB");
+        return Err(error::invalid("checkpoint", reason));
+    }
+    json.resize(padded, b' ');
+    Ok([&(padded as u64).to_le_bytes()[..], &json].concat())
 }

@@ -1,7 +1,8 @@
 //! How a checkpoint reaches the disk.
 //!
 //! It is laid out as images of its files. An asynchronous save then moves their pieces into a
-//! snapshot. The save waits in the queue of its target, and a writer puts each image in a draft.
+//! snapshot. The save waits in the queue of its target, its checksums are completed, and a writer puts
+//! each image in a draft.
 
 mod budget;
 mod free_list;
@@ -9,6 +10,7 @@ mod image;
 mod queue;
 mod rank;
 mod snapshot;
+mod summing;
 mod target;
 mod writer;
 
@@ -24,6 +26,7 @@ pub use self::rank::Rank;
 use self::snapshot::Snapshot;
 pub use self::snapshot::SnapshotPool;
 pub(super) use self::snapshot::private_copy;
+use self::summing::Summing;
 pub use self::target::Target;
 use self::writer::Writer;
 use crate::{Completion, Device, Result, Stream};
@@ -32,8 +35,13 @@ use crate::{Completion, Device, Result, Stream};
 pub(super) fn now(device: &Device, contents: &Contents, target: &Target) -> Result<()> {
     let save = || {
         process::check()?;
-        let images = contents.images(target.shard_limit());
+        let images = contents.images(target);
+        let summing = Summing::new(device, &images);
         let _turn = queue::wait_for_turn(target.absolute()?)?;
+        if let Some(mut summing) = summing {
+            summing.add_pieces(&images);
+            summing.finish(target.priority)?;
+        }
         target.write(&images, Writer::new(device))
     };
     save().map_err(|cause| error::file("save", target.path(), cause))
@@ -51,8 +59,10 @@ pub(super) fn from_snapshot(
         process::check()?;
         // The working directory may change before the thread opens anything.
         let target = target.absolute()?;
-        let mut images = contents.images(target.shard_limit());
-        let snapshot = Snapshot::take(device, &mut images, pool, stream)?;
+        let mut images = contents.images(&target);
+        let mut summing = Summing::new(device, &images);
+        let snapshot = Snapshot::take(device, &mut images, pool, stream, summing.as_mut())?;
+        summing.iter_mut().for_each(|summing| summing.add_pieces(&images));
         let has_live_pieces = images.iter().any(image::Image::has_live_pieces);
         let (caller, release) = mpsc::channel();
         let owner = device.clone();
@@ -60,6 +70,7 @@ pub(super) fn from_snapshot(
         let save = move || {
             let written = snapshot.wait().and_then(|event| {
                 cancel::check()?;
+                summing.map_or(Ok(()), |summing| summing.finish(own_target.priority))?;
                 own_target.write(&images, Writer::new(&owner).of_snapshot(event, &images, caller))
             });
             written.map_err(|cause| error::file("save", own_target.path(), cause))

@@ -16,6 +16,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use super::budget::Reservation;
 use super::free_list::FreeList;
 use super::image::{Image, Piece};
+use super::summing::{Copied, Summing};
 use crate::view::{OwnedView, View};
 use crate::{Device, Error, Event, EventFlags, Result, Stream, operand};
 
@@ -125,6 +126,8 @@ impl Drop for Lease {
 struct Move {
     to: OwnedView,
     from: OwnedView,
+    /// As for a [`Piece`].
+    position: Option<u64>,
 }
 
 /// Gives each live piece its place in the free memory.
@@ -155,14 +158,15 @@ impl Placer<'_> {
             let to = self.take(source.place(), offset, source.size() - done)?;
             let len = to.view().size();
             push_copy(placed, offset, to.view())?;
-            self.moves.push(Move { to, from: part(source, done..done + len)? });
+            let position = piece.position.map(|first| first + done as u64);
+            self.moves.push(Move { to, from: part(source, done..done + len)?, position });
             *self.need.for_place(source.place()) -= len;
             done += len;
         }
         Ok(())
     }
 
-    /// FreeList for up to `most` bytes that are in `place`, and go to `offset` of a file's data.
+    /// Memory for up to `most` bytes that are in `place`, and go to `offset` of a file's data.
     fn take(&mut self, place: Place, offset: usize, most: usize) -> Result<OwnedView> {
         let device = self.free.device.size();
         let pinned = self.free.pinned.size();
@@ -204,7 +208,7 @@ fn push_copy(placed: &mut Vec<Piece>, offset: usize, copy: View<'_>) -> Result<(
     let whole = View { bytes: order::View::new(copy.buffer()), ..copy };
     let start = copy.address() - whole.address();
     let bytes = part(whole, start - before..start + copy.size())?;
-    placed.push(Piece { offset: offset - before, bytes, is_live: false });
+    placed.push(Piece { offset: offset - before, bytes, is_live: false, position: None });
     Ok(())
 }
 
@@ -249,12 +253,14 @@ pub(super) struct Snapshot {
 }
 
 impl Snapshot {
-    /// Replaces the live pieces of `images` with copies, as far as `pool` has room.
+    /// Replaces the live pieces of `images` with copies, as far as `pool` has room. `summing` is
+    /// given the copies in the pool.
     pub(super) fn take(
         device: &Device,
         images: &mut [Image],
         pool: &SnapshotPool,
         stream: &Stream,
+        summing: Option<&mut Summing>,
     ) -> Result<Self> {
         if pool.0.device != *device {
             return Err(Error::DeviceMismatch("snapshot pool and checkpoint"));
@@ -268,7 +274,8 @@ impl Snapshot {
             let view = piece.bytes.view();
             if piece.is_live && view.place() == Place::Host && view.size() <= SMALL {
                 let copy = private_copy(device, &vec![0; view.size()])?;
-                Move { to: OwnedView::of(copy.view()), from: OwnedView::of(view) }.make_now()?;
+                let (to, from) = (OwnedView::of(copy.view()), OwnedView::of(view));
+                Move { to, from, position: piece.position }.make_now()?;
                 piece.bytes = copy;
                 piece.is_live = false;
             }
@@ -280,6 +287,10 @@ impl Snapshot {
         let (by_host, by_stream): (Vec<_>, Vec<_>) =
             moves.into_iter().partition(|copy| copy.from.view().place() == Place::Host);
         let start = || {
+            if let Some(summing) = summing {
+                let copies = by_stream.iter().chain(&by_host).filter_map(Move::copied);
+                summing.add_copies(copies, stream)?;
+            }
             by_stream.iter().try_for_each(|copy| copy.queue(stream))?;
             event.record(stream)?;
             by_host.iter().try_for_each(Move::make_now)?;
@@ -303,6 +314,10 @@ impl Drop for Snapshot {
 }
 
 impl Move {
+    fn copied(&self) -> Option<Copied<'_>> {
+        Some(Copied { from: &self.from, to: &self.to, position: self.position? })
+    }
+
     fn destination(&self) -> order::ViewMut<'_> {
         // SAFETY: the bytes are in our lease or are a private copy, and no reference to either is made.
         unsafe { self.to.view().bytes.assume_writable() }

@@ -32,7 +32,8 @@ pub struct Target {
     in_place: bool,
     /// It is `None` unless the user has chosen one.
     policy: Option<CachePolicy>,
-    priority: Priority,
+    pub(super) priority: Priority,
+    pub(super) has_checksums: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -51,6 +52,7 @@ impl Target {
             in_place: false,
             policy: None,
             priority: Priority::Normal,
+            has_checksums: true,
         }
     }
 
@@ -89,6 +91,12 @@ impl Target {
     /// The priority of the save's writes.
     pub fn priority(self, priority: Priority) -> Self {
         Self { priority, ..self }
+    }
+
+    /// Whether each tensor gets checksums, which [loads check](crate::safetensors::Checking). The
+    /// default is true. They are a field of its entry in the header, which other readers ignore.
+    pub fn checksums(self, checksums: bool) -> Self {
+        Self { has_checksums: checksums, ..self }
     }
 
     pub(super) fn path(&self) -> &Path {
@@ -143,10 +151,7 @@ impl Target {
         let shard = |index| Shard { generation, index, count: images.len() };
         let mut index = NewIndex::default();
         for (number, image) in images.iter().enumerate() {
-            image
-                .tensors
-                .iter()
-                .try_for_each(|(name, info)| index.add(name, info, shard(number)))?;
+            image.tensors.iter().try_for_each(|it| index.add(&it.name, &it.info, shard(number)))?;
         }
         let record = index.record();
         // An index that no reader would take is refused before any shard is written.

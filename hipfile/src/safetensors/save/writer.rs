@@ -68,7 +68,7 @@ impl<'a> Writer<'a> {
         let header = private_copy(self.device, &image.header()?)?;
         let data_start = header.view().size();
         let mut writes = vec![Write { bytes: &header, offset: 0, is_live: false }];
-        writes.extend(image.pieces.iter().map(|Piece { offset, bytes, is_live }| Write {
+        writes.extend(image.pieces.iter().map(|Piece { offset, bytes, is_live, .. }| Write {
             bytes,
             offset: data_start + offset,
             is_live: *is_live,

@@ -1,0 +1,142 @@
+//! A slice that is being read: where each of its bytes is in its tensor, and in its destination.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use hipfile_core::base::crc::BLOCK;
+use hipfile_core::device::Place;
+use hipfile_core::engine::Part;
+use hipfile_core::order::{Operand, ViewMut};
+use hipfile_core::plan::Request;
+
+use crate::safetensors::TensorInfo;
+use crate::safetensors::slice::Grid;
+use crate::view::OwnedView;
+use crate::{CachePolicy, Destination, RegisteredFile, operand};
+
+/// How a slice's bytes lie in a destination where they are not packed.
+#[derive(Clone, Copy)]
+pub(in crate::safetensors) struct Layout {
+    pub(in crate::safetensors) row_bytes: usize,
+    pub(in crate::safetensors) pitch: usize,
+}
+
+/// Bytes of a slice that are contiguous in its tensor.
+#[derive(Clone, Copy)]
+pub(super) struct Run {
+    pub(super) in_tensor: usize,
+    pub(super) in_slice: usize,
+    pub(super) len: usize,
+}
+
+pub(in crate::safetensors) struct Landed {
+    pub(super) info: TensorInfo,
+    pub(super) checksums: Arc<[u32]>,
+    pub(super) file: RegisteredFile,
+    /// They are all of one size.
+    grids: Vec<Grid>,
+    destination: OwnedView,
+    layout: Option<Layout>,
+}
+
+impl Landed {
+    /// It must not be used once the plan's claim on `destination`, or its borrow, has ended.
+    pub(in crate::safetensors) fn new<'a>(
+        info: &TensorInfo,
+        checksums: &Arc<[u32]>,
+        file: &RegisteredFile,
+        grids: Vec<Grid>,
+        destination: &impl Destination<'a>,
+        layout: Option<Layout>,
+    ) -> Self {
+        Self {
+            info: info.clone(),
+            checksums: Arc::clone(checksums),
+            file: file.clone(),
+            grids,
+            destination: OwnedView::of(operand::view(destination)),
+            layout,
+        }
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.grids.len() * self.grids[0].bytes()
+    }
+
+    pub(super) fn place(&self) -> Place {
+        self.destination.view().place()
+    }
+
+    /// The runs of these bytes of the slice, in order.
+    pub(super) fn runs(&self, bytes: Range<usize>) -> impl Iterator<Item = Run> {
+        let Grid { rows, row_bytes, .. } = self.grids[0];
+        by_rows(bytes, row_bytes).map(move |part| {
+            let row = part.start / row_bytes;
+            let grid = self.grids[row / rows];
+            let row_start = (grid.offset - self.info.offset()) as usize + row % rows * grid.pitch;
+            let in_tensor = row_start + part.start % row_bytes;
+            Run { in_tensor, in_slice: part.start, len: part.len() }
+        })
+    }
+
+    /// Each range of the slice's bytes that is whole blocks of its tensor, with the first one's number.
+    pub(super) fn whole_blocks(&self) -> impl Iterator<Item = (Range<usize>, usize)> {
+        // Millions of short rows would take long to look through.
+        let first_row = self.grids[0].row_bytes;
+        let searched = if first_row < BLOCK && first_row < self.bytes() { 0 } else { self.bytes() };
+        self.runs(0..searched).filter_map(|Run { in_tensor, in_slice, len }| {
+            let (start, end) = (in_tensor.next_multiple_of(BLOCK), in_tensor + len);
+            let end = if end == self.info.bytes() { end } else { end - end % BLOCK };
+            let in_slice = |at: usize| in_slice + (at - in_tensor);
+            (start < end).then(|| (in_slice(start)..in_slice(end), start / BLOCK))
+        })
+    }
+
+    /// Where these bytes of the slice are in its destination, each part with its place in the slice.
+    fn places(&self, bytes: Range<usize>) -> impl Iterator<Item = (usize, ViewMut<'_>)> {
+        let packed = Layout { row_bytes: self.bytes(), pitch: 0 };
+        let Layout { row_bytes, pitch } = self.layout.unwrap_or(packed);
+        // SAFETY: it was given as a destination, and no reference to it is made while the plan has it.
+        let destination = unsafe { self.destination.view().bytes.assume_writable() };
+        by_rows(bytes, row_bytes).map(move |part| {
+            let start = part.start / row_bytes * pitch + part.start % row_bytes;
+            (part.start, destination.part(start..start + part.len()))
+        })
+    }
+
+    /// These bytes of the slice as parts to be summed, of which the first has `position`.
+    pub(super) fn parts(
+        &self,
+        bytes: Range<usize>,
+        position: u64,
+    ) -> impl Iterator<Item = Part<'_>> {
+        let first = bytes.start;
+        self.places(bytes).map(move |(start, place)| Part {
+            bytes: *place,
+            position: position + (start - first) as u64,
+        })
+    }
+
+    /// Adds the entries that read these bytes of the slice again. The page cache may be at fault, so
+    /// they go around it.
+    pub(super) fn add_reads(&self, bytes: Range<usize>, request: &mut Request) {
+        let file = self.file.with_cache_policy(CachePolicy::Bypass);
+        for Run { in_tensor, in_slice, len } in self.runs(bytes) {
+            for (start, place) in self.places(in_slice..in_slice + len) {
+                let offset = self.info.offset() + (in_tensor + start - in_slice) as u64;
+                request.push(file.exact_item(Operand::Destination(place), offset));
+            }
+        }
+    }
+}
+
+/// Cuts `bytes` at each multiple of `row_bytes`.
+pub(super) fn by_rows(bytes: Range<usize>, row_bytes: usize) -> impl Iterator<Item = Range<usize>> {
+    let rows = if bytes.is_empty() {
+        0..0
+    } else {
+        bytes.start / row_bytes..bytes.end.div_ceil(row_bytes)
+    };
+    rows.map(move |row| bytes.start.max(row * row_bytes)..bytes.end.min((row + 1) * row_bytes))
+}
