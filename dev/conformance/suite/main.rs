@@ -8,6 +8,7 @@ mod background;
 mod bad_input;
 mod batches;
 mod caching;
+mod checksums;
 mod copies;
 mod copy_kernel;
 mod cudarc_views;
@@ -72,6 +73,7 @@ const SUITE: &[(&[Case], Scope)] = &[
     (LENDING, Scope::Driver),
     (SAFETENSORS, Scope::Driver),
     (PLANS, Scope::Driver),
+    (CHECKSUMS, Scope::Queues),
     (SAVING, Scope::Driver),
     (TRANSACTIONS, Scope::Host),
     (OBJECTS, Scope::Driver),

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use hipfile::safetensors::{LoadOptions, LoadPlan, Model, TensorSlice};
-use hipfile::{Backend, CachePolicy, Direction, Error, Runtime};
+use hipfile::{Backend, CachePolicy, Direction, Error, Runtime, Stream};
 
 use crate::safetensors::{Described, bytes_of, file_of};
 use crate::support::cache::cached_percent;
@@ -19,17 +19,17 @@ fn whole<'a>(model: &'a Model, name: &str) -> TensorSlice<'a> {
 }
 
 /// The bytes of a box of a tensor, found element by element.
-fn box_of(bytes: &[u8], shape: &[usize], ranges: &[Range<usize>]) -> Vec<u8> {
+pub(crate) fn box_of(bytes: &[u8], shape: &[usize], ranges: &[Range<usize>]) -> Vec<u8> {
     let Some((range, inner)) = ranges.split_first() else { return bytes.to_vec() };
     let parts = bytes.chunks(bytes.len() / shape[0]).skip(range.start).take(range.len());
     parts.flat_map(|part| box_of(part, &shape[1..], inner)).collect()
 }
 
-fn run(fx: &Fixture, plan: LoadPlan<'_>, way: Way) -> hipfile::Result<usize> {
+pub(crate) fn run_on(stream: &Stream, plan: LoadPlan<'_>, way: Way) -> hipfile::Result<usize> {
     match way {
         Way::Blocking => plan.run(),
         Way::Background => plan.run_background()?.wait(),
-        Way::Ordered => plan.run_async(&fx.stream)?.wait(),
+        Way::Ordered => plan.run_async(stream)?.wait(),
     }
 }
 
@@ -102,7 +102,7 @@ pub fn projections_are_fused_and_heads_replicated_in_each_way(fx: &Fixture) -> O
         let progress = plan.progress();
         assert_eq!((progress.done(), progress.total()), (0, 5 * HEAD + 4));
 
-        assert_eq!(run(fx, plan, way)?, progress.total());
+        assert_eq!(run_on(&fx.stream, plan, way)?, progress.total());
         assert_eq!(progress.done(), progress.total());
         assert_same(&fused.to_vec()?, &[&q[2 * HEAD..], &k, &k, &v].concat());
         assert_same(pinned.as_slice()?, &scale);
@@ -121,7 +121,7 @@ pub fn slices_interleave_in_one_buffer(fx: &Fixture) -> Outcome {
         let mut plan = LoadPlan::new(&model, &fx.gpu);
         plan.read_pitched(whole(&model, "gate"), &buffer, 128)?;
         plan.read_pitched(whole(&model, "up"), buffer.slice(100..)?, 128)?;
-        run(fx, plan, way)?;
+        run_on(&fx.stream, plan, way)?;
         assert_same(&buffer.to_vec()?, &expected);
     }
     Ok(())
