@@ -62,7 +62,8 @@ pub fn a_killed_writers_space_is_free_although_its_fork_lives(fx: &Fixture) -> O
     let mut failing = Checkpoint::new(&fx.gpu);
     failing.add("a", Dtype::U8, &[9], fx.other_device(|_| {})?.alloc::<u8>(9)?)?;
     assert!(fs::read_dir(&folder)?.count() >= 2);
-    assert_fails!(failing.save_to(&Target::shards(&folder, 1)), Error::DeviceMismatch(_));
+    let target = Target::shards(&folder, 1).checksums(false);
+    assert_fails!(failing.save_to(&target), Error::DeviceMismatch(_));
     assert_eq!(fs::read_dir(&folder)?.count(), 0);
     Ok(())
 }

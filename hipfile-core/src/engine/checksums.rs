@@ -186,7 +186,9 @@ impl Checksums {
         let kernel = (*self.state.kernel.get()?)?;
         let bytes: usize = parts.iter().map(size).sum();
         let are_long = parts.len() <= FEW || bytes / parts.len() >= SHORTEST_FOR_KERNEL;
-        let suits = bytes > 0 && are_long && parts.iter().all(is_on_device);
+        let is_ours =
+            |part: &Part<'_>| is_on_device(part) && Arc::ptr_eq(part.bytes.gpu(), &self.state.gpu);
+        let suits = bytes > 0 && are_long && parts.iter().all(is_ours);
         // Without pinned memory for the results, the workers can still do it.
         suits.then(|| Launches::new(&self.state, kernel, parts).ok())?
     }
@@ -227,8 +229,8 @@ impl Checksums {
 
     /// Queues the kernel for all of `parts` on `stream`, if it can take them now.
     pub fn launch(&self, parts: &[Part<'_>], stream: &Stream) -> Result<Option<Launches>> {
+        stream.check_device(&self.state.gpu, "stream and buffer")?;
         let Some(launches) = self.launches(parts) else { return Ok(None) };
-        parts.iter().try_for_each(|it| stream.check_device(it.bytes.gpu(), "stream and buffer"))?;
         let _queueing = self.state.gpu.queueing();
         // SAFETY: the marks keep the parts and the results.
         let queued = unsafe { launches.enqueue(stream.live()) };
