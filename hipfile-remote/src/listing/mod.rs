@@ -34,7 +34,7 @@ pub struct Listed {
 /// How far a listing goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Depth {
-    /// Objects whose names have no slash.
+    /// Objects whose names have no slash, and the folders beside them.
     Top,
     /// All of them.
     All,
@@ -111,7 +111,9 @@ async fn list_by_pages(
         let Page { objects, next } =
             Attempts::new(health).run(health.metadata_timeout(), attempt).await?;
         let is_known = |object: &Listed| found.contains_key(&object.name);
-        let is_repeated = !objects.is_empty() && objects.iter().all(is_known);
+        // A server may name one folder on several pages.
+        let mut files = objects.iter().filter(|object| !object.name.ends_with('/')).peekable();
+        let is_repeated = files.peek().is_some() && files.all(is_known);
         found.extend(objects.into_iter().map(|object| (object.name, object.len)));
         let Some(token) = next else { return Ok(found) };
         if is_repeated || !tokens.insert(token.clone()) {
@@ -141,13 +143,18 @@ async fn list_at_once(
     depth: Depth,
 ) -> object_store::Result<BTreeMap<String, u64>> {
     let prefix = Some(prefix).filter(|prefix| !prefix.is_root());
-    let found = match depth {
-        Depth::Top => store.list_with_delimiter(prefix).await?.objects,
+    let (objects, folders) = match depth {
+        Depth::Top => {
+            let listed = store.list_with_delimiter(prefix).await?;
+            (listed.objects, listed.common_prefixes)
+        }
         Depth::All => {
-            store.list(prefix).inspect(|_| watchdog::note_progress()).try_collect().await?
+            let objects = store.list(prefix).inspect(|_| watchdog::note_progress());
+            (objects.try_collect().await?, Vec::new())
         }
     };
-    Ok(found.into_iter().map(|meta: ObjectMeta| (meta.location.into(), meta.size)).collect())
+    let objects = objects.into_iter().map(|meta: ObjectMeta| (meta.location.into(), meta.size));
+    Ok(objects.chain(folders.into_iter().map(|folder| (format!("{folder}/"), 0))).collect())
 }
 
 /// Deletes as many of the objects as it can, several at once. One that is not there is no error.

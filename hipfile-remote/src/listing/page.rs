@@ -27,6 +27,8 @@ struct Bucket {
     #[serde(default)]
     contents: Vec<Object>,
     #[serde(default)]
+    common_prefixes: Vec<Folder>,
+    #[serde(default)]
     is_truncated: bool,
     next_continuation_token: Option<String>,
 }
@@ -36,6 +38,19 @@ struct Bucket {
 struct Object {
     key: String,
     size: u64,
+}
+
+/// Stands for all the keys that go on past a delimiter.
+#[derive(Deserialize)]
+struct Folder {
+    #[serde(rename = "Prefix", alias = "Name")]
+    prefix: String,
+}
+
+impl Folder {
+    fn marker(self) -> Listed {
+        Listed { name: self.prefix, len: 0 }
+    }
 }
 
 #[derive(Deserialize)]
@@ -49,6 +64,8 @@ struct Container {
 struct Blobs {
     #[serde(default, rename = "Blob")]
     all: Vec<Blob>,
+    #[serde(default, rename = "BlobPrefix")]
+    folders: Vec<Folder>,
 }
 
 #[derive(Deserialize)]
@@ -79,14 +96,17 @@ impl Page {
                     return Err(Failure::wrong_answer(reason));
                 }
                 let listed = |Object { key, size }| Listed { name: key, len: size };
-                Ok(Self { objects: bucket.contents.into_iter().map(listed).collect(), next })
+                let folders = bucket.common_prefixes.into_iter().map(Folder::marker);
+                let objects = bucket.contents.into_iter().map(listed).chain(folders).collect();
+                Ok(Self { objects, next })
             }
             Document::EnumerationResults(Container { blobs, next_marker }) => {
                 let listed = |Blob { name, properties: Properties { len, kind } }| {
                     let is_folder = kind.as_deref() == Some("directory");
                     Listed { name: if is_folder { name + "/" } else { name }, len }
                 };
-                let objects = blobs.all.into_iter().map(listed).collect();
+                let folders = blobs.folders.into_iter().map(Folder::marker);
+                let objects = blobs.all.into_iter().map(listed).chain(folders).collect();
                 Ok(Self { objects, next: given(next_marker) })
             }
         }
