@@ -18,7 +18,12 @@ use crate::{Completion, Device, PointerInfo, RegisteredFile, Source, operand};
 #[cfg(feature = "safetensors")]
 pub use crate::{
     parallel::{REMOTE_THREADS, try_map},
+    safetensors::catalog::{Catalog, Stored, Value},
+    safetensors::chunks::{Chunk, assemble},
+    safetensors::export::Export,
+    safetensors::run::{Found, Steps},
     safetensors::save::Reservation,
+    safetensors::verify::{Verdict, is_damage},
 };
 
 /// A device over any engine.

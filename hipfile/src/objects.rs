@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use hipfile_core::store::Store;
 
-pub(crate) use self::calls::{Stamp, Upload, join, names, open, remove, sibling};
+pub(crate) use self::calls::{Stamp, Upload, folders, join, names, open, remove, sibling};
 
 /// An object that has just been opened.
 pub(crate) struct Opened {
@@ -35,6 +35,11 @@ mod calls {
     pub(crate) fn names(prefix: &Path) -> Result<Vec<String>> {
         let listed = hipfile_remote::list(prefix, Depth::Top)?;
         Ok(listed.objects.into_iter().map(|object| object.name).collect())
+    }
+
+    /// The same of the folders.
+    pub(crate) fn folders(prefix: &Path) -> Result<Vec<String>> {
+        Ok(hipfile_remote::list(prefix, Depth::Top)?.folders.into_iter().collect())
     }
 
     /// Aborts its upload when it is dropped, unless that has been committed.
@@ -82,6 +87,10 @@ mod calls {
     }
 
     pub(crate) fn names(_: &Path) -> Result<Vec<String>> {
+        refuse()
+    }
+
+    pub(crate) fn folders(_: &Path) -> Result<Vec<String>> {
         refuse()
     }
 

@@ -43,7 +43,7 @@ fn saved(fx: &Fixture) -> Result<PathBuf> {
     save(&fx.gpu, &Target::file(&path)).map(|()| path)
 }
 
-pub(crate) fn flip(path: &Path, offset: u64, bit: usize) -> Outcome {
+fn flip(path: &Path, offset: u64, bit: usize) -> Outcome {
     let file = fs::File::options().read(true).write(true).open(path)?;
     let mut byte = [0];
     file.read_exact_at(&mut byte, offset)?;

@@ -32,6 +32,7 @@ mod object_faults;
 mod objects;
 mod order;
 mod plans;
+mod runs;
 mod safetensors;
 mod saving;
 mod services;
@@ -76,6 +77,7 @@ const SUITE: &[(&[Case], Scope)] = &[
     (CHECKSUMS, Scope::Queues),
     (SAVING, Scope::Driver),
     (TRANSACTIONS, Scope::Host),
+    (RUNS, Scope::Host),
     (OBJECTS, Scope::Driver),
     (OBJECT_FAULTS, Scope::Host),
     (UPLOADS, Scope::Host),

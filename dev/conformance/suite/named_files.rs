@@ -318,6 +318,12 @@ pub fn strict_mode_refuses_to_stage_a_named_file(fx: &Fixture) -> Outcome {
     Ok(())
 }
 
+fn set_checksum(path: &Path, value: &str) -> Outcome {
+    let flags = rustix::fs::XattrFlags::empty();
+    let set = rustix::fs::setxattr(path, "user.hipfile.crc32c", value.as_bytes(), flags);
+    skip_unless(set.is_ok(), "this file system has no extended attributes")
+}
+
 /// Writes two ranges with a gap between them, of which the second is several pieces.
 fn write_with_checksum(fx: &Fixture, path: &Path, way: Way) -> Result<Vec<u8>> {
     let data = pattern(9, 5 * MIB);
@@ -347,10 +353,7 @@ fn read_checked(
 }
 
 pub fn a_file_that_a_power_cut_has_left_incomplete_fails_its_checksum(fx: &Fixture) -> Outcome {
-    let probe = fx.path_with(b"")?;
-    let has_attributes =
-        rustix::fs::setxattr(probe, "user.a", b"", rustix::fs::XattrFlags::empty());
-    skip_unless(has_attributes.is_ok(), "this file system has no extended attributes")?;
+    set_checksum(&fx.path_with(b"")?, "")?;
     for way in WAYS {
         let path = fx.path();
         let expected = write_with_checksum(fx, &path, way)?;
@@ -374,21 +377,22 @@ pub fn a_file_that_a_power_cut_has_left_incomplete_fails_its_checksum(fx: &Fixtu
                 }
             }
         }
-        rustix::fs::fsetxattr(
-            &file,
-            "user.hipfile.crc32c",
-            b"1:x",
-            rustix::fs::XattrFlags::empty(),
-        )?;
+        set_checksum(&path, "1:x")?;
         assert_invalid!(read_checked(fx, &path, &reads[0], way)?.remove(0), "damaged");
     }
     Ok(())
 }
 
-pub fn a_file_with_no_checksum_is_read_unchecked(fx: &Fixture) -> Outcome {
-    let path = fx.path_with(b"abcdef")?;
-    let results = read_checked(fx, &path, &[0..2, 2..6], Way::Background)?;
-    assert_eq!(results.into_iter().sum::<hipfile::Result<usize>>()?, 6);
-    assert_eq!(fx.gpu.stats().checks().bytes, 0);
+pub fn a_file_is_checked_only_if_it_has_the_attribute(fx: &Fixture) -> Outcome {
+    let path = fx.path_with(b"123456789")?;
+    let checked_bytes = || {
+        let results = read_checked(fx, &path, &[0..2, 2..9], Way::Background)?;
+        assert_eq!(results.into_iter().sum::<hipfile::Result<usize>>()?, 9);
+        anyhow::Ok(fx.gpu.stats().checks().bytes)
+    };
+    assert_eq!(checked_bytes()?, 0);
+    // This is the format's stored sample, since git keeps no attributes.
+    set_checksum(&path, "1:9:e3069283")?;
+    assert_eq!(checked_bytes()?, 9);
     Ok(())
 }

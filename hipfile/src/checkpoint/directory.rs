@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt::Debug;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use hipfile_core::base::url::{self, Discreet};
 use hipfile_core::base::{Use, error};
@@ -27,6 +27,9 @@ pub trait Directory: Debug + Send + Sync {
 
     /// What is right in it. One that does not exist is empty.
     fn names(&self) -> Result<Names>;
+
+    /// The folders that are right in it.
+    fn folders(&self) -> Result<Names>;
 
     /// Up to `limit` bytes of a file, if it exists.
     fn read(&self, name: &str, limit: usize) -> Result<Option<Vec<u8>>>;
@@ -56,6 +59,9 @@ pub trait Directory: Debug + Send + Sync {
 
     /// The permissions of a file, if it exists and has any.
     fn mode(&self, name: &str) -> Option<u32>;
+
+    /// When a file was last changed, if it exists and can be changed in place.
+    fn modified(&self, name: &str) -> Option<SystemTime>;
 }
 
 /// The directory at a path or a URL.

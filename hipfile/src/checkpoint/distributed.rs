@@ -181,6 +181,35 @@ fn move_file(from: &Path, to: &Path) -> Result<()> {
     })
 }
 
+/// Removes the files that killed saves to `path` have left beside it. A later save must have ended.
+pub(crate) fn remove_draft(path: &Path) {
+    if !url::is_url(path) {
+        let mut staging = Staging::beside(path);
+        staging.has_published = true;
+        staging.remove_if_unused();
+    }
+}
+
+/// Removes the checkpoint at `path` and the files of unfinished saves, and the folder if that is all
+/// that it has. If one `was_committed` there, its files are found by their names too.
+pub(crate) fn remove(path: &Path, was_committed: bool) -> Result<()> {
+    let (folder, layout) = (directory(path)?, Layout::Manifest);
+    let named = Record::read_sound(&*folder, &layout)?.map(|record| record.files());
+    let is_part = |name: &String| match &named {
+        _ if layout.is_generated(name) => true,
+        Some(named) => named.contains(name),
+        None => was_committed && (name == LONE_FILE || layout::is_rank_file(name)),
+    };
+    let present = folder.names()?;
+    folder.remove(&present.iter().filter(|name| is_part(name)).cloned().collect())?;
+    // The manifest goes last, so that a kill leaves it to name what remains.
+    folder.remove(&present.into_iter().filter(|name| name == layout.record()).collect())?;
+    if !url::is_url(path) {
+        let _ = fs::remove_dir(path);
+    }
+    Ok(())
+}
+
 /// The files of one save.
 #[derive(Debug)]
 pub struct Opened<T> {

@@ -6,7 +6,7 @@ use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use hipfile_core::base::{Use, cancel, error};
 use hipfile_core::store::draft;
@@ -55,6 +55,10 @@ impl Directory for Local {
             entries.map(|entry| entry.map(name)).collect()
         };
         list().map_err(|cause| error::os("listing the folder", cause))
+    }
+
+    fn folders(&self) -> Result<Names> {
+        Ok(self.names()?.into_iter().filter(|name| self.0.join(name).is_dir()).collect())
     }
 
     fn read(&self, name: &str, limit: usize) -> Result<Option<Vec<u8>>> {
@@ -128,5 +132,9 @@ impl Directory for Local {
 
     fn mode(&self, name: &str) -> Option<u32> {
         self.0.join(name).metadata().ok().map(|status| status.mode())
+    }
+
+    fn modified(&self, name: &str) -> Option<SystemTime> {
+        self.0.join(name).metadata().and_then(|status| status.modified()).ok()
     }
 }

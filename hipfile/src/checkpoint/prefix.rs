@@ -2,7 +2,7 @@
 
 use std::io::ErrorKind::NotFound;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use hipfile_core::base::Use;
 use hipfile_core::base::url::Discreet;
@@ -36,6 +36,10 @@ impl Directory for Prefix {
 
     fn names(&self) -> Result<Names> {
         objects::names(&self.0).map(Names::from_iter)
+    }
+
+    fn folders(&self) -> Result<Names> {
+        objects::folders(&self.0).map(Names::from_iter)
     }
 
     fn read(&self, name: &str, limit: usize) -> Result<Option<Vec<u8>>> {
@@ -77,6 +81,10 @@ impl Directory for Prefix {
     }
 
     fn mode(&self, _: &str) -> Option<u32> {
+        None
+    }
+
+    fn modified(&self, _: &str) -> Option<SystemTime> {
         None
     }
 }

@@ -17,7 +17,7 @@ const MAX_BYTES: usize = 100_000_000;
 const MANIFEST_VERSION: u64 = 1;
 
 /// Each further attempt means that another process has committed in between.
-pub(super) const MOST_ATTEMPTS: usize = 20;
+pub(crate) const MOST_ATTEMPTS: usize = 20;
 
 /// When each file that is no longer a part of the checkpoint may be deleted, in seconds since 1970.
 pub(super) type Expiries = BTreeMap<String, u64>;
@@ -118,7 +118,7 @@ impl Record {
     }
 
     /// Tells a manifest's save from any other. Early manifests have only their files' random names.
-    pub(super) fn save_id(&self) -> Option<String> {
+    pub(crate) fn save_id(&self) -> Option<String> {
         let id = self.fields.get("save").and_then(Value::as_str).map(String::from);
         id.or_else(|| self.files().pop_first())
     }

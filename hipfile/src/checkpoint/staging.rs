@@ -48,7 +48,7 @@ impl Staging {
         Lock::try_take(&path, File::options().read(true).write(true).create(true), kind)
     }
 
-    fn remove_if_unused(&self) {
+    pub(super) fn remove_if_unused(&self) {
         if let Ok(Some(lock)) = self.try_lock(Use::Exclusive)
             && (lock.is_enforced || self.has_published)
         {

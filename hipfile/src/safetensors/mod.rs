@@ -19,10 +19,16 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+#[cfg_attr(not(feature = "__internals"), allow(dead_code, unreachable_pub, unused_imports))]
+pub(crate) mod catalog;
 mod check;
 mod checkpoint;
 mod checksums;
+#[cfg_attr(not(feature = "__internals"), allow(dead_code, unreachable_pub, unused_imports))]
+pub(crate) mod chunks;
 mod dtype;
+#[cfg(feature = "__internals")]
+pub(crate) mod export;
 mod folder;
 mod header;
 mod json;
@@ -33,11 +39,16 @@ mod options;
 mod parsed;
 mod plan;
 mod reads;
+#[cfg_attr(not(feature = "__internals"), allow(dead_code, unreachable_pub, unused_imports))]
+pub(crate) mod run;
 pub(crate) mod save;
 mod schedule;
 mod shard;
 mod slice;
 mod stream;
+#[cfg_attr(not(feature = "__internals"), allow(dead_code, unreachable_pub, unused_imports))]
+pub(crate) mod verify;
+mod walk;
 
 pub use self::checkpoint::Checkpoint;
 pub use self::checksums::Checking;
@@ -46,6 +57,7 @@ pub use self::load::Tensor;
 pub use self::model::{Model, OpenOptions, TensorInfo};
 pub use self::options::LoadOptions;
 pub use self::plan::{LoadPlan, Progress};
+pub use self::run::{Resumed, Run};
 pub use self::save::{Rank, SnapshotPool, Target};
 pub use self::slice::TensorSlice;
 pub use self::stream::{StreamedTensor, TensorStream};

@@ -88,6 +88,12 @@ impl TensorInfo {
         }
     }
 
+    /// The tensor that `chunk` is a part of, as if it were at the start of a file.
+    #[cfg(feature = "__internals")]
+    pub(super) fn of_whole(chunk: &Self, shape: &[usize], bytes: usize) -> Self {
+        Self { shape: shape.into(), bytes, offset: 0, checksums: Stored::Absent, ..chunk.clone() }
+    }
+
     /// The error for one of its blocks.
     pub(super) fn mismatch(&self, block: usize) -> Error {
         error::checksum(self.path(), &self.name, self.offset, self.bytes, block)

@@ -216,7 +216,6 @@ impl<'a> LoadPlan<'a> {
     }
 
     /// Adds some of a tensor's bytes, which fit `destination`.
-    #[cfg_attr(not(feature = "__internals"), allow(dead_code))]
     pub(super) fn read_bytes(
         &mut self,
         info: &'a TensorInfo,

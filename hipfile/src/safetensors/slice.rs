@@ -47,6 +47,37 @@ impl Grid {
     }
 }
 
+/// Bytes of a slice that are contiguous in its file.
+#[derive(Clone, Copy)]
+pub(super) struct Run {
+    pub(super) offset: u64,
+    /// Where they start among the slice's bytes.
+    pub(super) in_slice: usize,
+    pub(super) len: usize,
+}
+
+/// The runs of some of the bytes of a slice that has these grids, in order.
+pub(super) fn runs(grids: &[Grid], bytes: Range<usize>) -> impl Iterator<Item = Run> {
+    let Grid { rows, row_bytes, pitch, .. } = grids[0];
+    cut_at(row_bytes, bytes).map(move |part| {
+        let row = part.start / row_bytes;
+        let in_grid = row % rows * pitch + part.start % row_bytes;
+        Run {
+            offset: grids[row / rows].offset + in_grid as u64,
+            in_slice: part.start,
+            len: part.len(),
+        }
+    })
+}
+
+/// Cuts `bytes` at each multiple of `size`.
+pub(super) fn cut_at(size: usize, bytes: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    let units = bytes.start / size..bytes.end.div_ceil(size);
+    let parts =
+        units.map(move |unit| bytes.start.max(unit * size)..bytes.end.min((unit + 1) * size));
+    parts.filter(|part| !part.is_empty())
+}
+
 impl<'a> TensorSlice<'a> {
     /// The part of this slice that lies in `range` along `axis`. The range counts from the slice's
     /// own start.

@@ -9,8 +9,8 @@ use hipfile_core::base::Readable;
 use hipfile_core::base::crc::{self, BLOCK};
 use hipfile_core::store::Sums;
 
-use super::landed::by_rows;
 use super::{Check, Landed};
+use crate::safetensors::slice::cut_at;
 use crate::{CachePolicy, HostBuffer, RegisteredFile, Result, operand};
 
 /// This many blocks are read at once, which is 32 MiB.
@@ -48,9 +48,10 @@ pub(super) fn sums(check: &Check) -> Result<Sums> {
     let mut window = Window { check, sums: check.new_sums(), blocks: Vec::new(), buffer };
     for stretch in stretches {
         let slice = &check.slices[stretch.slice];
-        for run in slice.runs(stretch.bytes.clone()) {
-            for share in by_rows(run.in_tensor..run.in_tensor + run.len, BLOCK) {
-                let in_stretch = run.in_slice + (share.start - run.in_tensor) - stretch.bytes.start;
+        for (run, in_tensor) in slice.runs(stretch.bytes.clone()) {
+            for share in cut_at(BLOCK, in_tensor.clone()) {
+                let in_stretch =
+                    run.in_slice + (share.start - in_tensor.start) - stretch.bytes.start;
                 window.add(slice, share, stretch.position + in_stretch as u64)?;
             }
         }

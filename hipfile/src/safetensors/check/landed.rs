@@ -11,7 +11,7 @@ use hipfile_core::order::{Operand, ViewMut};
 use hipfile_core::plan::Request;
 
 use crate::safetensors::TensorInfo;
-use crate::safetensors::slice::Grid;
+use crate::safetensors::slice::{self, Grid, Run};
 use crate::view::OwnedView;
 use crate::{CachePolicy, Destination, RegisteredFile, operand};
 
@@ -20,14 +20,6 @@ use crate::{CachePolicy, Destination, RegisteredFile, operand};
 pub(in crate::safetensors) struct Layout {
     pub(in crate::safetensors) row_bytes: usize,
     pub(in crate::safetensors) pitch: usize,
-}
-
-/// Bytes of a slice that are contiguous in its tensor.
-#[derive(Clone, Copy)]
-pub(super) struct Run {
-    pub(super) in_tensor: usize,
-    pub(super) in_slice: usize,
-    pub(super) len: usize,
 }
 
 pub(in crate::safetensors) struct Landed {
@@ -68,15 +60,11 @@ impl Landed {
         self.destination.view().place()
     }
 
-    /// The runs of these bytes of the slice, in order.
-    pub(super) fn runs(&self, bytes: Range<usize>) -> impl Iterator<Item = Run> {
-        let Grid { rows, row_bytes, .. } = self.grids[0];
-        by_rows(bytes, row_bytes).map(move |part| {
-            let row = part.start / row_bytes;
-            let grid = self.grids[row / rows];
-            let row_start = (grid.offset - self.info.offset()) as usize + row % rows * grid.pitch;
-            let in_tensor = row_start + part.start % row_bytes;
-            Run { in_tensor, in_slice: part.start, len: part.len() }
+    /// The runs of these bytes of the slice in order, each with its range of the tensor's bytes.
+    pub(super) fn runs(&self, bytes: Range<usize>) -> impl Iterator<Item = (Run, Range<usize>)> {
+        slice::runs(&self.grids, bytes).map(|run| {
+            let start = (run.offset - self.info.offset()) as usize;
+            (run, start..start + run.len)
         })
     }
 
@@ -85,10 +73,10 @@ impl Landed {
         // Millions of short rows would take long to look through.
         let first_row = self.grids[0].row_bytes;
         let searched = if first_row < BLOCK && first_row < self.bytes() { 0 } else { self.bytes() };
-        self.runs(0..searched).filter_map(|Run { in_tensor, in_slice, len }| {
-            let (start, end) = (in_tensor.next_multiple_of(BLOCK), in_tensor + len);
+        self.runs(0..searched).filter_map(|(run, in_tensor)| {
+            let (start, end) = (in_tensor.start.next_multiple_of(BLOCK), in_tensor.end);
             let end = if end == self.info.bytes() { end } else { end - end % BLOCK };
-            let in_slice = |at: usize| in_slice + (at - in_tensor);
+            let in_slice = |at: usize| run.in_slice + (at - in_tensor.start);
             (start < end).then(|| (in_slice(start)..in_slice(end), start / BLOCK))
         })
     }
@@ -99,7 +87,7 @@ impl Landed {
         let Layout { row_bytes, pitch } = self.layout.unwrap_or(packed);
         // SAFETY: it was given as a destination, and no reference to it is made while the plan has it.
         let destination = unsafe { self.destination.view().bytes.assume_writable() };
-        by_rows(bytes, row_bytes).map(move |part| {
+        slice::cut_at(row_bytes, bytes).map(move |part| {
             let start = part.start / row_bytes * pitch + part.start % row_bytes;
             (part.start, destination.part(start..start + part.len()))
         })
@@ -122,21 +110,11 @@ impl Landed {
     /// they go around it.
     pub(super) fn add_reads(&self, bytes: Range<usize>, request: &mut Request) {
         let file = self.file.with_cache_policy(CachePolicy::Bypass);
-        for Run { in_tensor, in_slice, len } in self.runs(bytes) {
+        for Run { offset, in_slice, len } in slice::runs(&self.grids, bytes) {
             for (start, place) in self.places(in_slice..in_slice + len) {
-                let offset = self.info.offset() + (in_tensor + start - in_slice) as u64;
+                let offset = offset + (start - in_slice) as u64;
                 request.push(file.exact_item(Operand::Destination(place), offset));
             }
         }
     }
-}
-
-/// Cuts `bytes` at each multiple of `row_bytes`.
-pub(super) fn by_rows(bytes: Range<usize>, row_bytes: usize) -> impl Iterator<Item = Range<usize>> {
-    let rows = if bytes.is_empty() {
-        0..0
-    } else {
-        bytes.start / row_bytes..bytes.end.div_ceil(row_bytes)
-    };
-    rows.map(move |row| bytes.start.max(row * row_bytes)..bytes.end.min((row + 1) * row_bytes))
 }

@@ -190,7 +190,7 @@ impl Check {
     fn failure(&self, block: Block<'_>) -> Error {
         self.device.engine.checks.note_failure();
         let slice = &self.slices[block.stretch.slice];
-        let start = slice.runs(block.bytes()).next().map_or(0, |run| run.in_tensor);
+        let start = slice.runs(block.bytes()).next().map_or(0, |(_, in_tensor)| in_tensor.start);
         slice.info.mismatch(start / BLOCK)
     }
 

@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use hipfile_core::base::crc::{self, BLOCK};
 use hipfile_core::base::error;
 
-use super::landed::by_rows;
 use crate::safetensors::options::absence;
+use crate::safetensors::slice::cut_at;
 use crate::safetensors::{Checking, Model};
 use crate::{Error, Result};
 
@@ -45,7 +45,7 @@ impl Model {
             Ok(())
         };
 
-        for share in by_rows(start..end, BLOCK) {
+        for share in cut_at(BLOCK, start..end) {
             let number = share.start / BLOCK;
             let block_len = BLOCK.min(info.bytes() - number * BLOCK);
             let landed = &mut bytes[share.start - start..share.end - start];

@@ -47,6 +47,7 @@ pub(super) struct Piece {
 }
 
 /// What a header says of a tensor.
+#[derive(Debug)]
 pub(in crate::safetensors) struct Entry {
     pub(in crate::safetensors) name: String,
     pub(in crate::safetensors) info: TensorInfo,

@@ -30,7 +30,7 @@ pub(super) fn submit(target: Target, save: Task) -> Result<()> {
 }
 
 /// Waits for the earlier saves to `target`. Later ones wait until the result is dropped.
-pub(super) fn wait_for_turn(target: Target) -> Result<impl Sized> {
+pub(in crate::safetensors) fn wait_for_turn(target: Target) -> Result<impl Sized> {
     let (give, turn) = mpsc::channel();
     let hold = move || {
         let (guard, dropped) = mpsc::channel::<()>();

@@ -1,6 +1,7 @@
 //! Where a checkpoint goes, and as how many files.
 
 use std::collections::BTreeMap;
+use std::num::NonZero;
 use std::path::Path;
 
 use hipfile_core::base::error;
@@ -12,13 +13,14 @@ use super::queue::Queue;
 use super::rank;
 use super::writer::Writer;
 use crate::checkpoint::{Layout, NewFile, Record, Shard, Transaction, directory};
+use crate::safetensors::run;
 use crate::{CachePolicy, Priority, Result};
 
 /// The permissions of a new file, before the umask and those of the checkpoint that it replaces.
 pub(super) const NEW_MODE: u32 = 0o666;
 
 /// Where a [`Checkpoint`](crate::safetensors::Checkpoint) is saved: one file, a folder of shards,
-/// or one [`Rank`](super::Rank)'s shard.
+/// one [`Rank`](super::Rank)'s shard, or a step of a [`Run`](crate::safetensors::Run).
 ///
 /// With the `remote` feature, the file may be an object and the folder a prefix, by their URLs. Each
 /// file is then an upload, which is whole or absent. A prefix has no lock: of two processes that save
@@ -41,6 +43,7 @@ enum Form {
     File,
     Shards { limit: u64 },
     Rank(Shard),
+    Step { step: u64, keep: Option<NonZero<usize>> },
 }
 
 impl Target {
@@ -75,15 +78,24 @@ impl Target {
         Self { form: Form::Rank(shard), ..Self::file(folder) }
     }
 
+    pub(in crate::safetensors) fn of_step(
+        folder: &Path,
+        step: u64,
+        keep: Option<NonZero<usize>>,
+    ) -> Self {
+        Self { form: Form::Step { step, keep }, ..Self::file(folder) }
+    }
+
     /// Whether each file is written under its own name and in order, for a mount that cannot
-    /// rename. A save that fails or is killed may then lose the old file, or the old index.
+    /// rename. A save that fails or is killed may then lose the old file, or the old index. A run's step
+    /// always needs a rename.
     pub fn in_place(self, in_place: bool) -> Self {
         Self { in_place, ..self }
     }
 
     /// How the save treats the page cache. A blocking save of a whole model has
-    /// [`CachePolicy::Auto`], which leaves it cached if it fits. An asynchronous save, and a rank's,
-    /// have [`CachePolicy::NoReuse`]. The checkpoint is durable either way.
+    /// [`CachePolicy::Auto`], which leaves it cached if it fits. An asynchronous save, a rank's and
+    /// a run's have [`CachePolicy::NoReuse`]. The checkpoint is durable either way.
     pub fn cache_policy(self, policy: CachePolicy) -> Self {
         Self { policy: Some(policy), ..self }
     }
@@ -110,7 +122,7 @@ impl Target {
     pub(super) fn shard_limit(&self) -> u64 {
         match self.form {
             Form::Shards { limit } => limit,
-            Form::File | Form::Rank(_) => u64::MAX,
+            Form::File | Form::Rank(_) | Form::Step { .. } => u64::MAX,
         }
     }
 
@@ -128,7 +140,8 @@ impl Target {
     }
 
     pub(super) fn write(&self, images: &[Image], mut writer: Writer<'_>) -> Result<()> {
-        let is_likely_read = writer.is_blocking() && !matches!(self.form, Form::Rank(_));
+        let is_likely_read =
+            writer.is_blocking() && matches!(self.form, Form::File | Form::Shards { .. });
         let default = if is_likely_read { CachePolicy::Auto } else { CachePolicy::NoReuse };
         writer.policy = self.policy.unwrap_or(default);
         writer.priority = self.priority;
@@ -138,6 +151,9 @@ impl Target {
             Form::Rank(shard) => {
                 let write = |file: &NewFile| writer.write(&images[0], file);
                 rank::write_shard(directory(&self.path)?, shard, self.in_place, write)
+            }
+            Form::Step { step, keep } => {
+                run::write_step(&self.path, step, keep, |file| writer.write(&images[0], file))
             }
             Form::File => {
                 writer.write(&images[0], &NewFile::new(self.path.to_path_buf(), self.in_place))
