@@ -2,6 +2,7 @@
 
 mod bench;
 mod check;
+mod checkpoints;
 mod cp;
 mod url;
 
@@ -13,7 +14,10 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 use hipfile::{Device, DeviceBuilder, Runtime};
 use hipfile_cli::{describe, size};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
+
+use self::checkpoints::{export, inspect, verify};
 
 /// Direct transfers take a multiple of this on any file system.
 const DIRECT_BLOCK: usize = 64 << 10;
@@ -35,6 +39,12 @@ enum Command {
     Check(check::Args),
     /// Copy files, folders or objects through device memory. Each file is replaced whole or not at all
     Cp(cp::Args),
+    /// Check a checkpoint's structure and checksums. It fails if anything is damaged
+    Verify(verify::Args),
+    /// List a checkpoint's files and tensors
+    Inspect(inspect::Args),
+    /// Make a plain model out of a checkpoint of any number of ranks
+    Export(export::Args),
     /// Measure the workloads beside this machine's own link and disk limits
     Bench(bench::Args),
 }
@@ -56,6 +66,13 @@ fn open_with(builder: DeviceBuilder) -> Result<Device> {
 /// Writes a line to standard error. If that fails, there is nowhere left to say so.
 fn tell(message: impl Display) {
     let _ = writeln!(std::io::stderr(), "hipfile: {message}");
+}
+
+/// A bar for this many bytes. It draws nothing unless standard error is a terminal.
+fn progress_bar(bytes: u64) -> ProgressBar {
+    const TEMPLATE: &str = "{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
+    let style = ProgressStyle::with_template(TEMPLATE).expect("the template is valid");
+    ProgressBar::new(bytes).with_style(style).with_finish(ProgressFinish::AndClear)
 }
 
 /// Writes a report to standard output.
@@ -104,6 +121,9 @@ fn main() -> ExitCode {
     let result = match cli.command {
         Command::Check(args) => check::run(cli.device, &args),
         Command::Cp(args) => cp::run(cli.device, &args),
+        Command::Verify(args) => verify::run(&args),
+        Command::Inspect(args) => inspect::run(&args),
+        Command::Export(args) => export::run(&args),
         Command::Bench(args) => bench::run(cli.device, &args),
     };
     match result {

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use hipfile::internals::{REMOTE_THREADS, try_map};
 use hipfile::remote::{is_url, redact};
 use hipfile::{Completion, Device, DeviceBuffer, DirectMode, Draft, RegisteredFile};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::ProgressBar;
 
 use super::buffers::Buffers;
 use super::download::Downloads;
@@ -29,7 +29,6 @@ pub(super) struct Copier<'a> {
     /// Strict mode can move no less.
     pads: bool,
     downloads: Downloads,
-    /// It draws nothing unless standard error is a terminal.
     progress: ProgressBar,
 }
 
@@ -45,11 +44,8 @@ struct Chunk {
 impl<'a> Copier<'a> {
     pub(super) fn new(gpu: &Device, plan: &Plan, args: &'a Args) -> Result<Self> {
         let buffers = Buffers::new(gpu, plan, args.chunk)?;
-        let style =
-            ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}")?;
-        let progress = ProgressBar::new(plan.files().map(|it| it.len).fold(0, u64::saturating_add))
-            .with_style(style)
-            .with_finish(ProgressFinish::AndClear);
+        let progress =
+            crate::progress_bar(plan.files().map(|it| it.len).fold(0, u64::saturating_add));
         let threads = if plan.is_remote { REMOTE_THREADS } else { 1 };
         let pads = gpu.settings().direct == DirectMode::Strict && !args.in_place;
         Ok(Self { args, buffers, threads, pads, downloads: Downloads::new(gpu), progress })
