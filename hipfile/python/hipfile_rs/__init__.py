@@ -11,17 +11,19 @@ from ._file import File
 from ._future import Future
 from ._load import load_into
 from ._model import Model, TensorInfo
-from ._native import __version__, bytes_moved, stats
-from ._options import Explanation, Options
+from ._native import ChecksumError, __version__, bytes_moved, stats
+from ._options import Explanation, LoadOptions, Options
 from ._raw import transfer_raw
 from ._save import SnapshotPool, save_async
 from ._table import Table
 from ._weights import iter_weights
 
 __all__ = [
+    "ChecksumError",
     "Explanation",
     "File",
     "Future",
+    "LoadOptions",
     "Model",
     "Options",
     "SnapshotPool",

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 
 from ._frameworks import Framework, Torch
 from ._model import Model, Read, as_model
-from ._options import Options
+from ._options import LoadOptions
 from ._progress import Requests
 from ._scratch import fill_by_copy
 from ._targets import Target, bounds_of, direct_read, framework_of
@@ -22,7 +22,7 @@ def load_into(
     targets: Mapping[str, Any] | Iterable[tuple[str, tuple[slice, ...], Any]],
     *,
     progress: bool = False,
-    **options: Unpack[Options],
+    **options: Unpack[LoadOptions],
 ) -> None:
     """Fills tensors of PyTorch, NumPy or CuPy, which may be on the CPU and on any GPUs.
 
@@ -32,7 +32,7 @@ def load_into(
     copy, from at most 160 MiB of scratch memory on its device.
 
     An unknown name is a `KeyError`, and a tensor that cannot be filled is a `ValueError`. Both are
-    raised before any byte moves. The keywords `cache` and `priority` are those of `Options`.
+    raised before any byte moves. The keywords are those of `LoadOptions`.
     """
     model = as_model(model_or_path)._with(options)
     if isinstance(targets, Mapping):

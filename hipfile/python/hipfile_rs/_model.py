@@ -12,7 +12,7 @@ from . import _native
 from ._frameworks import Torch
 from ._future import Future
 from ._memory import locate
-from ._options import Explanation, Options
+from ._options import Explanation, LoadOptions, for_transfer, parse_load
 from ._table import Table
 from ._url import as_location, as_url
 
@@ -44,6 +44,8 @@ class Read(NamedTuple):
     memory: _native.Memory
     # The bytes from one row along the last axis to the next, unless they are packed.
     pitch: int | None = None
+    # Whether it is one of several reads of a range of rows, whose cuts must not go unchecked.
+    is_cut: bool = False
 
 
 class Model:
@@ -52,7 +54,7 @@ class Model:
     `path` is a `.safetensors` file, a sharded model's `.index.json`, or a folder with either.
     It may be the URL of one, and a load then fails if an object has been replaced since.
     With `skip_missing_shards`, the tensors of shards that are not there are left out. The keywords
-    `cache` and `priority` are those of `Options`, for every read of it.
+    `cache`, `priority` and `check` are those of `LoadOptions`, for every read of it.
     """
 
     def __init__(
@@ -60,9 +62,9 @@ class Model:
         path: str | os.PathLike[str],
         *,
         skip_missing_shards: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[LoadOptions],
     ) -> None:
-        _native.Hints(**options)
+        parse_load(options)
         self._options = options
         self._native = _native.Model(as_url(path) or path, skip_missing_shards)
 
@@ -83,29 +85,32 @@ class Model:
         """The `__metadata__` of its files."""
         return self._native.metadata() or {}
 
-    def table(self, name: str) -> Table:
-        """A tensor whose rows, its entries along the first axis, are read by their indices."""
-        return Table(*self._native.table(self._info(name).name), self._options)
+    @property
+    def checked_bytes(self) -> int:
+        """How many bytes its loads have compared with their checksums so far."""
+        return self._native.checked_bytes()
 
-    def explain(self, device: Any = "cpu", **options: Unpack[Options]) -> Explanation:
+    def table(self, name: str) -> Table:
+        """A tensor whose rows, its entries along the first axis, are read by index and unchecked."""
+        return Table(*self._native.table(self._info(name).name), for_transfer(self._options))
+
+    def explain(self, device: Any = "cpu", **options: Unpack[LoadOptions]) -> Explanation:
         """Says how a load to a PyTorch device would be carried out now. Nothing is moved."""
         size = min(_EXPLAINED_BYTES, sum(info.nbytes for info in self._tensors.values()))
         # The CPU needs no framework.
         on_cpu = device == "cpu"
         memory = locate(bytearray(size)).memory if on_cpu else Torch(device).empty("U8", (size,))[1]
-        return Explanation(**self._native.explain(memory, self._with(options)._hints()))
+        hints, _ = parse_load(self._options | options)
+        return Explanation(**self._native.explain(memory, hints))
 
-    def _with(self, options: Options) -> "Model":
+    def _with(self, options: LoadOptions) -> "Model":
         """The same open model, with `options` in place of its own."""
         if not options:
             return self
-        _native.Hints(**options)
+        parse_load(options)
         model = copy.copy(self)
         model._options = self._options | options
         return model
-
-    def _hints(self) -> _native.Hints:
-        return _native.Hints(**self._options)
 
     def _info(self, name: str) -> TensorInfo:
         if name not in self._tensors:
@@ -114,7 +119,8 @@ class Model:
 
     def _start(self, reads: Sequence[Read], stream: int) -> Future[int]:
         """Starts filling memory of the host and of one GPU, after the work on `stream`."""
-        return Future([self._native.load(reads, stream, self._hints())], int, is_write=False)
+        request = self._native.load(reads, stream, *parse_load(self._options))
+        return Future([request], int, is_write=False)
 
 
 def open_models(paths: Sequence[str | os.PathLike[str]]) -> list[Model]:
@@ -125,7 +131,7 @@ def open_models(paths: Sequence[str | os.PathLike[str]]) -> list[Model]:
     return [wrap_model(native, {}) for native in natives]
 
 
-def wrap_model(native: _native.Model, options: Options) -> Model:
+def wrap_model(native: _native.Model, options: LoadOptions) -> Model:
     model = Model.__new__(Model)
     model._native = native
     model._options = options

@@ -1,6 +1,8 @@
 """The keywords that every transfer takes, and what `explain` answers."""
 
-from typing import Literal, NamedTuple, TypedDict
+from typing import Literal, NamedTuple, TypedDict, cast
+
+from ._native import Checking, Hints
 
 
 class Options(TypedDict, total=False):
@@ -12,6 +14,24 @@ class Options(TypedDict, total=False):
     takes the place of all three."""
     priority: Literal["high", "normal", "low"]
     """Who goes first when transfers compete."""
+
+
+class LoadOptions(Options, total=False):
+    """The keywords that a load of a model takes."""
+
+    check: Literal["auto", "all", "off"]
+    """Which bytes to compare with their checksums, if they were saved with any. "auto" checks each
+    block of 256 KiB that is read whole, and so all of a whole tensor. "all" reads more, so as to
+    check any slice. A block that does not match is read once more, and is then a `ChecksumError`."""
+
+
+def for_transfer(options: LoadOptions) -> Options:
+    return cast(Options, {key: value for key, value in options.items() if key != "check"})
+
+
+def parse_load(options: LoadOptions) -> tuple[Hints, Checking]:
+    """Raises for a keyword or a value that is wrong."""
+    return Hints(**for_transfer(options)), Checking(options.get("check", "auto"))
 
 
 class Explanation(NamedTuple):

@@ -26,6 +26,7 @@ class Description(NamedTuple):
     stream: int
     keeper: _native.Memory
     hints: _native.Hints
+    checksums: bool
 
 
 def transfer_raw(
@@ -34,6 +35,7 @@ def transfer_raw(
     *,
     device: Any,
     after: Any = None,
+    checksums: bool = False,
     **options: Unpack[Options],
 ) -> Future[int]:
     """Starts moving bytes between many files and raw addresses. The result is their count.
@@ -56,6 +58,10 @@ def transfer_raw(
         after: A recorded PyTorch event to start after, which must not be recorded again until the
             future is done. Without one, a GPU's transfer starts after the work on PyTorch's
             current stream, and the host's starts at once.
+        checksums: Whether a write gives each file a checksum, and a read holds it to that. It is an
+            extended attribute; on a mount without those, a write syncs the file instead. So a file
+            that a power cut has left incomplete is a `ChecksumError`. A read then takes whatever
+            its ranges leave out of a file too.
         options: `cache` and `priority`, as in `Options`. By default the files stay out of the
             page cache.
     """
@@ -76,6 +82,7 @@ def transfer_raw(
         stream=current_stream(gpu) if after is None else DEFAULT_STREAM,
         keeper=_native.Memory(0, 0, None, after),
         hints=_native.Hints(**options),
+        checksums=checksums,
     )
     return Future([_native.transfer_raw(description)], int, is_write=is_write)
 

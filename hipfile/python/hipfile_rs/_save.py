@@ -22,6 +22,7 @@ class Destination(NamedTuple):
     path: str | os.PathLike[str]
     shard_bytes: int | None
     hints: _native.Hints
+    checksums: bool
 
 
 class SnapshotPool:
@@ -52,6 +53,7 @@ def save_async(
     metadata: Mapping[str, str] | None = None,
     shard_bytes: int | None = None,
     pool: SnapshotPool | None = None,
+    checksums: bool = True,
     **options: Unpack[Options],
 ) -> Future[None]:
     """Saves PyTorch tensors as safetensors, as they are at this point of the current stream.
@@ -62,7 +64,8 @@ def save_async(
     `path` may be a URL on an object store.
 
     The tensors may be on the CPU and on one GPU, and have any strides. Tied tensors are saved
-    under each of their names.
+    under each of their names. With `checksums`, each gets a field in the header that our loads
+    check and other readers ignore.
 
     With no `pool`, the snapshot takes at most half of the GPU's free memory, and then host memory,
     of which all snapshots together get a quarter. It gives them back when the save ends. What fits
@@ -71,7 +74,7 @@ def save_async(
     The keywords `cache` and `priority` are those of `Options`. By default the checkpoint stays out
     of the page cache.
     """
-    destination = Destination(path, shard_bytes, _native.Hints(**options))
+    destination = Destination(path, shard_bytes, _native.Hints(**options), checksums)
     check_sizes(shard_bytes=shard_bytes)
     location = as_location(path)
     for name, tensor in state_dict.items():

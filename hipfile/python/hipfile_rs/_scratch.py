@@ -25,6 +25,8 @@ class _Placed(NamedTuple):
 
     part: Target
     start: int
+    # Whether the part was cut from a range of rows.
+    is_cut: bool
 
 
 class _Round(NamedTuple):
@@ -54,14 +56,14 @@ def fill_by_copy(
 
 
 def _read(placed: _Placed, buffer: Memory) -> Read:
-    part, start = placed
+    part, start, is_cut = placed
     memory = Memory(buffer.address + start, part.nbytes, buffer.gpu, buffer)
-    return Read(part.info.name, part.bounds, memory)
+    return Read(part.info.name, part.bounds, memory, is_cut=is_cut)
 
 
 def _copy(started: _Round, framework: Framework, requests: Requests) -> None:
     requests.wait(started.future)
-    for part, start in started.parts:
+    for part, start, _ in started.parts:
         source = started.buffer[start : start + part.nbytes].view(framework.dtype(part.info.dtype))
         framework.copy(part.tensor, source.reshape(part.tensor.shape))
 
@@ -71,12 +73,13 @@ def _pack(targets: Sequence[Target]) -> Iterator[list[_Placed]]:
     parts: list[_Placed] = []
     end = 0
     for target in targets:
+        is_cut = target.nbytes > PART_BYTES and target.shape[1:] == target.info.shape[1:]
         for part in _cut(target):
             if end + part.nbytes > BUFFER_BYTES:
                 yield parts
                 parts = []
                 end = 0
-            parts.append(_Placed(part, end))
+            parts.append(_Placed(part, end, is_cut))
             end += part.nbytes + -part.nbytes % ALIGNMENT
     if parts:
         yield parts

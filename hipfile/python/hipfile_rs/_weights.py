@@ -11,7 +11,7 @@ from . import _native
 from ._frameworks import Framework, Torch
 from ._future import Future
 from ._model import Model, Read, TensorInfo, open_models
-from ._options import Options
+from ._options import LoadOptions
 from ._progress import Requests
 
 Source = Model | str | os.PathLike[str]
@@ -24,14 +24,14 @@ def iter_weights(
     budget: int = 1 << 30,
     names: Iterable[str] | None = None,
     progress: bool = False,
-    **options: Unpack[Options],
+    **options: Unpack[LoadOptions],
 ) -> Generator[tuple[str, Any], None, None]:
     """Yields each name with a new PyTorch tensor on `device`, in the order on disk.
 
     Each tensor owns its memory. Those that are being read or wait to be yielded take at most
     `budget` bytes, except that a larger tensor is read alone. `names` picks some of the tensors,
-    and one that no file has is a `KeyError`. Closing the iterator cancels the rest. The keywords
-    `cache` and `priority` are those of `Options`.
+    and one that no file has is a `KeyError`. Closing the iterator cancels the rest. The other
+    keywords are those of `LoadOptions`.
     """
     if budget <= 0:
         raise ValueError(f"the budget must be positive, and is {budget}")

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use hipfile::internals::distributed::{self, Opened, Role, Save};
-use hipfile::internals::{REMOTE_THREADS, try_map};
+use hipfile::internals::{Chunk, REMOTE_THREADS, assemble, try_map};
 use hipfile::safetensors;
 use parking_lot::Mutex;
 use pyo3::exceptions::PyValueError;
@@ -55,4 +55,22 @@ pub(crate) fn open_distributed(
         Some(Opened { files, save_id }) => Ok((files, save_id)),
         None => Ok((vec![open(&path)?], None)),
     })
+}
+
+/// The shape that chunks fill, but for `gap` elements. Each is its file, its offsets and its shape.
+#[pyfunction]
+pub(crate) fn assemble_chunks(
+    chunks: Vec<(String, Vec<i64>, Vec<usize>)>,
+    recorded: Option<Vec<usize>>,
+    gap: u128,
+) -> PyResult<Vec<usize>> {
+    // A negative offset is as much outside the tensor as one past its end.
+    let index = |offset: i64| offset.try_into().unwrap_or(usize::MAX);
+    let chunk = |(file, offsets, shape): (_, Vec<i64>, _)| Chunk {
+        file,
+        offsets: offsets.into_iter().map(index).collect(),
+        shape,
+    };
+    let chunks: Vec<_> = chunks.into_iter().map(chunk).collect();
+    assemble(&chunks, recorded.as_deref(), gap).map_err(PyValueError::new_err)
 }

@@ -1,6 +1,6 @@
-//! A call's choice of cache policy and priority.
+//! A call's choice of cache policy, priority and checking.
 
-use hipfile::{CachePolicy, Priority, RegisteredFile};
+use hipfile::{CachePolicy, Priority, RegisteredFile, safetensors};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -36,5 +36,18 @@ impl Hints {
     /// `file` with the cache policy, if one was chosen.
     pub(crate) fn for_file(self, file: &RegisteredFile) -> RegisteredFile {
         self.cache.map_or_else(|| file.clone(), |policy| file.with_cache_policy(policy))
+    }
+}
+
+/// A load's choice of which bytes to check.
+#[pyclass(frozen, from_py_object, module = "hipfile_rs._native")]
+#[derive(Clone, Copy)]
+pub(crate) struct Checking(pub(crate) safetensors::Checking);
+
+#[pymethods]
+impl Checking {
+    #[new]
+    fn new(name: &str) -> PyResult<Self> {
+        name.parse().map(Self).or_raise()
     }
 }

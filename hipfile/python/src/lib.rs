@@ -13,6 +13,7 @@ mod raw;
 mod remote;
 mod reports;
 mod request;
+mod run;
 mod save;
 mod schedule;
 mod table;
@@ -38,9 +39,10 @@ mod _native {
     use super::{
         check_process,
         devices::Gpu,
-        distributed::{DistributedSave, open_distributed},
+        distributed::{DistributedSave, assemble_chunks, open_distributed},
+        errors::ChecksumError,
         file::File,
-        hints::Hints,
+        hints::{Checking, Hints},
         is_forked,
         memory::Memory,
         model::Model,
@@ -48,6 +50,7 @@ mod _native {
         remote::{Upload, is_url, join, list_objects, redact, register_bucket, remove_objects},
         reports::{bytes_moved, stats},
         request::Request,
+        run::Steps,
         save::{PinnedMemory, SnapshotPool, check_unpinned, pinned_budget, save},
         schedule::{Group, Schedule},
         table::Table,

@@ -14,7 +14,7 @@ use pyo3::prelude::*;
 use crate::devices;
 use crate::errors::OrRaise;
 use crate::file::File;
-use crate::hints::Hints;
+use crate::hints::{Checking, Hints};
 use crate::memory::{Memory, gpu_of, with_bytes};
 use crate::reports::{self, Explanation};
 use crate::request::Request;
@@ -47,6 +47,8 @@ pub(crate) struct Read {
     memory: Py<Memory>,
     /// The bytes from one row along the last axis to the next, unless they are packed.
     pitch: Option<usize>,
+    /// Whether it is one of several reads of a range of rows, whose cuts must not go unchecked.
+    is_cut: bool,
 }
 
 #[pyclass(frozen, module = "hipfile_rs._native")]
@@ -130,6 +132,31 @@ impl Model {
         })
     }
 
+    fn checked_bytes(&self) -> u64 {
+        self.0.checked_bytes()
+    }
+
+    /// Fills the host memory of a new tensor from a tensor's byte `start` on, even in a forked process.
+    fn read_plain(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        start: usize,
+        memory: &Memory,
+        checking: Checking,
+    ) -> PyResult<()> {
+        memory.check_writable()?;
+        let bytes = match memory {
+            Memory { gpu: Some(_), .. } => return Err(hipfile::Error::Forked).or_raise(),
+            Memory { nbytes: 0, .. } => &mut [],
+            // SAFETY: its owner keeps this host memory, and has given it to nobody else yet.
+            _ => unsafe {
+                std::slice::from_raw_parts_mut(memory.address as *mut u8, memory.nbytes)
+            },
+        };
+        py.detach(|| self.0.read_plain(name, start, bytes, checking.0)).or_raise()
+    }
+
     /// Starts reading slices into memory of the host and of one GPU, after the work on `stream`.
     fn load(
         &self,
@@ -137,6 +164,7 @@ impl Model {
         reads: Vec<Read>,
         stream: usize,
         hints: Hints,
+        checking: Checking,
     ) -> PyResult<Request> {
         let start = || -> PyResult<_> {
             let gpu = gpu_of(reads.iter().map(|read| read.memory.get()))?;
@@ -152,6 +180,10 @@ impl Model {
             plan.set_priority(hints.priority);
             for (read, destination) in reads.iter().zip(&mut destinations) {
                 let slice = self.slice(read)?;
+                plan.set_checking(match checking.0 {
+                    safetensors::Checking::Auto if read.is_cut => safetensors::Checking::All,
+                    chosen => chosen,
+                });
                 with_bytes!(destination, |bytes| match read.pitch {
                     Some(pitch) => plan.read_pitched(slice, bytes, pitch),
                     None => plan.read(slice, bytes),
@@ -165,6 +197,6 @@ impl Model {
         };
         let (completion, event, progress) = py.detach(start)?;
         let memories = reads.into_iter().map(|read| read.memory).collect();
-        Ok(Request::new(completion, event, memories).with_progress(progress))
+        Ok(Request::of_plan(completion, progress, event, memories))
     }
 }

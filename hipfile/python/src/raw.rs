@@ -32,6 +32,7 @@ pub(crate) struct Description {
     /// It has no bytes, and its owner keeps the event alive.
     keeper: Py<Memory>,
     hints: Hints,
+    checksums: bool,
 }
 
 /// Some bytes of memory, and their place in a file. It is never empty.
@@ -116,6 +117,7 @@ struct Transfer {
     is_write: bool,
     after: Option<Event>,
     hints: Hints,
+    checksums: bool,
 }
 
 impl Transfer {
@@ -158,6 +160,7 @@ impl Transfer {
         if self.is_write {
             let mut batch = WriteBatch::new(&self.device);
             batch.set_priority(self.hints.priority);
+            batch.set_checksums(self.checksums);
             self.hints.cache.into_iter().for_each(|policy| batch.set_cache_policy(policy));
             for file in &self.files {
                 batch.write_file(&file.path, entries(file)?);
@@ -167,6 +170,7 @@ impl Transfer {
         } else {
             let mut batch = ReadBatch::new(&self.device);
             batch.set_priority(self.hints.priority);
+            batch.set_checksums(self.checksums);
             self.hints.cache.into_iter().for_each(|policy| batch.set_cache_policy(policy));
             for file in &self.files {
                 batch.read_file(&file.path, entries(file)?);
@@ -180,8 +184,17 @@ impl Transfer {
 /// Starts the transfer. Its caller has promised that the addresses stay valid until it ends.
 #[pyfunction]
 pub(crate) fn transfer_raw(py: Python<'_>, description: Description) -> PyResult<Request> {
-    let Description { files, is_write, gpu, is_host_memory, event, stream, keeper, hints } =
-        description;
+    let Description {
+        files,
+        is_write,
+        gpu,
+        is_host_memory,
+        event,
+        stream,
+        keeper,
+        hints,
+        checksums,
+    } = description;
     let files = files
         .into_iter()
         .map(|(path, packed)| NamedFile::new(path, &packed, is_write))
@@ -193,7 +206,7 @@ pub(crate) fn transfer_raw(py: Python<'_>, description: Description) -> PyResult
             Some(handle) => Some(unsafe { device.borrow_event(handle as *mut _) }?),
             None => devices::event_behind(&device, stream)?,
         };
-        let transfer = Transfer { device, files, is_write, after, hints };
+        let transfer = Transfer { device, files, is_write, after, hints, checksums };
         // SAFETY: that the addresses stay valid is the contract of `hipfile_rs.transfer_raw`.
         let completion = unsafe {
             if is_host_memory { transfer.start_on_host() } else { transfer.start_on_gpu() }

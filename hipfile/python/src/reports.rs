@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use hipfile::{Backend, Device, Direction, QueueStats};
+use hipfile::{Backend, CheckStats, Device, Direction, QueueStats};
 use pyo3::prelude::*;
 
 use crate::devices;
@@ -79,10 +79,18 @@ impl From<QueueStats> for Queue {
 }
 
 #[derive(IntoPyObject)]
+struct Checks {
+    bytes: u64,
+    rereads: u64,
+    failures: u64,
+}
+
+#[derive(IntoPyObject)]
 pub(crate) struct Stats {
     read: Transfers,
     write: Transfers,
     queues: BTreeMap<&'static str, Queue>,
+    checks: Checks,
     pinned_bytes: usize,
     lent_bytes: usize,
 }
@@ -104,7 +112,9 @@ impl Stats {
                     .collect(),
             }
         };
+        let CheckStats { bytes, rereads, failures, .. } = stats.checks();
         Self {
+            checks: Checks { bytes, rereads, failures },
             read: transfers(Direction::Read),
             write: transfers(Direction::Write),
             queues: PRIORITIES.map(|(name, priority)| (name, stats.queue(priority).into())).into(),
@@ -117,7 +127,7 @@ impl Stats {
 /// The counters of each device that has been used, by its name, such as "cuda:0" or "cpu".
 ///
 /// Each has "read" and "write", with the totals of each backend and the reasons for leaving the
-/// direct path. It also has "queues" by priority, "pinned_bytes" and "lent_bytes".
+/// direct path. It also has "queues" by priority, "checks", "pinned_bytes" and "lent_bytes".
 #[pyfunction]
 pub(crate) fn stats() -> PyResult<BTreeMap<String, Stats>> {
     let name = |gpu: Option<devices::Gpu>| gpu.map_or_else(|| "cpu".into(), |gpu| gpu.__repr__());

@@ -30,9 +30,14 @@ impl Request {
         Self { completion, progress: None, _event: event, _memories: memories }
     }
 
-    pub(crate) fn with_progress(mut self, progress: Progress) -> Self {
-        self.progress = Some(progress);
-        self
+    /// For a plan, which counts its own bytes.
+    pub(crate) fn of_plan(
+        completion: Completion,
+        progress: Progress,
+        event: Option<Event>,
+        memories: Vec<Py<Memory>>,
+    ) -> Self {
+        Self { completion, progress: Some(progress), _event: event, _memories: memories }
     }
 }
 

@@ -88,14 +88,15 @@ pub(crate) struct Destination {
     path: PathBuf,
     shard_bytes: Option<u64>,
     hints: Hints,
+    checksums: bool,
 }
 
 impl Destination {
     fn target(&self) -> Target {
-        let Self { path, shard_bytes, hints } = self;
+        let Self { path, shard_bytes, hints, checksums } = self;
         let target =
             shard_bytes.map_or_else(|| Target::file(path), |bytes| Target::shards(path, bytes));
-        let target = target.priority(hints.priority);
+        let target = target.priority(hints.priority).checksums(*checksums);
         match hints.cache {
             Some(policy) => target.cache_policy(policy),
             None => target,

@@ -21,6 +21,14 @@ def bytes_of(tensor):
     return tensor.detach().cpu().view(torch.uint8).numpy().tobytes()
 
 
+def flip(path, name, byte):
+    """Changes one bit in this byte of a tensor in a file."""
+    with open(path, "r+b") as file:
+        offset = hipfile_rs.Model(path).tensors[name].offset + byte
+        (old,) = os.pread(file.fileno(), 1, offset)
+        os.pwrite(file.fileno(), bytes([old ^ 16]), offset)
+
+
 def freed(tensor):
     tensor.untyped_storage().resize_(0)
     return tensor

@@ -172,6 +172,18 @@ def test_a_job_that_fails_is_reported_and_the_worker_goes_on(on_ranks, smollm, t
     assert on_ranks(fail_in_each_way, smollm, tmp_path) == [wanted] * rank.COUNT
 
 
+def load_a_zeroed_file(model, folder):
+    with open_cache(model, folder) as cache:
+        cache.fill()
+        assert cache.store("a", STORED[:4])
+        cache.path("a").write_bytes(bytes(4 * LAYERS * PAGE_BYTES))
+        return cache.load("a", STORED[:4]), cache.path("a").exists()
+
+
+def test_a_file_that_a_power_cut_has_zeroed_is_a_miss(on_ranks, smollm, tmp_path):
+    assert on_ranks(load_a_zeroed_file, smollm, tmp_path) == [(False, False)] * rank.COUNT
+
+
 def store_on_a_mount_that_hangs(model, folder):
     with open_cache(model, folder) as cache:
         job = cache.job("a", STORED[:4])

@@ -3,6 +3,7 @@
 import os
 from concurrent.futures import Future as ThreadFuture
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from operator import attrgetter
 from time import monotonic
 from typing import Any, Literal
@@ -11,6 +12,7 @@ import torch
 from vllm.v1.kv_offload.fs.worker import FSOffloadingWorker
 
 from .._future import Future
+from .._native import ChecksumError
 from .._raw import transfer_raw
 from .._url import local_only
 
@@ -37,6 +39,24 @@ class _Store:
         return transfer.result(None if timeout is None else timeout - (monotonic() - began))
 
 
+class _Load:
+    """A load. A file that fails its checksum is removed, so that it is a miss from then on."""
+
+    def __init__(self, transfer: Future[int]) -> None:
+        self._transfer = transfer
+
+    def done(self) -> bool:
+        return self._transfer.done()
+
+    def result(self, timeout: float | None = None) -> int:
+        try:
+            return self._transfer.result(timeout)
+        except ChecksumError as mismatch:
+            with suppress(OSError):
+                os.unlink(mismatch.path)
+            raise
+
+
 class HipfileWorker(FSOffloadingWorker):  # type: ignore[misc]
     """Moves KV blocks between any device and any mount. Its files are those of vLLM's backend."""
 
@@ -56,12 +76,10 @@ class HipfileWorker(FSOffloadingWorker):  # type: ignore[misc]
         transfer_raw("read", [], device=device).result()
         self._store_starter = ThreadPoolExecutor(1, "hipfile-kv", self._enter_device)
 
-    def submit_io(
-        self, file_ops: Files, is_store: bool, ready_event: Any
-    ) -> list[Future[int] | _Store]:
+    def submit_io(self, file_ops: Files, is_store: bool, ready_event: Any) -> list[_Load | _Store]:
         if is_store:
             return [_Store(self._store_starter.submit(self._start_store, file_ops, ready_event))]
-        return [self._start("read", file_ops, ready_event)]
+        return [_Load(self._start("read", file_ops, ready_event))]
 
     def shutdown_dispatch(self) -> None:
         self._store_starter.shutdown()
@@ -83,4 +101,4 @@ class HipfileWorker(FSOffloadingWorker):  # type: ignore[misc]
         ranges = [(path, map(_range_of, ops)) for path, ops in files]
         # On the CPU, the work before it has already ended and the event is a stand-in.
         after = ready_event if self._is_on_gpu else None
-        return transfer_raw(direction, ranges, device=self._device, after=after)
+        return transfer_raw(direction, ranges, device=self._device, after=after, checksums=True)

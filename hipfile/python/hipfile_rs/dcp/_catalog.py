@@ -8,7 +8,7 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, Stora
 from .._frameworks import Torch, framework_shape
 from .._model import Model, wrap_model
 from .._native import open_distributed
-from .._options import Options
+from .._options import LoadOptions
 from .._url import Location, shown
 from . import _layout
 from ._chunks import Chunk, assemble
@@ -17,7 +17,7 @@ from ._chunks import Chunk, assemble
 class Catalog:
     """The open files of a checkpoint, whose chunks have been checked to fill their tensors."""
 
-    def __init__(self, path: Location, options: Options) -> None:
+    def __init__(self, path: Location, options: LoadOptions) -> None:
         natives, self.save_id = open_distributed(path)
         models = [wrap_model(native, options) for native in natives]
         # The file that holds each chunk.

@@ -17,10 +17,9 @@ from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.distributed.checkpoint.storage import StorageReader
 
-from .. import _native
 from .._load import NamedSlice, load_together
 from .._model import Model
-from .._options import Options
+from .._options import LoadOptions, parse_load
 from .._url import Location, as_url, is_path_or_known_url
 from ._catalog import Catalog
 from ._fill import Piece, fill
@@ -41,8 +40,8 @@ class Reader(StorageReader):
     Values that are not tensors are pickles, and so is the `.metadata` of a `.distcp` folder. Only
     safe ones are loaded, unless `weights_only` is false, which lets the checkpoint run any code.
 
-    The keywords `cache` and `priority` are those of `hipfile_rs.Options`. By default the checkpoint
-    is not brought into the page cache.
+    The other keywords are those of `hipfile_rs.LoadOptions`. By default the checkpoint is not
+    brought into the page cache.
     """
 
     def __init__(
@@ -50,11 +49,11 @@ class Reader(StorageReader):
         path: str | os.PathLike[str] | None = None,
         *,
         weights_only: bool = True,
-        **options: Unpack[Options],
+        **options: Unpack[LoadOptions],
     ) -> None:
         # A checkpoint is read once, and its files together may be far larger than memory.
         self._options = options | {"cache": options.get("cache") or "noreuse"}
-        _native.Hints(**self._options)
+        parse_load(self._options)
         self._weights_only = weights_only
         self._path: Location | None = None
         self._opened: Catalog | Distcp | None = None

@@ -55,6 +55,10 @@ class Stager(AsyncStager):
                 torch.cuda.default_stream(device).wait_stream(stream)
         return staged
 
+    def synchronize_staging(self) -> None:
+        """There is nothing to wait for once `stage` has returned."""
+        return
+
     def close(self) -> None:
         """Frees the pinned memory, once no save needs it."""
         self._pinned = None

@@ -55,7 +55,8 @@ class Writer(Stager, StorageWriter):
     A snapshot takes up to `device_bytes` on each GPU from PyTorch's allocator, until its save ends.
     Those copies stall nothing but the stream. The default is half of the GPU's free memory. The
     rest goes where a `Stager` puts it. The keywords `cache` and `priority` are those of
-    `hipfile_rs.Options`. By default the checkpoint stays out of the page cache.
+    `hipfile_rs.Options`. By default the checkpoint stays out of the page cache, and its tensors get
+    `checksums` as in `hipfile_rs.save_async`.
     """
 
     _may_stay_on_gpu = True
@@ -67,12 +68,14 @@ class Writer(Stager, StorageWriter):
         overwrite: bool = False,
         device_bytes: int | None = None,
         pinned_bytes: int | None = None,
+        checksums: bool = True,
         **options: Unpack[Options],
     ) -> None:
         _native.Hints(**options)
         self._options = options
         super().__init__(device_bytes=device_bytes, pinned_bytes=pinned_bytes)
         self._overwrite = overwrite
+        self._checksums = checksums
         self._meta = _new_meta(path)
         # Each asynchronous save runs on a thread of its own, and may have its own folder.
         self._metas_to_start: dict[int, StorageMeta] = {}
@@ -155,7 +158,14 @@ class Writer(Stager, StorageWriter):
         metadata = _layout.to_metadata(places, summary)
         # Nothing changes the tensors meanwhile, so the pool is empty and no copy is made.
         pool = SnapshotPool()
-        save_async(tensors, location, metadata=metadata, pool=pool, **self._options).result()
+        save_async(
+            tensors,
+            location,
+            metadata=metadata,
+            pool=pool,
+            checksums=self._checksums,
+            **self._options,
+        ).result()
 
 
 def _new_meta(path: str | os.PathLike[str] | None) -> StorageMeta:

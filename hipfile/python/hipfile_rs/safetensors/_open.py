@@ -6,7 +6,7 @@ from types import TracebackType
 from typing import Any, Self, Unpack
 
 from .._frameworks import Framework, NumPy, Torch
-from .._options import Options
+from .._options import LoadOptions
 from ._errors import SafetensorError
 from ._reader import Reader
 from ._slice import Slice
@@ -17,8 +17,8 @@ class safe_open:
 
     `framework` is "pt" or "np". `device` is "cpu", "cuda:N" or a GPU's number, and "cuda" is the
     first GPU. `backend` only chooses the rules for an index, as it does in `safetensors`: "pt" with
-    "mmap" has PyTorch's, and the rest have stricter ones. The keywords `cache` and `priority` are
-    those of `hipfile_rs.Options`.
+    "mmap" has PyTorch's, and the rest have stricter ones. The other keywords are those of
+    `hipfile_rs.LoadOptions`.
 
     In a forked process, such as a `DataLoader`'s worker, it reads CPU tensors by plain `pread`,
     whether it was opened before the fork or after.
@@ -37,7 +37,7 @@ class safe_open:
         device: str | int | None = "cpu",
         *,
         backend: str = "mmap",
-        **options: Unpack[Options],
+        **options: Unpack[LoadOptions],
     ) -> None:
         if backend not in ("mmap", "pread"):
             raise SafetensorError(f"the backend {backend!r} is not 'mmap' or 'pread'")

@@ -8,9 +8,8 @@ from typing import Any
 
 from .. import _native
 from .._frameworks import DTYPE_NAMES, Framework, Torch
-from .._integers import Ranges
 from .._model import Bounds, Model, Read, TensorInfo, wrap_model
-from .._options import Options
+from .._options import LoadOptions, parse_load
 from .._table import read_rows_plain
 from .._url import as_location, shown
 from .._weights import read_in_order
@@ -22,9 +21,9 @@ _IMPORTING_PROCESS = os.getpid()
 class Reader:
     """It never reads a file that has replaced the one that it opened."""
 
-    def __init__(self, filename: str | os.PathLike[str], options: Options) -> None:
+    def __init__(self, filename: str | os.PathLike[str], options: LoadOptions) -> None:
         # A bad option is the caller's mistake, and not the file's.
-        _native.Hints(**options)
+        _, self._checking = parse_load(options)
         self.path = as_location(filename)
         if isinstance(self.path, Path) and self.path.is_dir():
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(self.path))
@@ -89,8 +88,7 @@ class Reader:
         first = sum(
             start * math.prod(info.shape[axis + 1 :]) for axis, (start, _) in enumerate(outer)
         )
-        place = Ranges(0, info.offset + first * rows.itemsize, memory.nbytes)
-        self.model._native.file_of(info.name).read_plain(memory, place.converted(), exact=True)
+        self.model._native.read_plain(info.name, first * rows.itemsize, memory, self._checking)
         if _shape(info, bounds) == _shape(info, outer):
             return rows
         tensor, _ = framework.empty(info.dtype, _shape(info, bounds))

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 import numpy
 
 from .._native import Memory
-from .._options import Options
+from .._options import LoadOptions, Options
 from ._open import safe_open
 from ._save import describe, save
 
@@ -14,7 +14,7 @@ __all__ = ["load_file", "save_file"]
 
 
 def load_file(
-    filename: str | os.PathLike[str], *, backend: str = "mmap", **options: Unpack[Options]
+    filename: str | os.PathLike[str], *, backend: str = "mmap", **options: Unpack[LoadOptions]
 ) -> dict[str, numpy.ndarray[Any, Any]]:
     """Reads every tensor of a file into a new array."""
     with safe_open(filename, "np", backend=backend, **options) as file:

@@ -7,7 +7,7 @@ from typing import Unpack
 import torch
 
 from .._memory import locate_torch
-from .._options import Options
+from .._options import LoadOptions, Options
 from ._open import safe_open
 from ._save import describe, save
 
@@ -19,7 +19,7 @@ def load_file(
     device: str | int = "cpu",
     *,
     backend: str = "mmap",
-    **options: Unpack[Options],
+    **options: Unpack[LoadOptions],
 ) -> dict[str, torch.Tensor]:
     """Reads every tensor of a file into a new tensor on `device`."""
     with safe_open(filename, "pt", device, backend=backend, **options) as file:
