@@ -14,6 +14,7 @@ from ._model import Model, TensorInfo
 from ._native import ChecksumError, __version__, bytes_moved, stats
 from ._options import Explanation, LoadOptions, Options
 from ._raw import transfer_raw
+from ._run import Run
 from ._save import SnapshotPool, save_async
 from ._table import Table
 from ._weights import iter_weights
@@ -26,6 +27,7 @@ __all__ = [
     "LoadOptions",
     "Model",
     "Options",
+    "Run",
     "SnapshotPool",
     "Table",
     "TensorInfo",
