@@ -16,7 +16,7 @@ use hipfile::remote::object_store::azure::MicrosoftAzureBuilder;
 use hipfile::remote::object_store::signer::{Method, Signer};
 use hipfile::remote::{self, Bucket};
 use hipfile::safetensors::{
-    Checkpoint, Dtype, LoadOptions, Model, Rank, SnapshotPool, Target, Tensor,
+    Checkpoint, Dtype, LoadOptions, Model, Rank, Run, SnapshotPool, Target, Tensor,
 };
 use hipfile::{Device, Draft, Error, ReadBatch, RegisteredFile, Result, WriteBatch};
 use safetensors::SafeTensors;
@@ -257,6 +257,22 @@ fn a_large_checkpoint_is_saved_in_parts_and_opens_in_the_reference_crate() -> Re
     assert!(said.contains("-3\"") || said.matches("<Block>").count() == 3, "{said}");
     assert_eq!(prefix.names(), ["model.safetensors"]);
     prefix.assert_unfinished_uploads(&[]);
+    Ok(())
+}
+
+#[ignore = "needs a real server: cargo xtask stores"]
+#[test]
+fn a_run_keeps_its_last_steps_and_finds_them_by_their_folders() -> Result<()> {
+    let prefix = Prefix::new("run");
+    let run = Run::new(prefix.url(""))?.keep(2)?;
+    assert!(run.resume(|_| Ok(()))?.is_none());
+    (1..=3).try_for_each(|step| save(&weights(&["a"], 10, step), &run.target(step.into())))?;
+    let names = prefix.names();
+    let folders: Vec<_> = names.iter().filter_map(|name| name.split('/').next()).collect();
+    assert_eq!(folders, [".run.json", "step-2", "step-2", "step-3", "step-3"]);
+    remote::remove(prefix.url(".run.json"))?;
+    let resumed = run.resume(|model| model.load(&gpu()))?.unwrap();
+    assert!((resumed.step, bytes_of(resumed.value)) == (3, weights(&["a"], 10, 3)));
     Ok(())
 }
 

@@ -31,11 +31,17 @@ fn bench_runs_every_workload_and_writes_over_nothing() {
         serde_json::from_str(&works(folder.path(), "hipfile bench . --size 8M --rounds 1 --json"))
             .unwrap();
     let rows = json["rows"].as_array().unwrap();
-    let is_of_life = |row: &&Value| row["id"].as_str().unwrap().starts_with("life_");
-    let others = rows.iter().filter(|row| row["cpus"].is_null() && !is_of_life(row)).count();
+    // How many rows these groups have depends on the CPUs.
+    let varies = |row: &&Value| {
+        ["life_", "checks_"].iter().any(|group| row["id"].as_str().unwrap().starts_with(group))
+    };
+    let others = rows.iter().filter(|row| row["cpus"].is_null() && !varies(row)).count();
     assert_eq!((&json["runtime"], others), (&"host".into(), 36));
     for id in ["first", "second", "ranks", "save", "saved", "large", "large_cached", "pread"] {
         row(&json, &format!("life_{id}"));
+    }
+    for id in ["verify", "cached", "plan", "first", "cold"] {
+        row(&json, &format!("checks_{id}"));
     }
     assert_eq!(row(&json, "cpus_file")["cpus"], 1);
     assert!(rows.iter().all(|row| row["hipfile"].as_f64().is_some_and(f64::is_finite)));

@@ -2,6 +2,7 @@
 //! checked. docs/performance.md has the method.
 
 mod calls;
+mod checks;
 mod confined;
 mod cpus;
 mod driver;
@@ -92,6 +93,8 @@ enum Group {
     Write,
     /// Asynchronous checkpoints: the stall, and the time until they are durable
     Save,
+    /// Loads with their checksums checked, beside the same unchecked
+    Checks,
     /// A KV cache: many small files by path, and urgent reads beside other work
     Kv,
     /// A model's first load, its second, eight at once and a save, each in a new process
@@ -183,7 +186,7 @@ impl<'a> Bench<'a> {
     ) -> Result<()> {
         let name = group.to_possible_value().context("the group has no name")?;
         crate::tell(format_args!("measuring {}", name.get_name()));
-        if group != Group::Life {
+        if !matches!(group, Group::Life | Group::Checks) {
             self.input.warm()?;
         }
         match group {
@@ -203,6 +206,7 @@ impl<'a> Bench<'a> {
             }
             Group::Write => publish(self.writes()?),
             Group::Save => publish(self.saves()?),
+            Group::Checks => self.checks(publish),
             Group::Kv => publish(self.kv_cache()?),
             Group::Life => self.life(publish),
         }

@@ -8,6 +8,7 @@ use hipfile::{Device, RegisteredFile};
 use hipfile_cli::harness::{Child, Input, Run, TIMEOUT, child, set_affinity, time};
 use serde::{Deserialize, Serialize};
 
+use super::checks::Checker;
 use super::confined::Confined;
 use super::{Bench, model};
 
@@ -21,6 +22,8 @@ pub(super) enum Job {
     Turns(Vec<usize>),
     /// Takes the step when it is asked to.
     Step(Step),
+    /// Does the work that it is asked for.
+    Checks(Checker),
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -79,7 +82,9 @@ fn first_read(gpu: &Device, input: &Input, size: usize) -> Result<f64> {
 /// The child's side. It keeps to its CPUs before it opens the device, so that the engine finds
 /// them as it would in a small container.
 pub(super) fn main(index: usize, input: &Input, size: usize, job: Job) -> Result<()> {
-    if let Job::Turns(cpus) | Job::Step(Step { cpus, .. }) = &job {
+    if let Job::Turns(cpus) | Job::Step(Step { cpus, .. }) | Job::Checks(Checker { cpus, .. }) =
+        &job
+    {
         set_affinity(cpus)?;
     }
     let gpu = Device::builder().index(index).allow_host(true).open()?;
@@ -87,6 +92,7 @@ pub(super) fn main(index: usize, input: &Input, size: usize, job: Job) -> Result
         Job::FirstRead => child::reply(first_read(&gpu, input, size)),
         Job::FirstLoad => child::reply(model::load(&gpu, input, model::check)),
         Job::Step(step) => child::serve((), |()| step.take(&gpu, input)),
+        Job::Checks(checker) => child::serve((), |work| checker.take(&gpu, input, work)),
         Job::Turns(_) => {
             let confined = Confined::new(gpu, input, size)?;
             child::serve((), |turn| confined.take(turn))
