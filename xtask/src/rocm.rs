@@ -35,7 +35,8 @@ pub(crate) struct Args {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Extent {
     Whole,
-    /// The cases that load kernels, copy by the driver and by the copy kernel, hold streams, and go direct.
+    /// The cases that load kernels, copy by the driver and by our kernel, hold streams, go direct, and
+    /// take checksums.
     Brief,
 }
 
@@ -50,6 +51,7 @@ pub(crate) fn conformance(shell: &Shell, extent: Extent) -> Result<()> {
             "hip::order::",
             "hip::events::",
             "hip::direct::",
+            "hip::checksums::",
         ],
     };
     filters.iter().try_for_each(|filter| cargo::conformance(shell, &[], filter))

@@ -217,9 +217,11 @@ impl Checksums {
         let (on_device, mut rest): (Vec<_>, Vec<_>) = parts.iter().partition(|it| is_on_device(it));
         match self.launches(&on_device) {
             Some(launches) => {
-                let _queueing = self.state.gpu.queueing();
-                // SAFETY: the views keep the parts, and `run` waits for the launches.
-                self.state.streams.get()?.run(|stream| unsafe { launches.enqueue(stream) })?;
+                process::unless_exiting(|| {
+                    let _queueing = self.state.gpu.queueing();
+                    // SAFETY: the views keep the parts, and `run` waits for the launches.
+                    self.state.streams.get()?.run(|stream| unsafe { launches.enqueue(stream) })
+                })?;
                 launches.collect(sums);
             }
             None => rest.extend(on_device),

@@ -56,6 +56,8 @@ impl SnapshotPool {
             device: OwnedView::of(device.alloc_unfilled::<u8>(device_bytes)?.view()),
             pinned: OwnedView::of(operand::view(&device.alloc_pinned::<u8>(pinned_bytes)?)),
         };
+        // The first save then finds the kernel ready, and sums its tensors before they move.
+        device.engine.checksums.expect(device_bytes.saturating_add(pinned_bytes));
         let free = Tiers { device: FreeList::of(device_bytes), pinned: FreeList::of(pinned_bytes) };
         Ok(Self(Arc::new(Pool {
             device: device.clone(),
