@@ -72,7 +72,7 @@ class File:
 
     def read_async(self, tensor: Any, offset: int = 0, **options: Unpack[Options]) -> Future[int]:
         """Starts a `read`."""
-        return Future([self._read(tensor, offset, options, is_blocking=False)], int, is_write=False)
+        return Future(self._read(tensor, offset, options, is_blocking=False), int)
 
     def write(self, tensor: Any, offset: int = 0, **options: Unpack[Options]) -> int:
         """Writes all of `tensor` at `offset`, and returns the count of bytes."""
@@ -80,7 +80,7 @@ class File:
 
     def write_async(self, tensor: Any, offset: int = 0, **options: Unpack[Options]) -> Future[int]:
         """Starts a `write`."""
-        return Future([self._write(tensor, offset, options, is_blocking=False)], int, is_write=True)
+        return Future(self._write(tensor, offset, options, is_blocking=False), int)
 
     def read_batch(
         self,
@@ -108,7 +108,7 @@ class File:
     ) -> Future[int]:
         """Starts a `read_batch`. The arrays may be changed once this has returned."""
         ranges = Ranges(buffer_offsets, file_offsets, sizes)
-        return Future([self._read(tensor, ranges, options, is_blocking=False)], int, is_write=False)
+        return Future(self._read(tensor, ranges, options, is_blocking=False), int)
 
     def write_batch(
         self,
@@ -132,7 +132,7 @@ class File:
     ) -> Future[int]:
         """Starts a `write_batch`. The arrays may be changed once this has returned."""
         ranges = Ranges(buffer_offsets, file_offsets, sizes)
-        return Future([self._write(tensor, ranges, options, is_blocking=False)], int, is_write=True)
+        return Future(self._write(tensor, ranges, options, is_blocking=False), int)
 
     def table(self, row_bytes: int, *, offset: int = 0, rows: int | None = None) -> Table:
         """The rows of `row_bytes` bytes that start at `offset`, to be read by their indices.
@@ -172,7 +172,7 @@ class File:
         """Waits for the writes so far, and makes them durable."""
         if self._is_object:
             raise io.UnsupportedOperation("an object cannot be synced; closing it makes it durable")
-        Future([self._engine().sync()], int, is_write=True).result()
+        Future(self._engine().sync(), int).result()
 
     def fileno(self) -> int:
         """Its descriptor."""

@@ -1,167 +1,170 @@
 """Work that is under way, and the ways to wait for it."""
 
-import atexit
-import os
-import time
+import sys
 import warnings
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Coroutine, Generator
+from concurrent.futures import CancelledError, InvalidStateError
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from ._native import Request, is_forked
+from . import _notifier, _waiting
+from ._exit import Reported, is_exiting
+from ._native import Request, check_process, is_forked
+
+if TYPE_CHECKING:
+    import asyncio
 
 T = TypeVar("T")
 
-# How often a wait lets Python handle its signals.
-SIGNAL_INTERVAL_MS = 20
 
-
-class Future(Generic[T]):
+class Future(Reported[T], Coroutine[Any, Any, T]):
     """The result of work that runs in the background. Call `result`, or `await` it.
 
-    The work keeps its tensors alive, and runs on if this is dropped. At exit, writes are waited
-    for and reads are cancelled. A failure that nobody has looked at becomes a warning.
+    It is a `concurrent.futures.Future`, and asyncio can also run it as a task. The work keeps its
+    tensors alive, and runs on if this is dropped. At exit, writes are waited for and reads are
+    cancelled. A failure that nobody has looked at becomes a warning, which no filter hides.
+
+    Ctrl-C during a wait, and cancelling a task that awaits it, cancel the work. Each is raised once
+    no byte can move. Any other exception from a signal's handler leaves a write running.
     """
 
     def __init__(
-        self, requests: Sequence[Request], finish: Callable[[int], T], *, is_write: bool
+        self, request: Request, finish: Callable[[int], T], description: str = "a transfer"
     ) -> None:
-        # `finish` turns the count of bytes into the result, once every request has succeeded.
-        self._requests = tuple(requests)
+        # It is let go, and its tensors with it, once somebody has the outcome.
+        self._request: Request | None = request
+        # This turns the count of bytes into the result.
         self._finish = finish
-        self._is_write = is_write
-        self._is_seen = False
-        _keep(self)
+        self._is_cancelled = False
+        self._steps_by_task: dict[Any, Generator[Any, None, T]] = {}
+        super().__init__(description, is_write=request.is_write)
+        try:
+            _notifier.watch(request, self.done)
+        except RuntimeError:
+            _waiting.wait(request)
+            self.done()
+        if request.is_write and is_exiting():
+            self._finish_unseen()
 
     def done(self) -> bool:
         """Whether the work has ended, so that no byte can move any more."""
-        return all(request.is_finished() for request in self._requests)
+        if is_forked():
+            return True
+        request = self._request
+        if request is not None and request.is_finished() and not super().done():
+            self._settle(request)
+        return super().done()
 
-    def cancel(self) -> None:
-        """Withdraws what has not started. The work ends, as `CancelledError`, once the rest has."""
-        for request in self._requests:
-            request.cancel()
+    def running(self) -> bool:
+        """Whether the work has yet to end."""
+        return not self.done()
 
-    def result(self, timeout: float | None = None) -> T:
-        """Waits, with the GIL released, and returns the result or raises the failure.
+    def cancel(self) -> bool:
+        """Withdraws what has not started. The work ends, as `CancelledError`, once the rest has.
 
-        After `timeout` seconds it raises `TimeoutError`, and the work runs on. Ctrl-C cancels the
-        work, and is raised once no byte can move.
+        It does not wait for that, and returns whether it has happened already.
         """
-        deadline = None if timeout is None else time.monotonic() + timeout
-        try:
-            count = self._wait(deadline)
-        except BaseException:
-            self._stop()
-            raise
-        if count is None:
-            raise TimeoutError(f"the transfer has not ended after {timeout} s")
-        self._forget()
-        return self._finish(count)
+        if (request := self._request) is not None:
+            request.cancel()
+        return self.cancelled()
+
+    def cancelled(self) -> bool:
+        """Whether the work has ended as `CancelledError`."""
+        return self.done() and self._is_cancelled
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        """Waits as `result` does, and returns the failure or `None`. A cancellation is raised."""
+        if is_forked():
+            check_process()
+        if (request := self._request) is not None and not _waiting.wait(request, timeout):
+            raise TimeoutError(f"{self._description} has not ended after {timeout} s")
+        self.done()
+        self._request = None
+        failure = super().exception()
+        if isinstance(failure, CancelledError):
+            raise failure
+        return failure
+
+    def add_done_callback(self, fn: Callable[[Self], object]) -> None:
+        """Has `fn` called with this future when it ends, or now if it has.
+
+        It usually runs on a thread that all futures share, and must not block for long.
+        """
+        self.done()
+        super().add_done_callback(fn)  # type: ignore[arg-type]
+
+    def _settle(self, request: Request) -> None:
+        """Several threads may come here at once, and the first one runs the callbacks."""
+        with suppress(InvalidStateError):
+            try:
+                count = request.outcome()
+            except Exception as failure:  # noqa: BLE001 - the future carries it.
+                self._is_cancelled = isinstance(failure, CancelledError)
+                # Its frames would keep this future from being dropped.
+                self.set_exception(failure.with_traceback(None))
+            else:
+                self.set_result(self._finish(count))
 
     def __await__(self) -> Generator[Any, None, T]:
-        """Waits in an asyncio loop. Cancelling the task cancels the work, and waits for that."""
-        return self._await().__await__()
+        return self._steps(None)
 
-    async def _await(self) -> T:
+    def _steps(self, cancellation: BaseException | None) -> Generator[Any, None, T]:
+        """Yields to the loop until the work has ended, whether or not its task is cancelled."""
         # Importing it takes longer than all of this package.
         import asyncio
 
-        loop = asyncio.get_running_loop()
-        has_news = asyncio.Event()
-        eventfd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-
-        def on_signal() -> None:
-            os.eventfd_read(eventfd)
-            has_news.set()
-
-        try:
-            loop.add_reader(eventfd, on_signal)
-            for request in self._requests:
-                request.signal(eventfd)
-            while not self.done():
-                await has_news.wait()
-                has_news.clear()
-        except BaseException:
-            self._stop()
-            raise
-        finally:
-            loop.remove_reader(eventfd)
-            os.close(eventfd)
-        return self.result()
-
-    def _bytes_done(self) -> int:
-        """The bytes that a model's load has read so far."""
-        return sum(request.bytes_done() for request in self._requests)
-
-    def _wait(self, deadline: float | None) -> int | None:
-        """The count of bytes, or `None` at the deadline."""
-        total = 0
-        for request in self._requests:
-            while (count := request.wait(_next_wait_ms(deadline))) is None:
-                if deadline is not None and time.monotonic() >= deadline:
-                    return None
-            total += count
-        return total
-
-    def _stop(self) -> None:
-        """Cancels the work and waits for its end, whatever signals come meanwhile."""
+        is_stopping = False
         while not self.done():
-            with suppress(KeyboardInterrupt):
+            # `asyncio.run` cancels every task when `sys.exit` is called, which must lose no write.
+            is_spared = self._is_write and isinstance(sys.exception(), SystemExit)
+            if cancellation is not None and not is_spared and not is_stopping:
+                is_stopping = True
                 self.cancel()
-                for request in self._requests:
-                    with suppress(Exception):
-                        request.wait(SIGNAL_INTERVAL_MS)
-        self._forget()
+            try:
+                yield from self._end_in(asyncio.get_running_loop()).__await__()
+            except asyncio.CancelledError as thrown:
+                cancellation = thrown
+        if cancellation is None:
+            return self.result()
+        if self._is_write and self.cancelled():
+            message = f"{self._description} has been cancelled with the task that awaited it"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        raise cancellation
 
-    def _forget(self) -> None:
-        self._is_seen = True
-        _unfinished.pop(self, None)
+    def _end_in(self, loop: "asyncio.AbstractEventLoop") -> "asyncio.Future[None]":
+        end = loop.create_future()
 
-    def __del__(self) -> None:
-        if not self._is_seen and self.done() and not is_forked():
-            _warn_of_failure(self)
+        def set_ended() -> None:
+            if not end.cancelled():
+                end.set_result(None)
 
+        def wake(_: object) -> None:
+            # The loop may have been closed.
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(set_ended)
 
-def _next_wait_ms(deadline: float | None) -> int:
-    if deadline is None:
-        return SIGNAL_INTERVAL_MS
-    return int(min(SIGNAL_INTERVAL_MS, max(0.0, 1000 * (deadline - time.monotonic()))))
+        self.add_done_callback(wake)
+        return end
 
+    # A task that is cancelled before its first step only throws into its coroutine. Being that
+    # coroutine is the one way to learn of it.
 
-def _warn_of_failure(future: Future[Any]) -> None:
-    from concurrent.futures import CancelledError
+    def send(self, value: Any, /) -> Any:
+        """For asyncio's tasks."""
+        return self._step(None)
 
-    try:
-        future._wait(None)
-    except CancelledError:
-        pass
-    except Exception as failure:  # noqa: BLE001 - there is no caller to raise it to.
-        message = f"a transfer that nobody waited for has failed: {failure}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-    future._forget()
+    def throw(self, thrown: Any, *_: Any) -> Any:
+        """For asyncio's tasks."""
+        return self._step(thrown)
 
+    def close(self) -> None:
+        """For asyncio's tasks. The work runs on."""
 
-# The futures that may be unfinished, oldest first. Being here keeps their work from being dropped.
-_unfinished: dict[Future[Any], None] = {}
-
-
-def _keep(future: Future[Any]) -> None:
-    """Adds a future, and looks at the two oldest, which is enough to let go of all in time."""
-    for _ in range(2):
-        # Another thread may change the dictionary meanwhile, and the next call then makes up for it.
-        with suppress(StopIteration, RuntimeError, KeyError):
-            oldest = next(iter(_unfinished))
-            del _unfinished[oldest]
-            if not oldest.done():
-                _unfinished[oldest] = None
-    _unfinished[future] = None
-
-
-@atexit.register
-def _finish_all() -> None:
-    for future in [] if is_forked() else list(_unfinished):
-        if future._is_write:
-            _warn_of_failure(future)
-        else:
-            future._stop()
+    def _step(self, thrown: BaseException | None) -> Any:
+        task = sys.modules["asyncio"].current_task()
+        steps = self._steps_by_task.pop(task, None)
+        if steps is None:
+            steps, thrown = self._steps(thrown), None
+        awaited = next(steps) if thrown is None else steps.throw(thrown)
+        self._steps_by_task[task] = steps
+        return awaited

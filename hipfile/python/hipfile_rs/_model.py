@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, Unpack
 
 from . import _native
 from ._frameworks import Torch
-from ._future import Future
 from ._memory import locate
 from ._options import Explanation, LoadOptions, for_transfer, parse_load
 from ._table import Table
@@ -117,10 +116,9 @@ class Model:
             raise KeyError(f"the model has no tensor {name!r}")
         return self._tensors[name]
 
-    def _start(self, reads: Sequence[Read], stream: int) -> Future[int]:
+    def _start(self, reads: Sequence[Read], stream: int) -> _native.Request:
         """Starts filling memory of the host and of one GPU, after the work on `stream`."""
-        request = self._native.load(reads, stream, *parse_load(self._options))
-        return Future([request], int, is_write=False)
+        return self._native.load(reads, stream, *parse_load(self._options))
 
 
 def open_models(paths: Sequence[str | os.PathLike[str]]) -> list[Model]:

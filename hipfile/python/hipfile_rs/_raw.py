@@ -84,7 +84,7 @@ def transfer_raw(
         hints=_native.Hints(**options),
         checksums=checksums,
     )
-    return Future([_native.transfer_raw(description)], int, is_write=is_write)
+    return Future(_native.transfer_raw(description), int)
 
 
 def _gpu_of_event(event: Any) -> _native.Gpu | None:

@@ -4,12 +4,12 @@ import operator
 import os
 import threading
 import warnings
-import weakref
 from collections.abc import Callable, Mapping, MutableMapping
 from concurrent.futures import Future
 from typing import Any, Self, Unpack
 
 from . import _native
+from ._exit import Reported, is_exiting
 from ._options import Options
 from ._url import as_location
 
@@ -107,7 +107,7 @@ class Run:
 
         Call it before `destroy_process_group`, since the ranks finish a save together.
         """
-        if self._latest is not None and not self._latest.is_seen:
+        if self._latest is not None and not self._latest._is_seen:
             self._latest.result()
         self._latest = None
 
@@ -118,36 +118,24 @@ class Run:
         self.wait()
 
 
-class _Save(Future[None]):
-    """A save on a thread of its own. A failure that nobody looks at becomes a warning."""
+class _Save(Reported[None]):
+    """A save on a thread of its own."""
 
     def __init__(self, step: int, write: Callable[[], None]) -> None:
-        super().__init__()
-        self.is_seen = False
-        self._warning: weakref.finalize[Any, Any] | None = None
-        self.set_running_or_notify_cancel()
-        # The interpreter waits for a thread that is no daemon.
-        threading.Thread(
-            target=self._run, args=(step, write), name="hipfile-run", daemon=False
-        ).start()
+        super().__init__(f"the save of step {step}", is_write=True)
+        if is_exiting():
+            self._run(write)
+            self._finish_unseen()
+            return
+        try:
+            threading.Thread(target=self._run, args=(write,), name="hipfile-run").start()
+        except RuntimeError:
+            self._run(write)
 
-    def _run(self, step: int, write: Callable[[], None]) -> None:
+    def _run(self, write: Callable[[], None]) -> None:
         try:
             write()
         except BaseException as failure:  # noqa: BLE001 - the future carries it.
-            message = f"the save of step {step}, which nobody waited for, has failed: {failure}"
-            self._warning = weakref.finalize(self, warnings.warn, message, RuntimeWarning)
             self.set_exception(failure)
         else:
             self.set_result(None)
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        failure = super().exception(timeout)
-        self.is_seen = True
-        if self._warning is not None:
-            self._warning.detach()
-        return failure
-
-    def result(self, timeout: float | None = None) -> None:
-        if (failure := self.exception(timeout)) is not None:
-            raise failure

@@ -10,7 +10,7 @@ from ._future import Future
 from ._memory import current_stream, gpu_of_torch, locate_torch
 from ._options import Options
 from ._pack import check_tensor, pack
-from ._url import as_location
+from ._url import as_location, shown
 
 # Bytes beyond a snapshot's own size, so that it can lie in its pages as direct I/O needs.
 _PADDING_BYTES = 1 << 20
@@ -94,7 +94,7 @@ def save_async(
         gpu = None
     native = (pool or _default_pool(tensors, device))._on(gpu)
     request = _native.save(entries, dict(metadata or {}), destination, native, current_stream(gpu))
-    return Future([request], lambda _: None, is_write=True)
+    return Future(request, lambda _: None, f"the save to {shown(location)}")
 
 
 def check_sizes(**sizes: int | None) -> None:

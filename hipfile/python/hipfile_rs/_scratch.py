@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ._frameworks import PAIRED, Framework, framework_shape
-from ._future import Future
 from ._model import Model, Read
-from ._native import Memory
+from ._native import Memory, Request
 from ._progress import Requests
 from ._targets import Target
 
@@ -30,7 +29,7 @@ class _Placed(NamedTuple):
 
 
 class _Round(NamedTuple):
-    future: Future[int]
+    request: Request
     buffer: Any
     parts: list[_Placed]
 
@@ -62,7 +61,7 @@ def _read(placed: _Placed, buffer: Memory) -> Read:
 
 
 def _copy(started: _Round, framework: Framework, requests: Requests) -> None:
-    requests.wait(started.future)
+    requests.wait(started.request)
     for part, start, _ in started.parts:
         source = started.buffer[start : start + part.nbytes].view(framework.dtype(part.info.dtype))
         framework.copy(part.tensor, source.reshape(part.tensor.shape))

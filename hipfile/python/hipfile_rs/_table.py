@@ -56,7 +56,7 @@ class Table:
     def read_rows_async(self, tensor: Any, indices: Any, **options: Unpack[Options]) -> Future[int]:
         """Starts a `read_rows`. The indices may be changed once this has returned."""
         request = self._read(tensor, indices, options, is_blocking=False)
-        return Future([request], int, is_write=False)
+        return Future(request, int)
 
     def _read(self, tensor: Any, indices: Any, options: Options, *, is_blocking: bool) -> Any:
         memory, stream = locate(tensor)

@@ -9,7 +9,6 @@ from typing import Any, Unpack
 
 from . import _native
 from ._frameworks import Framework, Torch
-from ._future import Future
 from ._model import Model, Read, TensorInfo, open_models
 from ._options import LoadOptions
 from ._progress import Requests
@@ -89,7 +88,7 @@ class Loader:
         self.schedule = _native.Schedule(budget)
         self._framework = framework
         self._requests = requests
-        self._started: dict[_native.Group, Future[int]] = {}
+        self._started: dict[_native.Group, _native.Request] = {}
 
     def add(self, model: Model, info: TensorInfo) -> Pending:
         pending = Pending(model, info)
@@ -104,8 +103,8 @@ class Loader:
                 info = pending.info
                 pending.tensor, memory = self._framework.empty(info.dtype, info.shape)
                 reads.append(Read(info.name, (), memory))
-            future = members[0].model._start(reads, self._framework.stream())
-            self._started[group] = self._requests.add(future)
+            request = members[0].model._start(reads, self._framework.stream())
+            self._started[group] = self._requests.add(request)
             for pending in members:
                 pending.group = group
 

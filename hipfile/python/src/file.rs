@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
+use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 
 use hipfile::internals::core::base::{HostAddress, Writable, error};
@@ -18,9 +19,9 @@ use crate::errors::OrRaise;
 use crate::hints::Hints;
 use crate::memory::{Memory, with_bytes};
 use crate::reports::{self, Explanation};
-use crate::request::{Request, duplicate};
+use crate::request::Request;
 use crate::table::Table;
-use crate::waiting::interruptibly;
+use crate::waiting::{Signals, interruptibly};
 
 /// A batch's ranges, as three arrays. One size alone is that of every range.
 #[derive(FromPyObject)]
@@ -75,6 +76,8 @@ fn out_of_bounds(index: usize, [start, offset, size]: [i64; 3], len: usize) -> P
 
 /// What reads and writes have in common.
 pub(crate) trait Batch: Send {
+    const DIRECTION: Direction;
+
     fn set_priority(&mut self, priority: Priority);
     fn start_after(&mut self, event: &Event) -> hipfile::Result<()>;
     fn run_unless(self, is_interrupted: impl FnMut() -> bool) -> hipfile::Result<BatchResults>;
@@ -82,8 +85,10 @@ pub(crate) trait Batch: Send {
 }
 
 macro_rules! batch {
-    ($type:ty) => {
+    ($type:ty, $direction:expr) => {
         impl Batch for $type {
+            const DIRECTION: Direction = $direction;
+
             fn set_priority(&mut self, priority: Priority) {
                 self.set_priority(priority);
             }
@@ -106,8 +111,8 @@ macro_rules! batch {
     };
 }
 
-batch!(ReadBatch<'_>);
-batch!(WriteBatch<'_>);
+batch!(ReadBatch<'_>, Direction::Read);
+batch!(WriteBatch<'_>, Direction::Write);
 
 /// When a batch starts, who waits for it, and what its caller has chosen.
 #[derive(Clone, Copy, FromPyObject)]
@@ -126,9 +131,9 @@ pub(crate) enum Submitted {
 }
 
 /// Runs or starts a batch, all of whose bytes are in `memory`.
-pub(crate) fn submit(
+pub(crate) fn submit<B: Batch>(
     py: Python<'_>,
-    mut batch: impl Batch,
+    mut batch: B,
     device: &Device,
     memory: Py<Memory>,
     order: Order,
@@ -138,17 +143,12 @@ pub(crate) fn submit(
     event.iter().try_for_each(|event| batch.start_after(event)).or_raise()?;
     if !order.is_blocking {
         let completion = py.detach(|| batch.run_background()).or_raise()?;
-        let request = Request::new(completion, event, vec![memory]);
+        let request = Request::new(completion, B::DIRECTION, event, vec![memory]);
         return Py::new(py, request).map(Submitted::Request);
     }
-    let mut signals = Ok(());
-    let is_interrupted = || {
-        signals = Python::attach(|py| py.check_signals());
-        signals.is_err()
-    };
-    let count = py.detach(|| batch.run_unless(is_interrupted)?.total());
-    signals?;
-    count.map(Submitted::Count).or_raise()
+    let signals = Signals::during(B::DIRECTION);
+    let count = py.detach(|| batch.run_unless(|| signals.should_stop())?.total());
+    signals.finish(py, count).map(Submitted::Count)
 }
 
 #[pyclass(frozen, module = "hipfile_rs._native")]
@@ -158,7 +158,12 @@ pub(crate) struct File(pub(crate) RegisteredFile);
 impl File {
     #[new]
     fn new(descriptor: i32) -> PyResult<Self> {
-        RegisteredFile::from_fd(duplicate(descriptor)?).map(Self).or_raise()
+        if descriptor < 0 {
+            return Err(std::io::Error::from_raw_os_error(libc::EBADF).into());
+        }
+        // SAFETY: the caller has it open for the length of this call.
+        let own = unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned()?;
+        RegisteredFile::from_fd(own).map(Self).or_raise()
     }
 
     /// Opens an object for reading, as it is now.
@@ -271,6 +276,6 @@ impl File {
     /// Starts making the writes so far durable.
     fn sync(&self, py: Python<'_>) -> PyResult<Request> {
         let completion = py.detach(|| self.0.sync_data_background(&devices::open(None)?));
-        Ok(Request::new(completion.or_raise()?, None, Vec::new()))
+        Ok(Request::new(completion.or_raise()?, Direction::Write, None, Vec::new()))
     }
 }

@@ -49,7 +49,7 @@ mod _native {
         raw::transfer_raw,
         remote::{Upload, is_url, join, list_objects, redact, register_bucket, remove_objects},
         reports::{bytes_moved, stats},
-        request::Request,
+        request::{Inbox, Request},
         run::Steps,
         save::{PinnedMemory, SnapshotPool, check_unpinned, pinned_budget, save},
         schedule::{Group, Schedule},

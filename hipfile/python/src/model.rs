@@ -6,8 +6,8 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use hipfile::internals::{REMOTE_THREADS, try_map};
-use hipfile::remote;
 use hipfile::safetensors::{self, LoadOptions, LoadPlan, OpenOptions, TensorSlice};
+use hipfile::{Direction, remote};
 use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 
@@ -197,6 +197,6 @@ impl Model {
         };
         let (completion, event, progress) = py.detach(start)?;
         let memories = reads.into_iter().map(|read| read.memory).collect();
-        Ok(Request::of_plan(completion, progress, event, memories))
+        Ok(Request::new(completion, Direction::Read, event, memories).with_progress(progress))
     }
 }

@@ -4,8 +4,8 @@
 use std::path::PathBuf;
 
 use hipfile::{
-    BatchResults, Completion, Destination, Device, DeviceBuffer, Event, PointerInfo, ReadBatch,
-    Source, WriteBatch,
+    BatchResults, Completion, Destination, Device, DeviceBuffer, Direction, Event, PointerInfo,
+    ReadBatch, Source, WriteBatch,
 };
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -214,5 +214,6 @@ pub(crate) fn transfer_raw(py: Python<'_>, description: Description) -> PyResult
         Ok((completion, transfer.after))
     };
     let (completion, after) = py.detach(start).or_raise()?;
-    Ok(Request::new(completion, after, vec![keeper]))
+    let direction = if is_write { Direction::Write } else { Direction::Read };
+    Ok(Request::new(completion, direction, after, vec![keeper]))
 }

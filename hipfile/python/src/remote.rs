@@ -6,14 +6,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use hipfile::internals::{REMOTE_THREADS, try_map};
-use hipfile::{Draft, remote};
+use hipfile::{Direction, Draft, remote};
 use parking_lot::Mutex;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::errors::OrRaise;
 use crate::file::File;
-use crate::waiting::interruptibly;
+use crate::waiting::{Signals, interruptibly, on_another_thread};
 
 #[pyfunction]
 pub(crate) fn is_url(path: PathBuf) -> bool {
@@ -79,7 +79,7 @@ impl Upload {
     fn commit(&self, py: Python<'_>) -> PyResult<()> {
         hipfile::check_process().or_raise()?;
         let draft = self.0.lock().take().ok_or_else(ended)?;
-        interruptibly(py, || draft.commit())
+        on_another_thread(py, Signals::during(Direction::Write), || draft.commit())
     }
 
     fn abort(&self, py: Python<'_>) -> PyResult<()> {

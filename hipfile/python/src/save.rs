@@ -4,9 +4,9 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use hipfile::PinnedBuffer;
 use hipfile::internals::Reservation;
 use hipfile::safetensors::{self, Checkpoint, Target};
+use hipfile::{Direction, PinnedBuffer};
 use pyo3::prelude::*;
 
 use crate::devices::{self, Gpu};
@@ -14,7 +14,7 @@ use crate::errors::OrRaise;
 use crate::hints::Hints;
 use crate::memory::{Memory, gpu_of, with_bytes};
 use crate::request::Request;
-use crate::waiting::deferring_signals;
+use crate::waiting::Signals;
 
 /// How much more host memory snapshots may pin by default.
 #[pyfunction]
@@ -128,12 +128,9 @@ pub(crate) fn save(
         metadata.into_iter().for_each(|(key, value)| checkpoint.set_metadata(key, value));
         checkpoint.save_async(&destination.target(), &pool.0, &devices::stream(&device, stream)?)
     };
-    let (started, raised) = deferring_signals(py, start);
-    if let Some(exception) = raised {
-        // The caller gets no future, so the save ends here, whether it was cancelled or not.
-        let _ = py.detach(|| started?.wait());
-        return Err(exception);
-    }
-    let completion = started.or_raise()?;
-    Ok(Request::new(completion, None, tensors.into_iter().map(|tensor| tensor.memory).collect()))
+    let signals = Signals::during(Direction::Write);
+    let started = signals.run(py, start);
+    let memories = tensors.into_iter().map(|tensor| tensor.memory).collect();
+    // If a handler has raised, the caller gets no request, and dropping it waits for the save.
+    signals.finish(py, started.map(|save| Request::new(save, Direction::Write, None, memories)))
 }

@@ -164,7 +164,7 @@ def test_exit_waits_for_a_save_and_reports_one_that_has_failed(tmp_path):
     ended = subprocess.run(
         [sys.executable, "-c", script, tmp_path], capture_output=True, check=True
     )
-    assert b"the save of step 8, which nobody waited for, has failed" in ended.stderr
+    assert b"the save of step 8 has failed, and nobody has looked" in ended.stderr
     assert Run(tmp_path / "good").resume({"a": None}) == 7
 
 

@@ -24,6 +24,9 @@ Resumed = tuple[int, list[tuple[int, str]]]
 class StepWriter(Writer):
     """It saves one step at a time, and keeps its pinned memory for the next."""
 
+    # The run's own future does.
+    _reports_failures = False
+
     def __init__(
         self, steps: _native.Steps, ranks: Ranks, keep: int | None, **options: Any
     ) -> None:

@@ -6,8 +6,10 @@ import math
 import os
 import threading
 from collections import Counter, defaultdict
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
-from typing import Any, NamedTuple, Unpack
+from typing import Any, NamedTuple, TypeVar, Unpack, cast
 from uuid import uuid4
 
 import torch
@@ -16,6 +18,7 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteIte
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 
 from .. import _native
+from .._exit import report
 from .._frameworks import DTYPE_NAMES, PAIRED
 from .._options import Options
 from .._pack import is_plain
@@ -26,6 +29,8 @@ from ._chunks import Chunk, assemble
 from ._layout import Place, Summary
 from ._stager import Stager
 from ._subclasses import unwrap
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class _Entry(NamedTuple):
@@ -39,6 +44,22 @@ class _Save(NamedTuple):
     storage_meta: StorageMeta
     rank: int
     is_coordinator: bool
+
+
+def _reported(method: Method) -> Method:
+    """Reports a failure in the background, since PyTorch's future says nothing unless it is asked."""
+
+    @wraps(method)
+    def run(writer: "Writer", *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(writer, *args, **kwargs)
+        except Exception as failure:
+            is_in_background = threading.current_thread() is not threading.main_thread()
+            if is_in_background and writer._reports_failures:
+                report(f"the save of a distributed checkpoint has failed: {failure}")
+            raise
+
+    return cast(Method, run)
 
 
 class Writer(Stager, StorageWriter):
@@ -60,6 +81,7 @@ class Writer(Stager, StorageWriter):
     """
 
     _may_stay_on_gpu = True
+    _reports_failures = True
 
     def __init__(
         self,
@@ -100,6 +122,7 @@ class Writer(Stager, StorageWriter):
     def storage_meta(self) -> StorageMeta:
         return self._metas_to_start.get(threading.get_ident(), self._meta)
 
+    @_reported
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         meta = self._metas_to_start.pop(threading.get_ident(), self._meta)
         path = meta.checkpoint_id
@@ -122,6 +145,7 @@ class Writer(Stager, StorageWriter):
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         return plans
 
+    @_reported
     def write_data(
         self, plan: SavePlan, planner: SavePlanner
     ) -> torch.futures.Future[list[WriteResult]]:
@@ -139,6 +163,7 @@ class Writer(Stager, StorageWriter):
         written.set_result(results)
         return written
 
+    @_reported
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         save = self._saves.pop(threading.get_ident())
         metadata.storage_meta = save.storage_meta

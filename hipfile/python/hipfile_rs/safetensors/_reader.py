@@ -12,6 +12,7 @@ from .._model import Bounds, Model, Read, TensorInfo, wrap_model
 from .._options import LoadOptions, parse_load
 from .._table import read_rows_plain
 from .._url import as_location, shown
+from .._waiting import finish
 from .._weights import read_in_order
 from ._errors import SafetensorError
 
@@ -64,7 +65,7 @@ class Reader:
         if self.is_plain(framework):
             return self._read_plain(info, bounds, framework)
         tensor, memory = framework.empty(info.dtype, _shape(info, bounds))
-        self.model._start([Read(info.name, bounds, memory)], framework.stream()).result()
+        finish(self.model._start([Read(info.name, bounds, memory)], framework.stream()))
         return tensor
 
     def read_rows(self, info: TensorInfo, indices: Any, framework: Framework) -> Any:

@@ -9,7 +9,7 @@ from .._future import Future
 from .._memory import current_stream
 from .._options import Options
 from .._save import Destination
-from .._url import as_url
+from .._url import as_location, shown
 from ._errors import SafetensorError
 
 
@@ -30,14 +30,14 @@ def save(
     # Such a file is usually loaded next, where an asynchronous checkpoint is not.
     hints = _native.Hints(**(options | {"cache": options.get("cache") or "auto"}))
     destination = Destination(filename, None, hints, checksums=False)
-    is_url = as_url(filename) is not None
+    location = as_location(filename)
     gpu = next((tensor.memory.gpu for tensor in tensors if tensor.memory.gpu is not None), None)
     pool = _native.SnapshotPool(gpu, 0, 0)
     try:
         request = _native.save(tensors, metadata or {}, destination, pool, current_stream(gpu))
-        Future([request], int, is_write=True).result()
+        Future(request, int, f"the save to {shown(location)}").result()
     except (OSError, ValueError) as cause:
         # `safetensors` has no URLs, so no caller of it expects their failures to lose their class.
-        if is_url and isinstance(cause, OSError):
+        if isinstance(location, str) and isinstance(cause, OSError):
             raise
         raise SafetensorError(str(cause)) from cause
