@@ -20,6 +20,7 @@ pub use crate::{
     parallel::{REMOTE_THREADS, try_map},
     safetensors::catalog::{Catalog, Stored, Value},
     safetensors::chunks::{Chunk, assemble},
+    safetensors::compare::are_equal,
     safetensors::export::Export,
     safetensors::run::{Found, Steps},
     safetensors::save::Reservation,

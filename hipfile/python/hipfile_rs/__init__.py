@@ -11,6 +11,7 @@ from ._file import File
 from ._future import Future
 from ._load import load_into
 from ._model import Model, TensorInfo
+from ._module import IncompatibleKeys, load_model
 from ._native import ChecksumError, __version__, bytes_moved, stats
 from ._options import Explanation, LoadOptions, Options
 from ._raw import transfer_raw
@@ -24,6 +25,7 @@ __all__ = [
     "Explanation",
     "File",
     "Future",
+    "IncompatibleKeys",
     "LoadOptions",
     "Model",
     "Options",
@@ -35,6 +37,7 @@ __all__ = [
     "bytes_moved",
     "iter_weights",
     "load_into",
+    "load_model",
     "remote",
     "save_async",
     "stats",

@@ -3,17 +3,19 @@
 import io
 import operator
 import os
+import warnings
 from functools import partial
 from types import TracebackType
 from typing import Any, Literal, Self, Unpack
 
 from . import _native
+from ._exit import report
 from ._future import Future
 from ._integers import Ranges
-from ._memory import locate
+from ._memory import locate, locate_target
 from ._options import Explanation, Options
 from ._table import Order, Table, read_rows_plain
-from ._url import as_url
+from ._url import Location, absolute, as_url, shown
 
 _FLAGS = {
     "r": os.O_RDONLY,
@@ -23,12 +25,24 @@ _FLAGS = {
 }
 
 
+class _Omitted(int):
+    """An offset that the caller has not given."""
+
+
+_START = _Omitted(0)
+
+
 class File:
     """A file whose bytes go to and from tensors. Offsets and sizes are in bytes.
 
     The modes are those of `open`, except that "w" and "x" can read too. Each transfer has a form
     that blocks, and one that ends in `_async` and gives a `Future`. Until that has ended, leave
     the tensor's bytes alone. The keywords `cache` and `priority` are those of `Options`.
+
+    A file has no position: with no offset, each call starts at 0. So a second such read or write
+    is a warning, since it may come from code that takes this for a file of `open`'s.
+
+    Unpickling opens the same path again, and never empties the file.
 
     A URL takes two modes. With "r", reads see the version that was opened, or fail. With "w", the
     writes are one upload, and must go from offset 0 to the end in order. `close` publishes it
@@ -51,6 +65,7 @@ class File:
         # What `close` raises in place of publishing the upload.
         self._refusal: Exception | None = None
         self._options = options
+        self._calls_without_offset: set[str] = set()
         self._hints = _native.Hints(**options)
         if mode not in _FLAGS:
             raise ValueError(f"the mode {mode!r} is not one of {', '.join(_FLAGS)}")
@@ -58,6 +73,8 @@ class File:
             _native.check_process()
         url = as_url(path)
         self._is_object = url is not None
+        self._location: Location = absolute(path)
+        self._is_writable = mode != "r"
         if url is not None:
             self._open_url(url, mode)
             return
@@ -66,19 +83,28 @@ class File:
         os.set_blocking(self._descriptor, True)
         self._native = _native.File(self._descriptor)
 
-    def read(self, tensor: Any, offset: int = 0, **options: Unpack[Options]) -> int:
+    @property
+    def size(self) -> int:
+        """Its length in bytes, after the writes so far."""
+        return os.fstat(self.fileno()).st_size if _native.is_forked() else self._engine().size()
+
+    def read(self, tensor: Any, offset: int = _START, **options: Unpack[Options]) -> int:
         """Fills `tensor` from `offset` on. Only the file's end makes the count of bytes short."""
         return int(self._read(tensor, offset, options, is_blocking=True))
 
-    def read_async(self, tensor: Any, offset: int = 0, **options: Unpack[Options]) -> Future[int]:
+    def read_async(
+        self, tensor: Any, offset: int = _START, **options: Unpack[Options]
+    ) -> Future[int]:
         """Starts a `read`."""
         return Future(self._read(tensor, offset, options, is_blocking=False), int)
 
-    def write(self, tensor: Any, offset: int = 0, **options: Unpack[Options]) -> int:
+    def write(self, tensor: Any, offset: int = _START, **options: Unpack[Options]) -> int:
         """Writes all of `tensor` at `offset`, and returns the count of bytes."""
         return int(self._write(tensor, offset, options, is_blocking=True))
 
-    def write_async(self, tensor: Any, offset: int = 0, **options: Unpack[Options]) -> Future[int]:
+    def write_async(
+        self, tensor: Any, offset: int = _START, **options: Unpack[Options]
+    ) -> Future[int]:
         """Starts a `write`."""
         return Future(self._write(tensor, offset, options, is_blocking=False), int)
 
@@ -143,7 +169,7 @@ class File:
         if row_bytes <= 0 or offset < 0 or (rows is not None and rows < 0):
             raise ValueError(f"there is no table of {rows} rows of {row_bytes} bytes at {offset}")
         if rows is None:
-            size = os.fstat(self.fileno()).st_size if _native.is_forked() else self._engine().size()
+            size = self.size
             rows, rest = divmod(size - offset, row_bytes)
             if rows < 0 or rest:
                 whole = f"whole rows of {row_bytes} bytes from offset {offset} on"
@@ -210,7 +236,18 @@ class File:
         else:
             self._discard()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._engine()
+        if self._upload is not None:
+            raise TypeError("an upload cannot be pickled, since only its own process can finish it")
+        return partial(type(self), **self._options), (
+            self._location,
+            "r+" if self._is_writable else "r",
+        )
+
     def __del__(self) -> None:
+        if self._upload is not None and not _native.is_forked():
+            report(f"the upload to {shown(self._location)} is lost, since nobody has closed it")
         self._discard()
 
     def _open_url(self, url: str, mode: str) -> None:
@@ -235,7 +272,8 @@ class File:
     def _read(
         self, tensor: Any, place: int | Ranges, options: Options, *, is_blocking: bool
     ) -> Any:
-        memory, stream = locate(tensor)
+        memory, stream = locate_target(tensor)
+        self._warn_of_position("read", place)
         ranges, exact = _ranges(place, memory), isinstance(place, Ranges)
         if is_blocking and _native.is_forked():
             return self._engine().read_plain(memory, ranges, exact)
@@ -247,12 +285,24 @@ class File:
     ) -> Any:
         try:
             memory, stream = locate(tensor)
+            self._warn_of_position("write", place)
             order = Order(stream, is_blocking, self._hints_for(options))
             return self._engine().write(memory, _ranges(place, memory), order)
         except BaseException as cause:
             # The upload itself knows only of the writes that have reached it.
             self._refusal = self._refusal or _refusal(cause)
             raise
+
+    def _warn_of_position(self, call: str, place: int | Ranges) -> None:
+        if place is not _START:
+            return
+        if call in self._calls_without_offset:
+            message = (
+                f"a File has no position, so this {call} starts at 0 as the last one did;"
+                " give an offset, even if it is 0"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+        self._calls_without_offset.add(call)
 
     def _hints_for(self, options: Options) -> _native.Hints:
         return _native.Hints(**(self._options | options)) if options else self._hints

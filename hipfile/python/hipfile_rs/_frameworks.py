@@ -37,6 +37,11 @@ FORMAT_NAMES = {name: format_name for format_name, name in DTYPE_NAMES.items()}
 PAIRED = "F4"
 
 
+def is_float(dtype: Any) -> bool:
+    """Whether a type of any framework holds fractions."""
+    return "float" in str(dtype) or "complex" in str(dtype)
+
+
 def framework_shape(dtype: str, shape: Sequence[int]) -> tuple[int, ...]:
     """The shape that a framework gives to a tensor of the format's."""
     if dtype != PAIRED:

@@ -1,20 +1,19 @@
 """Filling existing tensors from a model's slices."""
 
 import os
-import sys
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
-from ._frameworks import Framework, Torch
+from ._frameworks import Framework, Torch, is_float
+from ._memory import tell_autograd
 from ._model import Model, Read, as_model
 from ._options import LoadOptions
 from ._progress import Requests
 from ._scratch import fill_by_copy
-from ._targets import Target, bounds_of, direct_read, framework_of
-
-# A tensor's name in its model, the index of a slice of it, and the tensor that the slice fills.
-NamedSlice = tuple[str, tuple[slice, ...], Any]
+from ._targets import NamedSlice, Target, bounds_of, direct_read, framework_of
+from ._tied import once_each
 
 
 def load_into(
@@ -27,9 +26,11 @@ def load_into(
     """Fills tensors of PyTorch, NumPy or CuPy, which may be on the CPU and on any GPUs.
 
     `targets` maps names to tensors, or lists `(name, index, tensor)`, where the index is a tuple
-    of slices with a step of 1. Only those slices are read. Each tensor has its slice's shape, and
-    must share no memory with another. One of another type or layout is filled by its framework's
-    copy, from at most 160 MiB of scratch memory on its device.
+    of slices with a step of 1. Only those slices are read. Each tensor has its slice's shape. One
+    of another type or layout is filled through at most 160 MiB of scratch memory on its device.
+
+    Tied weights, which are one tensor under several names, need only one of those in the model. If
+    it has several, they must be equal. Other tensors must share no memory.
 
     An unknown name is a `KeyError`, and a tensor that cannot be filled is a `ValueError`. Both are
     raised before any byte moves. The keywords are those of `LoadOptions`.
@@ -37,7 +38,7 @@ def load_into(
     model = as_model(model_or_path)._with(options)
     if isinstance(targets, Mapping):
         targets = [(name, (), tensor) for name, tensor in targets.items()]
-    load_together({model: targets}, progress=progress)
+    load_together({model: once_each(model, targets)}, progress=progress)
 
 
 def load_together(
@@ -48,6 +49,7 @@ def load_together(
     reads: defaultdict[tuple[Model, Framework], list[Read]] = defaultdict(list)
     copies: defaultdict[tuple[Model, Framework], list[Target]] = defaultdict(list)
     torch_tensors = []
+    truncated = []
     total_bytes = 0
     pairs = ((model, target) for model, targets in targets_by_model.items() for target in targets)
     for model, (name, index, tensor) in pairs:
@@ -64,13 +66,21 @@ def load_together(
             raise kind(f"cannot load {name!r}: {cause}") from None
         if read is None:
             copies[model, framework].append(target)
+            if (
+                target.nbytes
+                and is_float(framework.dtype(info.dtype))
+                and not is_float(tensor.dtype)
+            ):
+                truncated.append(f"{name!r} is {info.dtype}, and its target is {tensor.dtype}")
         else:
             reads[model, framework].append(read)
         total_bytes += target.nbytes
 
+    if truncated:
+        message = f"floats lose their fractions in {len(truncated)} of the targets: {truncated[0]}"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
     if torch_tensors:
-        # Autograd then refuses a backward pass that needs the old values.
-        sys.modules["torch"].autograd.graph.increment_version(torch_tensors)
+        tell_autograd(torch_tensors)
     with Requests(total_bytes, progress=progress) as requests:
         for (model, framework), its_reads in reads.items():
             requests.add(model._start(its_reads, framework.stream()))

@@ -30,6 +30,20 @@ def locate(tensor: Any) -> Located:
     return Located(Memory.of_buffer(tensor), DEFAULT_STREAM)
 
 
+def locate_target(tensor: Any) -> Located:
+    """The same for a tensor that is about to be filled."""
+    located = locate(tensor)
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(tensor, torch.Tensor):
+        tell_autograd(tensor)
+    return located
+
+
+def tell_autograd(tensors: Any) -> None:
+    """Autograd then refuses a backward pass that needs the old values of one tensor, or a list."""
+    sys.modules["torch"].autograd.graph.increment_version(tensors)
+
+
 def _is_buffer(tensor: Any) -> bool:
     try:
         memoryview(tensor).release()

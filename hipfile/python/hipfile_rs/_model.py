@@ -1,9 +1,8 @@
 """A safetensors model on disk or at a URL, and requests for its tensors."""
 
-import copy
 import os
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple, Unpack
@@ -13,7 +12,7 @@ from ._frameworks import Torch
 from ._memory import locate
 from ._options import Explanation, LoadOptions, for_transfer, parse_load
 from ._table import Table
-from ._url import as_location, as_url
+from ._url import absolute, as_location, as_url
 
 # A read of this size is carried out as a whole load's would be.
 _EXPLAINED_BYTES = 64 << 20
@@ -54,6 +53,8 @@ class Model:
     It may be the URL of one, and a load then fails if an object has been replaced since.
     With `skip_missing_shards`, the tensors of shards that are not there are left out. The keywords
     `cache`, `priority` and `check` are those of `LoadOptions`, for every read of it.
+
+    Unpickling opens the same path again, and finds what is there by then.
     """
 
     def __init__(
@@ -66,6 +67,15 @@ class Model:
         parse_load(options)
         self._options = options
         self._native = _native.Model(as_url(path) or path, skip_missing_shards)
+        self._reopen = partial(type(self), absolute(path), skip_missing_shards=skip_missing_shards)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(self._reopen, **self._options), ()
+
+    def __copy__(self) -> "Model":
+        model = object.__new__(type(self))
+        vars(model).update(vars(self))
+        return model
 
     @cached_property
     def _tensors(self) -> dict[str, TensorInfo]:
@@ -107,7 +117,7 @@ class Model:
         if not options:
             return self
         parse_load(options)
-        model = copy.copy(self)
+        model = self.__copy__()
         model._options = self._options | options
         return model
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Unpack
 from . import _native
 from ._future import Future
 from ._integers import Ranges, integers
-from ._memory import locate
+from ._memory import locate_target
 from ._options import Options
 
 
@@ -50,7 +50,7 @@ class Table:
         `indices` is an array or a list of integers, and `tensor` has the size of that many rows.
         """
         if self._read_in_fork is not None and _native.is_forked():
-            return self._read_in_fork(locate(tensor).memory, indices)
+            return self._read_in_fork(locate_target(tensor).memory, indices)
         return int(self._read(tensor, indices, options, is_blocking=True))
 
     def read_rows_async(self, tensor: Any, indices: Any, **options: Unpack[Options]) -> Future[int]:
@@ -59,7 +59,7 @@ class Table:
         return Future(request, int)
 
     def _read(self, tensor: Any, indices: Any, options: Options, *, is_blocking: bool) -> Any:
-        memory, stream = locate(tensor)
+        memory, stream = locate_target(tensor)
         hints = _native.Hints(**(self._options | options)) if options else self._hints
         return self._native.read_rows(memory, integers(indices), Order(stream, is_blocking, hints))
 

@@ -15,6 +15,9 @@ from ._pack import span_bytes
 # Each row with a pitch costs the engine about this much memory, so shorter ones are copied.
 SHORTEST_PITCHED_ROW = 256
 
+# A tensor's name in its model, the index of a slice of it, and the tensor that the slice fills.
+NamedSlice = tuple[str, tuple[slice, ...], Any]
+
 
 class Target(NamedTuple):
     """A slice on disk, and the tensor of its shape that it fills."""

@@ -43,6 +43,11 @@ def as_location(path: str | os.PathLike[str]) -> Location:
     return as_url(path) or Path(path)
 
 
+def absolute(path: str | os.PathLike[str]) -> Location:
+    """A location that means the same in any working directory."""
+    return as_url(path) or Path(os.fsdecode(path)).absolute()
+
+
 def local_only(path: str | os.PathLike[str], user: str) -> str:
     """The path as text. `user` names what cannot take a URL."""
     if url := as_url(path):

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use hipfile::internals::{REMOTE_THREADS, try_map};
+use hipfile::internals::{REMOTE_THREADS, are_equal, try_map};
 use hipfile::safetensors::{self, LoadOptions, LoadPlan, OpenOptions, TensorSlice};
 use hipfile::{Direction, remote};
 use pyo3::exceptions::PyKeyError;
@@ -19,7 +19,7 @@ use crate::memory::{Memory, gpu_of, with_bytes};
 use crate::reports::{self, Explanation};
 use crate::request::Request;
 use crate::table::Table;
-use crate::waiting::interruptibly;
+use crate::waiting::{Signals, interruptibly};
 
 /// A tensor's name, type, shape, file, offset and size.
 type Description<'a> = (&'a str, String, &'a [usize], Bound<'a, PyAny>, u64, usize);
@@ -130,6 +130,12 @@ impl Model {
                 with_bytes!(borrowed, |bytes| self.0.explain(bytes, &options))
             })
         })
+    }
+
+    fn are_equal(&self, py: Python<'_>, first: &str, second: &str) -> PyResult<bool> {
+        let signals = Signals::during(Direction::Read);
+        let result = signals.run(py, || are_equal(&self.0, first, second));
+        signals.finish(py, result)
     }
 
     fn checked_bytes(&self) -> u64 {

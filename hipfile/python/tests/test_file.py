@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import gc
+import pickle
 import weakref
 from array import array
 
@@ -141,7 +142,7 @@ def test_a_failure_that_nobody_waits_for_is_a_warning(path):
             pass
         del write
         for _ in range(100):
-            file.read_async(bytearray(1)).result()
+            file.read_async(bytearray(1), 0).result()
         gc.collect()
 
     with pytest.warns(RuntimeWarning, match="read-only"):
@@ -229,3 +230,32 @@ def test_a_forked_worker_reads_into_cpu_memory_and_says_what_it_cannot_do(path):
     pending = file.read_async(bytearray(DATA.size))
     run_in_fork(work_after_fork, file, path)
     assert pending.result() == DATA.size
+
+
+@pytest.mark.filterwarnings("error")
+def test_using_a_file_as_if_it_had_a_position_warns(tmp_path):
+    with File(tmp_path / "out", "w") as file:
+        with pytest.warns(RuntimeWarning, match="no position, so this write starts at 0"):
+            np.save(file, np.arange(100))
+        file.write(b"ab", 0)
+        file.write(b"cd", offset=0)
+        found = bytearray(2)
+        file.read(found)
+        with pytest.warns(RuntimeWarning, match="this read") as warned:
+            file.read_async(found).result()
+    assert found == b"cd" and warned[0].filename == __file__
+
+
+def test_a_pickled_file_opens_its_path_again_and_is_not_emptied(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with File("out", "w") as file:
+        file.write_async(b"hello")
+        assert file.size == 5
+        pickled = pickle.dumps(file)
+    monkeypatch.chdir("/")
+    pickle.loads(pickled).write(b"!", 5)
+    assert (tmp_path / "out").read_bytes() == b"hello!"
+    with pytest.raises(OSError, match="read-only"):
+        pickle.loads(pickle.dumps(File(tmp_path / "out"))).write(b"x")
+    with pytest.raises(ValueError, match="closed"):
+        pickle.dumps(file)

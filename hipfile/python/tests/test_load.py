@@ -1,5 +1,6 @@
 """`Model`, `load_into` and `iter_weights`."""
 
+import pickle
 import weakref
 
 import hipfile_rs
@@ -207,3 +208,49 @@ def test_progress_is_drawn_only_on_request(path, capsys):
     assert "100%" in capsys.readouterr().err
     list(hipfile_rs.iter_weights(path, progress=True))
     assert "100%" in capsys.readouterr().err
+
+
+FILLS = {
+    "read": lambda path, it: hipfile_rs.File(path).read(it),
+    "read_async": lambda path, it: hipfile_rs.File(path).read_async(it).result(),
+    "read_batch": lambda path, it: hipfile_rs.File(path).read_batch(it, [0], [0], 4),
+    "read_rows": lambda path, it: hipfile_rs.Model(path).table("w").read_rows(it, [0, 1]),
+    "load_into": lambda path, it: hipfile_rs.load_into(path, {"w": it}),
+}
+
+
+@pytest.mark.parametrize("fill", FILLS)
+def test_autograd_refuses_a_backward_pass_after_any_fill(tmp_path, device, fill):
+    hipfile_rs.save_async({"w": torch.ones(2, 3)}, tmp_path / "model").result()
+    weight = torch.zeros(2, 3, device=device, requires_grad=True)
+    loss = (weight * weight).sum()
+    FILLS[fill](tmp_path / "model", weight)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        inference_tensor = torch.zeros(2, 3, device=device)
+    FILLS[fill](tmp_path / "model", inference_tensor)
+    assert inference_tensor.any()
+
+
+@pytest.mark.filterwarnings("error")
+def test_loading_floats_into_integers_warns(tmp_path):
+    saved = {"w": torch.full((3,), 1.75), "n": torch.arange(3)}
+    hipfile_rs.save_async(saved, tmp_path / "model").result()
+    hipfile_rs.load_into(
+        tmp_path / "model", {"w": torch.zeros(3).half(), "n": torch.zeros(3).int()}
+    )
+    for target in (torch.zeros(3, dtype=torch.int8), np.zeros(3, np.int8)):
+        with pytest.warns(RuntimeWarning, match="'w' is F32, and its target is .*int8"):
+            hipfile_rs.load_into(tmp_path / "model", {"w": target})
+        assert target.tolist() == [1, 1, 1]
+
+
+def test_a_pickled_model_opens_its_path_again_with_its_options(tmp_path, monkeypatch):
+    hipfile_rs.save_async({"w": torch.ones(3)}, tmp_path / "model").result()
+    monkeypatch.chdir(tmp_path)
+    pickled = pickle.dumps(hipfile_rs.Model("model", check="off"))
+    monkeypatch.chdir("/")
+    model, target = pickle.loads(pickled), torch.zeros(3)
+    hipfile_rs.load_into(model, {"w": target})
+    assert target.all() and model.checked_bytes == 0

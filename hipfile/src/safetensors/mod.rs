@@ -26,6 +26,8 @@ mod checkpoint;
 mod checksums;
 #[cfg_attr(not(feature = "__internals"), allow(dead_code, unreachable_pub, unused_imports))]
 pub(crate) mod chunks;
+#[cfg(feature = "__internals")]
+pub(crate) mod compare;
 mod dtype;
 #[cfg(feature = "__internals")]
 pub(crate) mod export;

@@ -11,7 +11,7 @@ use super::catalog::Stored;
 use crate::{CachePolicy, Completion, Device, HostBuffer, Result};
 
 /// It is whole blocks, so a tensor that is cut at its multiples is checked in full.
-const WINDOW_BYTES: usize = 128 * BLOCK;
+pub(super) const WINDOW_BYTES: usize = 128 * BLOCK;
 
 /// This many are read at once, which keeps a disk or a network busy.
 const WINDOWS: usize = 8;

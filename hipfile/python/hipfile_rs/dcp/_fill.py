@@ -12,6 +12,7 @@ from .._frameworks import PAIRED
 from .._load import load_together
 from .._model import Model
 from .._pack import is_plain, span_bytes
+from .._tied import identity
 
 
 class Piece(NamedTuple):
@@ -28,7 +29,7 @@ def fill(pieces: list[Piece]) -> None:
     for piece in pieces:
         tensor = piece.tensor
         if is_plain(tensor):
-            key = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+            key = identity(tensor)
             tied.pop(key, None)
             tied[key] = piece
         else:

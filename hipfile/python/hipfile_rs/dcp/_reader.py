@@ -17,10 +17,11 @@ from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.distributed.checkpoint.storage import StorageReader
 
-from .._load import NamedSlice, load_together
+from .._load import load_together
 from .._model import Model
 from .._options import LoadOptions, parse_load
-from .._url import Location, as_url, is_path_or_known_url
+from .._targets import NamedSlice
+from .._url import Location, absolute, is_path_or_known_url
 from ._catalog import Catalog
 from ._fill import Piece, fill
 from ._pickles import Distcp, checked, is_distcp
@@ -66,7 +67,7 @@ class Reader(StorageReader):
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         self.load_id = str(uuid4())
         if checkpoint_id is not None:
-            self._path = as_url(checkpoint_id) or Path(checkpoint_id).absolute()
+            self._path = absolute(checkpoint_id)
             self._opened = None
             if _is_alone():
                 self._open()
