@@ -12,10 +12,14 @@ const MATURIN: &str = "maturin==1.16.0";
 /// conda-forge has a PyTorch for the CPU alone, where PyPI's brings gigabytes of CUDA.
 const FROM_CONDA: [&str; 4] = ["python=3.13", "pytorch-cpu=2.14.1", "numpy", "pip"];
 
-const FROM_PYPI: [&str; 7] = [
+const FROM_PYPI: [&str; 11] = [
     "accelerate==1.16.0",
     "botocore==1.45.11",
+    "diffusers==0.44.0",
+    "jax==0.12.2",
+    "jaxlib==0.12.2",
     "mypy==2.5.0",
+    "peft==0.22.0",
     "pytest==9.2.0",
     "safetensors==0.8.0",
     "tqdm==4.70.2",

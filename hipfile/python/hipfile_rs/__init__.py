@@ -6,6 +6,9 @@ A tensor is any contiguous DLPack or buffer object: PyTorch on ROCm or CUDA, CuP
 Where a call takes a URL in place of a path, such as "s3://bucket/key", give it as a `str`.
 """
 
+from importlib import import_module
+from typing import Any
+
 from . import remote, transformers
 from ._file import File
 from ._future import Future
@@ -44,3 +47,10 @@ __all__ = [
     "transfer_raw",
     "transformers",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """These import other packages, so each is imported only once it is used."""
+    if name in ("dcp", "safetensors"):
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -96,6 +96,10 @@ class Torch:
         """The stream whose work must end before a new tensor's memory is ours."""
         return current_stream(self.gpu)
 
+    def finish(self, tensor: Any) -> Any:
+        """What the user gets of a tensor from `empty`, once it has been filled."""
+        return tensor
+
     def copy(self, target: Any, source: Any) -> None:
         # This mode lets parameters and inference tensors alike be changed in place.
         with self._torch.inference_mode():
@@ -124,6 +128,9 @@ class NumPy:
 
     def stream(self) -> int:
         return DEFAULT_STREAM
+
+    def finish(self, tensor: Any) -> Any:
+        return tensor
 
     def copy(self, target: Any, source: Any) -> None:
         target[...] = source

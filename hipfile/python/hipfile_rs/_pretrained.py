@@ -14,7 +14,6 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
-import safetensors
 import torch
 from transformers import core_model_loading, modeling_utils
 
@@ -24,7 +23,7 @@ from ._load import load_into
 from ._model import Model
 from ._progress import Requests
 from ._weights import Loader
-from .safetensors import safe_open
+from .safetensors import _stock, safe_open
 from .safetensors._slice import Slice
 
 Promise = Callable[[], Any]
@@ -123,7 +122,7 @@ class _Load:
         self._loaders: dict[Torch, Loader] = {}
         self._conversions: defaultdict[Torch, list[_Conversion]] = defaultdict(list)
         self.framework = cache(partial(_framework, is_offloading=is_offloading))
-        self.mapped: Any = cache(partial(safetensors.safe_open, framework="pt"))
+        self.mapped: Any = cache(partial(_stock.safe_open, framework="pt"))
 
     def read(self, model: Model, source: Slice, framework: Torch) -> Promise:
         if framework not in self._loaders:

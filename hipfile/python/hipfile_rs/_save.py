@@ -23,6 +23,8 @@ class Destination(NamedTuple):
     shard_bytes: int | None
     hints: _native.Hints
     checksums: bool
+    # Whether the files are to have the bytes that `safetensors` itself would give them.
+    is_like_stock: bool = False
 
 
 class SnapshotPool:

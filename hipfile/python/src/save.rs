@@ -89,14 +89,17 @@ pub(crate) struct Destination {
     shard_bytes: Option<u64>,
     hints: Hints,
     checksums: bool,
+    /// Whether the files are to have the bytes that `safetensors` itself would give them.
+    is_like_stock: bool,
 }
 
 impl Destination {
     fn target(&self) -> Target {
-        let Self { path, shard_bytes, hints, checksums } = self;
+        let Self { path, shard_bytes, hints, checksums, is_like_stock } = self;
         let target =
             shard_bytes.map_or_else(|| Target::file(path), |bytes| Target::shards(path, bytes));
         let target = target.priority(hints.priority).checksums(*checksums);
+        let target = if *is_like_stock { target.like_stock() } else { target };
         match hints.cache {
             Some(policy) => target.cache_policy(policy),
             None => target,

@@ -17,6 +17,10 @@ def bytes_read():
     return sum(read for read, _ in hipfile_rs.bytes_moved().values())
 
 
+def bytes_written():
+    return sum(written for _, written in hipfile_rs.bytes_moved().values())
+
+
 def bytes_of(tensor):
     return tensor.detach().cpu().view(torch.uint8).numpy().tobytes()
 

@@ -11,7 +11,7 @@ use hipfile_core::base::{Readable, Use, error, url};
 use hipfile_core::store::Sums;
 
 use super::catalog::{Catalog, Nesting, Stored, Value};
-use super::save::{self, Entry};
+use super::save::{self, Entry, Style};
 use super::slice::{self, Grid};
 use super::walk::{self, Window};
 use super::{TensorInfo, TensorSlice};
@@ -141,7 +141,7 @@ impl<'a> Export<'a> {
         mut progress: impl FnMut(u64),
     ) -> Result<()> {
         let metadata = BTreeMap::from([("format".into(), "pt".into())]);
-        let header = || save::header(&metadata, &self.entries, Some(&self.sums));
+        let header = || save::header(Style::Aligned, &metadata, &self.entries, Some(&self.sums));
         let data_start = header()?.len();
         walk::walk(device, &self.chunks, |window, read| {
             read?;

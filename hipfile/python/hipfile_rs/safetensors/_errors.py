@@ -1,12 +1,13 @@
 """The exception that code written for `safetensors` expects."""
 
-from importlib.util import find_spec
 from typing import TYPE_CHECKING
+
+from ._stock import IS_INSTALLED
 
 __all__ = ["SafetensorError"]
 
 # Where that package is installed, an `except` that names its class must catch ours.
-if not TYPE_CHECKING and find_spec("safetensors"):
+if not TYPE_CHECKING and IS_INSTALLED:
     from safetensors import SafetensorError
 else:
 

@@ -1,4 +1,4 @@
-"""What the two forms of `save_file` share."""
+"""What the forms of `save_file` share."""
 
 import os
 from collections.abc import Sequence
@@ -25,11 +25,13 @@ def save(
     filename: str | os.PathLike[str],
     metadata: dict[str, str] | None,
     options: Options,
+    *,
+    is_like_stock: bool = False,
 ) -> None:
     """Saves tensors of the CPU and of one GPU. The caller waits, so no snapshot is needed."""
     # Such a file is usually loaded next, where an asynchronous checkpoint is not.
     hints = _native.Hints(**(options | {"cache": options.get("cache") or "auto"}))
-    destination = Destination(filename, None, hints, checksums=False)
+    destination = Destination(filename, None, hints, checksums=False, is_like_stock=is_like_stock)
     location = as_location(filename)
     gpu = next((tensor.memory.gpu for tensor in tensors if tensor.memory.gpu is not None), None)
     pool = _native.SnapshotPool(gpu, 0, 0)

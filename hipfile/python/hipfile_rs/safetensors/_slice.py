@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from .._frameworks import PAIRED, Framework, Torch
+from .._frameworks import PAIRED, Framework, NumPy, Torch
 from .._model import Bounds, TensorInfo
 from ._errors import SafetensorError
 from ._reader import Reader
@@ -44,14 +44,13 @@ class Slice:
             # PyTorch refuses a bad index in its own words, on a tensor that takes no memory.
             sys.modules["torch"].empty((), device="cpu").expand(shape)[index]
         bounds, within = _split(_without_ellipsis(parts, len(shape)), shape)
-        tensor = self.reader.read(self.info, bounds, self.framework)
         if all(part == slice(None, None, 1) for part in within):
-            return tensor
-        # The ellipsis keeps NumPy from making a scalar.
-        picked = tensor[(*within, ...)]
+            return self.framework.finish(self.reader.read(self.info, bounds, self.framework))
         if isinstance(self.framework, Torch):
-            return picked.contiguous()
-        return picked if picked.flags.c_contiguous else picked.copy()
+            return self.reader.read(self.info, bounds, self.framework)[tuple(within)].contiguous()
+        # The ellipsis keeps NumPy from making a scalar.
+        picked = self.reader.read(self.info, bounds, NumPy())[(*within, ...)]
+        return self.framework.finish(picked if picked.flags.c_contiguous else picked.copy())
 
     def _advanced(self, index: Any, framework: Torch) -> Any:
         """PyTorch's advanced indexing. If it chooses rows, only those are read."""

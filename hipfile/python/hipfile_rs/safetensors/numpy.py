@@ -5,12 +5,13 @@ from typing import Any, Unpack
 
 import numpy
 
+from .._frameworks import SavedTensor
 from .._native import Memory
 from .._options import LoadOptions, Options
+from . import _save, _stock
 from ._open import safe_open
-from ._save import describe, save
 
-__all__ = ["load_file", "save_file"]
+__all__ = ["load", "load_file", "save", "save_file"]
 
 
 def load_file(
@@ -32,9 +33,27 @@ def save_file(
     The file appears whole and durable, or not at all. It is left in the page cache if it fits,
     unless `cache` says otherwise.
     """
-    tensors = []
-    for name, array in tensor_dict.items():
+    _save.save(_describe(tensor_dict), filename, metadata, options)
+
+
+def load(data: bytes) -> Any:
+    """That of `safetensors`, since no file is read."""
+    return _stock.module(__name__).load(data)
+
+
+def save(tensor_dict: dict[str, Any], metadata: dict[str, str] | None = None) -> Any:
+    """That of `safetensors`, since no file is written."""
+    return _stock.module(__name__).save(tensor_dict, metadata)
+
+
+def _describe(arrays: dict[str, Any]) -> list[SavedTensor]:
+    described = []
+    for name, array in arrays.items():
         packed = numpy.asarray(array, array.dtype.newbyteorder("<"), order="C")
         memory = Memory(packed.ctypes.data, packed.nbytes, None, packed)
-        tensors.append(describe(name, packed.dtype.name, packed.shape, memory))
-    save(tensors, filename, metadata, options)
+        described.append(_save.describe(name, packed.dtype.name, packed.shape, memory))
+    return described
+
+
+def __getattr__(name: str) -> Any:
+    return _stock.attribute(__name__, name)

@@ -2,16 +2,21 @@
 
 import os
 from itertools import pairwise
-from typing import Unpack
+from typing import Any, Unpack
 
 import torch
 
+from .. import _module
+from .._frameworks import SavedTensor
 from .._memory import locate_torch
+from .._native import ChecksumError, is_forked
 from .._options import LoadOptions, Options
+from .._tied import holders
+from . import _save, _stock
 from ._open import safe_open
-from ._save import describe, save
+from ._reader import Reader
 
-__all__ = ["load_file", "save_file"]
+__all__ = ["load", "load_file", "load_model", "save", "save_file", "save_model"]
 
 
 def load_file(
@@ -39,6 +44,71 @@ def save_file(
     Tensors that share memory are a `RuntimeError`, and a sparse or non-contiguous one is a
     `ValueError`.
     """
+    _save.save(_describe(tensors), filename, metadata, options)
+
+
+def load_model(
+    model: torch.nn.Module,
+    filename: str | os.PathLike[str],
+    strict: bool = True,
+    device: str | int = "cpu",
+    *,
+    backend: str = "mmap",
+    **options: Unpack[LoadOptions],
+) -> tuple[set[str], list[str]]:
+    """`hipfile_rs.load_model`, with the result and the exceptions of `safetensors`.
+
+    Each tensor is read straight to where the module has it, so `device` counts only for those on
+    the meta device.
+    """
+    reader = Reader(filename, options)
+    is_served = all(it.device.type in ("cpu", "cuda", "meta") for it in model.parameters())
+    if not is_served or is_forked():
+        stock = _stock.module(__name__).load_model(model, filename, strict, device)
+        return set(stock[0]), stock[1]
+    try:
+        missing, unexpected = _module.load_model(model, reader.model, strict=strict, device=device)
+    except ChecksumError:
+        raise
+    except (KeyError, ValueError) as cause:
+        raise RuntimeError(cause.args[0]) from None
+    return set(missing), unexpected
+
+
+def save_model(
+    model: torch.nn.Module,
+    filename: str | os.PathLike[str],
+    metadata: dict[str, str] | None = None,
+    force_contiguous: bool = True,
+    **options: Unpack[Options],
+) -> None:
+    """Saves a module, with one name for tied weights. The metadata gives that for each other."""
+    state = model.state_dict()
+    kept_names = {name: min(its_holders) for name, its_holders in holders(state).items()}
+    dropped = {name: kept for name, kept in kept_names.items() if kept != name}
+    tensors = {
+        name: tensor.contiguous() if force_contiguous else tensor
+        for name, tensor in state.items()
+        if name not in dropped
+    }
+    save_file(tensors, filename, dropped | (metadata or {}), **options)
+
+
+def load(data: bytes) -> Any:
+    """That of `safetensors`, since no file is read."""
+    return _stock.module(__name__).load(data)
+
+
+def save(tensors: dict[str, torch.Tensor], metadata: dict[str, str] | None = None) -> Any:
+    """That of `safetensors`, since no file is written."""
+    return _stock.module(__name__).save(tensors, metadata)
+
+
+def __getattr__(name: str) -> Any:
+    return _stock.attribute(__name__, name)
+
+
+def _describe(tensors: dict[str, torch.Tensor]) -> list[SavedTensor]:
     _check_dense(tensors)
     _check_not_shared(tensors)
     gpu = next((tensor.device for tensor in tensors.values() if tensor.is_cuda), None)
@@ -50,8 +120,8 @@ def save_file(
         source = tensor if tensor.device == gpu else tensor.cpu()
         memory = locate_torch(source.resolve_conj().resolve_neg()).memory
         dtype = str(tensor.dtype).removeprefix("torch.")
-        described.append(describe(name, dtype, tensor.shape, memory))
-    save(described, filename, metadata, options)
+        described.append(_save.describe(name, dtype, tensor.shape, memory))
+    return described
 
 
 def _check_dense(tensors: object) -> None:

@@ -19,6 +19,15 @@ use crate::view::OwnedView;
 /// The header is padded with spaces to this, so that the data can be moved with direct I/O.
 pub(super) const DATA_ALIGN: usize = 4096;
 
+/// How a file is laid out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::safetensors) enum Style {
+    /// Its data starts at a multiple of [`DATA_ALIGN`].
+    Aligned,
+    /// As the `safetensors` crate would, byte for byte.
+    Stock,
+}
+
 #[derive(Debug)]
 pub(in crate::safetensors) struct Tensor {
     pub(in crate::safetensors) dtype: Dtype,
@@ -66,6 +75,7 @@ type Member<'a> = (&'a String, &'a Tensor, u64);
 
 /// One file.
 pub(super) struct Image {
+    style: Style,
     metadata: Arc<BTreeMap<String, String>>,
     /// In file order, as the pieces are.
     pub(super) tensors: Vec<Entry>,
@@ -91,19 +101,24 @@ impl Contents {
             filled += size as u64;
         }
         let metadata = Arc::new(self.metadata.clone());
-        let sums = target.has_checksums.then(|| Arc::new(sums));
-        files.into_iter().map(|members| Image::of(members, &metadata, sums.clone())).collect()
+        let sums = (target.has_checksums && target.style != Style::Stock).then(|| Arc::new(sums));
+        let image = |members| Image::of(members, target.style, &metadata, sums.clone());
+        files.into_iter().map(image).collect()
     }
 }
 
 impl Image {
     fn of(
         mut members: Vec<Member<'_>>,
+        style: Style,
         metadata: &Arc<BTreeMap<String, String>>,
         sums: Option<Arc<Sums>>,
     ) -> Self {
         // The widest types go first, which leaves every tensor aligned for its own.
-        members.sort_by_key(|(_, tensor, _)| Reverse(tensor.dtype.bits()));
+        match style {
+            Style::Aligned => members.sort_by_key(|(_, tensor, _)| Reverse(tensor.dtype.bits())),
+            Style::Stock => members.sort_by_key(|(_, tensor, _)| Reverse(tensor.dtype.0)),
+        }
         let mut tensors = Vec::new();
         let mut pieces = Vec::new();
         let mut offset = 0;
@@ -119,7 +134,7 @@ impl Image {
             }
             offset = end;
         }
-        Self { metadata: Arc::clone(metadata), tensors, pieces, sums }
+        Self { style, metadata: Arc::clone(metadata), tensors, pieces, sums }
     }
 
     /// The size of its tensors.
@@ -132,12 +147,13 @@ impl Image {
     }
 
     pub(super) fn header(&self) -> Result<Vec<u8>> {
-        header(&self.metadata, &self.tensors, self.sums.as_deref())
+        header(self.style, &self.metadata, &self.tensors, self.sums.as_deref())
     }
 }
 
 /// A file's bytes up to its first tensor. Their count does not depend on the checksums' values.
 pub(in crate::safetensors) fn header(
+    style: Style,
     metadata: &BTreeMap<String, String>,
     tensors: &[Entry],
     sums: Option<&Sums>,
@@ -146,6 +162,13 @@ pub(in crate::safetensors) fn header(
     let metadata = (!metadata.is_empty()).then(|| format!("\"__metadata__\":{}", json!(metadata)));
     let describe = |entry: &Entry| {
         let mut fields = json!(entry.info);
+        if style == Style::Stock {
+            let [dtype, shape, offsets] = ["dtype", "shape", "data_offsets"].map(|it| &fields[it]);
+            let name = json!(entry.name);
+            return format!(
+                r#"{name}:{{"dtype":{dtype},"shape":{shape},"data_offsets":{offsets}}}"#
+            );
+        }
         if let Some(sums) = sums {
             fields[FIELD] = checksums::encode(sums.of(entry.position, entry.bytes())).into();
         }
@@ -153,7 +176,8 @@ pub(in crate::safetensors) fn header(
     };
     let members: Vec<_> = metadata.into_iter().chain(tensors.iter().map(describe)).collect();
     let mut json = format!("{{{}}}", members.join(",")).into_bytes();
-    let padded = (PREFIX as usize + json.len()).next_multiple_of(DATA_ALIGN) - PREFIX as usize;
+    let align = if style == Style::Stock { PREFIX as usize } else { DATA_ALIGN };
+    let padded = (PREFIX as usize + json.len()).next_multiple_of(align) - PREFIX as usize;
     if padded as u64 > MAX_HEADER {
         let reason = format!("its header has {padded} bytes, past the format's limit of 100 MB");
         return Err(error::invalid("checkpoint", reason));

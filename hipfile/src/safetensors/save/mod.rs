@@ -23,7 +23,7 @@ use hipfile_core::base::{cancel, error, process};
 pub use self::budget::Reservation;
 pub(super) use self::image::{Contents, Tensor};
 #[cfg(feature = "__internals")]
-pub(super) use self::image::{Entry, header};
+pub(super) use self::image::{Entry, Style, header};
 pub(super) use self::queue::wait_for_turn;
 pub use self::rank::Rank;
 use self::snapshot::Snapshot;

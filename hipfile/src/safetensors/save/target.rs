@@ -8,7 +8,7 @@ use hipfile_core::base::error;
 use hipfile_core::base::url::{self, Discreet};
 use safetensors::tensor::TensorInfo;
 
-use super::image::Image;
+use super::image::{Image, Style};
 use super::queue::Queue;
 use super::rank;
 use super::writer::Writer;
@@ -36,6 +36,7 @@ pub struct Target {
     policy: Option<CachePolicy>,
     pub(super) priority: Priority,
     pub(super) has_checksums: bool,
+    pub(super) style: Style,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -56,6 +57,7 @@ impl Target {
             policy: None,
             priority: Priority::Normal,
             has_checksums: true,
+            style: Style::Aligned,
         }
     }
 
@@ -109,6 +111,12 @@ impl Target {
     /// default is true. They are a field of its entry in the header, which other readers ignore.
     pub fn checksums(self, checksums: bool) -> Self {
         Self { has_checksums: checksums, ..self }
+    }
+
+    /// Lays the files out as the `safetensors` crate does, with no padding and no checksums.
+    #[doc(hidden)]
+    pub fn like_stock(self) -> Self {
+        Self { style: Style::Stock, ..self }
     }
 
     pub(super) fn path(&self) -> &Path {

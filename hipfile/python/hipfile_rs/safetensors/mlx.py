@@ -1,0 +1,5 @@
+"""`safetensors.mlx` itself, which this package does not speed up."""
+
+from safetensors.mlx import load, load_file, save, save_file
+
+__all__ = ["load", "load_file", "save", "save_file"]
