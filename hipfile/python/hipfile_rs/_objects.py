@@ -4,6 +4,9 @@ from . import _native
 from ._file import File
 from ._url import shown
 
+# No tokenizer comes near this size, so a larger file is weights, whatever its name.
+LARGEST_SMALL_FILE = 128 << 20
+
 
 def list_sizes(prefix: str) -> dict[str, int]:
     """The size of each object under a prefix that can be opened, by its name there."""

@@ -2,14 +2,13 @@
 
 import operator
 import os
-import threading
 import warnings
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping
 from concurrent.futures import Future
 from typing import Any, Self, Unpack
 
 from . import _native
-from ._exit import Reported, is_exiting
+from ._background import BackgroundSave
 from ._options import Options
 from ._url import as_location
 
@@ -64,7 +63,7 @@ class Run:
         self._writer = StepWriter(
             steps, ranks, keep, device_bytes=device_bytes, pinned_bytes=pinned_bytes, **options
         )
-        self._latest: _Save | None = None
+        self._latest: BackgroundSave | None = None
 
     def save(self, step: int, state: Mapping[str, Any]) -> Future[None]:
         """Takes a snapshot of `state`, and saves it in the background. Exit waits for the save.
@@ -79,7 +78,7 @@ class Run:
         if not 0 <= step < 1 << 64:
             raise ValueError(f"a step is a count from 0, and cannot be {step}")
         self.wait()
-        self._latest = _Save(step, self._writer.prepare(step, state))
+        self._latest = BackgroundSave(f"the save of step {step}", self._writer.prepare(step, state))
         return self._latest
 
     def resume(self, state: MutableMapping[str, Any]) -> int | None:
@@ -107,8 +106,8 @@ class Run:
 
         Call it before `destroy_process_group`, since the ranks finish a save together.
         """
-        if self._latest is not None and not self._latest._is_seen:
-            self._latest.result()
+        if self._latest is not None:
+            self._latest.wait()
         self._latest = None
 
     def __enter__(self) -> Self:
@@ -116,26 +115,3 @@ class Run:
 
     def __exit__(self, *_: object) -> None:
         self.wait()
-
-
-class _Save(Reported[None]):
-    """A save on a thread of its own."""
-
-    def __init__(self, step: int, write: Callable[[], None]) -> None:
-        super().__init__(f"the save of step {step}", is_write=True)
-        if is_exiting():
-            self._run(write)
-            self._finish_unseen()
-            return
-        try:
-            threading.Thread(target=self._run, args=(write,), name="hipfile-run").start()
-        except RuntimeError:
-            self._run(write)
-
-    def _run(self, write: Callable[[], None]) -> None:
-        try:
-            write()
-        except BaseException as failure:  # noqa: BLE001 - the future carries it.
-            self.set_exception(failure)
-        else:
-            self.set_result(None)

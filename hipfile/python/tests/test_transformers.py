@@ -3,11 +3,12 @@
 import gc
 import resource
 import sys
+import tempfile
 
 import hipfile_rs
 import pytest
 import torch
-from conftest import bytes_read, needs_gpu
+from conftest import bytes_read, bytes_written, needs_gpu
 from hipfile_rs import _scratch
 from test_dcp_ranks import be_a_rank, run_ranks
 
@@ -158,6 +159,67 @@ def test_a_second_patch_leaves_the_first_in_place(llama):
         AutoModel.from_pretrained(llama)
     AutoModel.from_pretrained(llama)
     assert bytes_read() - before == stored_bytes(llama)
+
+
+def test_save_pretrained_gives_equal_files_through_us(llama, tmp_path, device):
+    model, before = AutoModel.from_pretrained(llama, device_map=device), bytes_written()
+    model.save_pretrained(tmp_path / "stock", max_shard_size="300KB")
+    with hipfile_rs.transformers.enable():
+        model.save_pretrained(tmp_path / "ours", max_shard_size="300KB")
+    shards = list(tmp_path.glob("stock/*.safetensors"))
+    assert all((tmp_path / "ours" / it.name).read_bytes() == it.read_bytes() for it in shards)
+    assert bytes_written() - before == sum(it.stat().st_size for it in shards) > 0
+
+
+def upload(folder, prefix, under=""):
+    for path in folder.iterdir():
+        prefix.put(under + path.name, path.read_bytes())
+
+
+@pytest.mark.parametrize("dtype", ["auto", torch.bfloat16])
+def test_from_pretrained_takes_a_prefix(llama, prefix, device, dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    upload(llama, prefix, "llama/")
+    url, options = prefix / "llama", {"dtype": dtype, "device_map": device}
+    expected = AutoModel.from_pretrained(llama, **options).state_dict()
+    with hipfile_rs.transformers.enable():
+        models = [
+            AutoModel.from_pretrained(url, **options),
+            AutoModel.from_pretrained(prefix / "", subfolder="llama", disable_mmap=True, **options),
+            transformers.LlamaForCausalLM.from_pretrained(
+                pretrained_model_name_or_path=url, **options
+            ),
+        ]
+        assert transformers.AutoConfig.from_pretrained(url).hidden_size == SIZES["hidden_size"]
+    assert models[0].name_or_path == models[0].config.name_or_path == url
+    torch.testing.assert_close([it.state_dict() for it in models], [expected] * 3, rtol=0, atol=0)
+    assert not any(it.stat().st_size for it in tmp_path.rglob("*.safetensors"))
+    del models
+    gc.collect()
+    assert not list(tmp_path.glob("hipfile-*"))
+
+
+@pytest.mark.hub
+def test_a_tokenizer_comes_from_a_prefix_too(prefix, tmp_path):
+    stock = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    stock.save_pretrained(tmp_path)
+    upload(tmp_path, prefix)
+    with hipfile_rs.transformers.enable():
+        tokenizer = transformers.AutoTokenizer.from_pretrained(prefix / "")
+    assert tokenizer.encode("Every byte arrives.") == stock.encode("Every byte arrives.")
+
+
+def test_a_prefix_that_cannot_be_loaded_is_named(llama, prefix, tmp_path):
+    with hipfile_rs.transformers.enable():
+        with pytest.raises(FileNotFoundError, match="no object under 's3://"):
+            AutoModel.from_pretrained(prefix / "")
+        prefix.put("config.json", (llama / "config.json").read_bytes())
+        with pytest.raises(OSError, match="stands for 's3://.*must be safetensors"):
+            AutoModel.from_pretrained(prefix / "")
+        upload(llama, prefix)
+        with pytest.raises(ValueError, match="stay on disk"):
+            places = {"model": "disk", "lm_head": "cpu"}
+            AutoModel.from_pretrained(prefix / "", device_map=places, offload_folder=tmp_path)
 
 
 if __name__ == "__main__":

@@ -9,11 +9,8 @@ from typing import NamedTuple
 from uuid import uuid4
 
 from .. import _native
-from .._objects import list_sizes, read_object
+from .._objects import LARGEST_SMALL_FILE, list_sizes, read_object
 from .._url import shown
-
-# vLLM's patterns let weights in formats such as ONNX through. No tokenizer comes near this size.
-LARGEST_FILE_BYTES = 128 << 20
 
 
 class _Order(NamedTuple):
@@ -50,7 +47,7 @@ def _pull(order: _Order) -> None:
         raise FileNotFoundError(f"there is no object under {shown(order.prefix)}")
     for name, size in sizes.items():
         is_wanted = _matches(name, order.allowed) and not _matches(name, order.ignored)
-        if is_wanted and size <= LARGEST_FILE_BYTES:
+        if is_wanted and size <= LARGEST_SMALL_FILE:
             # The listing has no name that would leave the prefix, and so the folder.
             content = read_object(_native.join(order.prefix, name), size)
             _replace(Path(order.folder, name), content)

@@ -1,4 +1,4 @@
-"""The hooks in `transformers`.
+"""The hooks for the weights of `from_pretrained` and `save_pretrained`.
 
 It opens each file with `safe_open`, and then walks the tensors twice. The first walk hands each
 slice to `spawn_materialize`, with the device, type and shard that it has chosen, and gets back a
@@ -16,15 +16,18 @@ from typing import Any
 
 import torch
 from transformers import core_model_loading, modeling_utils
+from transformers.integrations import accelerate
 
-from . import _native, _scratch
-from ._frameworks import DTYPE_NAMES, Torch
-from ._load import load_into
-from ._model import Model
-from ._progress import Requests
-from ._weights import Loader
-from .safetensors import _stock, safe_open
-from .safetensors._slice import Slice
+from .. import _native, _scratch
+from .._frameworks import DTYPE_NAMES, Torch
+from .._load import load_into
+from .._model import Model
+from .._progress import Requests
+from .._weights import Loader
+from ..safetensors import _stock
+from ..safetensors._hooks import saving_like
+from ..safetensors._slice import Slice
+from . import swap, urls
 
 Promise = Callable[[], Any]
 
@@ -37,28 +40,31 @@ _current_load: ContextVar["_Load | None"] = ContextVar("hipfile_rs.load", defaul
 def install() -> ExitStack:
     """Puts the hooks in place, unless they are. The result takes them out."""
     undo = ExitStack()
-    if vars(modeling_utils)["safe_open"] is safe_open:
+    if vars(modeling_utils)["safe_open"] is urls.open_weights:
         return undo
-
-    def swap(module: Any, name: str, wrap: Callable[[Any], Any]) -> None:
-        stock = getattr(module, name)
-        undo.callback(setattr, module, name, stock)
-        setattr(module, name, wrap(stock))
-
-    swap(modeling_utils, "safe_open", lambda _: safe_open)
-    swap(modeling_utils, "convert_and_load_state_dict_in_model", lambda stock: partial(_run, stock))
-    swap(core_model_loading, "spawn_materialize", lambda stock: partial(_spawn, stock))
+    urls.install(undo)
+    for module in (modeling_utils, accelerate):
+        swap(undo, module, "safe_open", lambda _: urls.open_weights)
+    swap(undo, modeling_utils, "safe_save_file", lambda stock: saving_like(stock, "torch"))
+    swap(undo, modeling_utils, "convert_and_load_state_dict_in_model", lambda it: partial(_run, it))
+    swap(undo, core_model_loading, "spawn_materialize", lambda stock: partial(_spawn, stock))
     return undo
 
 
 def _run(stock: Any, model: Any, state_dict: Any, load_config: Any, **options: Any) -> Any:
     is_offloading = "disk" in (load_config.device_map or {}).values()
+    if is_offloading and any(map(_is_remote, state_dict.values())):
+        raise ValueError("weights that stay on disk need a local model; copy it with `hipfile cp`")
     with Requests(0, progress=False) as requests:
         token = _current_load.set(_Load(requests, is_offloading=is_offloading))
         try:
             return stock(model, state_dict, load_config, **options)
         finally:
             _current_load.reset(token)
+
+
+def _is_remote(tensor: Any) -> bool:
+    return isinstance(tensor, Slice) and isinstance(tensor.reader.path, str)
 
 
 def _spawn(
@@ -78,6 +84,8 @@ def _spawn(
         return by_stock(tensor)
     framework = load.framework(device)
     if framework is None or tensor.info.dtype not in DTYPE_NAMES:
+        if _is_remote(tensor):
+            return by_stock(tensor)
         return by_stock(load.mapped(tensor.reader.path).get_slice(tensor.info.name))
     if _native.is_forked() or tensor.reader.is_plain(framework):
         return by_stock(tensor)
