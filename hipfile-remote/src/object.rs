@@ -6,7 +6,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use futures_util::{TryStreamExt, future};
 use hipfile_core::base::error::{Error, Result};
@@ -46,6 +46,12 @@ struct Opening {
 }
 
 impl Object {
+    /// When it was stored, if its server says.
+    pub fn modified(&self) -> Option<SystemTime> {
+        let date = chrono::DateTime::parse_from_rfc2822(self.version.modified.as_ref()?);
+        date.ok().map(SystemTime::from)
+    }
+
     /// Opens `url`, and gives up to `start_len` of its first bytes, which cost no further request.
     pub fn open(url: &Path, start_len: usize) -> Result<(Arc<Self>, Vec<u8>)> {
         let location = Location::of_object(url)?;

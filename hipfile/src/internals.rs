@@ -83,3 +83,10 @@ pub fn view<'a>(buffer: &impl Source<'a>) -> View<'_> {
 pub fn list_with_folders(prefix: &std::path::Path) -> crate::Result<Listing> {
     crate::remote::list_with_folders(prefix)
 }
+
+/// When an open object was stored, if its server says.
+#[cfg(feature = "remote")]
+pub fn object_modified(file: &RegisteredFile) -> Option<std::time::SystemTime> {
+    let store: &dyn std::any::Any = &**file.remote_store()?;
+    store.downcast_ref::<hipfile_remote::Object>()?.modified()
+}

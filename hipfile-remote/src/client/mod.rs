@@ -36,7 +36,7 @@ pub(crate) enum Client {
 pub(crate) struct Version {
     pub(crate) len: u64,
     pub(crate) tag: Option<String>,
-    /// It counts only where there is no tag.
+    /// A date as HTTP writes one. It counts only where there is no tag.
     pub(crate) modified: Option<String>,
 }
 

@@ -74,7 +74,11 @@ fn may_mean_empty(failure: &Failure) -> bool {
 fn version_of(meta: &ObjectMeta) -> Version {
     // A store that has no date gives the start of 1970.
     let modified = Some(meta.last_modified).filter(|date| date.timestamp() != 0);
-    Version { len: meta.size, tag: meta.e_tag.clone(), modified: modified.map(|it| it.to_string()) }
+    Version {
+        len: meta.size,
+        tag: meta.e_tag.clone(),
+        modified: modified.map(|it| it.to_rfc2822()),
+    }
 }
 
 fn empty(version: Version) -> Answer {

@@ -205,3 +205,46 @@ fn cp_verify_keeps_the_old_file_if_the_copy_differs() {
     assert!(!output.status.success());
     assert_eq!(fs::read(at.join("old")).unwrap(), b"kept");
 }
+
+#[test]
+fn cp_skips_only_what_is_the_same_and_says_what_it_did() {
+    let (folder, data) = folder_with_data();
+    let at = folder.path();
+    let summary = |options: &str| {
+        let output = shell(at, &format!("hipfile cp {options} model/. out"));
+        let said = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.success(), "{said}");
+        said.lines().last().unwrap().to_owned()
+    };
+    let expect = |options, copied: &str, skipped: &str| {
+        let said = summary(options);
+        assert!(said.contains(copied) && said.contains(skipped), "{said}");
+        assert!(shell(at, "diff -r model out").status.success());
+    };
+    let shards = ["model/w-00001-of-00002.bin", "model/w-00002-of-00002.bin"];
+    shell(
+        at,
+        &format!(
+            "mkdir model; mv in model/big; touch model/empty; echo 1 | tee {}",
+            shards.join(" ")
+        ),
+    );
+    expect("--skip-existing", "copied 4 files", "/s");
+    expect("", "copied 4 files", "/s");
+    shell(at, &format!("rm out/{}", &shards[1]["model/".len()..]));
+    expect("--skip-existing", "copied 1 file (2 B)", "skipped 3 files");
+
+    // A set of shards is replaced together, even if the one that differs is the older.
+    shell(at, &format!("echo 2 > {0}; touch -d yesterday {0}", shards[0]));
+    expect("--skip-existing", "copied 2 files (4 B)", "skipped 2 files");
+    // This byte is in none of the samples, so only its time or a whole comparison can tell.
+    let mut changed = data;
+    for (touch, options) in
+        [("tomorrow", "--skip-existing"), ("yesterday", "--skip-existing --verify")]
+    {
+        changed[17_000] = changed[17_000].wrapping_add(1);
+        fs::write(at.join("model/big"), &changed).unwrap();
+        shell(at, &format!("touch -d {touch} model/big"));
+        expect(options, "copied 1 file", "skipped 3 files");
+    }
+}

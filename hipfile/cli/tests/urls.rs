@@ -640,3 +640,26 @@ fn a_private_authority_is_trusted_through_aws_ca_bundle() {
         assert_eq!(server.get(&format!("bucket/{index}")).unwrap(), b"private");
     }
 }
+
+#[test]
+#[ignore = "needs a server; run `cargo xtask stores`"]
+fn cp_skips_a_whole_checkpoint_that_is_there_under_any_names() {
+    for form in FORMS {
+        let (_prefix, user) = new_prefix("skip");
+        let skips = |ends: &str| {
+            let output = user.run(&format!("hipfile cp --skip-existing {ends}"));
+            assert!(output.status.success(), "{output:?}");
+            String::from_utf8(output.stderr).unwrap().contains("copied 0 files")
+        };
+        // The second one has the first's lengths and times, and gets new names.
+        for step in [1, 2] {
+            user.write("", &checkpoint(form, step));
+            user.run("touch -d 2001-01-01 m/*");
+            for ends in ["m/. $P/m/", "$P/m/. disk/m"] {
+                user.run("mkdir -p disk");
+                assert_eq!([skips(ends), skips(ends)], [false, true], "{form:?}: {ends}");
+            }
+            assert_eq!(steps_in(&user.files("disk"), form[0]), [step, step]);
+        }
+    }
+}

@@ -139,6 +139,17 @@ impl Record {
         }
     }
 
+    /// Whether it says what `other` does, apart from the files that earlier saves have left.
+    #[cfg(feature = "__internals")]
+    pub fn is_same_checkpoint(&self, other: &Self) -> bool {
+        let own = |record: &Self| {
+            let mut fields = record.fields.clone();
+            fields.remove("expires");
+            fields
+        };
+        own(self) == own(other)
+    }
+
     /// The files that earlier checkpoints and failed saves have left.
     pub fn expiries(&self) -> Expiries {
         let entries = self.fields.get("expires").and_then(Value::as_object).into_iter().flatten();

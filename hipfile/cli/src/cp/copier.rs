@@ -1,11 +1,12 @@
 //! Moves files through device memory, a few chunks at a time.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
+use std::convert::Infallible;
 use std::fs::{File, Metadata};
 use std::io::Read;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result, ensure};
@@ -17,11 +18,13 @@ use indicatif::ProgressBar;
 use super::buffers::Buffers;
 use super::download::Downloads;
 use super::plan::{Item, Plan};
+use super::summary::Summary;
 use super::{Args, verify};
 use crate::DIRECT_BLOCK;
 
 pub(super) struct Copier<'a> {
-    args: &'a Args,
+    pub(super) args: &'a Args,
+    pub(super) gpu: Device,
     buffers: Buffers,
     /// How many files are copied at once.
     threads: usize,
@@ -30,6 +33,7 @@ pub(super) struct Copier<'a> {
     pads: bool,
     downloads: Downloads,
     progress: ProgressBar,
+    summary: Summary,
 }
 
 /// A part of a file on its way through a buffer.
@@ -48,12 +52,38 @@ impl<'a> Copier<'a> {
             crate::progress_bar(plan.files().map(|it| it.len).fold(0, u64::saturating_add));
         let threads = if plan.is_remote { REMOTE_THREADS } else { 1 };
         let pads = gpu.settings().direct == DirectMode::Strict && !args.in_place;
-        Ok(Self { args, buffers, threads, pads, downloads: Downloads::new(gpu), progress })
+        let (downloads, summary) = (Downloads::new(gpu), Summary::begin());
+        Ok(Self { args, gpu: gpu.clone(), buffers, threads, pads, downloads, progress, summary })
+    }
+
+    /// Takes the progress bar away.
+    pub(super) fn finish(self) -> Summary {
+        self.summary
+    }
+
+    /// The destinations of the items that need no copying.
+    pub(super) fn find_copies<'i>(
+        &self,
+        items: impl Iterator<Item = &'i Item>,
+    ) -> HashSet<PathBuf> {
+        let items: Vec<_> = items.filter(|_| self.args.skip_existing).collect();
+        let find = |item: &&Item| Ok(self.has_copy(item, &item.dst).then(|| item.dst.clone()));
+        let Ok(found) = try_map::<_, _, Infallible>(&items, self.threads, find);
+        found.into_iter().flatten().collect()
+    }
+
+    pub(super) fn skip(&self, item: &Item) {
+        self.progress.inc(item.len);
+        self.summary.skipped.add(item.len);
     }
 
     /// Returns once each of the files has been committed, or given up after a failure.
-    pub(super) fn copy_all(&self, files: &[Item]) -> Result<()> {
+    pub(super) fn copy_all(&self, files: &[Item], existing: &HashSet<PathBuf>) -> Result<()> {
         self.for_each(files, |item| {
+            if existing.contains(&item.dst) {
+                self.skip(item);
+                return Ok(());
+            }
             // As `cp` does, write to what a link points at.
             let options = Draft::builder().follow_link(true).in_place(self.args.in_place);
             // An old file that is written in place must not be lost for a source that is gone.
@@ -95,6 +125,7 @@ impl<'a> Copier<'a> {
             is_url(src) || plain(source)?.read_at(&mut [0], len)? == 0,
             "{src:?} has more than the {len} bytes that it had at the start"
         );
+        self.summary.copied.add(len);
         if self.args.verify {
             self.commit_verified(src, source, dst, draft)
         } else {
@@ -132,7 +163,7 @@ impl<'a> Copier<'a> {
     }
 
     /// Reads the file that was opened at `path`, without the device's memory.
-    fn reader(&self, path: &Path, file: &RegisteredFile) -> Result<Box<dyn Read + '_>> {
+    pub(super) fn reader(&self, path: &Path, file: &RegisteredFile) -> Result<Box<dyn Read + '_>> {
         if is_url(path) {
             Ok(Box::new(self.downloads.start(file)?))
         } else {

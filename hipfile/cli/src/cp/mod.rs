@@ -3,8 +3,10 @@
 mod buffers;
 mod copier;
 mod download;
+mod existing;
 mod models;
 mod plan;
+mod summary;
 mod verify;
 
 use std::fs::{DirBuilder, File};
@@ -15,7 +17,6 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use self::copier::Copier;
-use self::models::Folder;
 use self::plan::{Item, Plan};
 
 #[derive(clap::Args)]
@@ -35,6 +36,10 @@ pub(crate) struct Args {
     /// loses the old file
     #[arg(long)]
     in_place: bool,
+    /// Leave a copy that has the original's length, is no older, and has its bytes in 128 places.
+    /// With --verify, leave one that has all of its bytes
+    #[arg(long)]
+    skip_existing: bool,
 }
 
 pub(crate) fn run(index: usize, args: &Args) -> Result<()> {
@@ -49,11 +54,14 @@ pub(crate) fn run(index: usize, args: &Args) -> Result<()> {
     for folder in &plan.folders {
         make_folder(folder).with_context(|| format!("cannot create {:?}", folder.dst))?;
     }
-    plan.contents.iter().try_for_each(Folder::remove_old_sets)?;
-    copier.copy_all(&plan.data)?;
+    let mut existing = copier.find_copies(plan.data.iter().chain(&plan.indexes));
+    plan.contents.iter().try_for_each(|folder| folder.remove_old_sets(&mut existing))?;
+    copier.copy_all(&plan.data, &existing)?;
     // An index goes last, so that a copy which stops half way has none that names absent files.
-    copier.copy_all(&plan.indexes)?;
-    plan.contents.iter().try_for_each(|folder| folder.copy_models(&copier, args.in_place))
+    copier.copy_all(&plan.indexes, &existing)?;
+    plan.contents.iter().try_for_each(|folder| folder.copy_models(&copier, args.in_place))?;
+    crate::tell(copier.finish());
+    Ok(())
 }
 
 fn make_folder(folder: &Item) -> Result<()> {

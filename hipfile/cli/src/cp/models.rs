@@ -1,6 +1,6 @@
 //! Copies each checkpoint of several files as a whole, so that no reader finds parts of two.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::io::ErrorKind::PermissionDenied;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -26,6 +26,8 @@ pub(super) struct Model {
 
 /// One folder of a copy.
 pub(super) struct Folder {
+    /// As the items' destinations spell it.
+    dst: PathBuf,
     target: Arc<dyn Directory>,
     pub(super) models: Vec<Model>,
     /// The files that are copied one by one.
@@ -46,7 +48,8 @@ impl Folder {
         // Two records that share a file cannot be committed one after the other.
         let names: Vec<_> = models.iter().flat_map(|model| model.files.keys()).collect();
         if names.len() != names.iter().copied().cloned().collect::<Names>().len() {
-            return Ok(Self { target, models: Vec::new(), plain: files.keys().cloned().collect() });
+            let plain = files.keys().cloned().collect();
+            return Ok(Self { dst: dst.into(), target, models: Vec::new(), plain });
         }
         for Model { layout, record, files: own, .. } in &models {
             let expired = record.expiries();
@@ -66,7 +69,7 @@ impl Folder {
                 redact(src)
             );
         }
-        Ok(Self { target, models, plain: files.keys().cloned().collect() })
+        Ok(Self { dst: dst.into(), target, models, plain: files.keys().cloned().collect() })
     }
 
     /// What the target has, if plain files could be taken for a part of that.
@@ -80,17 +83,19 @@ impl Folder {
     }
 
     /// Shards with no record cannot be replaced together. So the old set goes first, and readers
-    /// refuse the new one until it is complete.
-    pub(super) fn remove_old_sets(&self) -> Result<()> {
+    /// refuse the new one until it is complete. A set stays if all of its files are `existing` copies.
+    pub(super) fn remove_old_sets(&self, existing: &mut HashSet<PathBuf>) -> Result<()> {
         // The files of all the ranks of a distributed checkpoint are one set.
         let set_of = |name: &String| match Layout::Manifest.is_other_form(name) {
             true => String::new(),
             false => whole(name),
         };
         let mut old = self.target_names()?;
-        let overwritten = self.plain.intersection(&old).filter(|name| is_shard(name));
+        let differs = |name: &&String| is_shard(name) && !existing.contains(&self.dst.join(name));
+        let overwritten = self.plain.intersection(&old).filter(differs);
         let sets: Names = overwritten.map(set_of).collect();
         old.retain(|name| is_shard(name) && sets.contains(&set_of(name)));
+        old.iter().for_each(|name| _ = existing.remove(&self.dst.join(name)));
         if !old.is_empty() {
             self.target.remove(&old)?;
             self.target.sync()?;
@@ -170,7 +175,27 @@ impl Model {
         Ok(Some(Self { layout, record, files, modified }))
     }
 
+    /// Whether the target's checkpoint is this one, whatever its files are called there.
+    fn is_in(&self, target: &dyn Directory, copier: &Copier<'_>) -> Result<bool> {
+        let Some(present) = Record::read_sound(target, &self.layout)? else { return Ok(false) };
+        let new_names: BTreeMap<_, _> = self.files.keys().cloned().zip(present.files()).collect();
+        let mut record = self.record.clone();
+        record.rename(&new_names);
+        if new_names.len() != self.files.len() || !record.is_same_checkpoint(&present) {
+            return Ok(false);
+        }
+        let pairs: Vec<_> = self.files.values().zip(new_names.values()).collect();
+        let has_copy = |(item, name): &(&Item, &String)| {
+            target.path_of(name).map(|copy| copier.has_copy(item, &copy))
+        };
+        Ok(!try_map(&pairs, REMOTE_THREADS, has_copy)?.contains(&false))
+    }
+
     fn copy(&self, folder: &Folder, copier: &Copier<'_>, in_place: bool) -> Result<()> {
+        if copier.args.skip_existing && self.is_in(&*folder.target, copier)? {
+            self.files.values().for_each(|item| copier.skip(item));
+            return Ok(());
+        }
         let own = self.record.files();
         let others = &folder.all_names() - &own;
         let target = Arc::clone(&folder.target);
