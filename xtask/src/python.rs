@@ -101,7 +101,9 @@ fn check_symbols_are_bound(shell: &Shell, python: &Path, wheel: &Path) -> Result
 fn check_alone(shell: &Shell, folder: &Path, requirement: &str) -> Result<()> {
     let python = tools::python(shell, folder, &[requirement])?;
     let _inside = shell.push_dir(folder);
-    Ok(cmd!(shell, "{python} -c {ROUND_TRIP}").quiet().run()?)
+    cmd!(shell, "{python} -c {ROUND_TRIP}").quiet().run()?;
+    let tool = python.with_file_name("hipfile");
+    Ok(cmd!(shell, "{tool} cp round-trip copy").quiet().run()?)
 }
 
 /// Runs pytest on a folder of `hipfile/python`, with `wheel` installed and an S3 server.

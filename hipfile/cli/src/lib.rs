@@ -1,6 +1,16 @@
-//! What the `hipfile` tool shares with this workspace's other benchmarks. It is not a stable API.
+//! The `hipfile` tool, for its own program, the wheel and our other benchmarks. It is not a stable API.
 #![doc(hidden)]
 #![allow(missing_docs, missing_debug_implementations)]
+
+mod bench;
+mod check;
+mod checkpoints;
+mod command;
+mod cp;
+mod url;
+
+pub use self::command::run;
+use self::command::{DIRECT_BLOCK, open, open_with, print, print_text, progress_bar, tell};
 
 /// What every benchmark is built from.
 pub mod harness {
@@ -13,7 +23,7 @@ pub mod harness {
     mod timing;
     mod units;
 
-    pub use self::child::{Child, Lost, TIMEOUT, own_command};
+    pub use self::child::{Child, Lost, TIMEOUT, own_command, set_own_command};
     pub use self::{input::*, plain::*, table::*, threads::*, timing::*};
 }
 

@@ -19,6 +19,8 @@ mod schedule;
 mod table;
 mod waiting;
 
+use std::ffi::OsString;
+
 use pyo3::prelude::*;
 
 /// Whether this process is a fork of one that had opened a device.
@@ -31,6 +33,13 @@ fn is_forked() -> bool {
 #[pyfunction]
 fn check_process() -> PyResult<()> {
     hipfile::check_process().map_err(errors::exception)
+}
+
+/// Runs the `hipfile` tool, and gives its exit status. `own_command` runs it in another process.
+#[pyfunction]
+fn run_tool(py: Python<'_>, arguments: Vec<OsString>, own_command: Vec<OsString>) -> u8 {
+    hipfile_cli::harness::set_own_command(own_command);
+    py.detach(|| hipfile_cli::run(&arguments))
 }
 
 #[pymodule]
@@ -51,6 +60,7 @@ mod _native {
         reports::{bytes_moved, stats},
         request::{Inbox, Request},
         run::Steps,
+        run_tool,
         save::{PinnedMemory, SnapshotPool, check_unpinned, pinned_budget, save},
         schedule::{Group, Schedule},
         table::Table,

@@ -6,10 +6,10 @@ use std::ptr::null_mut;
 
 use anyhow::{Result, ensure};
 use hipfile::{CachePolicy, Direction, Launch, Runtime};
-use hipfile_cli::harness::Target::{AtLeast, AtMost};
-use hipfile_cli::harness::{Row, gigabytes, join, medians, time};
 
 use super::{Bench, driver};
+use crate::harness::Target::{AtLeast, AtMost};
+use crate::harness::{Row, gigabytes, join, medians, time};
 
 /// Few enough to fit a hardware queue, so that only the calls are timed.
 const CALLS: usize = 200;

@@ -6,15 +6,13 @@ use anyhow::{Result, ensure};
 use hipfile::Device;
 use hipfile::internals::Catalog;
 use hipfile::safetensors::{Checking, LoadOptions, LoadPlan, Model};
-use hipfile_cli::harness::Target::AtLeast;
-use hipfile_cli::harness::{
-    Child, Input, Row, TIMEOUT, allowed_cpus, gigabytes, medians, time, timed,
-};
 use serde::{Deserialize, Serialize};
 
 use super::cpus::{FEW, on_cpus};
 use super::subprocess::{Action, Job, Step};
 use super::{Bench, await_release, model};
+use crate::harness::Target::AtLeast;
+use crate::harness::{Child, Input, Row, TIMEOUT, allowed_cpus, gigabytes, medians, time, timed};
 
 /// The share of an unchecked load's rate that a checked one should reach.
 const SHARE: f64 = 0.97;

@@ -7,12 +7,12 @@ use std::time::Duration;
 use anyhow::Result;
 use hipfile::safetensors::Model;
 use hipfile::{Backend, Device, DeviceBuffer, Direction, Lending, RegisteredFile, Stream};
-use hipfile_cli::harness::{Input, Run, cpu_count, cpu_seconds, time};
 use serde::{Deserialize, Serialize};
 
 use super::await_release;
 use super::model::{self, Tensors};
 use super::probe::Probe;
+use crate::harness::{Input, Run, cpu_count, cpu_seconds, time};
 
 /// Enough to start a device's threads and pin its slots, which no turn should pay for.
 const WARM_UP: usize = 256 << 20;

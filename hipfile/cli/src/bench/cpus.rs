@@ -5,15 +5,15 @@ use std::collections::BTreeMap;
 use std::hint::black_box;
 
 use anyhow::{Context, Result, ensure};
-use hipfile_cli::harness::Target::AtLeast;
-use hipfile_cli::harness::{
-    Baseline, Child, Row, Run, TIMEOUT, Target, allowed_cpus, median, set_affinity, under_load,
-};
 
 use super::Bench;
 use super::confined::{Turn, repeats};
 use super::peers::Race;
 use super::subprocess::Job;
+use crate::harness::Target::AtLeast;
+use crate::harness::{
+    Baseline, Child, Row, Run, TIMEOUT, Target, allowed_cpus, median, set_affinity, under_load,
+};
 
 const COUNTS: [usize; 5] = [1, 2, 4, 8, 16];
 

@@ -6,10 +6,10 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use hipfile::{BatchResults, Completion, ReadBatch};
-use hipfile_cli::harness::Target::{AtLeast, AtMost};
-use hipfile_cli::harness::{Row, each_block, gigabytes, shuffled, time};
 
 use super::Bench;
+use crate::harness::Target::{AtLeast, AtMost};
+use crate::harness::{Row, each_block, gigabytes, shuffled, time};
 
 const BLOCK: usize = 64 << 10;
 const BLOCKS_IN_A_FILE: usize = 32;

@@ -5,14 +5,14 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use hipfile_cli::harness::Target::{AtLeast, AtMost};
-use hipfile_cli::harness::{Baseline, Input, Row, Run, Target, allowed_cpus, gigabytes, median};
 
 use super::Bench;
 use super::cpus::{FEW, on_cpus};
 use super::limits::{DEEP, SHALLOW};
 use super::peers::Peer;
 use super::subprocess::{Action, Step};
+use crate::harness::Target::{AtLeast, AtMost};
+use crate::harness::{Baseline, Input, Row, Run, Target, allowed_cpus, gigabytes, median};
 
 const RANKS: usize = 8;
 

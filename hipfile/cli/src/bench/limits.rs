@@ -9,10 +9,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use hipfile::{Device, DeviceBuffer, PinnedBuffer, Stream};
-use hipfile_cli::harness::{Tuning, Worker, blocks, cpu_count, gigabytes, in_parallel, time};
 use rustix::fs::{FallocateFlags, Mode, OFlags, fallocate};
 
 use super::{Bench, await_release, driver};
+use crate::harness::{Tuning, Worker, blocks, cpu_count, gigabytes, in_parallel, time};
 
 /// The two queue depths at which the disk is tried. The better is its limit.
 pub(super) const SHALLOW: Tuning = Tuning { threads: 4, block: 8 << 20 };

@@ -29,10 +29,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use hipfile::{Device, DeviceBuffer, RegisteredFile};
-use hipfile_cli::harness::{Input, Row, child, medians};
 
 use self::peers::{Peers, Race};
 use self::report::Report;
+use crate::harness::{Input, Row, child, medians};
 
 /// How many times as often a cached workload runs as one that waits for the disk.
 const CACHED_FACTOR: usize = 3;

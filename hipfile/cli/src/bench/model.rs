@@ -6,11 +6,11 @@ use std::path::Path;
 use anyhow::Result;
 use hipfile::Device;
 use hipfile::safetensors::{Model, Tensor};
-use hipfile_cli::harness::Target::AtLeast;
-use hipfile_cli::harness::{Input, Row, gigabytes, medians, timed};
 
 use super::subprocess::Job;
 use super::{Bench, await_release};
+use crate::harness::Target::AtLeast;
+use crate::harness::{Input, Row, gigabytes, medians, timed};
 
 pub(super) type Tensors = BTreeMap<String, Tensor>;
 

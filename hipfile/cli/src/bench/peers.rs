@@ -8,12 +8,12 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
-use hipfile_cli::harness::{Baseline, Child, Lost, Run, allowed_cpus, median_of};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::subprocess::Step;
+use crate::harness::{Baseline, Child, Lost, Run, allowed_cpus, median_of};
 
 /// A tuning stays in a race while it reaches this share of the leader's rate.
 const CLOSE: f64 = 0.85;

@@ -5,10 +5,10 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use hipfile::safetensors::{Checkpoint, Dtype, LoadPlan, Model, TensorInfo, TensorSlice};
 use hipfile::{Device, DeviceBuffer, DeviceSlice};
-use hipfile_cli::harness::Target::{AtLeast, AtMost};
-use hipfile_cli::harness::{Input, Row, gigabytes, medians, time};
 
 use super::{Bench, await_release};
+use crate::harness::Target::{AtLeast, AtMost};
+use crate::harness::{Input, Row, gigabytes, medians, time};
 
 const RANKS: usize = 8;
 

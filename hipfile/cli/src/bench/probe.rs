@@ -7,9 +7,9 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::Result;
 use hipfile::{Device, DeviceBuffer, PinnedBuffer, Stream};
-use hipfile_cli::harness::{Queue, in_parallel};
 
 use super::driver;
+use crate::harness::{Queue, in_parallel};
 
 const SLOT: usize = 2 << 20;
 

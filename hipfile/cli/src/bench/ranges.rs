@@ -2,11 +2,11 @@
 
 use anyhow::Result;
 use hipfile::ReadBatch;
-use hipfile_cli::harness::Target::{AtLeast, AtMost};
-use hipfile_cli::harness::{Row, cpu_count, gigabytes, in_parallel, medians, shuffled, time};
 
 use super::limits::{PAGE, PageReader};
 use super::{Bench, await_release};
+use crate::harness::Target::{AtLeast, AtMost};
+use crate::harness::{Row, cpu_count, gigabytes, in_parallel, medians, shuffled, time};
 
 const KV_BLOCK: usize = 144 << 10;
 

@@ -6,8 +6,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use hipfile::{Device, Runtime};
-use hipfile_cli::harness::{Row, cpu_count};
 use serde::Serialize;
+
+use crate::harness::{Row, cpu_count};
 
 #[derive(Default, Serialize)]
 pub(super) struct Report {

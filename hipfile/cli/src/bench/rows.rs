@@ -2,10 +2,10 @@
 
 use anyhow::Result;
 use hipfile::{RegisteredFile, Table};
-use hipfile_cli::harness::{Row, medians, shuffled, time};
 
 use super::Bench;
 use super::limits::PAGE;
+use crate::harness::{Row, medians, shuffled, time};
 
 const ROW: usize = 256;
 

@@ -6,11 +6,11 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use hipfile::safetensors::{Checkpoint, Dtype, Model, SnapshotPool, Target};
-use hipfile_cli::harness::Target::{AtLeast, AtMost};
-use hipfile_cli::harness::{Row, blocks, gigabytes, medians, time};
 
 use super::limits::{DEEP, SHALLOW};
 use super::{Bench, await_release};
+use crate::harness::Target::{AtLeast, AtMost};
+use crate::harness::{Row, blocks, gigabytes, medians, time};
 
 /// The longest that a snapshot in device memory should hold training up, in milliseconds.
 const DEVICE_STALL: f64 = 10.0;

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use hipfile::{DeviceBuffer, Function, Launch, Priority, ReadBatch, Runtime, Stream, WriteBatch};
-use hipfile_cli::harness::Target::AtMost;
-use hipfile_cli::harness::{Row, shuffled, time, under_load};
 
 use super::Bench;
 use super::limits::PAGE;
+use crate::harness::Target::AtMost;
+use crate::harness::{Row, shuffled, time, under_load};
 
 const MIB: usize = 1 << 20;
 

@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use hipfile::safetensors::{Checkpoint, Dtype};
 use hipfile::{Device, RegisteredFile};
-use hipfile_cli::harness::{Child, Input, Run, TIMEOUT, child, set_affinity, time};
 use serde::{Deserialize, Serialize};
 
 use super::checks::Checker;
 use super::confined::Confined;
 use super::{Bench, model};
+use crate::harness::{Child, Input, Run, TIMEOUT, child, set_affinity, time};
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Job {

@@ -8,14 +8,14 @@ use std::time::Duration;
 use anyhow::Result;
 use hipfile::safetensors::{Checkpoint, Model};
 use hipfile::{CachePolicy, Priority, RegisteredFile};
-use hipfile_cli::harness::Target::{AtLeast, AtMost};
-use hipfile_cli::harness::{Row, Target, cpu_seconds, gigabytes, median, medians, shuffled, time};
 
 use super::limits::{self, DEEP, SHALLOW};
 use super::model::{self, Tensors};
 use super::peers::Race;
 use super::subprocess::Job;
 use super::{Bench, await_release};
+use crate::harness::Target::{AtLeast, AtMost};
+use crate::harness::{Row, Target, cpu_seconds, gigabytes, median, medians, shuffled, time};
 
 /// The share of the disk's rate that a transfer around the page cache should reach.
 const AROUND_CACHE: Target = AtLeast(0.97);

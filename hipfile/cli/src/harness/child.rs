@@ -3,8 +3,10 @@
 //! A child's first line of input is its setup, which it answers once it is ready. It ends when its
 //! input does, so none outlives its parent. dev/bench/peers/child.py is the same side in Python.
 
+use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
+use std::sync::OnceLock;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
 
@@ -34,9 +36,20 @@ pub enum Lost {
     Malformed(String, #[source] serde_json::Error),
 }
 
+static OWN_COMMAND: OnceLock<Vec<OsString>> = OnceLock::new();
+
+/// Says how this program is run, where its executable is an interpreter.
+pub fn set_own_command(words: Vec<OsString>) {
+    let _ = OWN_COMMAND.set(words);
+}
+
 /// A command that runs this program again.
 pub fn own_command(subcommand: &str) -> Result<Command> {
     let mut command = Command::new(std::env::current_exe()?);
+    if let Some([program, arguments @ ..]) = OWN_COMMAND.get().map(Vec::as_slice) {
+        command = Command::new(program);
+        command.args(arguments);
+    }
     command.arg(subcommand);
     Ok(command)
 }
