@@ -1,7 +1,7 @@
-//! Builds the library's checksum kernel for the host.
+//! Builds the library's checksum and cast kernels for the host.
 
 fn main() {
-    println!("cargo::rerun-if-changed=src/checksum_kernel.c");
-    println!("cargo::rerun-if-changed=../../hipfile-core/kernels/checksum.c");
-    cc::Build::new().file("src/checksum_kernel.c").opt_level(2).compile("checksum_kernel");
+    println!("cargo::rerun-if-changed=src/built_kernels.c");
+    println!("cargo::rerun-if-changed=../../hipfile-core/kernels");
+    cc::Build::new().file("src/built_kernels.c").opt_level(2).compile("built_kernels");
 }

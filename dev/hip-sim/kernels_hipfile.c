@@ -1,19 +1,29 @@
 /* Imitates this project's kernels: hipfile-core/kernels/copy.c and examples/kernels/kernels.c.
  * A change to the arguments or the effect of one of those must be made here too.
- * The checksum kernel is not imitated: this runs its own source. */
+ * The checksum and cast kernels are not imitated: this runs their own source. */
 #include "sim.h"
 
-static _Thread_local u32 checksum_gpu;
-#define LOAD_FROM(type, at) (*(const type *)gpu_readable(checksum_gpu, at, sizeof(type)))
-#define STORE_TO(type, at) (*(type *)gpu_writable(checksum_gpu, at, sizeof(type)))
+static _Thread_local u32 running_gpu;
+#define LOAD_FROM(type, at) (*(const type *)gpu_readable(running_gpu, at, sizeof(type)))
+#define STORE_TO(type, at) (*(type *)gpu_writable(running_gpu, at, sizeof(type)))
+#include "../../hipfile-core/kernels/cast.c"
 #include "../../hipfile-core/kernels/checksum.c"
 
 static enum progress hipfile_checksum(const struct launch *launch) {
     if (launch->threads[0] != THREADS)
         die("a block of hipfile_checksum has %u threads", launch->threads[0]);
-    checksum_gpu = launch->gpu;
+    running_gpu = launch->gpu;
     for (u32 number = 0; number < launch->blocks[0]; number++)
         sum_block(launch->arguments, number);
+    return FINISHED;
+}
+
+static enum progress hipfile_cast(const struct launch *launch) {
+    if (launch->threads[0] != THREADS)
+        die("a block of hipfile_cast has %u threads", launch->threads[0]);
+    running_gpu = launch->gpu;
+    for (u32 number = 0; number < launch->blocks[0]; number++)
+        cast_block(launch->arguments, number);
     return FINISHED;
 }
 
@@ -146,6 +156,7 @@ static enum progress stir(const struct launch *launch) {
 const struct kernel hipfile_kernels[] = {
     {"hipfile_copy", sizeof(struct table), hipfile_copy},
     {"hipfile_checksum", sizeof(struct checksum_table), hipfile_checksum},
+    {"hipfile_cast", sizeof(struct cast_table), hipfile_cast},
     {"add", sizeof(struct add), add},
     {"affine", sizeof(struct affine), affine},
     {"stir", sizeof(struct stir), stir},

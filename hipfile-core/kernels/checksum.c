@@ -1,48 +1,17 @@
 /* Takes the CRC-32C of each block of many ranges, with one thread block for each.
- * `cargo xtask kernels` turns this into checksum.ptx for NVIDIA and checksum.hipfb for AMD. The test
- * double and the simulator build it for the host, where they define LOAD_FROM and STORE_TO.
+ * `cargo xtask kernels` turns this into checksum.ptx for NVIDIA and checksum.hipfb for AMD.
  * src/device/checksum_kernel.rs has the same layout, and src/base/crc.rs explains the arithmetic.
  *
  * In each round the threads read neighbouring units, so that their loads coalesce. The rounds are
  * counted back from the block's end, so a thread's last unit is always equally far from there. */
+#include "portable.h"
 
 #define BLOCK_BYTES (256 << 10)
-#define THREADS 256
 #define UNIT_BYTES 16
 #define ROUND_BYTES (THREADS * UNIT_BYTES)
 #define POLYNOMIAL 0x82f63b78u
 
-typedef unsigned int word;
-typedef unsigned long long address;
 typedef word unit __attribute__((vector_size(UNIT_BYTES)));
-
-#if defined(__NVPTX__)
-#define KERNEL __attribute__((nvptx_kernel))
-#define BLOCK_NUMBER __nvvm_read_ptx_sreg_ctaid_x()
-#define THREAD __nvvm_read_ptx_sreg_tid_x()
-#define BARRIER() __syncthreads()
-#elif defined(__AMDGCN__)
-#define KERNEL __attribute__((amdgpu_kernel, amdgpu_flat_work_group_size(THREADS, THREADS)))
-#define BLOCK_NUMBER __builtin_amdgcn_workgroup_id_x()
-#define THREAD __builtin_amdgcn_workitem_id_x()
-#define BARRIER()                                          \
-    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup"); \
-    __builtin_amdgcn_s_barrier();                          \
-    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup")
-#endif
-
-#ifdef KERNEL
-#define SHARED static __attribute__((address_space(3), loader_uninitialized))
-#define LOAD_FROM(type, at) (*(__attribute__((address_space(1))) const type *)(at))
-#define STORE_TO(type, at) (*(__attribute__((address_space(1))) type *)(at))
-#define EACH_THREAD(thread) for (word thread = THREAD, once = 1; once; once = 0)
-#else
-#define SHARED static _Thread_local
-#define EACH_THREAD(thread) for (word thread = 0; thread < THREADS; thread++)
-#define BARRIER()
-#endif
-
-#define INLINE static inline __attribute__((always_inline))
 
 struct checksum_table {
     /* Where each thread block stores its result, by its number. */

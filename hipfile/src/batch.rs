@@ -40,7 +40,7 @@ use crate::{
 pub struct ReadBatch<'a> {
     pub(crate) engine: Arc<Engine>,
     pub(crate) request: Request,
-    after: Option<Record>,
+    pub(crate) after: Option<Arc<Record>>,
     /// That of the files that are named by path.
     pub(crate) policy: CachePolicy,
     /// Whether those files are checked.
@@ -67,7 +67,7 @@ pub struct ReadBatch<'a> {
 pub struct WriteBatch<'a> {
     pub(crate) engine: Arc<Engine>,
     pub(crate) request: Request,
-    after: Option<Record>,
+    after: Option<Arc<Record>>,
     pub(crate) policy: CachePolicy,
     pub(crate) uses_checksums: bool,
     buffers: PhantomData<&'a ()>,
@@ -178,7 +178,7 @@ macro_rules! batch_methods {
             /// # Errors
             /// The event is another device's.
             pub fn start_after(&mut self, event: &Event) -> Result<()> {
-                self.after = Some(event.inner.latest_record(self.engine.gpu())?);
+                self.after = Some(event.inner.latest_record(self.engine.gpu())?.into());
                 Ok(())
             }
 
@@ -198,7 +198,7 @@ macro_rules! batch_methods {
             /// Only what stops the whole batch before any byte moves, such as
             /// [destinations that overlap](crate::Error::Overlap). The rest is in the results.
             pub fn run(self) -> Result<BatchResults> {
-                self.engine.unordered.run(self.request, self.after.as_ref()).map(BatchResults)
+                self.engine.unordered.run(self.request, self.after.as_deref()).map(BatchResults)
             }
 
             /// Runs it without blocking the caller or any stream.

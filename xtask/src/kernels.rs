@@ -10,8 +10,7 @@ use xshell::{Shell, cmd};
 
 use crate::tools;
 
-const COPY_KERNEL: &str = "hipfile-core/kernels/copy.c";
-pub(crate) const CHECKSUM_KERNEL: &str = "hipfile-core/kernels/checksum.c";
+pub(crate) const LIBRARY_KERNELS: &str = "hipfile-core/kernels";
 const TEST_KERNELS: &str = "examples/kernels/kernels.c";
 
 const LLVM: [&str; 3] = ["clang-20=20.1.8", "lld=20.1.8", "llvm-tools-20=20.1.8"];
@@ -60,7 +59,10 @@ pub(crate) fn run(shell: &Shell, Args { check, amd }: Args) -> Result<()> {
         return Ok(());
     }
     let llvm = Llvm::install(shell)?;
-    for source in [COPY_KERNEL, CHECKSUM_KERNEL, TEST_KERNELS].map(Path::new) {
+    let mut sources = shell.read_dir(LIBRARY_KERNELS)?;
+    sources.retain(|path| path.extension() == Some("c".as_ref()));
+    sources.push(TEST_KERNELS.into());
+    for source in &sources {
         let ptx = (source.with_extension("ptx"), llvm.ptx(source)?.into_bytes());
         let bundle = (source.with_extension("hipfb"), llvm.bundle(source)?);
         for (path, built) in [ptx, bundle] {

@@ -251,10 +251,9 @@ impl Simulator {
             shell.read_dir(SOURCES)?.into_iter().filter(|path| path.is_file()).collect();
         let mut version = DefaultHasher::new();
         flags.hash(&mut version);
-        for file in &files {
+        for file in files.iter().chain(&shell.read_dir(crate::kernels::LIBRARY_KERNELS)?) {
             shell.read_binary_file(file)?.hash(&mut version);
         }
-        shell.read_binary_file(crate::kernels::CHECKSUM_KERNEL)?.hash(&mut version);
         let folder = shell.create_dir(format!("target/sim/{:016x}", version.finish()))?;
         let library = folder.join("libhipfile_sim.so");
 

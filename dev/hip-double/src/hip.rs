@@ -14,9 +14,7 @@ use hipfile_core::device::{
     RawStream, Shape, StreamKind,
 };
 
-use crate::{
-    TAG, caches, checksum_kernel, copy_kernel, mappings, plays, require, storage, streams,
-};
+use crate::{TAG, built_kernels, caches, copy_kernel, mappings, plays, require, storage, streams};
 
 const INVALID_VALUE: u32 = 1;
 const NOT_READY: u32 = 600;
@@ -348,8 +346,8 @@ calls! {
             *function = copy_kernel::handle();
             return Ok(());
         }
-        if key(module) == copy_kernel::MODULE && CStr::from_ptr(name) == c"hipfile_checksum" {
-            *function = checksum_kernel::handle();
+        if key(module) == copy_kernel::MODULE && let Some(handle) = built_kernels::handle(CStr::from_ptr(name)) {
+            *function = handle;
             return Ok(());
         }
         *function = device().function(RawModule(key(module)), CStr::from_ptr(name))?.ok_or(Code(500))?.0

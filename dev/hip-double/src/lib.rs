@@ -22,13 +22,14 @@
 //! | `unknown-gpu` | No bundle has code for the GPU |
 //! | `broken-copy` | The copy kernel leaves out the last byte of each range |
 //! | `broken-checksum` | The checksum kernel leaves out its last block |
+//! | `broken-cast` | So does the cast kernel |
 //! | `rocm5` | The version is 5.7 |
 //!
 //! [`hip_double_fail`] scripts more failures while a test runs.
 #![allow(unsafe_code, missing_docs, non_snake_case, clippy::missing_safety_doc)]
 
+mod built_kernels;
 mod caches;
-mod checksum_kernel;
 mod copy_kernel;
 mod hip;
 mod mappings;

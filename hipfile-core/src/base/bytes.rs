@@ -11,6 +11,7 @@ use std::ptr;
 
 use parking_lot::{Condvar, Mutex};
 
+use super::cast::Cast;
 use super::{Direction, HostAddress, crc};
 
 /// Bytes that may be read for as long as `'a` lasts.
@@ -126,6 +127,18 @@ impl Writable<'_> {
     /// Copies `source`, which is as long as this.
     pub fn copy_from_slice(self, source: &[u8]) {
         self.copy_from(source.into());
+    }
+
+    /// Fills them with the converted `source`, which lies elsewhere, from the result's byte `start` on.
+    pub(crate) fn cast_from(self, source: Readable<'_>, cast: Cast, start: usize) {
+        let (read, written) = (source.addresses(), self.addresses());
+        assert!(read.end <= written.start || written.end <= read.start, "a cast is in place");
+        let _lock = RangeLock::new(Ranges { read, written });
+        // SAFETY: the type vouches for the range, and the lock excludes our other threads' writes.
+        let from = unsafe { std::slice::from_raw_parts(source.address.0 as *const u8, source.len) };
+        // SAFETY: the same holds here, and the two ranges are apart.
+        let to = unsafe { std::slice::from_raw_parts_mut(self.address.0 as *mut u8, self.len) };
+        cast.apply(from, start, to);
     }
 
     /// Repeats `pattern` over the bytes.

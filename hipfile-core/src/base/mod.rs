@@ -5,6 +5,7 @@ mod backend;
 pub(crate) mod backoff;
 mod bytes;
 pub mod cancel;
+pub mod cast;
 pub mod cpus;
 pub mod crc;
 pub mod descriptors;

@@ -5,13 +5,13 @@ use std::sync::LazyLock;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::lazy_kernel::{THREADS, TestedKernel, device_view, host_bytes};
 use super::{Kernel, LiveStream, Memory, OpenStream, RawFunction, Shape};
+use crate::base::DeviceAddress;
 use crate::base::crc::{self, BLOCK};
-use crate::base::error::{Error, Result};
-use crate::base::{DeviceAddress, HostAddress, Writable};
+use crate::base::error::Result;
 
-/// These three are as in `kernels/checksum.c`.
-const THREADS: usize = 256;
+/// These two are as in `kernels/checksum.c`.
 const UNIT: usize = 16;
 const ROWS: usize = 190;
 
@@ -61,22 +61,14 @@ pub(crate) struct Summed {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ChecksumKernel(RawFunction);
 
-impl ChecksumKernel {
-    /// The pinned memory that the test needs.
-    pub(crate) const TEST_BYTES: usize = 4 * BLOCK;
+impl TestedKernel for ChecksumKernel {
+    const KIND: Kernel = Kernel::Checksum;
+    const TEST_BYTES: usize = 4 * BLOCK;
 
-    /// Loads the kernel, and tries it in `memory`, which is pinned. This may wait for every stream.
-    ///
-    /// # Safety
-    /// Nothing else uses that memory meanwhile.
-    pub(crate) unsafe fn load(stream: &OpenStream, memory: &Memory) -> Option<Self> {
-        let kernel = Self(stream.gpu().driver().kernel(Kernel::Checksum)?);
-        // SAFETY: passed on from the caller.
-        unsafe { kernel.passes_test(stream, memory) }.ok()?.then_some(kernel)
+    fn new(function: RawFunction) -> Self {
+        Self(function)
     }
 
-    /// # Safety
-    /// As for [`load`](Self::load).
     unsafe fn passes_test(self, stream: &OpenStream, memory: &Memory) -> Result<bool> {
         const SUMS_AT: usize = 3 * BLOCK;
         // They have several blocks, wide and narrow loads, and each way in which a round can start.
@@ -97,7 +89,9 @@ impl ChecksumKernel {
         stream.run(|stream| unsafe { self.enqueue(stream, ranges, view + SUMS_AT) })?;
         Ok(read_sums(memory, SUMS_AT, expected.len()) == expected)
     }
+}
 
+impl ChecksumKernel {
     /// Queues the launches that store the CRC of each block of each range, one after another.
     ///
     /// # Safety
@@ -132,11 +126,6 @@ impl ChecksumKernel {
     }
 }
 
-/// Where the device sees memory that we have pinned.
-pub(crate) fn device_view(memory: &Memory) -> Result<DeviceAddress> {
-    memory.device_view().ok_or_else(|| Error::Internal("the sums' memory is not pinned".into()))
-}
-
 /// The `count` sums at `offset` of memory that we have pinned for the kernel.
 pub(crate) fn read_sums(memory: &Memory, offset: usize, count: usize) -> Vec<u32> {
     assert!(memory.device_view().is_some(), "the sums' memory is not pinned");
@@ -145,12 +134,4 @@ pub(crate) fn read_sums(memory: &Memory, offset: usize, count: usize) -> Vec<u32
     // SAFETY: it is host memory, to which no reference is ever made.
     unsafe { host_bytes(memory) }.copy_to_slice(offset..offset + target.len(), target);
     sums
-}
-
-/// # Safety
-/// It is host memory, and no reference to it is alive.
-unsafe fn host_bytes(memory: &Memory) -> Writable<'_> {
-    let addresses = memory.addresses();
-    // SAFETY: the borrow keeps it mapped, and the caller vouches for the rest.
-    unsafe { Writable::new(HostAddress(addresses.start), addresses.len()) }
 }

@@ -395,6 +395,7 @@ impl Driver for Cuda {
         let ptx = match kernel {
             Kernel::Copy => concat!(include_str!("../../kernels/copy.ptx"), "\0"),
             Kernel::Checksum => concat!(include_str!("../../kernels/checksum.ptx"), "\0"),
+            Kernel::Cast => concat!(include_str!("../../kernels/cast.ptx"), "\0"),
         };
         load_kernel(self, kernel, ptx.as_bytes())
     }

@@ -152,6 +152,7 @@ pub(super) fn load_kernel(
     let name = match kernel {
         Kernel::Copy => c"hipfile_copy",
         Kernel::Checksum => c"hipfile_checksum",
+        Kernel::Cast => c"hipfile_cast",
     };
     // Loading can wait for the device, so other devices must not wait for the table's lock.
     let function = Arc::clone(LOADED.lock().entry((runtime, index, kernel)).or_default());

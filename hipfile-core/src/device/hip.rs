@@ -368,9 +368,12 @@ impl Driver for Hip {
             LazyLock::new(|| include_bytes!("../../kernels/copy.hipfb").into());
         static CHECKSUM: LazyLock<Vec<u8>> =
             LazyLock::new(|| include_bytes!("../../kernels/checksum.hipfb").into());
+        static CAST: LazyLock<Vec<u8>> =
+            LazyLock::new(|| include_bytes!("../../kernels/cast.hipfb").into());
         let bundle = match kernel {
             Kernel::Copy => &COPY,
             Kernel::Checksum => &CHECKSUM,
+            Kernel::Cast => &CAST,
         };
         load_kernel(self, kernel, bundle)
     }

@@ -86,6 +86,15 @@ impl Memory {
         Ok(Self::new(gpu, Backing::Allocated, Place::Device, address.0, len))
     }
 
+    /// The same for the engine's own use. It never waits for a release.
+    pub(crate) fn device_for_own_use(gpu: &Arc<Gpu>, len: usize) -> Result<Self> {
+        let address = match gpu.reuse(Reusable::DeviceMemory { len }) {
+            Some(Resource::DeviceMemory { address, .. }) => address,
+            _ => process::unless_exiting(|| gpu.driver().alloc(len))?,
+        };
+        Ok(Self::new(gpu, Backing::Allocated, Place::Device, address.0, len))
+    }
+
     /// Allocates zeroed, pinned host memory, and faults it in on up to `threads` threads.
     pub fn pinned(gpu: &Arc<Gpu>, len: usize, threads: usize) -> Result<Self> {
         process::check()?;

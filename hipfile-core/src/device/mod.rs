@@ -1,6 +1,7 @@
 //! A GPU's driver, and ownership of what it hands out: memory, streams, events and modules.
 
 mod activity;
+pub(crate) mod cast_kernel;
 pub(crate) mod checksum_kernel;
 mod collectives;
 mod copier;
@@ -12,6 +13,7 @@ mod hip;
 pub mod host;
 mod image;
 mod kernel_test;
+pub(crate) mod lazy_kernel;
 mod loan;
 mod marks;
 mod memory;

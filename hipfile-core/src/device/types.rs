@@ -94,6 +94,8 @@ pub enum Kernel {
     Copy,
     /// It takes the CRCs of blocks.
     Checksum,
+    /// It converts floats to another type.
+    Cast,
 }
 
 /// A function that a stream calls.

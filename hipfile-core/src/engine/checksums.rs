@@ -1,14 +1,10 @@
 //! Takes the checksums of bytes where they lie: by a kernel for device memory, and otherwise by the
 //! workers, as a write to a store of [`Sums`].
 //!
-//! Loading the kernel may wait for every stream, so it is done on a thread of its own. Until it has
-//! passed its test, or if it never does, device memory is copied back for the workers.
+//! Until the kernel has passed its test, or if it never does, device memory is copied back for the workers.
 #![allow(unsafe_code)]
 
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
@@ -16,19 +12,13 @@ use super::ordered::Ordered;
 use super::{Handle, Hook, Stream, Unordered};
 use crate::base::crc::BLOCK;
 use crate::base::error::Result;
-use crate::base::{DeviceAddress, Direction, Priority, Use, backoff, process, thread};
+use crate::base::{DeviceAddress, Direction, Priority, Use, process};
 use crate::device::checksum_kernel::{self, ChecksumKernel, Summed};
-use crate::device::{Gpu, LiveStream, Memory, Place, SideStreams};
+use crate::device::lazy_kernel::{self, LazyKernel};
+use crate::device::{Gpu, LiveStream, Memory, Place};
 use crate::order::{Operand, Outcome, SharedStore, View};
 use crate::plan::{Item, Request};
 use crate::store::{CachePolicy, Sums};
-
-/// The workers sum this much device memory in about the time that loading the kernel takes.
-const WORTH_LOADING: usize = 64 << 20;
-
-/// About how many bytes of device memory the workers sum in a second. The kernel is waited for as
-/// long as they would need.
-const WORKERS_RATE: f64 = 10e9;
 
 /// Many parts that are shorter than this on average are summed sooner by the workers.
 const SHORTEST_FOR_KERNEL: usize = 1 << 10;
@@ -44,31 +34,7 @@ pub struct Part<'a> {
     pub position: u64,
 }
 
-/// The kernel, and the pinned memory for its results.
-#[derive(Debug)]
-struct KernelState {
-    gpu: Arc<Gpu>,
-    /// They are its own, so that no small copy waits behind a long launch.
-    streams: SideStreams,
-    /// It is set once the kernel is known to work, or not to.
-    kernel: OnceLock<Option<ChecksumKernel>>,
-    /// It is kept, since unpinning would wait for every stream.
-    spare: Mutex<Vec<Memory>>,
-}
-
-impl KernelState {
-    fn load(&self) -> Option<ChecksumKernel> {
-        let load = || {
-            let memory = Memory::for_own_use(&self.gpu, ChecksumKernel::TEST_BYTES)?;
-            let _queueing = self.gpu.queueing();
-            // SAFETY: the memory is new.
-            let kernel = unsafe { ChecksumKernel::load(self.streams.get()?, &memory) };
-            self.spare.lock().push(memory);
-            Ok(kernel)
-        };
-        *self.kernel.get_or_init(|| process::unless_exiting(load).ok().flatten())
-    }
-
+impl LazyKernel<ChecksumKernel> {
     /// Pinned memory for `count` sums.
     fn lease(&self, count: usize) -> Result<Memory> {
         let len = count * size_of::<u32>();
@@ -81,7 +47,7 @@ impl KernelState {
 /// The launches for some parts. Their results count once they have been collected.
 #[derive(Debug)]
 pub struct Launches {
-    state: Arc<KernelState>,
+    state: Arc<LazyKernel<ChecksumKernel>>,
     kernel: ChecksumKernel,
     /// Each is in one block, or starts one. It comes with its position.
     ranges: Vec<(Summed, u64)>,
@@ -90,7 +56,11 @@ pub struct Launches {
 }
 
 impl Launches {
-    fn new(state: &Arc<KernelState>, kernel: ChecksumKernel, parts: &[Part<'_>]) -> Result<Self> {
+    fn new(
+        state: &Arc<LazyKernel<ChecksumKernel>>,
+        kernel: ChecksumKernel,
+        parts: &[Part<'_>],
+    ) -> Result<Self> {
         let mut ranges = Vec::with_capacity(parts.len());
         for &Part { bytes, position } in parts {
             let address = DeviceAddress(bytes.address());
@@ -107,7 +77,7 @@ impl Launches {
     /// # Safety
     /// The parts and the results stay allocated until the stream has run the launches.
     unsafe fn enqueue(&self, stream: LiveStream<'_>) -> Result<()> {
-        let results = checksum_kernel::device_view(&self.results)?;
+        let results = lazy_kernel::device_view(&self.results)?;
         let ranges = self.ranges.iter().map(|(range, _)| *range);
         // SAFETY: the results have room for each block, and the caller keeps them and the ranges.
         unsafe { self.kernel.enqueue(stream, ranges, results) }
@@ -128,27 +98,15 @@ impl Launches {
 /// Takes one device's checksums.
 #[derive(Debug)]
 pub struct Checksums {
-    state: Arc<KernelState>,
-    /// The bytes of device memory that it has been told to expect.
-    expected: AtomicUsize,
+    state: Arc<LazyKernel<ChecksumKernel>>,
     unordered: Arc<Unordered>,
     ordered: Arc<Ordered>,
 }
 
 impl Checksums {
     pub(super) fn new(gpu: &Arc<Gpu>, unordered: &Arc<Unordered>, ordered: &Arc<Ordered>) -> Self {
-        let state = KernelState {
-            gpu: Arc::clone(gpu),
-            streams: SideStreams::new(gpu),
-            kernel: OnceLock::new(),
-            spare: Mutex::default(),
-        };
-        if !gpu.driver().identity().quirks.runs_gpu_code {
-            state.kernel.get_or_init(|| None);
-        }
         Self {
-            state: Arc::new(state),
-            expected: 0.into(),
+            state: LazyKernel::new(gpu),
             unordered: Arc::clone(unordered),
             ordered: Arc::clone(ordered),
         }
@@ -162,28 +120,17 @@ impl Checksums {
     /// Says that this much device memory is about to be summed. Once that makes the kernel worth
     /// having, it is loaded meanwhile.
     pub fn expect(&self, bytes: usize) {
-        if self.state.kernel.get().is_some() {
-            return;
-        }
-        let before = self.expected.fetch_add(bytes, Relaxed);
-        if before < WORTH_LOADING && before + bytes >= WORTH_LOADING {
-            let state = Arc::clone(&self.state);
-            let _ = thread::spawn("load", move || _ = state.load());
-        }
+        self.state.expect(bytes);
     }
 
     /// Waits for a kernel that is being loaded, for as long as the workers would need for `parts`.
     pub fn wait_for_kernel(&self, parts: &[Part<'_>]) {
-        let bytes: usize = parts.iter().filter(|part| is_on_device(part)).map(size).sum();
-        let deadline = Instant::now() + Duration::from_secs_f64(bytes as f64 / WORKERS_RATE);
-        if self.expected.load(Relaxed) >= WORTH_LOADING {
-            backoff::poll(|| self.state.kernel.get().is_some() || Instant::now() > deadline);
-        }
+        self.state.wait(parts.iter().filter(|part| is_on_device(part)).map(size).sum());
     }
 
     /// The launches for all of `parts`, if those are in device memory and the kernel suits them.
     fn launches(&self, parts: &[Part<'_>]) -> Option<Launches> {
-        let kernel = (*self.state.kernel.get()?)?;
+        let kernel = self.state.get()?;
         let bytes: usize = parts.iter().map(size).sum();
         let are_long = parts.len() <= FEW || bytes / parts.len() >= SHORTEST_FOR_KERNEL;
         let is_ours =
@@ -217,11 +164,8 @@ impl Checksums {
         let (on_device, mut rest): (Vec<_>, Vec<_>) = parts.iter().partition(|it| is_on_device(it));
         match self.launches(&on_device) {
             Some(launches) => {
-                process::unless_exiting(|| {
-                    let _queueing = self.state.gpu.queueing();
-                    // SAFETY: the views keep the parts, and `run` waits for the launches.
-                    self.state.streams.get()?.run(|stream| unsafe { launches.enqueue(stream) })
-                })?;
+                // SAFETY: the views keep the parts, and `run` waits for the launches.
+                self.state.run(|stream| unsafe { launches.enqueue(stream) })?;
                 launches.collect(sums);
             }
             None => rest.extend(on_device),
@@ -275,11 +219,10 @@ impl Checksums {
             })
         };
         match follow() {
-            Ok(last) => Ok(last.after(read)),
+            Ok(last) => Ok(last.after(vec![read])),
             Err(cause) => {
                 // The caller gets no handle, so no byte may move after this.
-                read.cancel();
-                read.completion().wait();
+                read.abandon();
                 Err(cause)
             }
         }

@@ -18,25 +18,25 @@ pub struct Handle {
     background: Option<Background>,
     /// The call, if the request is one that the caller's own queue makes.
     deferred: Weak<Deferred>,
-    /// The request that this one follows and stands for.
-    earlier: Option<Box<Handle>>,
+    /// The requests that this one follows and stands for.
+    earlier: Vec<Handle>,
 }
 
 impl Handle {
     pub(super) fn new(transfer: &Arc<Transfer>, background: Option<Background>) -> Self {
         let completion = Arc::clone(&transfer.completion);
         let transfer = Arc::downgrade(transfer);
-        Self { completion, transfer, background, deferred: Weak::new(), earlier: None }
+        Self { completion, transfer, background, deferred: Weak::new(), earlier: Vec::new() }
     }
 
     /// For something that moves no bytes.
-    pub(super) fn of_task(completion: Arc<Completion>, background: Background) -> Self {
+    pub(super) fn of_task(completion: Arc<Completion>, background: Option<Background>) -> Self {
         Self {
             completion,
             transfer: Weak::new(),
-            background: Some(background),
+            background,
             deferred: Weak::new(),
-            earlier: None,
+            earlier: Vec::new(),
         }
     }
 
@@ -45,9 +45,9 @@ impl Handle {
         Self { deferred: Arc::downgrade(deferred), ..self }
     }
 
-    /// Has [`cancel`](Self::cancel) reach `earlier` too, which ends before this does.
-    pub(super) fn after(self, earlier: Self) -> Self {
-        Self { earlier: Some(Box::new(earlier)), ..self }
+    /// Has [`cancel`](Self::cancel) reach `earlier` too, which end before this does.
+    pub(super) fn after(self, earlier: Vec<Self>) -> Self {
+        Self { earlier, ..self }
     }
 
     /// Where the outcome appears.
@@ -76,6 +76,17 @@ impl Handle {
             // A stream, or the caller, waits for each piece. They do nothing now, so they can go first.
             None => _ = precedence.raise_alone(Priority::High),
         }
+    }
+
+    /// Cancels the request, and waits until none of its bytes can move.
+    pub fn abandon(self) {
+        self.cancel();
+        self.completion.wait();
+    }
+
+    /// Waits for the outcome, and cancels the request with [this thread's work](cancel).
+    pub fn wait(self) -> Outcome {
+        self.wait_unless(|| cancel::check().is_err())
     }
 
     /// Waits for the outcome, and cancels the request if `is_interrupted` says so or panics.

@@ -5,6 +5,7 @@
 //! Disk workers and the watcher never call the driver, and need no lock that is held across a
 //! driver call. Copies that belong to no stream are the pump's.
 
+mod casts;
 mod checksums;
 mod config;
 mod copies;
@@ -21,6 +22,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
+pub use self::casts::{Casts, Conversion};
 pub use self::checksums::{Checksums, Launches, Part};
 pub use self::config::{Config, MAX_WORKERS};
 pub use self::copies::Copies;
@@ -73,6 +75,8 @@ pub struct Engine {
     pub copies: Copies,
     /// Takes the checksums of buffers.
     pub checksums: Checksums,
+    /// Converts floats to another type.
+    pub casts: Casts,
     /// Counts how reads have fared against their checksums.
     pub checks: Arc<CheckCounters>,
     /// Creates, borrows and waits for streams.
@@ -150,6 +154,7 @@ impl Engine {
             Self {
                 copies: Copies::new(side_streams, &unordered, &ordered),
                 checksums: Checksums::new(&common.gpu, &unordered, &ordered),
+                casts: Casts::new(&common.gpu, &unordered, &ordered),
                 checks: Arc::default(),
                 streams: Streams::new(&common.gpu, &common.pending, ordered.waker()),
                 unordered,

@@ -121,6 +121,11 @@ impl<'a> View<'a> {
         self.address as u64..(self.address + self.len) as u64
     }
 
+    /// The claim that this use of the bytes would make.
+    pub(crate) fn footprint(&self, kind: Use) -> Footprint {
+        Footprint { ledger: Arc::clone(&self.buffer.ledger), ranges: [self.range()].into(), kind }
+    }
+
     /// Notes that work just queued on `stream` uses these bytes.
     #[inline]
     pub fn mark(&self, stream: &Stream, kind: Use) {
@@ -138,8 +143,7 @@ impl<'a> View<'a> {
     /// cancelled with [this thread's work](cancel).
     pub fn wait_to_read(&self, priority: Priority) -> Result<()> {
         process::check()?;
-        let ledger = Arc::clone(&self.buffer.ledger);
-        let footprint = Footprint { ledger, ranges: [self.range()].into(), kind: Use::Shared };
+        let footprint = self.footprint(Use::Shared);
         let earlier = Earlier::than(next_serial());
         while let Some(blocker) = footprint.blocker(earlier) {
             blocker.precedence.raise(priority);

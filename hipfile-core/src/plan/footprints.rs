@@ -9,7 +9,7 @@ use super::request::UsedStore;
 use super::{Entry, Request};
 use crate::base::error::{Error, Result};
 use crate::base::{Direction, Use, sort_by_key};
-use crate::order::{EVERYTHING, Footprint, HeldBuffer, normalize};
+use crate::order::{EVERYTHING, Footprint, HeldBuffer, ViewMut, normalize};
 use crate::store::StoreId;
 
 /// How closely a footprint follows the bytes that are used.
@@ -170,6 +170,28 @@ impl Request {
             Direction::Write => self.stores_are_clear(),
         };
         if is_clear { Ok(()) } else { self.find_overlap() }
+    }
+
+    /// Refuses `others`, which are destinations outside this read, if one overlaps another or an
+    /// entry. They are numbered after the entries.
+    pub fn refuse_overlap_with(&self, others: &[ViewMut<'_>]) -> Result<()> {
+        let range =
+            |other: &ViewMut<'_>| other.address() as u64..(other.address() + other.size()) as u64;
+        let mut others: Vec<_> = others.iter().map(range).zip(self.entries.len()..).collect();
+        sort_by_key(&mut others, |(range, _)| range.start);
+        for [(lower, first), (upper, second)] in others.array_windows() {
+            if upper.start < lower.end {
+                return Err(Error::Overlap { first: *first, second: *second });
+            }
+        }
+        for (first, entry) in self.live() {
+            let Range { start, end } = addresses(entry);
+            let next = others.get(others.partition_point(|(other, _)| other.end <= start));
+            if let Some(&(_, second)) = next.filter(|(other, _)| other.start < end) {
+                return Err(Error::Overlap { first, second });
+            }
+        }
+        Ok(())
     }
 
     /// Whether it is plain that no two entries share a byte of a store.

@@ -1,6 +1,7 @@
 //! Background requests. They wait for the work in their way as blocking ones do, but without
 //! their caller.
 
+use std::iter::zip;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
@@ -9,11 +10,11 @@ use super::waiting::{LARGE_REQUEST, Obstacles, Waiting};
 use super::{Unordered, earlier, fences};
 use crate::backend::Queued;
 use crate::base::error::{Error, Result};
-use crate::base::process;
+use crate::base::{Priority, Use, process};
 use crate::engine::Handle;
 use crate::engine::pump::Awaited;
 use crate::engine::transfer::{Ties, Transfer};
-use crate::order::{Completion, Footprint, Record, Unreported};
+use crate::order::{Completion, Footprint, Record, Unreported, ViewMut};
 use crate::plan::{Detail, Request, RouteMode};
 
 /// The most unfinished background requests on a device. Each costs about a kilobyte.
@@ -61,8 +62,7 @@ impl Background {
 impl Unordered {
     /// Starts a request in the background. With a record to start `after`, it waits for that in
     /// place of the copies and kernels on its bytes.
-    pub fn spawn(self: &Arc<Self>, request: Request, after: Option<Record>) -> Result<Handle> {
-        let after = after.map(Arc::new);
+    pub fn spawn(self: &Arc<Self>, request: Request, after: Option<Arc<Record>>) -> Result<Handle> {
         let admitted =
             self.admit(&request, after.as_ref()).map_err(|cause| request.refusal(cause))?;
         Ok(self.start(request, after, admitted))
@@ -73,14 +73,46 @@ impl Unordered {
     pub fn spawn_checked(
         self: &Arc<Self>,
         request: Request,
-        after: Option<Record>,
+        after: Option<Arc<Record>>,
         check: impl FnOnce() -> Result<()> + Send + 'static,
     ) -> Result<Handle> {
-        let after = after.map(Arc::new);
         let admitted = self.admit(&request, after.as_ref())?;
         self.checkers.start()?;
         let buffers = admitted.footprints[..request.buffers.len()].to_vec();
         Ok(self.follow(self.start(request, after, admitted), buffers, Box::new(check)))
+    }
+
+    /// Has a thread make `call` once the way to `destinations`, which are apart, is clear as for a read.
+    /// Later requests on them wait until it has returned, so it may [use them at once](Self::run_at_once).
+    pub fn spawn_fill(
+        self: &Arc<Self>,
+        destinations: &[ViewMut<'_>],
+        after: Option<Arc<Record>>,
+        priority: Priority,
+        call: impl FnOnce() -> Result<()> + Send + 'static,
+    ) -> Result<Handle> {
+        process::check()?;
+        self.start_threads()?;
+        self.fillers.start()?;
+        let footprints: Vec<_> =
+            destinations.iter().map(|it| it.footprint(Use::Exclusive)).collect();
+        let awaited = match &after {
+            Some(record) => Awaited::before(record)?,
+            None => {
+                let mut fences = Vec::new();
+                for (destination, Footprint { ranges, kind, .. }) in zip(destinations, &footprints)
+                {
+                    destination.buffer().memory.marks.fence(ranges, *kind, &mut fences)?;
+                }
+                fences.into_iter().map(Awaited::Fence).collect()
+            }
+        };
+        let permit = BackgroundPermit::take(&self.background_count)?;
+        let call = move || {
+            let _permit = permit;
+            call()
+        };
+        Ok(self.fill_when_clear(priority, footprints, awaited, after.as_deref(), Box::new(call)))
     }
 
     fn start(

@@ -24,7 +24,7 @@ use super::transfer::{Part, Ties, Transfer};
 use super::{Common, Handle};
 use crate::base::error::{Error, Result};
 use crate::base::thread::contain;
-use crate::base::{ByBackend, Direction, cancel, next_serial, process};
+use crate::base::{ByBackend, Direction, next_serial, process};
 use crate::device::{Fence, SideStreams};
 use crate::order::{Earlier, Footprint, Outcome, Record};
 use crate::plan::{Cut, Detail, Lengths, Request, RouteMode, Routes, Span};
@@ -37,6 +37,10 @@ const PLANNERS: usize = 4;
 /// As with planners, one is kept for urgent requests, and the rest let a small check pass a huge one.
 const CHECKERS: usize = 4;
 
+/// One is kept for urgent requests. The other takes one fill after another, so that they have scratch
+/// memory only one at a time.
+const FILLERS: usize = 2;
+
 /// Runs one device's blocking and background requests.
 #[derive(Debug)]
 pub struct Unordered {
@@ -45,6 +49,8 @@ pub struct Unordered {
     planners: Arc<Workers>,
     /// They check what background reads have brought. They may wait for any other thread.
     checkers: Arc<Workers>,
+    /// They fill buffers through scratch memory. They may wait for any thread but their own kind.
+    fillers: Arc<Workers>,
     slots: Slots,
     shared_slots: SharedSlots,
     scratch: Blocks,
@@ -58,6 +64,7 @@ impl Unordered {
         Self {
             planners: Workers::new(Pool::new("plan"), PLANNERS),
             checkers: Workers::new(Pool::new("check"), CHECKERS),
+            fillers: Workers::new(Pool::new("fill"), FILLERS),
             slots: Slots::new(&common.gpu, budget, common.workers.cap()),
             shared_slots: SharedSlots::default(),
             scratch: Blocks::new(&common.gpu, &budget.scratch),
@@ -76,17 +83,17 @@ impl Unordered {
     }
 
     /// Runs a request that waits for no other work, since its caller has seen to that. It is cancelled
-    /// with [this thread's work](cancel).
+    /// with [this thread's work](crate::base::cancel).
     pub fn run_at_once(self: &Arc<Self>, request: Request) -> Result<Outcome> {
-        let wait = |handle: Handle| handle.wait_unless(|| cancel::check().is_err());
-        self.run_counted(request, |request| process::check().and(request.refuse_overlap()), wait)
+        let clear_way = |request: &Request| process::check().and(request.refuse_overlap());
+        self.run_counted(request, clear_way, Handle::wait)
     }
 
     /// As [`run`](Self::run), but cancels the request once `is_interrupted` says so.
     pub fn run_unless(
         self: &Arc<Self>,
         request: Request,
-        after: Option<Record>,
+        after: Option<Arc<Record>>,
         is_interrupted: impl FnMut() -> bool,
     ) -> Result<Outcome> {
         process::check()?;

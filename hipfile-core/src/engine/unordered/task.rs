@@ -1,5 +1,5 @@
 //! Things other than transfers that a caller can await: an event, a call such as a file's sync,
-//! the check of a read, or a whole save.
+//! the check of a read, a fill through scratch memory, a whole save, or several requests as one.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,13 +14,13 @@ use crate::base::error::{self, Error, Result};
 use crate::base::thread::{self, Task, contain};
 use crate::base::{Priority, cancel, process};
 use crate::device::Gpu;
-use crate::engine::Handle;
 use crate::engine::pending::KeepAlive;
 use crate::engine::pump::Awaited;
+use crate::engine::{Handle, Stream};
 use crate::order::{
     Completion, Earlier, Footprint, Outcome, Precedence, Record, SharedStore, Waiter,
 };
-use crate::pool::{Job, Offer};
+use crate::pool::{Job, Offer, Workers};
 
 type Call = Box<dyn FnOnce() -> Result<()> + Send>;
 
@@ -68,6 +68,15 @@ pub(in crate::engine) struct Deferred {
 }
 
 impl Deferred {
+    /// One with no task of its own, which only passes a cancellation on to the call that comes with it.
+    fn passing_to(call: Call) -> (Arc<Self>, Call) {
+        let deferred = Arc::new(Self { task: Mutex::new(None), is_cancelled: false.into() });
+        let cancellation = Arc::clone(&deferred);
+        let is_cancelled = move || cancellation.is_cancelled.load(Relaxed);
+        let call = move || cancel::during(is_cancelled, || cancel::check().and_then(|()| call()));
+        (deferred, Box::new(call))
+    }
+
     fn run(self: Arc<Self>) {
         let Some(task) = self.task.lock().take() else { return };
         let Some(call) = task.call.lock().take() else { return };
@@ -81,6 +90,14 @@ impl Deferred {
             let _ = thread::spawn("cancel", move || self.run());
         }
     }
+}
+
+fn submit_if_clear(task: Arc<BackgroundTask>, workers: &Arc<Workers>) -> Action {
+    let workers = Arc::clone(workers);
+    Box::new(move |clear| match clear {
+        Ok(()) => workers.submit(task),
+        failed => *task.result.lock() = failed,
+    })
 }
 
 impl Unordered {
@@ -111,7 +128,7 @@ impl Unordered {
         action: Action,
     ) -> Handle {
         let waiting = Waiting::new(self, &completion, obstacles, action);
-        let handle = Handle::of_task(completion, self.background(Arc::downgrade(&waiting)));
+        let handle = Handle::of_task(completion, Some(self.background(Arc::downgrade(&waiting))));
         waiting.advance();
         handle
     }
@@ -132,12 +149,7 @@ impl Unordered {
             footprints: vec![Footprint::whole(&store.ledger)],
             earlier: Earlier::than(completion.precedence.serial),
         };
-        let workers = Arc::clone(&self.common.workers);
-        let action = move |clear: Result<()>| match clear {
-            Ok(()) => workers.submit(task),
-            failed => *task.result.lock() = failed,
-        };
-        Ok(self.start_task(completion, obstacles, Box::new(action)))
+        Ok(self.start_task(completion, obstacles, submit_if_clear(task, &self.common.workers)))
     }
 
     /// Gives a handle for `call`, which may wait for other requests, and the task that makes it. A
@@ -159,24 +171,64 @@ impl Unordered {
 
     /// Has a checker make `call` once `earlier` has succeeded, and holds `claims` until then.
     pub(super) fn follow(&self, earlier: Handle, mut claims: Vec<Footprint>, call: Call) -> Handle {
-        // It has no task of its own, and only passes a cancellation on.
-        let deferred = Arc::new(Deferred { task: Mutex::new(None), is_cancelled: false.into() });
-        let cancellation = Arc::clone(&deferred);
-        let is_cancelled = move || cancellation.is_cancelled.load(Relaxed);
-        let call = move || cancel::during(is_cancelled, || cancel::check().and_then(|()| call()));
-
+        let (deferred, call) = Deferred::passing_to(call);
         let first = Arc::clone(earlier.completion());
         claims.retain(|claim| !claim.ranges.is_empty());
         claims.push(self.common.pending.footprint());
-        let task = self.task(first.precedence.priority(), claims, Some(Box::new(call)));
+        let task = self.task(first.precedence.priority(), claims, Some(call));
         task.completion.precedence.wait_behind(&first);
-        let handle = Handle::of_task(Arc::clone(&task.completion), self.background(Weak::new()));
+        let handle =
+            Handle::of_task(Arc::clone(&task.completion), Some(self.background(Weak::new())));
         let checkers = Arc::clone(&self.checkers);
         earlier.completion().then(move || match first.wait().total() {
             Ok(_) => checkers.submit(task),
             Err(cause) => *task.result.lock() = Err(cause),
         });
-        handle.cancelling(&deferred).after(earlier)
+        handle.cancelling(&deferred).after(vec![earlier])
+    }
+
+    /// Has a filler make `call` once `awaited` and the earlier requests on `footprints` have ended, and
+    /// claims those until it has returned.
+    pub(super) fn fill_when_clear(
+        self: &Arc<Self>,
+        priority: Priority,
+        footprints: Vec<Footprint>,
+        awaited: Vec<Awaited>,
+        after: Option<&Record>,
+        call: Call,
+    ) -> Handle {
+        let (deferred, call) = Deferred::passing_to(call);
+        let claims = footprints.iter().cloned().chain([self.common.pending.footprint()]).collect();
+        let task = self.task(priority, claims, Some(call));
+        let completion = Arc::clone(&task.completion);
+        let earlier = super::earlier(completion.precedence.serial, after);
+        let obstacles = Obstacles { awaited, footprints, earlier };
+        let action = submit_if_clear(task, &self.fillers);
+        self.start_task(completion, obstacles, action).cancelling(&deferred)
+    }
+
+    /// One handle for `requests`, with the failure of the first that has one. They are all in the
+    /// background, or all on `stream`.
+    pub fn join(&self, requests: Vec<Handle>, stream: Option<&Stream>) -> Handle {
+        let mut claims = vec![self.common.pending.footprint()];
+        claims.extend(stream.map(|stream| Footprint::whole(&stream.ledger)));
+        let task = self.task(Priority::Low, claims, None);
+        *task.result.lock() = Ok(());
+        let lowest_failed = Arc::new(Mutex::new(usize::MAX));
+        for (index, request) in requests.iter().enumerate() {
+            let (task, lowest_failed) = (Arc::clone(&task), Arc::clone(&lowest_failed));
+            let completion = Arc::clone(request.completion());
+            request.completion().then(move || {
+                let mut lowest = lowest_failed.lock();
+                if let Some(cause) = completion.wait().first_error().filter(|_| index < *lowest) {
+                    *lowest = index;
+                    *task.result.lock() = Err(cause.clone());
+                }
+            });
+        }
+        // A stream hears of its requests' failures itself.
+        let background = stream.is_none().then(|| self.background(Weak::new()));
+        Handle::of_task(Arc::clone(&task.completion), background).after(requests)
     }
 
     /// Ends once `record` has been reached.
