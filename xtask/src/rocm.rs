@@ -35,8 +35,8 @@ pub(crate) struct Args {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Extent {
     Whole,
-    /// The cases that load kernels, copy by the driver and by our kernel, hold streams, go direct, and
-    /// take checksums.
+    /// The cases that load kernels, copy by the driver and by our kernel, hold streams, go direct,
+    /// take checksums, and convert floats.
     Brief,
 }
 
@@ -52,6 +52,7 @@ pub(crate) fn conformance(shell: &Shell, extent: Extent) -> Result<()> {
             "hip::events::",
             "hip::direct::",
             "hip::checksums::",
+            "hip::casts::each_",
         ],
     };
     filters.iter().try_for_each(|filter| cargo::conformance(shell, &[], filter))

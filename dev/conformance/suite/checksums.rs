@@ -43,7 +43,7 @@ fn saved(fx: &Fixture) -> Result<PathBuf> {
     save(&fx.gpu, &Target::file(&path)).map(|()| path)
 }
 
-fn flip(path: &Path, offset: u64, bit: usize) -> Outcome {
+pub(crate) fn flip(path: &Path, offset: u64, bit: usize) -> Outcome {
     let file = fs::File::options().read(true).write(true).open(path)?;
     let mut byte = [0];
     file.read_exact_at(&mut byte, offset)?;
@@ -78,7 +78,7 @@ fn with_cpus_and_kernel(fx: &Fixture, case: impl Fn() -> Outcome) -> Outcome {
 }
 
 #[track_caller]
-fn assert_mismatch<T>(result: hipfile::Result<T>, name: &str, number: usize) {
+pub(crate) fn assert_mismatch<T>(result: hipfile::Result<T>, name: &str, number: usize) {
     let error = assert_fails!(result, Error::Checksum { .. }, name, &format!("block {number} "));
     let Error::Checksum { tensor, block, .. } = error.root_cause() else { unreachable!() };
     assert_eq!((tensor.as_deref(), *block), (Some(name), number as u64));

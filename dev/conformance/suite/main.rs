@@ -8,6 +8,7 @@ mod background;
 mod bad_input;
 mod batches;
 mod caching;
+mod casts;
 mod checksums;
 mod copies;
 mod copy_kernel;
@@ -75,6 +76,7 @@ const SUITE: &[(&[Case], Scope)] = &[
     (SAFETENSORS, Scope::Driver),
     (PLANS, Scope::Driver),
     (CHECKSUMS, Scope::Queues),
+    (CASTS, Scope::Driver),
     (SAVING, Scope::Driver),
     (TRANSACTIONS, Scope::Host),
     (RUNS, Scope::Host),

@@ -4,6 +4,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::str::FromStr;
 
+use hipfile_core::base::cast::Float;
 use hipfile_core::base::error;
 
 use crate::{Error, Result};
@@ -25,6 +26,16 @@ impl Dtype {
     /// The size of an element in bits, which can be under 8.
     pub fn bits(self) -> usize {
         self.0.bitsize()
+    }
+
+    /// The same type, if it is one that can be converted.
+    pub(super) fn as_float(self) -> Option<Float> {
+        match self.0 {
+            safetensors::Dtype::F16 => Some(Float::F16),
+            safetensors::Dtype::BF16 => Some(Float::Bf16),
+            safetensors::Dtype::F32 => Some(Float::F32),
+            _ => None,
+        }
     }
 }
 

@@ -112,7 +112,7 @@ impl<'a> Placer<'a> {
         };
         self.used += padded_bytes(slice);
         Ok(Tensor {
-            dtype: slice.info().dtype(),
+            dtype: slice.dtype(),
             shape: slice.shape().to_vec(),
             buffer,
             range: start..start + slice.bytes(),
@@ -132,7 +132,7 @@ impl Model {
     /// Loads tensors as `options` says, and returns them by name.
     ///
     /// # Errors
-    /// Before anything is read: a name or a split does not fit the model, or the tensors do not fit
+    /// Before anything is read: a name, a split or a cast does not fit the model, or the tensors do not fit
     /// the device's memory. After that, a read failed, a block does not match its checksum, or a
     /// shard that was not kept open has changed.
     pub fn load_with(

@@ -22,12 +22,15 @@
 #[cfg_attr(not(feature = "__internals"), allow(dead_code, unreachable_pub, unused_imports))]
 pub(crate) mod catalog;
 mod check;
+mod checked_read;
 mod checkpoint;
 mod checksums;
 #[cfg_attr(not(feature = "__internals"), allow(dead_code, unreachable_pub, unused_imports))]
 pub(crate) mod chunks;
 #[cfg(feature = "__internals")]
 pub(crate) mod compare;
+mod conversions;
+mod destination;
 mod dtype;
 #[cfg(feature = "__internals")]
 pub(crate) mod export;

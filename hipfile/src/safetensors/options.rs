@@ -5,17 +5,19 @@ use std::fmt;
 
 use hipfile_core::base::error;
 
-use super::{Checking, LoadPlan, Model, TensorInfo, TensorSlice};
+use super::{Checking, Dtype, LoadPlan, Model, TensorInfo, TensorSlice};
 use crate::{CachePolicy, Device, Error, Priority, Result};
 
-type Axis<'a> = Box<dyn Fn(&TensorInfo) -> Option<usize> + Send + Sync + 'a>;
+/// Chooses something, or nothing, for each tensor.
+type Choice<'a, T> = Box<dyn Fn(&TensorInfo) -> Option<T> + Send + Sync + 'a>;
 
 /// What to load, and how.
 #[derive(Default)]
 #[must_use]
 pub struct LoadOptions<'a> {
     names: Option<BTreeSet<String>>,
-    split: Option<(usize, usize, Axis<'a>)>,
+    split: Option<(usize, usize, Choice<'a, usize>)>,
+    cast: Option<Choice<'a, Dtype>>,
     pub(super) one_allocation: bool,
     pub(super) policy: CachePolicy,
     priority: Priority,
@@ -43,6 +45,12 @@ impl<'a> LoadOptions<'a> {
         axis: impl Fn(&TensorInfo) -> Option<usize> + Send + Sync + 'a,
     ) -> Self {
         Self { split: Some((rank, ranks, Box::new(axis))), ..self }
+    }
+
+    /// Loads each tensor as the type that `dtype` gives for it, or as its own where it gives none.
+    /// [`TensorSlice::cast`] says which types convert, and how.
+    pub fn cast(self, dtype: impl Fn(&TensorInfo) -> Option<Dtype> + Send + Sync + 'a) -> Self {
+        Self { cast: Some(Box::new(dtype)), ..self }
     }
 
     /// Whether all the tensors share one allocation, which lives as long as any of them.
@@ -82,7 +90,8 @@ impl<'a> LoadOptions<'a> {
     }
 
     fn share_of<'m>(&self, info: &'m TensorInfo) -> Result<TensorSlice<'m>> {
-        let whole = TensorSlice::from(info);
+        let dtype = self.cast.as_ref().and_then(|dtype_of| dtype_of(info));
+        let whole = info.cast(dtype.unwrap_or(info.dtype()))?;
         let Some((rank, ranks, axis_of)) = &self.split else { return Ok(whole) };
         let Some(axis) = axis_of(info) else { return Ok(whole) };
         let side = whole.side(axis)?;

@@ -10,15 +10,17 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use hipfile_core::base::error;
 use hipfile_core::engine::Handle;
-use hipfile_core::order::{Operand, ViewMut};
-use hipfile_core::plan::{Item, MAX_RANGES, Rows};
+use hipfile_core::plan::MAX_RANGES;
 
-use super::check::{Check, Landed, Layout};
+use super::check::Layout;
+use super::checked_read::{CheckedRead, Counters, Origin};
+use super::conversions::{Conversions, ConvertedSlice, Started};
+use super::destination::OwnedDestination;
 use super::slice::Grid;
 use super::{Checking, Model, TensorInfo, TensorSlice};
 use crate::{
-    CachePolicy, Completion, Destination, Device, Error, Event, Priority, ReadBatch,
-    RegisteredFile, Result, Stream, operand,
+    CachePolicy, Completion, Destination, Device, Error, Event, Priority, RegisteredFile, Result,
+    Stream, operand,
 };
 
 /// A model's plans of this size are served one after another. Side by side, the disk would seek among
@@ -26,8 +28,9 @@ use crate::{
 const LARGE_PLAN: usize = 32 << 20;
 
 /// Reads slices of a model's tensors into buffers that you have, and takes no device memory of its
-/// own. Only the slices' bytes cross the link. It keeps open each shard that it reads. Of one
-/// model's plans of 32 MiB or more, at one priority, the oldest gets the workers first.
+/// own unless one is [cast](TensorSlice::cast). Only the slices' bytes cross the link. It keeps open
+/// each shard that it reads. Of one model's plans of 32 MiB or more, at one priority, the oldest gets
+/// the workers first.
 ///
 /// ```
 /// use hipfile::safetensors::{Checkpoint, Dtype, LoadPlan, Model};
@@ -56,13 +59,14 @@ const LARGE_PLAN: usize = 32 << 20;
 pub struct LoadPlan<'a> {
     model: &'a Model,
     device: Device,
-    batch: ReadBatch<'a>,
+    /// The slices that keep their type.
+    plain: CheckedRead,
+    conversions: Conversions,
     policy: CachePolicy,
     checking: Checking,
-    check: Check,
     /// By their indexes among the model's shards.
     files: HashMap<usize, RegisteredFile>,
-    /// Each slice's tensor, with the index of its first entry in the batch.
+    /// Each plain slice's tensor, with the index of its first entry in the batch.
     tensors: Vec<(usize, &'a TensorInfo)>,
     ranges: usize,
     progress: Progress,
@@ -84,7 +88,7 @@ impl Progress {
         self.0.done.load(Relaxed)
     }
 
-    /// The bytes of all of the plan's slices.
+    /// The bytes of all of the plan's slices, as they are stored.
     pub fn total(&self) -> usize {
         self.0.total.load(Relaxed)
     }
@@ -94,15 +98,15 @@ impl<'a> LoadPlan<'a> {
     /// An empty plan to read `model` into `device`'s buffers.
     pub fn new(model: &'a Model, device: &Device) -> Self {
         let progress = Progress(Arc::default());
-        let mut batch = ReadBatch::new(device);
-        batch.request.progress = Some(Arc::clone(&progress.0.done));
+        let counters =
+            Counters { read: Arc::clone(&progress.0.done), checked: Arc::clone(&model.checked) };
         Self {
             model,
             device: device.clone(),
-            batch,
+            plain: CheckedRead::new(device, &counters),
+            conversions: Conversions::new(device, counters),
             policy: CachePolicy::Auto,
             checking: Checking::Auto,
-            check: Check::new(device, &model.checked),
             files: HashMap::new(),
             tensors: Vec::new(),
             ranges: 0,
@@ -122,16 +126,16 @@ impl<'a> LoadPlan<'a> {
 
     /// Sets the whole plan's priority.
     pub fn set_priority(&mut self, priority: Priority) {
-        self.batch.set_priority(priority);
-        self.check.priority = priority;
+        self.plain.set_priority(priority);
+        self.conversions.priority = priority;
     }
 
-    /// As [`ReadBatch::start_after`].
+    /// As [`ReadBatch::start_after`](crate::ReadBatch::start_after).
     ///
     /// # Errors
     /// The event is another device's.
     pub fn start_after(&mut self, event: &Event) -> Result<()> {
-        self.batch.start_after(event)
+        self.plain.batch.start_after(event)
     }
 
     /// A handle that tells how far the plan has come.
@@ -162,7 +166,8 @@ impl<'a> LoadPlan<'a> {
     /// `destination`. The bytes between them, and after the last, are left alone.
     ///
     /// # Errors
-    /// The same, or a row does not fit the pitch, or the last row does not fit the destination.
+    /// The same, or a row does not fit the pitch, or the last row does not fit the destination, or
+    /// the slice is cast to another type.
     pub fn read_pitched<'t>(
         &mut self,
         slice: impl Into<TensorSlice<'t>>,
@@ -170,6 +175,9 @@ impl<'a> LoadPlan<'a> {
         pitch: usize,
     ) -> Result<()> {
         let slice = slice.into();
+        if slice.conversion().is_some() {
+            return Err(slice.refusal("and is cast, so its rows cannot have a pitch".into()));
+        }
         if slice.bytes() == 0 {
             return self.add(&slice, &destination, None);
         }
@@ -206,12 +214,20 @@ impl<'a> LoadPlan<'a> {
             (Some(Layout { row_bytes, .. }), _) | (None, Some(Grid { row_bytes, .. })) => row_bytes,
             (None, None) => return Ok(()),
         };
-        let ranges = self.ranges + slice.bytes() / range_bytes;
+        let ranges = self.ranges + slice.stored_bytes() / range_bytes;
         if ranges > MAX_RANGES {
             return Err(slice.refusal(format!("and takes the plan past {MAX_RANGES} rows")));
         }
-        self.add_grids(info, slice.grids().collect(), destination, layout)?;
+        let (origin, grids) = (self.origin(info)?, slice.grids().collect());
+        let destination = OwnedDestination::of(destination);
+        self.progress.0.total.fetch_add(slice.stored_bytes(), Relaxed);
         self.ranges = ranges;
+        if let Some(cast) = slice.conversion() {
+            let info = info.clone();
+            self.conversions.slices.push(ConvertedSlice { info, origin, grids, cast, destination });
+        } else {
+            self.add_plain(info, &origin, grids, destination, layout);
+        }
         Ok(())
     }
 
@@ -222,48 +238,36 @@ impl<'a> LoadPlan<'a> {
         bytes: Range<usize>,
         destination: impl Destination<'a>,
     ) -> Result<()> {
-        let offset = info.offset() + bytes.start as u64;
-        let grid = Grid { offset, rows: 1, row_bytes: bytes.len(), pitch: bytes.len() };
-        self.add_grids(info, vec![grid], &destination, None)
+        let origin = self.origin(info)?;
+        self.progress.0.total.fetch_add(bytes.len(), Relaxed);
+        let grids = vec![Grid::of_bytes(info.offset(), bytes)];
+        self.add_plain(info, &origin, grids, OwnedDestination::of(&destination), None);
+        Ok(())
     }
 
-    /// There is at least one grid, and they are all of one size.
-    fn add_grids(
-        &mut self,
-        info: &'a TensorInfo,
-        grids: Vec<Grid>,
-        destination: &impl Destination<'a>,
-        layout: Option<Layout>,
-    ) -> Result<()> {
-        let checksums = info.checksums(self.checking)?;
+    /// Opens a tensor's shard, unless the plan has.
+    fn origin(&mut self, info: &TensorInfo) -> Result<Origin> {
+        let checksums = info.checksums(self.checking)?.cloned();
         let file = match self.files.entry(info.shard) {
             Entry::Occupied(open) => open.into_mut(),
             Entry::Vacant(closed) => closed.insert(self.model.file(info.shard)?),
         };
-        let file = file.with_cache_policy(self.policy);
+        Ok(Origin { file: file.with_cache_policy(self.policy), checksums, checking: self.checking })
+    }
 
-        self.tensors.push((self.batch.len(), info));
-        self.progress.0.total.fetch_add(grids.len() * grids[0].bytes(), Relaxed);
+    fn add_plain(
+        &mut self,
+        info: &'a TensorInfo,
+        origin: &Origin,
+        grids: Vec<Grid>,
+        destination: OwnedDestination,
+        layout: Option<Layout>,
+    ) {
+        self.tensors.push((self.plain.batch.len(), info));
         if self.progress.total() >= LARGE_PLAN {
-            self.batch.request.sequence = Some(std::ptr::from_ref(self.model).addr() as u64);
+            self.plain.batch.request.sequence = Some(std::ptr::from_ref(self.model).addr() as u64);
         }
-        let mut entries = Entries {
-            batch: &mut self.batch,
-            file: &file,
-            destination: operand::writable(destination),
-            position: 0,
-        };
-        for &grid in &grids {
-            match layout {
-                None => entries.add_packed(grid),
-                Some(layout) => entries.add_pitched(grid, layout),
-            }
-        }
-        if let Some(checksums) = checksums {
-            let landed = Landed::new(info, checksums, &file, grids, destination, layout);
-            self.check.add(landed, self.checking);
-        }
-        Ok(())
+        self.plain.add(info, origin, grids, destination, layout);
     }
 
     /// The model's own description of a tensor.
@@ -278,16 +282,17 @@ impl<'a> LoadPlan<'a> {
     }
 
     /// Reads and [checks](Checking) every slice, after earlier work on its destination. Returns the
-    /// count of bytes.
+    /// count of bytes, as they are stored.
     ///
     /// # Errors
     /// Two destinations overlap, and nothing has been read. Or a read failed, or a block does not
     /// match its checksum.
     pub fn run(self) -> Result<usize> {
-        let check = self.check.prepare();
-        let results = self.batch.run().map_err(|cause| name_overlap(cause, &self.tensors))?;
-        let count = results.total()?;
-        check.map_or(Ok(()), Check::run).map(|()| count)
+        if !self.conversions.slices.is_empty() {
+            return self.run_background()?.wait();
+        }
+        self.plain.run().map_err(|cause| name_overlap(cause, &self.tensors))?;
+        Ok(self.progress.total())
     }
 
     /// Runs it without blocking the caller or any stream.
@@ -295,26 +300,45 @@ impl<'a> LoadPlan<'a> {
     /// # Errors
     /// Two destinations overlap.
     pub fn run_background(self) -> Result<Completion> {
-        let started = match self.check.prepare() {
-            Some(check) => self.batch.spawn_checked(|| check.run()),
-            None => self.batch.spawn(),
-        };
-        let handle = started.map_err(|cause| name_overlap(cause, &self.tensors))?;
-        Ok(completion(handle, self.progress.total()))
+        self.start(None)
     }
 
     /// Runs it in order on `stream`, where it is checked too. A mismatch counts as a failed read, and
     /// its block is not read again. The reads that [`Checking::All`] adds are made during this call.
     ///
     /// # Errors
-    /// Two destinations overlap, one of those reads fails, or as for [`ReadBatch::run_async`].
+    /// Two destinations overlap, one of those reads fails, or as for
+    /// [`ReadBatch::run_async`](crate::ReadBatch::run_async).
     pub fn run_async(self, stream: &Stream) -> Result<Completion> {
-        let queued = match self.check.prepare() {
-            Some(check) => check.enqueue(self.batch, stream),
-            None => self.batch.enqueue(stream),
+        self.start(Some(stream))
+    }
+
+    /// Starts it on `stream`, or else in the background.
+    fn start(self, stream: Option<&Stream>) -> Result<Completion> {
+        let Self { device, plain, conversions, tensors, progress, .. } = self;
+        let start_plain = |plain: CheckedRead| {
+            let started = match stream {
+                Some(stream) => plain.enqueue(stream),
+                None => plain.spawn(),
+            };
+            started.map_err(|cause| name_overlap(cause, &tensors))
         };
-        let handle = queued.map_err(|cause| name_overlap(cause, &self.tensors))?;
-        Ok(completion(handle, self.progress.total()))
+        if conversions.slices.is_empty() {
+            return Ok(completion(start_plain(plain)?, progress.total()));
+        }
+
+        plain.batch.request.refuse_overlap_with(&conversions.destinations()).map_err(|cause| {
+            let converted = (plain.batch.len()..).zip(conversions.slices.iter().map(|it| &it.info));
+            name_overlap(cause, &tensors.iter().copied().chain(converted).collect::<Vec<_>>())
+        })?;
+        let after = plain.batch.after.clone();
+        let mut started = Started::default();
+        started.push(start_plain(plain)?);
+        match stream {
+            Some(stream) => conversions.enqueue(stream, &mut started)?,
+            None => started.push(conversions.spawn(after)?),
+        }
+        Ok(completion(started.join(&device, stream), progress.total()))
     }
 }
 
@@ -331,44 +355,10 @@ fn name_overlap(cause: Error, tensors: &[(usize, &TensorInfo)]) -> Error {
     error::invalid("load plan", reason)
 }
 
-/// Adds one slice's entries to a batch.
-struct Entries<'b, 'a> {
-    batch: &'b mut ReadBatch<'a>,
-    file: &'b RegisteredFile,
-    destination: ViewMut<'b>,
-    /// Where the next byte goes in the destination.
-    position: usize,
-}
-
-impl Entries<'_, '_> {
-    fn push(&mut self, bytes: Range<usize>, offset: u64, rows: Option<Rows>) {
-        let operand = Operand::Destination(self.destination.part(bytes));
-        self.batch.request.push(Item { rows, ..self.file.exact_item(operand, offset) });
-    }
-
-    fn add_packed(&mut self, grid: Grid) {
-        let rows = Rows { len: grid.row_bytes, pitch: grid.pitch as u64 };
-        self.push(self.position..self.position + grid.bytes(), grid.offset, Some(rows));
-        self.position += grid.bytes();
-    }
-
-    /// Each row is an entry, so that slices which interleave in one buffer are not taken to overlap.
-    fn add_pitched(&mut self, grid: Grid, layout: Layout) {
-        for row in 0..grid.rows {
-            // A row of the file holds one or more of the destination's.
-            for inside in (0..grid.row_bytes).step_by(layout.row_bytes) {
-                let offset = grid.offset + (row * grid.pitch + inside) as u64;
-                self.push(self.position..self.position + layout.row_bytes, offset, None);
-                self.position = self.position.saturating_add(layout.pitch);
-            }
-        }
-    }
-}
-
 impl fmt::Debug for LoadPlan<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("LoadPlan")
-            .field("slices", &self.tensors.len())
+            .field("slices", &(self.tensors.len() + self.conversions.slices.len()))
             .field("bytes", &self.progress.total())
             .finish_non_exhaustive()
     }

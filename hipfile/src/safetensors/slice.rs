@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
+use hipfile_core::base::cast::Cast;
 use hipfile_core::base::error;
 
-use super::TensorInfo;
+use super::{Dtype, TensorInfo};
 use crate::{Error, Result};
 
 /// A range of a tensor on each of its axes. Its elements are read in row-major order.
@@ -14,11 +15,14 @@ pub struct TensorSlice<'a> {
     /// The first index on each axis.
     starts: Vec<usize>,
     shape: Vec<usize>,
+    /// The type that it is loaded as.
+    dtype: Dtype,
 }
 
 impl<'a> From<&'a TensorInfo> for TensorSlice<'a> {
     fn from(info: &'a TensorInfo) -> Self {
-        Self { info, starts: vec![0; info.shape().len()], shape: info.shape().to_vec() }
+        let shape = info.shape().to_vec();
+        Self { info, starts: vec![0; shape.len()], shape, dtype: info.dtype() }
     }
 }
 
@@ -29,6 +33,14 @@ impl TensorInfo {
     /// As for [`TensorSlice::narrow`].
     pub fn narrow(&self, axis: usize, range: Range<usize>) -> Result<TensorSlice<'_>> {
         TensorSlice::from(self).narrow(axis, range)
+    }
+
+    /// All of it, to be loaded as `dtype`.
+    ///
+    /// # Errors
+    /// As for [`TensorSlice::cast`].
+    pub fn cast(&self, dtype: Dtype) -> Result<TensorSlice<'_>> {
+        TensorSlice::from(self).cast(dtype)
     }
 }
 
@@ -42,6 +54,12 @@ pub(super) struct Grid {
 }
 
 impl Grid {
+    /// One row, with these bytes of the tensor that starts at `tensor_offset`.
+    pub(super) fn of_bytes(tensor_offset: u64, bytes: Range<usize>) -> Self {
+        let offset = tensor_offset + bytes.start as u64;
+        Self { offset, rows: 1, row_bytes: bytes.len(), pitch: bytes.len() }
+    }
+
     pub(super) fn bytes(&self) -> usize {
         self.rows * self.row_bytes
     }
@@ -68,6 +86,30 @@ pub(super) fn runs(grids: &[Grid], bytes: Range<usize>) -> impl Iterator<Item = 
             len: part.len(),
         }
     })
+}
+
+/// Cuts the grids of a slice into parts of at most `most` bytes, each of which is grids of one size.
+/// A long row is cut at multiples of that size from `tensor_offset`, where its tensor starts.
+pub(super) fn cut_grids(grids: &[Grid], tensor_offset: u64, most: usize) -> Vec<Vec<Grid>> {
+    let Grid { rows, row_bytes, pitch, .. } = grids[0];
+    if grids[0].bytes() <= most {
+        return grids.chunks(most / grids[0].bytes()).map(Vec::from).collect();
+    }
+    let rows_at_once = (most / row_bytes).max(1);
+    let mut parts = Vec::new();
+    for grid in grids {
+        for row in (0..rows).step_by(rows_at_once) {
+            let offset = grid.offset + (row * pitch) as u64;
+            if row_bytes <= most {
+                parts.push(vec![Grid { offset, rows: rows_at_once.min(rows - row), ..*grid }]);
+                continue;
+            }
+            let start = (offset - tensor_offset) as usize;
+            let pieces = cut_at(most, start..start + row_bytes);
+            parts.extend(pieces.map(|bytes| vec![Grid::of_bytes(tensor_offset, bytes)]));
+        }
+    }
+    parts
 }
 
 /// Cuts `bytes` at each multiple of `size`.
@@ -98,6 +140,34 @@ impl<'a> TensorSlice<'a> {
         Ok(self)
     }
 
+    /// This slice, to be loaded as `dtype`. Values round to the nearest and ties to even, as in
+    /// PyTorch. They are converted on the GPU, through at most 160 MiB of its memory, or else by the CPUs.
+    ///
+    /// # Errors
+    /// It is not the tensor's own type, and one of the two is none of `F16`, `BF16` and `F32`.
+    pub fn cast(self, dtype: Dtype) -> Result<Self> {
+        let slice = Self { dtype, ..self };
+        let (name, stored) = (slice.info.name(), slice.info.dtype());
+        if dtype != stored && slice.conversion().is_none() {
+            let reason = format!(
+                "{name:?} is {stored}, and cannot become {dtype}; only F16, BF16 and F32 convert"
+            );
+            return Err(error::invalid("cast", reason));
+        }
+        Ok(slice)
+    }
+
+    /// The type that it is loaded as.
+    pub fn dtype(&self) -> Dtype {
+        self.dtype
+    }
+
+    /// Its change of type, if it has one.
+    pub(super) fn conversion(&self) -> Option<Cast> {
+        let (from, to) = (self.info.dtype().as_float()?, self.dtype.as_float()?);
+        (from != to).then_some(Cast { from, to })
+    }
+
     /// The tensor that it is a part of.
     pub fn info(&self) -> &'a TensorInfo {
         self.info
@@ -108,8 +178,14 @@ impl<'a> TensorSlice<'a> {
         &self.shape
     }
 
-    /// Its size in bytes.
+    /// Its size in bytes, once it has been loaded.
     pub fn bytes(&self) -> usize {
+        self.conversion()
+            .map_or(self.stored_bytes(), |cast| cast.converted_len(self.stored_bytes()))
+    }
+
+    /// Its size in its file.
+    pub(super) fn stored_bytes(&self) -> usize {
         if self.is_empty() { 0 } else { self.bits_of(&self.shape) / 8 }
     }
 
@@ -189,5 +265,32 @@ impl<'a> TensorSlice<'a> {
             }
             Grid { offset, ..first }
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn offsets<'a>(grids: impl IntoIterator<Item = &'a Grid>) -> Vec<u64> {
+        let row = |grid: &Grid, row: usize| {
+            let start = grid.offset + (row * grid.pitch) as u64;
+            start..start + grid.row_bytes as u64
+        };
+        grids
+            .into_iter()
+            .flat_map(|grid| (0..grid.rows).flat_map(move |it| row(grid, it)))
+            .collect()
+    }
+
+    #[test]
+    fn cut_grids_have_the_same_bytes_in_order() {
+        let grid = |offset| Grid { offset, rows: 5, row_bytes: 12, pitch: 20 };
+        let grids = [grid(104), grid(304), grid(504)];
+        for most in [4, 8, 12, 28, 60, 130, 1000] {
+            let parts = cut_grids(&grids, 100, most);
+            assert_eq!(offsets(parts.iter().flatten()), offsets(&grids));
+            assert!(parts.iter().all(|part| offsets(part).len() <= most));
+        }
     }
 }

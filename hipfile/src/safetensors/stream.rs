@@ -6,7 +6,7 @@ use std::ops::Range;
 use hipfile_core::base::error;
 
 use super::reads::{Group, Reads, TENSOR_ALIGN, padded_bytes};
-use super::{LoadOptions, Model, TensorInfo, TensorSlice, shard};
+use super::{Dtype, LoadOptions, Model, TensorInfo, TensorSlice, shard};
 use crate::{Device, DeviceBuffer, DeviceSlice, Error, Result};
 
 /// One read takes about this share of the budget, so that others are under way while it is used.
@@ -83,6 +83,11 @@ impl<'a> StreamedTensor<'a> {
         self.slice.info()
     }
 
+    /// Its element type, after any cast.
+    pub fn dtype(&self) -> Dtype {
+        self.slice.dtype()
+    }
+
     /// Its size along each axis, after any split.
     pub fn shape(&self) -> &'a [usize] {
         self.slice.shape()
@@ -97,7 +102,8 @@ impl<'a> StreamedTensor<'a> {
 
 impl Model {
     /// Goes through the tensors that `options` chooses, in at most `budget` bytes of device memory.
-    /// If that holds several of the largest, reading never stops for you.
+    /// If that holds several of the largest, reading never stops for you. A [cast](LoadOptions::cast) takes
+    /// its scratch memory besides.
     ///
     /// ```
     /// use hipfile::safetensors::{Checkpoint, Dtype, LoadOptions, Model};
@@ -118,7 +124,7 @@ impl Model {
     /// ```
     ///
     /// # Errors
-    /// A name or a split does not fit the model, a tensor does not fit the budget, or the device
+    /// A name, a split or a cast does not fit the model, a tensor does not fit the budget, or the device
     /// has not that much memory.
     pub fn stream<'a>(
         &'a self,

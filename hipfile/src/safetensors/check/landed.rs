@@ -1,5 +1,4 @@
 //! A slice that is being read: where each of its bytes is in its tensor, and in its destination.
-#![allow(unsafe_code)]
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,9 +10,9 @@ use hipfile_core::order::{Operand, ViewMut};
 use hipfile_core::plan::Request;
 
 use crate::safetensors::TensorInfo;
+use crate::safetensors::destination::OwnedDestination;
 use crate::safetensors::slice::{self, Grid, Run};
-use crate::view::OwnedView;
-use crate::{CachePolicy, Destination, RegisteredFile, operand};
+use crate::{CachePolicy, RegisteredFile};
 
 /// How a slice's bytes lie in a destination where they are not packed.
 #[derive(Clone, Copy)]
@@ -28,18 +27,17 @@ pub(in crate::safetensors) struct Landed {
     pub(super) file: RegisteredFile,
     /// They are all of one size.
     grids: Vec<Grid>,
-    destination: OwnedView,
+    destination: OwnedDestination,
     layout: Option<Layout>,
 }
 
 impl Landed {
-    /// It must not be used once the plan's claim on `destination`, or its borrow, has ended.
-    pub(in crate::safetensors) fn new<'a>(
+    pub(in crate::safetensors) fn new(
         info: &TensorInfo,
         checksums: &Arc<[u32]>,
         file: &RegisteredFile,
         grids: Vec<Grid>,
-        destination: &impl Destination<'a>,
+        destination: OwnedDestination,
         layout: Option<Layout>,
     ) -> Self {
         Self {
@@ -47,7 +45,7 @@ impl Landed {
             checksums: Arc::clone(checksums),
             file: file.clone(),
             grids,
-            destination: OwnedView::of(operand::view(destination)),
+            destination,
             layout,
         }
     }
@@ -57,7 +55,7 @@ impl Landed {
     }
 
     pub(super) fn place(&self) -> Place {
-        self.destination.view().place()
+        self.destination.bytes().place()
     }
 
     /// The runs of these bytes of the slice in order, each with its range of the tensor's bytes.
@@ -85,8 +83,7 @@ impl Landed {
     fn places(&self, bytes: Range<usize>) -> impl Iterator<Item = (usize, ViewMut<'_>)> {
         let packed = Layout { row_bytes: self.bytes(), pitch: 0 };
         let Layout { row_bytes, pitch } = self.layout.unwrap_or(packed);
-        // SAFETY: it was given as a destination, and no reference to it is made while the plan has it.
-        let destination = unsafe { self.destination.view().bytes.assume_writable() };
+        let destination = self.destination.bytes();
         slice::cut_at(row_bytes, bytes).map(move |part| {
             let start = part.start / row_bytes * pitch + part.start % row_bytes;
             (part.start, destination.part(start..start + part.len()))

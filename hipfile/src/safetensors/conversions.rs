@@ -1,0 +1,207 @@
+//! The slices of a plan that change their type. They are read to scratch memory in *rounds*, checked
+//! there, and converted into their destinations.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use hipfile_core::base::cast::Cast;
+use hipfile_core::device::Place;
+use hipfile_core::engine::{Conversion, Handle};
+use hipfile_core::order::{Record, ViewMut};
+
+use super::TensorInfo;
+use super::checked_read::{CheckedRead, Counters, Origin};
+use super::destination::OwnedDestination;
+use super::reads::TENSOR_ALIGN;
+use super::slice::{Grid, cut_grids};
+use crate::{Device, Priority, Result, Stream};
+
+/// A slice is cut into parts of at most this size, which is whole blocks of checksums.
+const PART_BYTES: usize = 16 << 20;
+
+/// A round that has no room for another part holds 64 MiB, which is enough for the page cache to be lent.
+const ROUND_BYTES: usize = 80 << 20;
+
+/// One round is read while the other is checked and converted.
+const ROUNDS_AT_ONCE: usize = 2;
+
+pub(super) struct ConvertedSlice {
+    pub(super) info: TensorInfo,
+    pub(super) origin: Origin,
+    pub(super) grids: Vec<Grid>,
+    pub(super) cast: Cast,
+    pub(super) destination: OwnedDestination,
+}
+
+/// Some of a slice.
+struct Part<'a> {
+    slice: &'a ConvertedSlice,
+    /// They are all of one size.
+    grids: Vec<Grid>,
+    in_round: Range<usize>,
+    in_destination: Range<usize>,
+}
+
+/// Requests under way, the oldest first. Once this is dropped, none of their bytes can move.
+#[derive(Default)]
+pub(super) struct Started(VecDeque<Handle>);
+
+impl Started {
+    pub(super) fn push(&mut self, request: Handle) {
+        self.0.push_back(request);
+    }
+
+    /// One handle for them all, which are in the background or on `stream`.
+    pub(super) fn join(mut self, device: &Device, stream: Option<&Stream>) -> Handle {
+        let stream = stream.map(|stream| &*stream.inner);
+        device.engine.unordered.join(self.0.drain(..).collect(), stream)
+    }
+
+    fn finish_oldest(&mut self) -> Result<()> {
+        self.0.pop_front().map_or(Ok(()), |request| request.wait().total().map(drop))
+    }
+}
+
+impl Drop for Started {
+    fn drop(&mut self) {
+        self.0.iter().for_each(Handle::cancel);
+        self.0.drain(..).for_each(Handle::abandon);
+    }
+}
+
+pub(super) struct Conversions {
+    device: Device,
+    counters: Counters,
+    pub(super) priority: Priority,
+    pub(super) slices: Vec<ConvertedSlice>,
+}
+
+impl Conversions {
+    pub(super) fn new(device: &Device, counters: Counters) -> Self {
+        Self { device: device.clone(), counters, priority: Priority::Normal, slices: Vec::new() }
+    }
+
+    pub(super) fn destinations(&self) -> Vec<ViewMut<'_>> {
+        self.slices.iter().map(|slice| slice.destination.bytes()).collect()
+    }
+
+    /// Makes them in the background. Their destinations are apart.
+    pub(super) fn spawn(self, after: Option<Arc<Record>>) -> Result<Handle> {
+        self.device.engine.casts.expect(self.bytes_for_kernel());
+        let shared = Arc::new(self);
+        let own = Arc::clone(&shared);
+        let unordered = &shared.device.engine.unordered;
+        unordered.spawn_fill(&shared.destinations(), after, shared.priority, move || own.run())
+    }
+
+    /// Makes them now, while no other work uses their destinations.
+    fn run(&self) -> Result<()> {
+        let casts = &self.device.engine.casts;
+        casts.wait_for_kernel(self.bytes_for_kernel());
+        let rounds = self.rounds();
+        let buffers = self.scratch(&rounds, ROUNDS_AT_ONCE)?;
+        let mut to_read = rounds.iter().zip(buffers.iter().cycle());
+        let to_convert = to_read.clone();
+        let mut reads = Started::default();
+        for (round, buffer) in to_convert {
+            for (round, buffer) in to_read.by_ref().take(buffers.len() - reads.0.len()) {
+                reads.push(self.read(round, buffer).spawn()?);
+            }
+            reads.finish_oldest()?;
+            casts.run(&conversions(round, buffer), self.priority)?;
+        }
+        Ok(())
+    }
+
+    /// Puts them on `stream`, whose order lets the rounds share one buffer.
+    pub(super) fn enqueue(&self, stream: &Stream, started: &mut Started) -> Result<()> {
+        let casts = &self.device.engine.casts;
+        casts.expect(self.bytes_for_kernel());
+        let rounds = self.rounds();
+        let buffer = &self.scratch(&rounds, 1)?[0];
+        for round in &rounds {
+            started.push(self.read(round, buffer).enqueue(stream)?);
+            started.push(casts.enqueue(
+                &conversions(round, buffer),
+                &stream.inner,
+                self.priority,
+            )?);
+        }
+        Ok(())
+    }
+
+    /// The kernel converts all of a plan or none of it.
+    fn place(&self) -> Place {
+        let is_on_device = self.destinations().iter().all(|it| it.place() == Place::Device);
+        if is_on_device { Place::Device } else { Place::Host }
+    }
+
+    fn bytes_for_kernel(&self) -> usize {
+        let sizes = self.slices.iter().flat_map(|slice| &slice.grids).map(Grid::bytes);
+        if self.place() == Place::Device { sizes.sum() } else { 0 }
+    }
+
+    fn rounds(&self) -> Vec<Vec<Part<'_>>> {
+        let (mut rounds, mut round) = (Vec::new(), Vec::<Part<'_>>::new());
+        for slice in &self.slices {
+            let mut filled = 0;
+            for grids in cut_grids(&slice.grids, slice.info.offset(), PART_BYTES) {
+                let len = grids.len() * grids[0].bytes();
+                let mut start = used_bytes(&round);
+                if start + len > ROUND_BYTES {
+                    rounds.push(std::mem::take(&mut round));
+                    start = 0;
+                }
+                let in_destination = filled..filled + slice.cast.converted_len(len);
+                filled = in_destination.end;
+                round.push(Part { slice, grids, in_round: start..start + len, in_destination });
+            }
+        }
+        rounds.push(round);
+        rounds
+    }
+
+    /// Up to `count` buffers for `rounds`. Large plans ask for one size, so that each can take over the
+    /// allocation that the one before has dropped.
+    fn scratch(&self, rounds: &[Vec<Part<'_>>], count: usize) -> Result<Vec<OwnedDestination>> {
+        let (count, size) = match rounds {
+            [only] => (1, used_bytes(only)),
+            _ => (count, ROUND_BYTES),
+        };
+        let engine = &self.device.engine;
+        let all =
+            OwnedDestination::whole(engine, engine.casts.scratch(count * size, self.place())?);
+        Ok((0..count).map(|index| all.part(index * size..(index + 1) * size)).collect())
+    }
+
+    fn read(&self, round: &[Part<'_>], buffer: &OwnedDestination) -> CheckedRead {
+        let mut read = CheckedRead::new(&self.device, &self.counters);
+        read.set_priority(self.priority);
+        // The older round goes first, so that it can be converted while the other is read.
+        read.batch.request.sequence = Some(std::ptr::from_ref(self).addr() as u64);
+        for Part { slice, grids, in_round, .. } in round {
+            read.add(
+                &slice.info,
+                &slice.origin,
+                grids.clone(),
+                buffer.part(in_round.clone()),
+                None,
+            );
+        }
+        read
+    }
+}
+
+fn used_bytes(round: &[Part<'_>]) -> usize {
+    round.last().map_or(0, |part| part.in_round.end.next_multiple_of(TENSOR_ALIGN))
+}
+
+fn conversions<'a>(round: &[Part<'a>], buffer: &'a OwnedDestination) -> Vec<Conversion<'a>> {
+    let conversion = |part: &Part<'a>| Conversion {
+        cast: part.slice.cast,
+        source: *buffer.bytes().part(part.in_round.clone()),
+        destination: part.slice.destination.bytes().part(part.in_destination.clone()),
+    };
+    round.iter().map(conversion).collect()
+}
