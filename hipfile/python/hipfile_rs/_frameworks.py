@@ -42,6 +42,12 @@ def is_float(dtype: Any) -> bool:
     return "float" in str(dtype) or "complex" in str(dtype)
 
 
+def cast_to(stored: str, dtype: Any) -> str | None:
+    """The format's name for a type of any framework, if the engine converts `stored` to it."""
+    name = FORMAT_NAMES.get(str(dtype).removeprefix("torch."))
+    return name if name != stored and {name, stored} <= {"F16", "BF16", "F32"} else None
+
+
 def framework_shape(dtype: str, shape: Sequence[int]) -> tuple[int, ...]:
     """The shape that a framework gives to a tensor of the format's."""
     if dtype != PAIRED:

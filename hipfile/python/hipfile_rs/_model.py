@@ -44,6 +44,8 @@ class Read(NamedTuple):
     pitch: int | None = None
     # Whether it is one of several reads of a range of rows, whose cuts must not go unchecked.
     is_cut: bool = False
+    # The format's name of the type to convert it to, if any.
+    dtype: str | None = None
 
 
 class Model:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from ._frameworks import PAIRED, CuPy, Framework, NumPy, Torch, framework_shape
+from ._frameworks import PAIRED, CuPy, Framework, NumPy, Torch, cast_to, framework_shape
 from ._memory import locate, locate_torch
 from ._model import Bounds, Read, TensorInfo
 from ._pack import span_bytes
@@ -80,7 +80,9 @@ def direct_read(target: Target, framework: Framework) -> Read | None:
     shape = framework_shape(info.dtype, target.shape)
     if tuple(tensor.shape) != shape:
         raise ValueError(f"its shape is {list(shape)}, and the target's is {list(tensor.shape)}")
-    is_same_type = tensor.dtype == framework.dtype(info.dtype)
+    cast = cast_to(info.dtype, tensor.dtype)
+    is_same_type = cast is None and tensor.dtype == framework.dtype(info.dtype)
+    is_readable_type = is_same_type or cast is not None
     if info.dtype == PAIRED and (not is_same_type or bounds[-1][0] % 2):
         raise ValueError("an F4 tensor cannot be converted, nor cut inside a byte")
 
@@ -88,17 +90,17 @@ def direct_read(target: Target, framework: Framework) -> Read | None:
         if not getattr(tensor.flags, "writeable", True):
             raise ValueError("the tensor is read-only")
         _check_distinct(shape, tensor.strides)
-        if not is_same_type or not tensor.flags.c_contiguous:
+        if not is_readable_type or not tensor.flags.c_contiguous:
             return None
-        return Read(info.name, bounds, locate(tensor.reshape(-1).view("uint8")).memory)
+        return Read(info.name, bounds, locate(tensor.reshape(-1).view("uint8")).memory, dtype=cast)
 
     if tensor.layout != sys.modules["torch"].strided or tensor.is_quantized:
         raise ValueError("the tensor is sparse or quantized")
     strides = [stride * tensor.element_size() for stride in tensor.stride()]
     _check_distinct(shape, strides)
     memory = locate_torch(tensor, nbytes=span_bytes(tensor)).memory
-    if is_same_type and tensor.is_contiguous():
-        return Read(info.name, bounds, memory)
+    if is_readable_type and tensor.is_contiguous():
+        return Read(info.name, bounds, memory, dtype=cast)
     if is_same_type and (pitch := _pitch(shape, strides, tensor.element_size())):
         return Read(info.name, bounds, memory, pitch)
     return None

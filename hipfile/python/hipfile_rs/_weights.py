@@ -77,6 +77,8 @@ class Pending:
 
     model: Model
     info: TensorInfo
+    # The format's name of the type that it is loaded as.
+    dtype: str
     group: _native.Group | None = None
     tensor: Any = None
 
@@ -90,8 +92,8 @@ class Loader:
         self._requests = requests
         self._started: dict[_native.Group, _native.Request] = {}
 
-    def add(self, model: Model, info: TensorInfo) -> Pending:
-        pending = Pending(model, info)
+    def add(self, model: Model, info: TensorInfo, cast: str | None = None) -> Pending:
+        pending = Pending(model, info, cast or info.dtype)
         self.schedule.push(model._native, info.name, pending)
         return pending
 
@@ -101,8 +103,8 @@ class Loader:
             reads = []
             for pending in members:
                 info = pending.info
-                pending.tensor, memory = self._framework.empty(info.dtype, info.shape)
-                reads.append(Read(info.name, (), memory))
+                pending.tensor, memory = self._framework.empty(pending.dtype, info.shape)
+                reads.append(Read(info.name, (), memory, dtype=pending.dtype))
             request = members[0].model._start(reads, self._framework.stream())
             self._started[group] = self._requests.add(request)
             for pending in members:

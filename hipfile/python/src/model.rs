@@ -49,6 +49,8 @@ pub(crate) struct Read {
     pitch: Option<usize>,
     /// Whether it is one of several reads of a range of rows, whose cuts must not go unchecked.
     is_cut: bool,
+    /// The type to convert it to, if any.
+    dtype: Option<String>,
 }
 
 #[pyclass(frozen, module = "hipfile_rs._native")]
@@ -61,7 +63,10 @@ impl Model {
     }
 
     fn slice(&self, read: &Read) -> PyResult<TensorSlice<'_>> {
-        let whole = self.whole(&read.name)?;
+        let mut whole = self.whole(&read.name)?;
+        if let Some(dtype) = &read.dtype {
+            whole = dtype.parse().and_then(|dtype| whole.cast(dtype)).or_raise()?;
+        }
         let mut axes = read.bounds.iter().enumerate();
         axes.try_fold(whole, |slice, (axis, (start, end))| slice.narrow(axis, *start..*end))
             .or_raise()
@@ -203,6 +208,6 @@ impl Model {
         };
         let (completion, event, progress) = py.detach(start)?;
         let memories = reads.into_iter().map(|read| read.memory).collect();
-        Ok(Request::new(completion, Direction::Read, event, memories).with_progress(progress))
+        Ok(Request::of_plan(completion, progress, event, memories))
     }
 }

@@ -38,20 +38,35 @@ impl Request {
         event: Option<Event>,
         memories: Vec<Py<Memory>>,
     ) -> Self {
+        Self::of_counted(internals::counted(completion), direction, event, memories)
+    }
+
+    /// For a plan, which counts its own bytes.
+    pub(crate) fn of_plan(
+        completion: Completion,
+        progress: Progress,
+        event: Option<Event>,
+        memories: Vec<Py<Memory>>,
+    ) -> Self {
+        let mut request = Self::of_counted(completion, Direction::Read, event, memories);
+        request.progress = Some(progress);
+        request
+    }
+
+    fn of_counted(
+        completion: Completion,
+        direction: Direction,
+        event: Option<Event>,
+        memories: Vec<Py<Memory>>,
+    ) -> Self {
         Self {
-            completion: internals::counted(completion),
+            completion,
             is_write: direction == Direction::Write,
             is_seen: false.into(),
             progress: None,
             _event: event,
             _memories: memories,
         }
-    }
-
-    /// For a plan, which counts its own bytes.
-    pub(crate) fn with_progress(mut self, progress: Progress) -> Self {
-        self.progress = Some(progress);
-        self
     }
 }
 

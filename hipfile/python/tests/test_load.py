@@ -103,6 +103,36 @@ def test_any_layout_and_type_is_filled_within_the_scratch(
     assert sum(size for _, size in allocations) <= 2048
 
 
+FLOATS = [torch.float16, torch.bfloat16, torch.float32]
+
+
+@pytest.mark.parametrize("stored", FLOATS)
+def test_the_engine_casts_to_the_same_bits_as_pytorch(stored, device, tmp_path, allocations):
+    patterns = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16)
+    if stored == torch.float32:
+        # These low halves are the ties of either narrow type, and their neighbours.
+        lows = [0, 1, 0xFFF, 0x1000, 0x1001, 0x3000, 0x7FFF, -0x8000, -0x7FFF, -1]
+        patterns = torch.cartesian_prod(torch.tensor(lows, dtype=torch.int16), patterns)
+    values = patterns.flatten().view(stored)
+    save_file({"w": values}, tmp_path / "model.safetensors")
+    for dtype in FLOATS:
+        target = torch.zeros_like(values, dtype=dtype, device=device)
+        hipfile_rs.load_into(tmp_path, {"w": target})
+        found, expected = target.cpu(), values.to(dtype)
+        assert torch.equal(found.isnan(), expected.isnan())
+        found, expected = (it[~it.isnan()].view(torch.uint8) for it in (found, expected))
+        assert torch.equal(found, expected)
+    assert not allocations
+
+
+def test_numpy_gets_floats_of_a_type_that_it_lacks(tmp_path):
+    values = torch.randn(5, 7).bfloat16()
+    save_file({"w": values}, tmp_path / "model.safetensors")
+    target = np.zeros((2, 7), np.float32)
+    hipfile_rs.load_into(tmp_path, [("w", (slice(3, 5),), target)])
+    assert target.tolist() == values[3:].tolist()
+
+
 def test_one_call_fills_several_frameworks_and_devices(path, weights, device):
     with torch.inference_mode():
         scalar = torch.zeros((), dtype=torch.bfloat16, device=device)
@@ -199,15 +229,17 @@ def test_closing_the_iterator_frees_what_was_read_ahead(path, device, allocation
     assert all(alive() is None for alive, _ in allocations)
 
 
-def test_progress_is_drawn_only_on_request(path, capsys):
+def test_progress_is_drawn_only_on_request(path, tmp_path, capsys):
     pytest.importorskip("tqdm")
     targets = {"matrix": torch.zeros(96, 256), "cube": torch.zeros(5, 6, 128)}
     hipfile_rs.load_into(path, targets)
     assert capsys.readouterr() == ("", "")
     hipfile_rs.load_into(path, targets, progress=True)
     assert "100%" in capsys.readouterr().err
-    list(hipfile_rs.iter_weights(path, progress=True))
-    assert "100%" in capsys.readouterr().err
+    hipfile_rs.save_async(targets, tmp_path / "checked.safetensors").result()
+    for model in (path, tmp_path / "checked.safetensors"):
+        list(hipfile_rs.iter_weights(model, progress=True))
+        assert "100%" in capsys.readouterr().err
 
 
 FILLS = {

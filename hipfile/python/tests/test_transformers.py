@@ -9,7 +9,6 @@ import hipfile_rs
 import pytest
 import torch
 from conftest import bytes_read, bytes_written, needs_gpu
-from hipfile_rs import _scratch
 from test_dcp_ranks import be_a_rank, run_ranks
 
 transformers = pytest.importorskip("transformers")
@@ -67,9 +66,6 @@ def test_a_published_model_has_equal_weights(kind, name, dtype, device):
 @pytest.mark.parametrize("one_at_a_time", ["0", "1"])
 def test_shards_have_equal_weights(llama, device, dtype, one_at_a_time, monkeypatch):
     monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", one_at_a_time)
-    # Some tensors are then converted on the device, and the rest on the CPU.
-    monkeypatch.setattr(_scratch, "BUFFER_BYTES", 32 << 10)
-    monkeypatch.setattr(_scratch, "PART_BYTES", 8 << 10)
     *_, count = load_both_ways(AutoModel, llama, dtype=dtype, device_map=device)
     assert count == stored_bytes(llama)
 
@@ -105,10 +101,7 @@ def test_weights_that_stay_on_disk_are_not_read(llama, tmp_path, device):
 
 @needs_gpu
 @pytest.mark.parametrize("dtype", ["auto", torch.bfloat16])
-def test_the_peak_on_a_gpu_is_no_higher(llama, dtype, monkeypatch):
-    monkeypatch.setattr(_scratch, "BUFFER_BYTES", 32 << 10)
-    monkeypatch.setattr(_scratch, "PART_BYTES", 8 << 10)
-
+def test_the_peak_on_a_gpu_is_no_higher(llama, dtype):
     def peak():
         gc.collect()
         torch.cuda.empty_cache()

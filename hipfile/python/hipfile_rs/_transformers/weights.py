@@ -6,11 +6,10 @@ promise. The second calls the promises, converts the tensors and puts them in th
 only how a promise is kept.
 """
 
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -18,10 +17,8 @@ import torch
 from transformers import core_model_loading, modeling_utils
 from transformers.integrations import accelerate
 
-from .. import _native, _scratch
-from .._frameworks import DTYPE_NAMES, Torch
-from .._load import load_into
-from .._model import Model
+from .. import _native
+from .._frameworks import DTYPE_NAMES, Torch, cast_to
 from .._progress import Requests
 from .._weights import Loader
 from ..safetensors import _stock
@@ -30,9 +27,6 @@ from ..safetensors._slice import Slice
 from . import swap, urls
 
 Promise = Callable[[], Any]
-
-# The types among which a GPU converts to the same bits as a CPU.
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 _current_load: ContextVar["_Load | None"] = ContextVar("hipfile_rs.load", default=None)
 
@@ -90,36 +84,17 @@ def _spawn(
     if _native.is_forked() or tensor.reader.is_plain(framework):
         return by_stock(tensor)
 
-    model = tensor.reader.model
-    stored = framework.dtype(tensor.info.dtype)
-    is_converted = dtype not in (None, stored)
+    is_converted = dtype not in (None, framework.dtype(tensor.info.dtype))
+    cast = cast_to(tensor.info.dtype, dtype)
     sharding = shard.get("sharding_op")
     # Without a pool, tensors must be read one at a time, since they do not all fit in memory.
-    if thread_pool is not None and sharding is None:
-        if not is_converted:
-            return load.read(model, tensor, framework)
-        if stored in _FLOATS and dtype in _FLOATS:
-            return load.convert(_Conversion(model, tensor, dtype, by_stock), framework)
+    if thread_pool is not None and sharding is None and (cast or not is_converted):
+        return load.read(tensor, framework, cast)
     # A shard in several pieces is joined where it was read, which would take more of a GPU.
     is_joined = sharding is not None and any(
         hasattr(placement, "split_factor") for placement in sharding.placements
     )
     return by_stock(tensor if is_converted or is_joined else replace(tensor, framework=framework))
-
-
-@dataclass
-class _Conversion:
-    """A tensor that is wanted in another type."""
-
-    model: Model
-    source: Slice
-    dtype: torch.dtype
-    by_stock: Callable[[Slice], Promise]
-    promise: Promise | None = None
-
-    @property
-    def nbytes(self) -> int:
-        return torch.Size(self.source.info.shape).numel() * self.dtype.itemsize
 
 
 class _Load:
@@ -128,15 +103,14 @@ class _Load:
     def __init__(self, requests: Requests, *, is_offloading: bool) -> None:
         self._requests = requests
         self._loaders: dict[Torch, Loader] = {}
-        self._conversions: defaultdict[Torch, list[_Conversion]] = defaultdict(list)
         self.framework = cache(partial(_framework, is_offloading=is_offloading))
         self.mapped: Any = cache(partial(_stock.safe_open, framework="pt"))
 
-    def read(self, model: Model, source: Slice, framework: Torch) -> Promise:
+    def read(self, source: Slice, framework: Torch, cast: str | None) -> Promise:
         if framework not in self._loaders:
             self._loaders[framework] = Loader(framework, self._requests)
         loader = self._loaders[framework]
-        pending = loader.add(model, source.info)
+        pending = loader.add(source.reader.model, source.info, cast)
         loader.start()
 
         def promise() -> Any:
@@ -145,23 +119,10 @@ class _Load:
 
         return promise
 
-    def convert(self, conversion: _Conversion, framework: Torch) -> Promise:
-        self._conversions[framework].append(conversion)
-
-        def promise() -> Any:
-            self._start_the_rest()
-            if conversion.promise is None:
-                raise RuntimeError(f"the load failed before {conversion.source.info.name!r}")
-            return conversion.promise()
-
-        return promise
-
     def _start_the_rest(self) -> None:
         for loader in self._loaders.values():
             loader.schedule.flush()
             loader.start()
-        while self._conversions:
-            _convert(*self._conversions.popitem())
 
 
 def _framework(device: Any, *, is_offloading: bool) -> Torch | None:
@@ -171,29 +132,3 @@ def _framework(device: Any, *, is_offloading: bool) -> Torch | None:
     if kind == "cuda" or (kind == "cpu" and not is_offloading):
         return Torch("cpu" if device is None else device)
     return None
-
-
-def _convert(framework: Torch, conversions: list[_Conversion]) -> None:
-    """Converts on the device, within the memory that the model will take there anyway.
-
-    The smallest tensors are allocated last and converted on the CPU. Until then, their memory
-    serves as the others' scratch.
-    """
-    conversions.sort(key=lambda conversion: conversion.nbytes, reverse=True)
-    last = []
-    spare_bytes = 0
-    while conversions and spare_bytes < 2 * _scratch.BUFFER_BYTES:
-        last.append(conversions.pop())
-        spare_bytes += last[-1].nbytes
-
-    targets: defaultdict[Model, dict[str, Any]] = defaultdict(dict)
-    for conversion in conversions:
-        info = conversion.source.info
-        tensor = torch.empty(info.shape, dtype=conversion.dtype, device=framework.device)
-        targets[conversion.model][info.name] = tensor
-    for model, tensors in targets.items():
-        load_into(model, tensors)
-    for conversion in conversions:
-        conversion.promise = targets[conversion.model].pop(conversion.source.info.name).detach
-    for conversion in last:
-        conversion.promise = conversion.by_stock(conversion.source)
