@@ -96,7 +96,7 @@ class Torch:
         """A new tensor, and its bytes."""
         shape = framework_shape(dtype, shape)
         tensor = self._torch.empty(shape, dtype=self.dtype(dtype), device=self.device)
-        return tensor, Memory(tensor.data_ptr(), tensor.nbytes, self.gpu, tensor)
+        return tensor, Memory.of_new(tensor.data_ptr(), tensor.nbytes, self.gpu, tensor)
 
     def stream(self) -> int:
         """The stream whose work must end before a new tensor's memory is ours."""

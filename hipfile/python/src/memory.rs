@@ -8,10 +8,15 @@ use hipfile::{Device, DeviceBuffer, HostBuffer, Runtime};
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use rustix::mm::{Advice, madvise};
+use rustix::param::page_size;
 
 use crate::devices::Gpu;
 
 const NOT_CONTIGUOUS: &str = "the tensor is not contiguous in row-major order";
+
+/// Memory of this size holds a whole huge page, wherever it starts.
+const HUGE_PAGES_FROM: usize = 4 << 20;
 
 /// What keeps the bytes where they are.
 #[expect(dead_code, reason = "each is only kept")]
@@ -41,6 +46,18 @@ impl Memory {
     #[new]
     fn new(address: usize, nbytes: usize, gpu: Option<Gpu>, owner: Py<PyAny>) -> Self {
         Self { address, nbytes, gpu, is_writable: true, _owner: Owner::Object(owner) }
+    }
+
+    /// The same for a new tensor, all of which is about to be filled. Most of the time that a read into
+    /// new host memory takes goes to page faults, so a large tensor asks for huge pages.
+    #[staticmethod]
+    fn of_new(address: usize, nbytes: usize, gpu: Option<Gpu>, owner: Py<PyAny>) -> Self {
+        if gpu.is_none() && nbytes >= HUGE_PAGES_FROM {
+            let start = address - address % page_size();
+            // SAFETY: this advice changes no content. Failure only costs speed.
+            let _ = unsafe { madvise(start as _, address + nbytes - start, Advice::LinuxHugepage) };
+        }
+        Self::new(address, nbytes, gpu, owner)
     }
 
     #[staticmethod]

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+use hipfile::internals::core::store::draft::is_on_local_volume;
 use hipfile::internals::{REMOTE_THREADS, are_equal, try_map};
-use hipfile::safetensors::{self, LoadOptions, LoadPlan, OpenOptions, TensorSlice};
-use hipfile::{Direction, remote};
+use hipfile::safetensors::{self, LoadOptions, LoadPlan, OpenOptions, TensorInfo, TensorSlice};
+use hipfile::{Caching, Direction, remote};
 use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 
@@ -20,6 +21,9 @@ use crate::reports::{self, Explanation};
 use crate::request::Request;
 use crate::table::Table;
 use crate::waiting::{Signals, interruptibly};
+
+/// A smaller model is read in a few milliseconds, and then does not depend on its file.
+const MAPPED_FROM: usize = 64 << 20;
 
 /// A tensor's name, type, shape, file, offset and size.
 type Description<'a> = (&'a str, String, &'a [usize], Bound<'a, PyAny>, u64, usize);
@@ -134,6 +138,25 @@ impl Model {
             reports::explain(memory, |borrowed| {
                 with_bytes!(borrowed, |bytes| self.0.explain(bytes, &options))
             })
+        })
+    }
+
+    /// Whether mapping it serves the CPU better than a read would, which would only add a copy of the
+    /// page cache. A network's latency makes page faults slow, and checksums need a read.
+    fn is_better_mapped(&self, py: Python<'_>) -> PyResult<bool> {
+        let tensors = self.0.tensors();
+        let bytes: usize = tensors.iter().map(TensorInfo::bytes).sum();
+        if bytes < MAPPED_FROM || tensors.iter().any(TensorInfo::has_checksums) {
+            return Ok(false);
+        }
+        let explain = || {
+            let buffer = devices::open(None)?.alloc_host::<u8>(MAPPED_FROM)?;
+            self.0.explain(&buffer, &LoadOptions::new())
+        };
+        Ok(match py.detach(explain).or_raise()?.caching() {
+            Some(Caching::Cached) => true,
+            Some(Caching::Fits) => is_on_local_volume(tensors[0].path()),
+            _ => false,
         })
     }
 

@@ -58,7 +58,8 @@ def load_both_ways(kind, name, **options):
 def test_a_published_model_has_equal_weights(kind, name, dtype, device):
     kind = getattr(transformers, f"AutoModelFor{kind}")
     _, model, count = load_both_ways(kind, name, dtype=dtype, device_map=device)
-    assert count >= 4 * model.num_parameters()
+    # For the CPU it is mapped.
+    assert device == "cpu" or count >= 4 * model.num_parameters()
     assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
 
 
@@ -68,6 +69,16 @@ def test_shards_have_equal_weights(llama, device, dtype, one_at_a_time, monkeypa
     monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", one_at_a_time)
     *_, count = load_both_ways(AutoModel, llama, dtype=dtype, device_map=device)
     assert count == stored_bytes(llama)
+
+
+def test_a_large_local_file_is_mapped_for_the_cpu_unless_it_has_checksums(tmp_path):
+    config = transformers.LlamaConfig(**SIZES | {"vocab_size": 1 << 17})
+    model = AutoModel.from_config(config)
+    model.save_pretrained(tmp_path)
+    path = tmp_path / "model.safetensors"
+    assert load_both_ways(AutoModel, tmp_path)[2] == 0
+    hipfile_rs.save_async(model.state_dict(), path, metadata={"format": "pt"}).result()
+    assert load_both_ways(AutoModel, tmp_path)[2] == stored_bytes(tmp_path)
 
 
 def test_experts_are_merged_alike(tmp_path, device):

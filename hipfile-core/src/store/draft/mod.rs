@@ -21,6 +21,7 @@ use self::access::Access;
 use self::names::Names;
 use self::target::{Occupant, Target};
 use self::volume::Volume;
+pub use self::volume::is_on_local_volume;
 use super::file::File;
 use crate::base::error::{self, Result};
 

@@ -44,6 +44,11 @@ impl LockScope {
     }
 }
 
+/// Whether `path` is on a file system that only this kernel uses.
+pub fn is_on_local_volume(path: &Path) -> bool {
+    Volume::of(path).is_ok_and(|volume| volume.is_local)
+}
+
 /// The mount that a folder is on.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Volume {

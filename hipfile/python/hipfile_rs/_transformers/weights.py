@@ -80,9 +80,11 @@ def _spawn(
     if framework is None or tensor.info.dtype not in DTYPE_NAMES:
         if _is_remote(tensor):
             return by_stock(tensor)
-        return by_stock(load.mapped(tensor.reader.path).get_slice(tensor.info.name))
+        return by_stock(load.mapped(tensor))
     if _native.is_forked() or tensor.reader.is_plain(framework):
         return by_stock(tensor)
+    if framework.gpu is None and load.is_better_mapped(tensor.reader.model):
+        return by_stock(load.mapped(tensor))
 
     is_converted = dtype not in (None, framework.dtype(tensor.info.dtype))
     cast = cast_to(tensor.info.dtype, dtype)
@@ -104,7 +106,11 @@ class _Load:
         self._requests = requests
         self._loaders: dict[Torch, Loader] = {}
         self.framework = cache(partial(_framework, is_offloading=is_offloading))
-        self.mapped: Any = cache(partial(_stock.safe_open, framework="pt"))
+        self.is_better_mapped = cache(lambda model: model._native.is_better_mapped())
+        self._mapping: Any = cache(partial(_stock.safe_open, framework="pt"))
+
+    def mapped(self, source: Slice) -> Any:
+        return self._mapping(source.reader.path).get_slice(source.info.name)
 
     def read(self, source: Slice, framework: Torch, cast: str | None) -> Promise:
         if framework not in self._loaders:
