@@ -28,10 +28,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 from hipfile_rs.safetensors.torch import load_file
 from job import DEVICE, MIB, PAGE, Job, sync
-from transformers import AutoModelForCausalLM, LlamaConfig
+from side_by_side import LAYERS, ROUNDS, llama, report, timed
+from transformers import AutoModelForCausalLM
 from tunings import tuned_loaders
 
-ROUNDS = 3
 RANGES = 262_144
 ROW_BYTES = 256
 
@@ -51,36 +51,10 @@ print(time.perf_counter() - start)
 """
 
 
-def timed(work: Callable[[], Any]) -> tuple[float, Any]:
-    """The seconds until the GPU has done what `work` queued, and its result."""
-    gc.collect()
-    # Lent pages are released, and freed memory is cleared, in the pause.
-    time.sleep(0.1)
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    result = work()
-    torch.cuda.current_stream().synchronize()
-    return time.perf_counter() - start, result
-
-
-def report(workload: str, seconds: float, beside: dict[str, float]) -> None:
-    print(f"{workload:52}{seconds * 1e3:9.3f} ms", flush=True)
-    for name, theirs in beside.items():
-        print(f"  {name:50}{theirs * 1e3:9.3f} ms; we are {theirs / seconds:.2f} x as fast")
-
-
 class Bench:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        config = LlamaConfig(
-            hidden_size=4096,
-            intermediate_size=14336,
-            num_hidden_layers=9,
-            num_attention_heads=32,
-            num_key_value_heads=8,
-        )
-        with torch.device(DEVICE):
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model = llama(LAYERS, DEVICE)
         model.save_pretrained(folder / "model")
         self.path = folder / "model/model.safetensors"
         sync(self.path)
