@@ -1,6 +1,6 @@
 //! CRC-32C, and the arithmetic that joins the CRCs of parts.
 //!
-//! The CRC of some bytes is the XOR of each part's CRC, [shifted](shifted) by the count of bytes that
+//! The CRC of some bytes is the XOR of each part's CRC, [shifted] by the count of bytes that
 //! follow it. So parts can be summed anywhere, and in any order. A value stands for a polynomial whose
 //! constant term is the highest bit.
 
