@@ -291,6 +291,23 @@ pub fn the_kernel_converts_unless_the_device_has_no_room(fx: &Fixture) -> Outcom
     Ok(())
 }
 
+pub fn plans_of_any_size_share_one_scratch_while_the_device_is_busy(fx: &Fixture) -> Outcome {
+    skip_unless(fx.gpu.runtime() != Runtime::Host, "the host device has no cast kernel")?;
+    let (model, _) = small_model(fx)?;
+    let (gpu, driver) = flaky_device(&fx.target.config, usize::MAX)?;
+    let buffer = gpu.alloc::<u8>(2 * COUNT)?;
+    assert!(load_kernel(&gpu));
+    let (_busy, before) = (internals::hold_releases(&gpu), driver.calls("alloc"));
+    for rows in 1..=SHAPE[1] {
+        let slice = model.get("w").unwrap().narrow(1, 0..rows)?.cast(Dtype::F16)?;
+        let mut plan = LoadPlan::new(&model, &gpu);
+        plan.read(slice.clone(), buffer.slice(..slice.bytes())?)?;
+        plan.run()?;
+    }
+    assert_eq!(driver.calls("alloc") - before, 1);
+    Ok(())
+}
+
 pub fn a_kernel_that_fails_its_test_leaves_the_work_to_the_cpus(fx: &Fixture) -> Outcome {
     skip_unless(double::is_loaded(), "only the double can break the kernel")?;
     if role().is_none() {

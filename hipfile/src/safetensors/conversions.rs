@@ -1,6 +1,7 @@
 //! The slices of a plan that change their type. They are read to scratch memory in *rounds*, checked
 //! there, and converted into their destinations.
 
+use std::array;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
@@ -25,6 +26,10 @@ const ROUND_BYTES: usize = 80 << 20;
 
 /// One round is read while the other is checked and converted.
 const ROUNDS_AT_ONCE: usize = 2;
+
+/// Each plan in the background asks for this one size, so that it takes over the allocation that the
+/// one before has dropped. A busy device would otherwise keep them all.
+pub(super) const SCRATCH_BYTES: usize = ROUNDS_AT_ONCE * ROUND_BYTES;
 
 pub(super) struct ConvertedSlice {
     pub(super) info: TensorInfo,
@@ -100,12 +105,14 @@ impl Conversions {
         let casts = &self.device.engine.casts;
         casts.wait_for_kernel(self.bytes_for_kernel());
         let rounds = self.rounds();
-        let buffers = self.scratch(&rounds, ROUNDS_AT_ONCE)?;
+        let scratch = self.scratch(SCRATCH_BYTES)?;
+        let buffers: [_; ROUNDS_AT_ONCE] =
+            array::from_fn(|index| scratch.part(index * ROUND_BYTES..(index + 1) * ROUND_BYTES));
         let mut to_read = rounds.iter().zip(buffers.iter().cycle());
         let to_convert = to_read.clone();
         let mut reads = Started::default();
         for (round, buffer) in to_convert {
-            for (round, buffer) in to_read.by_ref().take(buffers.len() - reads.0.len()) {
+            for (round, buffer) in to_read.by_ref().take(ROUNDS_AT_ONCE - reads.0.len()) {
                 reads.push(self.read(round, buffer).spawn()?);
             }
             reads.finish_oldest()?;
@@ -119,7 +126,9 @@ impl Conversions {
         let casts = &self.device.engine.casts;
         casts.expect(self.bytes_for_kernel());
         let rounds = self.rounds();
-        let buffer = &self.scratch(&rounds, 1)?[0];
+        // Many plans may be queued at once, so each takes only what it needs.
+        let largest = rounds.iter().map(|round| used_bytes(round)).max().unwrap_or(0);
+        let buffer = &self.scratch(largest)?;
         for round in &rounds {
             started.push(self.read(round, buffer).enqueue(stream)?);
             started.push(casts.enqueue(
@@ -162,17 +171,9 @@ impl Conversions {
         rounds
     }
 
-    /// Up to `count` buffers for `rounds`. Large plans ask for one size, so that each can take over the
-    /// allocation that the one before has dropped.
-    fn scratch(&self, rounds: &[Vec<Part<'_>>], count: usize) -> Result<Vec<OwnedDestination>> {
-        let (count, size) = match rounds {
-            [only] => (1, used_bytes(only)),
-            _ => (count, ROUND_BYTES),
-        };
+    fn scratch(&self, len: usize) -> Result<OwnedDestination> {
         let engine = &self.device.engine;
-        let all =
-            OwnedDestination::whole(engine, engine.casts.scratch(count * size, self.place())?);
-        Ok((0..count).map(|index| all.part(index * size..(index + 1) * size)).collect())
+        Ok(OwnedDestination::whole(engine, engine.casts.scratch(len, self.place())?))
     }
 
     fn read(&self, round: &[Part<'_>], buffer: &OwnedDestination) -> CheckedRead {

@@ -142,6 +142,7 @@ impl<'a> TensorSlice<'a> {
 
     /// This slice, to be loaded as `dtype`. Values round to the nearest and ties to even, as in
     /// PyTorch. They are converted on the GPU, through at most 160 MiB of its memory, or else by the CPUs.
+    /// On a stream, each plan takes up to 80 MiB of its own.
     ///
     /// # Errors
     /// It is not the tensor's own type, and one of the two is none of `F16`, `BF16` and `F32`.
