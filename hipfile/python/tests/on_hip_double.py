@@ -107,11 +107,11 @@ def interruption(path):
     signal.setitimer(signal.ITIMER_REAL, 0.2)
     raises(KeyboardInterrupt, "", lambda: file.read(tensor))
 
-    cancelled = file.read_async(tensor)
+    cancelled = file.read_async(tensor, 0)
     cancelled.cancel()
     raises(CancelledError, "cancelled", cancelled.result)
 
-    timed_out = file.read_async(tensor)
+    timed_out = file.read_async(tensor, 0)
     raises(TimeoutError, "", lambda: asyncio.run(asyncio.wait_for(timed_out, 0.05)))
     assert timed_out.done()
     gate.open()

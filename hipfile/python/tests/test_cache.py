@@ -146,7 +146,7 @@ def test_each_call_runs_at_its_priority_and_is_counted(path, device):
     file = File(path, priority="low")
     file.read(tensor)
     moved, high, low = counts()
-    file.read(tensor, priority="high")
+    file.read(tensor, 0, priority="high")
     file.read_batch_async(tensor, [0], [0], 10).result()
     assert counts() == (moved + 1010, high + 1, low + 1)
     load_file(path, device, priority="high")

@@ -26,7 +26,7 @@ def held(web):
 
 def test_concurrent_futures_waits_for_ours_beside_its_own(held):
     file, gate = held
-    read = file.read_async(bytearray(4096))
+    read = file.read_async(bytearray(4096), 0)
     with concurrent.futures.ThreadPoolExecutor() as pool:
         other = pool.submit(int)
         assert concurrent.futures.wait([read, other], 0.2) == ({other}, {read})
@@ -40,7 +40,7 @@ def test_a_callback_runs_with_nobody_waiting_and_at_once_if_the_work_has_ended(h
     file, gate = held
     results = []
     called = threading.Event()
-    read = file.read_async(bytearray(4096))
+    read = file.read_async(bytearray(4096), 0)
     read.add_done_callback(lambda future: (results.append(future.result()), called.set()))
     gate.set()
     assert called.wait(60)
@@ -91,7 +91,7 @@ def test_no_byte_moves_after_a_task_has_been_cancelled(held, cancel):
             await cancel(read)
         assert read.cancelled()
         gate.set()
-        await file.read_async(bytearray(4096))
+        await file.read_async(bytearray(4096), 0)
 
     asyncio.run(main())
     assert not any(buffer)
@@ -101,7 +101,7 @@ def test_the_loop_runs_while_cancelled_work_has_yet_to_end(held):
     file, gate = held
 
     async def main():
-        read = file.read_async(bytearray(4096))
+        read = file.read_async(bytearray(4096), 0)
         # This stands for a piece that has started, and cannot be withdrawn.
         read.cancel = lambda: False
         task = asyncio.ensure_future(read)
@@ -131,7 +131,7 @@ def test_many_tasks_may_await_one_future(held):
     file, gate = held
 
     async def main():
-        read = file.read_async(bytearray(4096))
+        read = file.read_async(bytearray(4096), 0)
         tasks = [asyncio.ensure_future(read) for _ in range(3)]
         await asyncio.sleep(0)
         gate.set()
@@ -143,10 +143,10 @@ def test_many_tasks_may_await_one_future(held):
 def test_ten_thousand_awaits_need_a_handful_of_descriptors(tmp_path):
     (tmp_path / "data").write_bytes(bytes(4096))
     file = File(tmp_path / "data")
-    file.read_async(bytearray(64)).result()
+    file.read_async(bytearray(64), 0).result()
 
     async def one():
-        return await file.read_async(bytearray(64))
+        return await file.read_async(bytearray(64), 0)
 
     async def main():
         before = len(os.listdir("/proc/self/fd"))

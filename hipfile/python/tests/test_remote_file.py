@@ -83,7 +83,8 @@ def refuse_a_write(url):
 def exit_with_it_open(url):
     program = f"import hipfile_rs; f = hipfile_rs.File({url!r}, 'w'); f.write(bytes(20 << 20))"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
-    assert done.stderr == b""
+    (warning,) = done.stderr.splitlines()
+    assert warning.endswith(b"is lost, since nobody has closed it")
 
 
 @pytest.mark.parametrize(
