@@ -192,8 +192,7 @@ pub fn a_model_is_left_cached_by_any_way_to_load_it(fx: &Fixture) -> Outcome {
     // A rank's columns lie in every block, and the other ranks want the rest.
     evict(&path)?;
     model.load_with(&gpu, &LoadOptions::new().split(1, 4, |_| Some(1)))?;
-    // The file's last page is a block of its own, which has none of this rank's columns.
-    assert!(cached_percent(&path)? >= 99);
+    assert_cached(&path);
 
     evict(&path)?;
     model.load_with(&gpu, &LoadOptions::new().cache_policy(CachePolicy::NoReuse))?;
