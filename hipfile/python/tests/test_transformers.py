@@ -55,11 +55,11 @@ def load_both_ways(kind, name, **options):
     ("kind", "name"),
     [("CausalLM", "distilbert/distilgpt2"), ("Seq2SeqLM", "google-t5/t5-small")],
 )
-def test_a_published_model_has_equal_weights(kind, name, dtype, device):
+def test_a_published_model_has_equal_weights(kind, name, dtype, device, monkeypatch):
+    monkeypatch.setattr("hipfile_rs._transformers.weights._is_better_mapped", lambda _: False)
     kind = getattr(transformers, f"AutoModelFor{kind}")
     _, model, count = load_both_ways(kind, name, dtype=dtype, device_map=device)
-    # For the CPU it is mapped.
-    assert device == "cpu" or count >= 4 * model.num_parameters()
+    assert count >= 4 * model.num_parameters()
     assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
 
 

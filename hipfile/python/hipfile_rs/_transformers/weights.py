@@ -19,6 +19,7 @@ from transformers.integrations import accelerate
 
 from .. import _native
 from .._frameworks import DTYPE_NAMES, Torch, cast_to
+from .._model import Model
 from .._progress import Requests
 from .._weights import Loader
 from ..safetensors import _stock
@@ -106,7 +107,7 @@ class _Load:
         self._requests = requests
         self._loaders: dict[Torch, Loader] = {}
         self.framework = cache(partial(_framework, is_offloading=is_offloading))
-        self.is_better_mapped = cache(lambda model: model._native.is_better_mapped())
+        self.is_better_mapped = cache(_is_better_mapped)
         self._mapping: Any = cache(partial(_stock.safe_open, framework="pt"))
 
     def mapped(self, source: Slice) -> Any:
@@ -129,6 +130,10 @@ class _Load:
         for loader in self._loaders.values():
             loader.schedule.flush()
             loader.start()
+
+
+def _is_better_mapped(model: Model) -> bool:
+    return model._native.is_better_mapped()
 
 
 def _framework(device: Any, *, is_offloading: bool) -> Torch | None:
