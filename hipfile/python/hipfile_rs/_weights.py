@@ -77,8 +77,8 @@ class Pending:
 
     model: Model
     info: TensorInfo
-    # The format's name of the type that it is loaded as.
-    dtype: str
+    # The format's name of the type to convert it to, if any.
+    cast: str | None
     group: _native.Group | None = None
     tensor: Any = None
 
@@ -93,7 +93,7 @@ class Loader:
         self._started: dict[_native.Group, _native.Request] = {}
 
     def add(self, model: Model, info: TensorInfo, cast: str | None = None) -> Pending:
-        pending = Pending(model, info, cast or info.dtype)
+        pending = Pending(model, info, cast)
         self.schedule.push(model._native, info.name, pending)
         return pending
 
@@ -103,8 +103,9 @@ class Loader:
             reads = []
             for pending in members:
                 info = pending.info
-                pending.tensor, memory = self._framework.empty(pending.dtype, info.shape)
-                reads.append(Read(info.name, (), memory, dtype=pending.dtype))
+                dtype = pending.cast or info.dtype
+                pending.tensor, memory = self._framework.empty(dtype, info.shape)
+                reads.append(Read(info.name, (), memory, dtype=pending.cast))
             request = members[0].model._start(reads, self._framework.stream())
             self._started[group] = self._requests.add(request)
             for pending in members:

@@ -6,6 +6,7 @@ use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 
 use hipfile::internals::core::base::{HostAddress, Writable, error};
+use hipfile::internals::counted;
 use hipfile::{
     BatchResults, Completion, Device, Direction, Error, Event, Priority, ReadBatch, RegisteredFile,
     WriteBatch, internals,
@@ -143,7 +144,7 @@ pub(crate) fn submit<B: Batch>(
     event.iter().try_for_each(|event| batch.start_after(event)).or_raise()?;
     if !order.is_blocking {
         let completion = py.detach(|| batch.run_background()).or_raise()?;
-        let request = Request::new(completion, B::DIRECTION, event, vec![memory]);
+        let request = Request::new(counted(completion), B::DIRECTION, event, vec![memory]);
         return Py::new(py, request).map(Submitted::Request);
     }
     let signals = Signals::during(B::DIRECTION);
@@ -276,6 +277,6 @@ impl File {
     /// Starts making the writes so far durable.
     fn sync(&self, py: Python<'_>) -> PyResult<Request> {
         let completion = py.detach(|| self.0.sync_data_background(&devices::open(None)?));
-        Ok(Request::new(completion.or_raise()?, Direction::Write, None, Vec::new()))
+        Ok(Request::new(counted(completion.or_raise()?), Direction::Write, None, Vec::new()))
     }
 }

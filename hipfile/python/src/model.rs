@@ -231,6 +231,6 @@ impl Model {
         };
         let (completion, event, progress) = py.detach(start)?;
         let memories = reads.into_iter().map(|read| read.memory).collect();
-        Ok(Request::of_plan(completion, progress, event, memories))
+        Ok(Request::new(completion, Direction::Read, event, memories).with_progress(progress))
     }
 }

@@ -3,6 +3,7 @@
 
 use std::path::PathBuf;
 
+use hipfile::internals::counted;
 use hipfile::{
     BatchResults, Completion, Destination, Device, DeviceBuffer, Direction, Event, PointerInfo,
     ReadBatch, Source, WriteBatch,
@@ -215,5 +216,5 @@ pub(crate) fn transfer_raw(py: Python<'_>, description: Description) -> PyResult
     };
     let (completion, after) = py.detach(start).or_raise()?;
     let direction = if is_write { Direction::Write } else { Direction::Read };
-    Ok(Request::new(completion, direction, after, vec![keeper]))
+    Ok(Request::new(counted(completion), direction, after, vec![keeper]))
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use hipfile::safetensors::Progress;
-use hipfile::{Completion, Direction, Event, internals};
+use hipfile::{Completion, Direction, Event};
 use parking_lot::Mutex;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
@@ -32,28 +32,7 @@ pub(crate) struct Request {
 }
 
 impl Request {
-    pub(crate) fn new<T>(
-        completion: Completion<T>,
-        direction: Direction,
-        event: Option<Event>,
-        memories: Vec<Py<Memory>>,
-    ) -> Self {
-        Self::of_counted(internals::counted(completion), direction, event, memories)
-    }
-
-    /// For a plan, which counts its own bytes.
-    pub(crate) fn of_plan(
-        completion: Completion,
-        progress: Progress,
-        event: Option<Event>,
-        memories: Vec<Py<Memory>>,
-    ) -> Self {
-        let mut request = Self::of_counted(completion, Direction::Read, event, memories);
-        request.progress = Some(progress);
-        request
-    }
-
-    fn of_counted(
+    pub(crate) fn new(
         completion: Completion,
         direction: Direction,
         event: Option<Event>,
@@ -67,6 +46,12 @@ impl Request {
             _event: event,
             _memories: memories,
         }
+    }
+
+    /// For a plan, which says how far it has come.
+    pub(crate) fn with_progress(mut self, progress: Progress) -> Self {
+        self.progress = Some(progress);
+        self
     }
 }
 

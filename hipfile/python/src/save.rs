@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use hipfile::internals::Reservation;
+use hipfile::internals::{Reservation, counted};
 use hipfile::safetensors::{self, Checkpoint, Target};
 use hipfile::{Direction, PinnedBuffer};
 use pyo3::prelude::*;
@@ -135,5 +135,6 @@ pub(crate) fn save(
     let started = signals.run(py, start);
     let memories = tensors.into_iter().map(|tensor| tensor.memory).collect();
     // If a handler has raised, the caller gets no request, and dropping it waits for the save.
-    signals.finish(py, started.map(|save| Request::new(save, Direction::Write, None, memories)))
+    let request = started.map(|save| Request::new(counted(save), Direction::Write, None, memories));
+    signals.finish(py, request)
 }
