@@ -3,8 +3,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::lazy_kernel::{THREADS, TestedKernel, device_view, host_bytes};
-use super::{Kernel, LiveStream, Memory, OpenStream, RawFunction, Shape};
+use super::lazy_kernel::{TestedKernel, device_view, host_bytes, launch, noise};
+use super::{Kernel, LiveStream, Memory, OpenStream, RawFunction};
 use crate::base::DeviceAddress;
 use crate::base::cast::{Cast, Float};
 use crate::base::error::Result;
@@ -64,8 +64,7 @@ impl TestedKernel for CastKernel {
         // They have several blocks, wide and narrow accesses, and more rows than one launch takes.
         let counts = (0..=ROWS).map(|row| if row < pairs.len() { BLOCK_ELEMENTS + 7 } else { row });
 
-        let noise = |index: usize| ((index as u32).wrapping_mul(0x9e37_79b1) >> 23) as u8;
-        let source: Vec<u8> = (0..RESULTS_AT).map(noise).collect();
+        let source = noise(RESULTS_AT);
         let mut expected = vec![0; Self::TEST_BYTES - RESULTS_AT];
         let view = device_view(memory)?;
         let (mut ranges, mut end) = (Vec::new(), 0usize);
@@ -110,11 +109,8 @@ impl CastKernel {
                 };
                 blocks += range.count.div_ceil(BLOCK_ELEMENTS) as u32;
             }
-            let shape =
-                Shape { grid: [blocks, 1, 1], block: [THREADS as u32, 1, 1], shared_bytes: 0 };
-            let arguments = bytemuck::bytes_of(&table);
             // SAFETY: the kernel takes a table, and the caller vouches for the addresses in it.
-            unsafe { stream.driver().launch(stream.raw(), self.0, shape, arguments) }?;
+            unsafe { launch(stream, self.0, blocks, &table) }?;
         }
         Ok(())
     }

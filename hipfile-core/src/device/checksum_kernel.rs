@@ -5,8 +5,8 @@ use std::sync::LazyLock;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::lazy_kernel::{THREADS, TestedKernel, device_view, host_bytes};
-use super::{Kernel, LiveStream, Memory, OpenStream, RawFunction, Shape};
+use super::lazy_kernel::{THREADS, TestedKernel, device_view, host_bytes, launch, noise};
+use super::{Kernel, LiveStream, Memory, OpenStream, RawFunction};
 use crate::base::DeviceAddress;
 use crate::base::crc::{self, BLOCK};
 use crate::base::error::Result;
@@ -76,8 +76,7 @@ impl TestedKernel for ChecksumKernel {
         let short = (1..=ROWS).map(|len| (len * 4001, len));
         let samples: Vec<(usize, usize)> = long.into_iter().chain(short).collect();
 
-        let noise = |index: usize| ((index as u32).wrapping_mul(0x9e37_79b1) >> 23) as u8;
-        let bytes: Vec<u8> = (0..SUMS_AT).map(noise).collect();
+        let bytes = noise(SUMS_AT);
         let blocks = samples.iter().flat_map(|&(start, len)| bytes[start..][..len].chunks(BLOCK));
         let expected: Vec<u32> = blocks.map(crc::of).collect();
 
@@ -115,11 +114,8 @@ impl ChecksumKernel {
                 table.row_count += 1;
                 blocks += len.div_ceil(BLOCK) as u32;
             }
-            let shape =
-                Shape { grid: [blocks, 1, 1], block: [THREADS as u32, 1, 1], shared_bytes: 0 };
-            let arguments = bytemuck::bytes_of(&table);
             // SAFETY: the kernel takes a table, and the caller vouches for the addresses in it.
-            unsafe { stream.driver().launch(stream.raw(), self.0, shape, arguments) }?;
+            unsafe { launch(stream, self.0, blocks, &table) }?;
             sums = sums + blocks as usize * size_of::<u32>();
         }
         Ok(())

@@ -10,9 +10,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use bytemuck::Pod;
 use parking_lot::Mutex;
 
-use super::{Gpu, Kernel, LiveStream, Memory, OpenStream, RawFunction, SideStreams};
+use super::{Gpu, Kernel, LiveStream, Memory, OpenStream, RawFunction, Shape, SideStreams};
 use crate::base::error::{Error, Result};
 use crate::base::{DeviceAddress, HostAddress, Writable, backoff, process, thread};
 
@@ -113,6 +114,26 @@ impl<K: TestedKernel> LazyKernel<K> {
             self.streams.get()?.run(enqueue)
         })
     }
+}
+
+/// Queues `blocks` thread blocks of a kernel whose one argument is `table`.
+///
+/// # Safety
+/// The kernel takes such a table, whose addresses stay valid until the stream has run it.
+pub(super) unsafe fn launch(
+    stream: LiveStream<'_>,
+    function: RawFunction,
+    blocks: u32,
+    table: &impl Pod,
+) -> Result<()> {
+    let shape = Shape { grid: [blocks, 1, 1], block: [THREADS as u32, 1, 1], shared_bytes: 0 };
+    // SAFETY: passed on from the caller.
+    unsafe { stream.driver().launch(stream.raw(), function, shape, bytemuck::bytes_of(table)) }
+}
+
+/// The input of a kernel's test.
+pub(super) fn noise(len: usize) -> Vec<u8> {
+    (0..len as u32).map(|index| (index.wrapping_mul(0x9e37_79b1) >> 23) as u8).collect()
 }
 
 /// Where the device sees memory that we have pinned.

@@ -75,22 +75,27 @@ impl Memory {
 
     /// Allocates device memory, which holds whatever it held before.
     pub fn device(gpu: &Arc<Gpu>, len: usize) -> Result<Self> {
+        Self::reused_or(gpu, len, || allocate(gpu, len))
+    }
+
+    /// The same for the engine's own use. It never waits for a release.
+    pub(crate) fn device_for_own_use(gpu: &Arc<Gpu>, len: usize) -> Result<Self> {
+        Self::reused_or(gpu, len, || process::unless_exiting(|| gpu.driver().alloc(len)))
+    }
+
+    /// Takes over dropped device memory of this size, or else calls `allocate`.
+    fn reused_or(
+        gpu: &Arc<Gpu>,
+        len: usize,
+        allocate: impl FnOnce() -> Result<DeviceAddress>,
+    ) -> Result<Self> {
         process::check()?;
         if len == 0 {
             return Ok(Self::new(gpu, Backing::Foreign, Place::Device, 0, 0));
         }
         let address = match gpu.reuse(Reusable::DeviceMemory { len }) {
             Some(Resource::DeviceMemory { address, .. }) => address,
-            _ => allocate(gpu, len)?,
-        };
-        Ok(Self::new(gpu, Backing::Allocated, Place::Device, address.0, len))
-    }
-
-    /// The same for the engine's own use. It never waits for a release.
-    pub(crate) fn device_for_own_use(gpu: &Arc<Gpu>, len: usize) -> Result<Self> {
-        let address = match gpu.reuse(Reusable::DeviceMemory { len }) {
-            Some(Resource::DeviceMemory { address, .. }) => address,
-            _ => process::unless_exiting(|| gpu.driver().alloc(len))?,
+            _ => allocate()?,
         };
         Ok(Self::new(gpu, Backing::Allocated, Place::Device, address.0, len))
     }

@@ -10,7 +10,7 @@ use super::ordered::Ordered;
 use super::{Handle, Stream, Unordered};
 use crate::base::cast::Cast;
 use crate::base::error::{Error, Result};
-use crate::base::{DeviceAddress, Direction, HostBytes, Priority, Use, process};
+use crate::base::{DeviceAddress, Direction, HostBytes, Priority, Use};
 use crate::device::cast_kernel::{CastKernel, Elements, MOST_ELEMENTS};
 use crate::device::lazy_kernel::LazyKernel;
 use crate::device::{Gpu, Memory, Place};
@@ -63,7 +63,6 @@ impl Casts {
     /// Memory for the sources of conversions whose destinations are in `place`. It is the device's if
     /// the kernel can make them, and the device has room.
     pub fn scratch(&self, len: usize, place: Place) -> Result<Memory> {
-        process::check()?;
         let gpu = &self.kernel.gpu;
         let has_kernel = place == Place::Device && self.kernel.get().is_some();
         let on_device = has_kernel.then(|| Memory::device_for_own_use(gpu, len).ok()).flatten();

@@ -117,7 +117,7 @@ impl<'a> View<'a> {
 
     /// The addresses covered, as ledgers and marks take them.
     #[inline]
-    fn range(&self) -> Range<u64> {
+    pub(crate) fn range(&self) -> Range<u64> {
         self.address as u64..(self.address + self.len) as u64
     }
 

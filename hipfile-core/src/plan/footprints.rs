@@ -175,9 +175,8 @@ impl Request {
     /// Refuses `others`, which are destinations outside this read, if one overlaps another or an
     /// entry. They are numbered after the entries.
     pub fn refuse_overlap_with(&self, others: &[ViewMut<'_>]) -> Result<()> {
-        let range =
-            |other: &ViewMut<'_>| other.address() as u64..(other.address() + other.size()) as u64;
-        let mut others: Vec<_> = others.iter().map(range).zip(self.entries.len()..).collect();
+        let ranges = others.iter().map(|other| other.range());
+        let mut others: Vec<_> = ranges.zip(self.entries.len()..).collect();
         sort_by_key(&mut others, |(range, _)| range.start);
         for [(lower, first), (upper, second)] in others.array_windows() {
             if upper.start < lower.end {

@@ -181,8 +181,8 @@ impl<'a> TensorSlice<'a> {
 
     /// Its size in bytes, once it has been loaded.
     pub fn bytes(&self) -> usize {
-        self.conversion()
-            .map_or(self.stored_bytes(), |cast| cast.converted_len(self.stored_bytes()))
+        let stored = self.stored_bytes();
+        self.conversion().map_or(stored, |cast| cast.converted_len(stored))
     }
 
     /// Its size in its file.

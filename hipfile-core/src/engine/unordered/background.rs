@@ -1,20 +1,19 @@
 //! Background requests. They wait for the work in their way as blocking ones do, but without
 //! their caller.
 
-use std::iter::zip;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use super::waiting::{LARGE_REQUEST, Obstacles, Waiting};
-use super::{Unordered, earlier, fences};
+use super::{Unordered, buffers, earlier, fences};
 use crate::backend::Queued;
 use crate::base::error::{Error, Result};
 use crate::base::{Priority, Use, process};
 use crate::engine::Handle;
 use crate::engine::pump::Awaited;
 use crate::engine::transfer::{Ties, Transfer};
-use crate::order::{Completion, Footprint, Record, Unreported, ViewMut};
+use crate::order::{Buffer, Completion, Footprint, Record, Unreported, ViewMut};
 use crate::plan::{Detail, Request, RouteMode};
 
 /// The most unfinished background requests on a device. Each costs about a kilobyte.
@@ -96,17 +95,8 @@ impl Unordered {
         self.fillers.start()?;
         let footprints: Vec<_> =
             destinations.iter().map(|it| it.footprint(Use::Exclusive)).collect();
-        let awaited = match &after {
-            Some(record) => Awaited::before(record)?,
-            None => {
-                let mut fences = Vec::new();
-                for (destination, Footprint { ranges, kind, .. }) in zip(destinations, &footprints)
-                {
-                    destination.buffer().memory.marks.fence(ranges, *kind, &mut fences)?;
-                }
-                fences.into_iter().map(Awaited::Fence).collect()
-            }
-        };
+        let buffers = destinations.iter().map(|it| &**it.buffer());
+        let awaited = awaited(after.as_ref(), buffers, &footprints)?;
         let permit = BackgroundPermit::take(&self.background_count)?;
         let call = move || {
             let _permit = permit;
@@ -171,12 +161,21 @@ impl Unordered {
             self.start_threads()?;
         }
         let footprints = request.footprints(Detail::Exact);
-        let awaited = match after {
-            Some(record) => Awaited::before(record)?,
-            None => fences(request, &footprints)?.into_iter().map(Awaited::Fence).collect(),
-        };
+        let awaited = awaited(after, buffers(request), &footprints)?;
         let permit = BackgroundPermit::take(&self.background_count)?;
         Ok(Admitted { footprints, awaited, permit })
+    }
+}
+
+/// The points on streams that work waits for: its record, or else the copies and kernels in its way.
+fn awaited<'a>(
+    after: Option<&Arc<Record>>,
+    buffers: impl Iterator<Item = &'a Buffer>,
+    footprints: &[Footprint],
+) -> Result<Vec<Awaited>> {
+    match after {
+        Some(record) => Awaited::before(record),
+        None => Ok(fences(buffers, footprints)?.into_iter().map(Awaited::Fence).collect()),
     }
 }
 

@@ -26,7 +26,7 @@ use crate::base::error::{Error, Result};
 use crate::base::thread::contain;
 use crate::base::{ByBackend, Direction, next_serial, process};
 use crate::device::{Fence, SideStreams};
-use crate::order::{Earlier, Footprint, Outcome, Record};
+use crate::order::{Buffer, Earlier, Footprint, Outcome, Record};
 use crate::plan::{Cut, Detail, Lengths, Request, RouteMode, Routes, Span};
 use crate::pool::{Blocks, Budget, Pool, Slots, Workers};
 use crate::store::supply::SUPPLIED_PIECE;
@@ -242,7 +242,7 @@ fn wait_for_conflicts(request: &Request, after: Option<&Record>) -> Result<()> {
     if has_marks || footprints.iter().any(|footprint| footprint.blocker(earlier).is_some()) {
         footprints = request.footprints(Detail::Exact);
     }
-    let fences = if after.is_none() { fences(request, &footprints)? } else { Vec::new() };
+    let fences = if after.is_none() { fences(buffers(request), &footprints)? } else { Vec::new() };
     footprints.iter().for_each(|footprint| footprint.wait(earlier, request.priority));
     fences.iter().try_for_each(Fence::wait)?;
     after.map_or(Ok(()), Record::wait)?;
@@ -261,10 +261,18 @@ fn check_upstream(request: &Request, after: Option<&Record>) -> Result<()> {
     failure.map_or(Ok(()), |cause| Err(Error::Poisoned(Arc::new(cause))))
 }
 
-/// Fences behind the copies and kernels that are in a request's way.
-fn fences(request: &Request, footprints: &[Footprint]) -> Result<Vec<Fence>> {
+/// The allocations of a request, in the order of its footprints.
+fn buffers(request: &Request) -> impl Iterator<Item = &Buffer> {
+    request.buffers.iter().map(|held| &**held)
+}
+
+/// Fences behind the copies and kernels on each buffer's footprint.
+fn fences<'a>(
+    buffers: impl Iterator<Item = &'a Buffer>,
+    footprints: &[Footprint],
+) -> Result<Vec<Fence>> {
     let mut fences = Vec::new();
-    for (buffer, footprint) in request.buffers.iter().zip(footprints) {
+    for (buffer, footprint) in buffers.zip(footprints) {
         buffer.memory.marks.fence(&footprint.ranges, footprint.kind, &mut fences)?;
     }
     Ok(fences)
