@@ -24,7 +24,7 @@ import hipfile_rs
 import torch
 import transformers
 from job import DEVICE, MIB, sync, synchronize
-from side_by_side import LAYERS, ROUNDS, llama, report, timed
+from side_by_side import LAYERS, ROUNDS, llama, medians, report, timed
 
 Hook = Callable[[], AbstractContextManager[Any]]
 OURS: Hook = hipfile_rs.transformers.enable
@@ -33,12 +33,6 @@ STOCK: Hook = nullcontext
 # The disk's own rate is that of this many threads, each of which writes this much at once.
 WRITERS = 4
 WRITE_BYTES = 8 * MIB
-
-
-def medians(**ways: Callable[[], float]) -> dict[str, float]:
-    """They take turns, and the first round warms each of them up."""
-    rounds = [{name: way() for name, way in ways.items()} for _ in range(1 + ROUNDS)]
-    return {name: median(times[name] for times in rounds[1:]) for name in ways}
 
 
 class Pauses(transformers.TrainerCallback):  # type: ignore[misc]

@@ -28,7 +28,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from hipfile_rs.safetensors.torch import load_file
 from job import DEVICE, MIB, PAGE, Job, sync
-from side_by_side import LAYERS, ROUNDS, llama, report, timed
+from side_by_side import LAYERS, ROUNDS, llama, medians, report, timed
 from transformers import AutoModelForCausalLM
 from tunings import tuned_loaders
 
@@ -93,9 +93,7 @@ class Bench:
         runs: dict[str, Callable[[], float]] = {"hipfile": our_seconds, "link": self.link_seconds}
         for peer in tuned_loaders(len(os.sched_getaffinity(0))):
             runs[f"{peer.library} ({peer.tuning})"] = partial(peer_seconds, peer.work)
-        # The first round warms each of them up.
-        rounds = [{name: run() for name, run in runs.items()} for _ in range(1 + ROUNDS)]
-        seconds = {name: median(times[name] for times in rounds[1:]) for name in runs}
+        seconds = medians(**runs)
         seconds["safetensors (default)"] = peer_seconds(models.load_safetensors)
         report("load_file, later calls", seconds.pop("hipfile"), seconds)
         theirs = {"safetensors' first prefetch": first_seconds("safetensors")}

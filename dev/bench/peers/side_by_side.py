@@ -3,6 +3,7 @@
 import gc
 import time
 from collections.abc import Callable
+from statistics import median
 from typing import Any
 
 import torch
@@ -38,6 +39,12 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
     if torch.cuda.is_initialized():
         torch.cuda.current_stream().synchronize()
     return time.perf_counter() - start, result
+
+
+def medians(**ways: Callable[[], float]) -> dict[str, float]:
+    """They take turns, and the first round warms each of them up."""
+    rounds = [{name: way() for name, way in ways.items()} for _ in range(1 + ROUNDS)]
+    return {name: median(times[name] for times in rounds[1:]) for name in ways}
 
 
 def report(workload: str, seconds: float, beside: dict[str, float]) -> None:
