@@ -206,6 +206,28 @@ pub fn by_default_nothing_is_lent_while_the_gpu_is_busy(fx: &Fixture) -> Outcome
     gate.open()
 }
 
+pub fn the_check_of_one_read_does_not_stop_the_next_from_lending(fx: &Fixture) -> Outcome {
+    skip_unless(fx.gpu.runtime() != Runtime::Host, "the host device runs no kernel")?;
+    let lender = Arc::new(Lender::automatic(fx)?);
+    let (sender, objections) = std::sync::mpsc::channel();
+    let ask_at_next_launch = || {
+        let (own, sender) = (Arc::clone(&lender), sender.clone());
+        lender.driver.once(Moment::BeforeLaunch, move || _ = sender.send(own.reasons().unwrap()));
+    };
+    ask_at_next_launch();
+    assert!(hipfile::internals::engine(&lender.gpu).checksums.load_kernel());
+    assert_eq!(objections.try_recv()?, []);
+
+    let (weight, path) = (lender.gpu.alloc::<u8>(MIB)?, fx.path());
+    let mut checkpoint = Checkpoint::new(&lender.gpu);
+    checkpoint.add("w", Dtype::U8, &[MIB], &weight)?;
+    checkpoint.save(&path)?;
+    ask_at_next_launch();
+    Model::open(&path)?.load(&lender.gpu)?;
+    assert_eq!(objections.try_recv()?, []);
+    Ok(())
+}
+
 pub fn a_gpu_that_becomes_busy_keeps_its_windows_and_the_rest_is_staged(fx: &Fixture) -> Outcome {
     let lender = Lender::automatic(fx)?;
     lender.needs_releases_that_wait()?;

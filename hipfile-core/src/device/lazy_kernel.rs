@@ -74,7 +74,6 @@ impl<K: TestedKernel> LazyKernel<K> {
     pub(crate) fn load(&self) -> Option<K> {
         let load = || {
             let memory = Memory::for_own_use(&self.gpu, K::TEST_BYTES)?;
-            let _queueing = self.gpu.queueing();
             let stream = self.streams.get()?;
             // SAFETY: the memory is new.
             let passes =
@@ -107,12 +106,10 @@ impl<K: TestedKernel> LazyKernel<K> {
         }
     }
 
-    /// Queues launches on a stream of its own, and waits for them.
+    /// Queues launches on a stream of its own, and waits for them. They wait for nothing and soon end,
+    /// so the GPU still counts as idle. Otherwise one read's check would stop the next from lending.
     pub(crate) fn run(&self, enqueue: impl FnOnce(LiveStream<'_>) -> Result<()>) -> Result<()> {
-        process::unless_exiting(|| {
-            let _queueing = self.gpu.queueing();
-            self.streams.get()?.run(enqueue)
-        })
+        process::unless_exiting(|| self.streams.get()?.run(enqueue))
     }
 }
 

@@ -98,12 +98,13 @@ impl Interceptor for FlakyDisk {
     }
 }
 
-/// A moment in the life of a lent window.
+/// A moment in the life of a lent window, or of a kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Moment {
     BeforePin,
     AfterPin,
     BeforeUnpin,
+    BeforeLaunch,
 }
 
 /// What a test has asked to be done, once each.
@@ -309,6 +310,19 @@ impl Driver for FlakyDriver {
         unsafe { self.inner.copy(stream, copy) }
     }
 
+    unsafe fn launch(
+        &self,
+        stream: RawStream,
+        function: RawFunction,
+        shape: Shape,
+        arguments: &[u8],
+    ) -> Result<()> {
+        self.admit("launch")?;
+        self.hooks.run(Moment::BeforeLaunch);
+        // SAFETY: passed on from the caller.
+        unsafe { self.inner.launch(stream, function, shape, arguments) }
+    }
+
     flaky! {
         fn synchronize() -> ();
         fn locate(address: usize, len: usize) -> Location;
@@ -334,7 +348,6 @@ impl Driver for FlakyDriver {
         [unsafe] fn load_module(image: &[u8]) -> RawModule;
         [unsafe] fn unload_module(module: RawModule) -> ();
         [unsafe] fn function(module: RawModule, name: &CStr) -> Option<RawFunction>;
-        [unsafe] fn launch(stream: RawStream, function: RawFunction, shape: Shape, arguments: &[u8]) -> ();
     }
 }
 
