@@ -24,7 +24,7 @@ import hipfile_rs
 import torch
 import transformers
 from job import DEVICE, MIB, sync, synchronize
-from side_by_side import LAYERS, ROUNDS, llama, medians, report, timed
+from side_by_side import LAYERS, llama, medians, report, timed
 
 Hook = Callable[[], AbstractContextManager[Any]]
 OURS: Hook = hipfile_rs.transformers.enable
@@ -34,6 +34,9 @@ STOCK: Hook = nullcontext
 WRITERS = 4
 WRITE_BYTES = 8 * MIB
 
+# With the optimizer's state, each is three times the model's size.
+CHECKPOINTS = 3
+
 
 class Pauses(transformers.TrainerCallback):  # type: ignore[misc]
     """Times each pause between two steps. A step lasts until the last checkpoint is there."""
@@ -42,7 +45,9 @@ class Pauses(transformers.TrainerCallback):  # type: ignore[misc]
         self.seconds: list[float] = []
         self._paused_at = 0.0
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # No step follows the last, so its pause would not be timed.
+        control.should_save = state.global_step < args.max_steps
         synchronize()
         self._paused_at = time.perf_counter()
 
@@ -118,7 +123,7 @@ class Bench:
 
     def trainer(self) -> None:
         def pauses(enable: Callable[[Any], AbstractContextManager[Any]]) -> list[float]:
-            steps, callback = ROUNDS + 2, Pauses()
+            steps, callback = CHECKPOINTS + 1, Pauses()
             rows = [{"input_ids": it, "labels": it} for it in torch.randint(512, (steps, 2))]
             arguments = transformers.TrainingArguments(
                 str(self.folder / "run"),
