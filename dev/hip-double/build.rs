@@ -1,4 +1,4 @@
-//! Builds the library's checksum and cast kernels for the host.
+//! Builds the library's kernels, other than the copy's, for the host.
 
 fn main() {
     println!("cargo::rerun-if-changed=src/built_kernels.c");

@@ -1,6 +1,6 @@
 /* Imitates this project's kernels: hipfile-core/kernels/copy.c and examples/kernels/kernels.c.
  * A change to the arguments or the effect of one of those must be made here too.
- * The checksum and cast kernels are not imitated: this runs their own source. */
+ * The library's other kernels are not imitated: this runs their own source. */
 #include "sim.h"
 
 static _Thread_local u32 running_gpu;
@@ -8,24 +8,23 @@ static _Thread_local u32 running_gpu;
 #define STORE_TO(type, at) (*(type *)gpu_writable(running_gpu, at, sizeof(type)))
 #include "../../hipfile-core/kernels/cast.c"
 #include "../../hipfile-core/kernels/checksum.c"
+#include "../../hipfile-core/kernels/pack.c"
+#include "../../hipfile-core/kernels/unpack.c"
 
-static enum progress hipfile_checksum(const struct launch *launch) {
-    if (launch->threads[0] != THREADS)
-        die("a block of hipfile_checksum has %u threads", launch->threads[0]);
-    running_gpu = launch->gpu;
-    for (u32 number = 0; number < launch->blocks[0]; number++)
-        sum_block(launch->arguments, number);
-    return FINISHED;
-}
+#define BY_BLOCKS(kernel, block)                                             \
+    static enum progress kernel(const struct launch *launch) {               \
+        if (launch->threads[0] != THREADS)                                   \
+            die("a block of " #kernel " has %u threads", launch->threads[0]); \
+        running_gpu = launch->gpu;                                           \
+        for (u32 number = 0; number < launch->blocks[0]; number++)           \
+            block(launch->arguments, number);                                \
+        return FINISHED;                                                     \
+    }
 
-static enum progress hipfile_cast(const struct launch *launch) {
-    if (launch->threads[0] != THREADS)
-        die("a block of hipfile_cast has %u threads", launch->threads[0]);
-    running_gpu = launch->gpu;
-    for (u32 number = 0; number < launch->blocks[0]; number++)
-        cast_block(launch->arguments, number);
-    return FINISHED;
-}
+BY_BLOCKS(hipfile_checksum, sum_block)
+BY_BLOCKS(hipfile_cast, cast_block)
+BY_BLOCKS(hipfile_pack, pack_block)
+BY_BLOCKS(hipfile_unpack, unpack_block)
 
 struct row {
     u64 address;
@@ -157,6 +156,8 @@ const struct kernel hipfile_kernels[] = {
     {"hipfile_copy", sizeof(struct table), hipfile_copy},
     {"hipfile_checksum", sizeof(struct checksum_table), hipfile_checksum},
     {"hipfile_cast", sizeof(struct cast_table), hipfile_cast},
+    {"hipfile_pack", sizeof(struct tile_table), hipfile_pack},
+    {"hipfile_unpack", sizeof(struct tile_table), hipfile_unpack},
     {"add", sizeof(struct add), add},
     {"affine", sizeof(struct affine), affine},
     {"stir", sizeof(struct stir), stir},

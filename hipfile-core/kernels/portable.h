@@ -27,10 +27,12 @@ typedef unsigned long long address;
 #define LOAD_FROM(type, at) (*(__attribute__((address_space(1))) const type *)(at))
 #define STORE_TO(type, at) (*(__attribute__((address_space(1))) type *)(at))
 #define EACH_THREAD(thread) for (word thread = THREAD, once = 1; once; once = 0)
+#define ADD_SHARED(place, value) __atomic_fetch_add(&(place), value, __ATOMIC_RELAXED)
 #else
 #define SHARED static _Thread_local
 #define EACH_THREAD(thread) for (word thread = 0; thread < THREADS; thread++)
 #define BARRIER()
+#define ADD_SHARED(place, value) ((place) += (value))
 #endif
 
 #define INLINE static inline __attribute__((always_inline))

@@ -24,3 +24,5 @@ pub mod order;
 pub mod plan;
 pub mod pool;
 pub mod store;
+
+pub use hipfile_tiles as tiles;

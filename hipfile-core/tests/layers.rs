@@ -11,7 +11,7 @@ const LAYERS: [&str; 8] = ["base", "device", "store", "order", "plan", "pool", "
 const MAY_USE_UNSAFE: &str = "
     base/bytes.rs base/mapping.rs base/not_inherited.rs base/numa.rs base/process.rs
     base/region.rs base/signals.rs base/usage.rs
-    device/cast_kernel.rs device/checksum_kernel.rs device/lazy_kernel.rs
+    device/cast_kernel.rs device/checksum_kernel.rs device/lazy_kernel.rs device/tile_kernels.rs
     device/copier.rs device/cuda.rs device/driver.rs device/event.rs device/hip.rs
     device/host/lent.rs device/host/mod.rs device/host/module.rs device/kernel_test.rs
     device/loan.rs device/memory.rs device/module.rs device/reaper.rs device/staging.rs
@@ -21,7 +21,8 @@ const MAY_USE_UNSAFE: &str = "
     order/buffer.rs order/event/shared.rs order/stream.rs
     backend/direct/ais.rs backend/direct/cufile.rs
     engine/casts.rs engine/checksums.rs engine/copies.rs engine/ordered/call.rs
-    engine/ordered/entries.rs engine/pump.rs engine/unordered/small.rs
+    engine/ordered/entries.rs engine/pump.rs engine/tiles/mod.rs engine/tiles/on_cpus.rs
+    engine/unordered/small.rs
 ";
 
 struct Source {

@@ -116,7 +116,7 @@ impl<'a> ReadBatch<'a> {
         self,
         check: impl FnOnce() -> Result<()> + Send + 'static,
     ) -> Result<Handle> {
-        self.engine.unordered.spawn_checked(self.request, self.after, check)
+        self.engine.unordered.spawn_checked(self.request, &[], self.after, check)
     }
 }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 pub use hipfile_core as core;
+pub use hipfile_core::base::parallel::{REMOTE_THREADS, try_map};
 use hipfile_core::device::Gpu;
 use hipfile_core::engine::Engine;
 use hipfile_core::order::View;
@@ -17,7 +18,6 @@ pub use crate::checkpoint::{
 use crate::{Completion, Device, PointerInfo, RegisteredFile, Source, operand};
 #[cfg(feature = "safetensors")]
 pub use crate::{
-    parallel::{REMOTE_THREADS, try_map},
     safetensors::catalog::{Catalog, Stored, Value},
     safetensors::chunks::{Chunk, assemble},
     safetensors::compare::are_equal,

@@ -87,8 +87,6 @@ mod module;
 mod named;
 mod objects;
 mod operand;
-#[cfg(feature = "safetensors")]
-mod parallel;
 mod pinned;
 #[cfg(feature = "remote")]
 pub mod remote;

@@ -23,6 +23,7 @@
 //! | `broken-copy` | The copy kernel leaves out the last byte of each range |
 //! | `broken-checksum` | The checksum kernel leaves out its last block |
 //! | `broken-cast` | So does the cast kernel |
+//! | `broken-tiles` | So do the kernels that pack and unpack |
 //! | `rocm5` | The version is 5.7 |
 //!
 //! [`hip_double_fail`] scripts more failures while a test runs.

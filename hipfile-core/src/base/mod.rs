@@ -16,6 +16,7 @@ pub(crate) mod mapping;
 pub mod memory_limit;
 mod not_inherited;
 pub mod numa;
+pub mod parallel;
 mod priority;
 pub mod process;
 mod reason;

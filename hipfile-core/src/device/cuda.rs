@@ -396,6 +396,8 @@ impl Driver for Cuda {
             Kernel::Copy => concat!(include_str!("../../kernels/copy.ptx"), "\0"),
             Kernel::Checksum => concat!(include_str!("../../kernels/checksum.ptx"), "\0"),
             Kernel::Cast => concat!(include_str!("../../kernels/cast.ptx"), "\0"),
+            Kernel::Pack => concat!(include_str!("../../kernels/pack.ptx"), "\0"),
+            Kernel::Unpack => concat!(include_str!("../../kernels/unpack.ptx"), "\0"),
         };
         load_kernel(self, kernel, ptx.as_bytes())
     }

@@ -153,6 +153,8 @@ pub(super) fn load_kernel(
         Kernel::Copy => c"hipfile_copy",
         Kernel::Checksum => c"hipfile_checksum",
         Kernel::Cast => c"hipfile_cast",
+        Kernel::Pack => c"hipfile_pack",
+        Kernel::Unpack => c"hipfile_unpack",
     };
     // Loading can wait for the device, so other devices must not wait for the table's lock.
     let function = Arc::clone(LOADED.lock().entry((runtime, index, kernel)).or_default());

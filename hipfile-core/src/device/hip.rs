@@ -3,7 +3,7 @@
 
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, OnceLock};
 
 use hip_sys::Failure;
 use hip_sys::hip::{self as sys, hipMemcpyKind, hipMemoryType};
@@ -364,16 +364,18 @@ impl Driver for Hip {
     fn kernel(&self, kernel: Kernel) -> Option<RawFunction> {
         // The runtime picks the code object for its GPU, and refuses if there is none. It would keep
         // open the file that an image is mapped from, so it is given a copy.
-        static COPY: LazyLock<Vec<u8>> =
-            LazyLock::new(|| include_bytes!("../../kernels/copy.hipfb").into());
-        static CHECKSUM: LazyLock<Vec<u8>> =
-            LazyLock::new(|| include_bytes!("../../kernels/checksum.hipfb").into());
-        static CAST: LazyLock<Vec<u8>> =
-            LazyLock::new(|| include_bytes!("../../kernels/cast.hipfb").into());
+        macro_rules! copy_of {
+            ($file:literal) => {{
+                static COPY: OnceLock<Vec<u8>> = OnceLock::new();
+                COPY.get_or_init(|| include_bytes!(concat!("../../kernels/", $file)).into())
+            }};
+        }
         let bundle = match kernel {
-            Kernel::Copy => &COPY,
-            Kernel::Checksum => &CHECKSUM,
-            Kernel::Cast => &CAST,
+            Kernel::Copy => copy_of!("copy.hipfb"),
+            Kernel::Checksum => copy_of!("checksum.hipfb"),
+            Kernel::Cast => copy_of!("cast.hipfb"),
+            Kernel::Pack => copy_of!("pack.hipfb"),
+            Kernel::Unpack => copy_of!("unpack.hipfb"),
         };
         load_kernel(self, kernel, bundle)
     }

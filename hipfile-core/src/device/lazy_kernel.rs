@@ -50,7 +50,7 @@ pub(crate) struct LazyKernel<K> {
     /// The bytes of device memory that it has been told to expect.
     expected: AtomicUsize,
     /// Pinned memory that is free, the test's among it. Unpinning would wait for every stream.
-    pub(crate) spare: Mutex<Vec<Memory>>,
+    spare: Mutex<Vec<Memory>>,
 }
 
 impl<K: TestedKernel> LazyKernel<K> {
@@ -79,7 +79,7 @@ impl<K: TestedKernel> LazyKernel<K> {
             let passes =
                 |kernel: &K| unsafe { kernel.passes_test(stream, &memory) }.unwrap_or(false);
             let kernel = self.gpu.driver().kernel(K::KIND).map(K::new).filter(passes);
-            self.spare.lock().push(memory);
+            self.give_back(memory);
             Ok(kernel)
         };
         *self.kernel.get_or_init(|| process::unless_exiting(load).ok().flatten())
@@ -104,6 +104,18 @@ impl<K: TestedKernel> LazyKernel<K> {
         if self.expected.load(Relaxed) >= WORTH_LOADING {
             backoff::poll(|| self.kernel.get().is_some() || Instant::now() > deadline);
         }
+    }
+
+    /// At least `len` bytes of pinned memory, for a launch's jobs or its results.
+    pub(crate) fn lease(&self, len: usize) -> Result<Memory> {
+        let fits = |memory: &mut Memory| memory.addresses().len() >= len;
+        let spare = self.spare.lock().extract_if(.., fits).next();
+        spare.map_or_else(|| Memory::for_own_use(&self.gpu, len.next_power_of_two().max(4096)), Ok)
+    }
+
+    /// Keeps memory that no launch uses any more for the next lease.
+    pub(crate) fn give_back(&self, memory: Memory) {
+        self.spare.lock().push(memory);
     }
 
     /// Queues launches on a stream of its own, and waits for them. They wait for nothing and soon end,

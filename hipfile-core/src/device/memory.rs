@@ -78,9 +78,12 @@ impl Memory {
         Self::reused_or(gpu, len, || allocate(gpu, len))
     }
 
-    /// The same for the engine's own use. It never waits for a release.
-    pub(crate) fn device_for_own_use(gpu: &Arc<Gpu>, len: usize) -> Result<Self> {
-        Self::reused_or(gpu, len, || process::unless_exiting(|| gpu.driver().alloc(len)))
+    /// Memory for the engine's own use: the device's if that is the `place` and it has room, and
+    /// otherwise the host's. It never waits for a release.
+    pub(crate) fn scratch(gpu: &Arc<Gpu>, len: usize, place: Place) -> Result<Self> {
+        let allocate = || process::unless_exiting(|| gpu.driver().alloc(len));
+        let on_device = (place == Place::Device).then(|| Self::reused_or(gpu, len, allocate).ok());
+        on_device.flatten().map_or_else(|| Self::pageable(gpu, len), Ok)
     }
 
     /// Takes over dropped device memory of this size, or else calls `allocate`.

@@ -24,6 +24,7 @@ mod staging;
 mod status;
 mod stream;
 pub mod table;
+pub(crate) mod tile_kernels;
 mod timeline;
 mod types;
 

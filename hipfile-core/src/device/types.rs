@@ -96,6 +96,10 @@ pub enum Kernel {
     Checksum,
     /// It converts floats to another type.
     Cast,
+    /// It measures and encodes tiles.
+    Pack,
+    /// It decodes tiles.
+    Unpack,
 }
 
 /// A function that a stream calls.

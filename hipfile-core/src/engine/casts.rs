@@ -63,10 +63,8 @@ impl Casts {
     /// Memory for the sources of conversions whose destinations are in `place`. It is the device's if
     /// the kernel can make them, and the device has room.
     pub fn scratch(&self, len: usize, place: Place) -> Result<Memory> {
-        let gpu = &self.kernel.gpu;
-        let has_kernel = place == Place::Device && self.kernel.get().is_some();
-        let on_device = has_kernel.then(|| Memory::device_for_own_use(gpu, len).ok()).flatten();
-        on_device.map_or_else(|| Memory::pageable(gpu, len), Ok)
+        let place = if self.kernel.get().is_some() { place } else { Place::Host };
+        Memory::scratch(&self.kernel.gpu, len, place)
     }
 
     /// The kernel and its ranges, if it can make all of `conversions`.

@@ -34,16 +34,6 @@ pub struct Part<'a> {
     pub position: u64,
 }
 
-impl LazyKernel<ChecksumKernel> {
-    /// Pinned memory for `count` sums.
-    fn lease(&self, count: usize) -> Result<Memory> {
-        let len = count * size_of::<u32>();
-        let fits = |memory: &mut Memory| memory.addresses().len() >= len;
-        let spare = self.spare.lock().extract_if(.., fits).next();
-        spare.map_or_else(|| Memory::for_own_use(&self.gpu, len.next_power_of_two().max(4096)), Ok)
-    }
-}
-
 /// The launches for some parts. Their results count once they have been collected.
 #[derive(Debug)]
 pub struct Launches {
@@ -71,7 +61,8 @@ impl Launches {
             ranges.push((rest, position + head as u64));
         }
         let count = ranges.iter().map(|(range, _)| range.len.div_ceil(BLOCK)).sum();
-        Ok(Self { results: state.lease(count)?, state: Arc::clone(state), kernel, ranges, count })
+        let results = state.lease(count * size_of::<u32>())?;
+        Ok(Self { results, state: Arc::clone(state), kernel, ranges, count })
     }
 
     /// # Safety
@@ -91,7 +82,7 @@ impl Launches {
                 sums.add_crc(position + start as u64, BLOCK.min(range.len - start), crc);
             }
         }
-        self.state.spare.lock().push(self.results);
+        self.state.give_back(self.results);
     }
 }
 

@@ -15,6 +15,7 @@ pub mod ordered;
 mod pending;
 mod pump;
 mod streams;
+mod tiles;
 mod transfer;
 mod unordered;
 
@@ -31,6 +32,7 @@ use self::ordered::Ordered;
 use self::pending::Pending;
 use self::pump::Pump;
 pub use self::streams::{Stream, Streams};
+pub use self::tiles::{Decoding, Encoding, Tiles, WORK_BYTES, Workspace};
 pub use self::transfer::Hook;
 pub use self::unordered::{MAX_BACKGROUND, Unordered};
 use crate::backend::{Backends, Carrier, Counters, Direct, InPlace, Lent, Staged, Stats, Work};
@@ -77,6 +79,8 @@ pub struct Engine {
     pub checksums: Checksums,
     /// Converts floats to another type.
     pub casts: Casts,
+    /// Encodes and decodes the tiles of packed tensors and deltas.
+    pub tiles: Tiles,
     /// Counts how reads have fared against their checksums.
     pub checks: Arc<CheckCounters>,
     /// Creates, borrows and waits for streams.
@@ -155,6 +159,7 @@ impl Engine {
                 copies: Copies::new(side_streams, &unordered, &ordered),
                 checksums: Checksums::new(&common.gpu, &unordered, &ordered),
                 casts: Casts::new(&common.gpu, &unordered, &ordered),
+                tiles: Tiles::new(&common.gpu, &unordered),
                 checks: Arc::default(),
                 streams: Streams::new(&common.gpu, &common.pending, ordered.waker()),
                 unordered,

@@ -69,6 +69,21 @@ impl<'a> View<'a> {
         Ok(Self { address, len: (end - start) as usize * size, ..self })
     }
 
+    /// The bytes in `range`, which must lie inside it.
+    #[inline]
+    #[must_use]
+    pub fn part(self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.len, "a part is out of bounds");
+        Self { address: self.address + range.start, len: range.len(), ..self }
+    }
+
+    /// Its bytes, if they are in host memory.
+    pub(crate) fn on_host(self) -> Option<Readable<'a>> {
+        // SAFETY: the view keeps the memory, and borrows it from whoever could make a mutable reference.
+        let bytes = || unsafe { Readable::new(HostAddress(self.address), self.len) };
+        (self.place() == Place::Host).then(bytes)
+    }
+
     /// The view as a writable one, if it is not of host memory. A device's bytes are never behind
     /// a reference, so anyone may write them.
     #[inline]
@@ -154,23 +169,27 @@ impl<'a> View<'a> {
     }
 }
 
-impl ViewMut<'_> {
+impl<'a> ViewMut<'a> {
     /// The bytes in `range`, which must lie inside it.
     #[inline]
     #[must_use]
     pub fn part(self, range: Range<usize>) -> Self {
-        assert!(range.start <= range.end && range.end <= self.len, "a part is out of bounds");
-        Self(View { address: self.address + range.start, len: range.len(), ..self.0 })
+        Self(self.0.part(range))
+    }
+
+    /// Its bytes, if they are in host memory.
+    pub(crate) fn writable_on_host(self) -> Option<Writable<'a>> {
+        // SAFETY: the view keeps the memory, and being writable says that no reference to it is alive.
+        let bytes = || unsafe { Writable::new(HostAddress(self.address), self.len) };
+        (self.place() == Place::Host).then(bytes)
     }
 
     /// Copies `source`, which is as long, on this thread. Both must be in host memory. Other threads
     /// may use either meanwhile, which leaves unspecified values and nothing worse.
     pub fn copy_on_host(self, source: View<'_>) {
-        assert!(self.place() == Place::Host && source.place() == Place::Host);
-        // SAFETY: the view keeps the memory, and being writable says that no reference to it is alive.
-        let to = unsafe { Writable::new(HostAddress(self.address), self.len) };
-        // SAFETY: the view keeps the memory, and borrows it from whoever could make a mutable reference.
-        to.copy_from(unsafe { Readable::new(HostAddress(source.address), source.len) });
+        let ends = self.writable_on_host().zip(source.on_host());
+        let (to, from) = ends.expect("both ends are in host memory");
+        to.copy_from(from);
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use hipfile_core::base::parallel::{REMOTE_THREADS, try_map};
 use hipfile_core::base::{error, url};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -12,7 +13,6 @@ use super::header::malformed;
 use super::{Dtype, Model, TensorInfo};
 use crate::Result;
 use crate::checkpoint::distributed::{self, Opened};
-use crate::parallel::{REMOTE_THREADS, try_map};
 
 /// Entries of a file's metadata, which docs/formats.md specifies.
 const PLACES: &str = "DCP_SHARDING_INFO";

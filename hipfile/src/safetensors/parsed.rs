@@ -2,13 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
+use hipfile_core::base::parallel::{self, REMOTE_THREADS};
 use hipfile_core::base::{HostBytes, error, heap, url};
 use hipfile_core::store::{self, Run};
 use rustix::fs::{Advice, fadvise};
 
 use super::header::{self, Content};
 use crate::backing::Backing;
-use crate::parallel::{self, REMOTE_THREADS};
 use crate::{Error, RegisteredFile, Result, objects};
 
 /// The request that opens an object brings this much of it, which is all of most headers and indexes.

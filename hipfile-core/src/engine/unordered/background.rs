@@ -68,17 +68,28 @@ impl Unordered {
     }
 
     /// The same, followed by `check` if it succeeds. Until that has returned there is no outcome, and
-    /// later requests on the buffers wait. So it may [use them at once](Self::run_at_once).
+    /// later requests on the buffers wait. So it may [use them at once](Self::run_at_once). That holds
+    /// for `filled` too, whose way is cleared as if the request read into it.
     pub fn spawn_checked(
         self: &Arc<Self>,
         request: Request,
+        filled: &[ViewMut<'_>],
         after: Option<Arc<Record>>,
         check: impl FnOnce() -> Result<()> + Send + 'static,
     ) -> Result<Handle> {
-        let admitted = self.admit(&request, after.as_ref())?;
+        let mut admitted = self.admit(&request, after.as_ref())?;
         self.checkers.start()?;
-        let buffers = admitted.footprints[..request.buffers.len()].to_vec();
-        Ok(self.follow(self.start(request, after, admitted), buffers, Box::new(check)))
+        let mut claims: Vec<_> = filled.iter().map(|it| it.footprint(Use::Exclusive)).collect();
+        if after.is_none() {
+            admitted.awaited.extend(awaited(
+                None,
+                filled.iter().map(|it| &**it.buffer()),
+                &claims,
+            )?);
+        }
+        admitted.footprints.extend_from_slice(&claims);
+        claims.extend_from_slice(&admitted.footprints[..request.buffers.len()]);
+        Ok(self.follow(self.start(request, after, admitted), claims, Box::new(check)))
     }
 
     /// Has a thread make `call` once the way to `destinations`, which are apart, is clear as for a read.

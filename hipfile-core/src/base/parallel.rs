@@ -1,18 +1,18 @@
-//! Makes many blocking calls at once, so that their round trips to a server overlap.
-#![cfg_attr(not(feature = "__internals"), allow(dead_code, unreachable_pub))]
+//! Makes many blocking calls at once, so that they share the CPUs or overlap their round trips.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 
-use hipfile_core::base::signals;
 use parking_lot::Mutex;
+
+use super::signals;
 
 /// How many objects are worked on at once. The calls wait for a server, so this does not follow the
 /// number of CPUs. Each upload also fills a part of 8 MiB in host memory.
 pub const REMOTE_THREADS: usize = 32;
 
 /// The results of `call` for all items, in their order. It runs on up to `threads` threads.
-pub(crate) fn map<Item: Sync, T: Send>(
+pub fn map<Item: Sync, T: Send>(
     items: &[Item],
     threads: usize,
     call: impl Fn(&Item) -> T + Sync,
