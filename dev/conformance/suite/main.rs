@@ -13,10 +13,12 @@ mod checksums;
 mod copies;
 mod copy_kernel;
 mod cudarc_views;
+mod deltas;
 mod direct;
 mod drafts;
 mod dropping;
 mod events;
+mod feeds;
 mod files;
 mod folders;
 mod foreign;
@@ -32,6 +34,7 @@ mod neighbours;
 mod object_faults;
 mod objects;
 mod order;
+mod packing;
 mod plans;
 mod runs;
 mod safetensors;
@@ -77,6 +80,9 @@ const SUITE: &[(&[Case], Scope)] = &[
     (PLANS, Scope::Driver),
     (CHECKSUMS, Scope::Queues),
     (CASTS, Scope::Driver),
+    (PACKING, Scope::Driver),
+    (DELTAS, Scope::Driver),
+    (FEEDS, Scope::Host),
     (SAVING, Scope::Driver),
     (TRANSACTIONS, Scope::Host),
     (RUNS, Scope::Host),

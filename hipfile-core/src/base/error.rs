@@ -1,10 +1,11 @@
 //! The one error type. Each message is a sentence that names the cause.
 
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::{fmt, io};
 
-use super::{Direction, Reason, Runtime, crc, url};
+use super::{Direction, Reason, Runtime, url};
 
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -234,9 +235,12 @@ pub enum Error {
         block: u64,
         /// Where the block starts in the file.
         offset: u64,
-        /// The block's size in bytes.
+        /// The block's size there, in bytes.
         len: u64,
     },
+    /// A delta was made for other weights than those that it was given. They have not been changed.
+    #[error("the delta is for other weights: {0}")]
+    WrongBase(String),
 }
 
 struct Block<'a>(&'a Option<Arc<str>>, u64);
@@ -303,6 +307,7 @@ impl Error {
             | Self::Append
             | Self::Capturing
             | Self::Overlap { .. }
+            | Self::WrongBase(_)
             | Self::DeviceMismatch(_) => Kind::InvalidInput,
             _ => Kind::Other,
         }
@@ -337,15 +342,14 @@ pub fn corrupt(name: &'static str, reason: impl Into<String>) -> Error {
     Error::Invalid { name, reason: reason.into(), is_file_content: true }
 }
 
-/// An [`Error::Checksum`] for a block of a tensor that has `len` bytes at `offset` of its file.
-pub fn checksum(path: &Path, tensor: &str, offset: u64, len: usize, block: usize) -> Error {
-    let start = block * crc::BLOCK;
+/// An [`Error::Checksum`] for a block of a tensor, which is `stored` in these bytes of its file.
+pub fn checksum(path: &Path, tensor: &str, block: usize, stored: Range<u64>) -> Error {
     Error::Checksum {
         path: url::redact(path.into()),
         tensor: Some(tensor.into()),
         block: block as u64,
-        offset: offset + start as u64,
-        len: crc::BLOCK.min(len - start) as u64,
+        offset: stored.start,
+        len: stored.end - stored.start,
     }
 }
 

@@ -40,6 +40,14 @@ impl Sums {
         position
     }
 
+    /// The same for a sequence whose blocks are known to have these CRCs.
+    pub fn push_summed(&mut self, len: usize, crcs: &[u32]) -> u64 {
+        let position = self.push(len);
+        let blocks = &self.blocks[position as usize / BLOCK..];
+        blocks.iter().zip(crcs).for_each(|(block, crc)| block.crc.store(*crc, Relaxed));
+        position
+    }
+
     /// The CRCs of the blocks that hold these bytes, of which the first starts a block.
     pub fn of(&self, position: u64, len: usize) -> impl Iterator<Item = u32> {
         let blocks = &self.blocks[position as usize / BLOCK..][..len.div_ceil(BLOCK)];

@@ -221,7 +221,8 @@ pub struct Opened<T> {
 
 /// Whether `path` is the URL of a model's file. A prefix may be named like one too.
 fn is_one_object(path: &Path) -> bool {
-    let is_named_so = path.extension().is_some_and(|it| it == "safetensors" || it == "json");
+    let is_named_so =
+        ["safetensors", "hipack", "json"].iter().any(|it| path.extension() == Some(it.as_ref()));
     url::is_url(path) && is_named_so && objects::open(path, 1).is_ok_and(|it| !it.start.is_empty())
 }
 

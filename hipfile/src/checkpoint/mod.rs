@@ -24,6 +24,7 @@ pub use self::directory::{Directory, Names, directory};
 pub use self::layout::Layout;
 pub(crate) use self::layout::Shard;
 pub use self::new_file::NewFile;
+pub(crate) use self::new_file::{marked_by, marker_for};
 pub(crate) use self::record::MOST_ATTEMPTS;
 pub use self::record::Record;
 pub use self::transaction::Transaction;

@@ -57,12 +57,12 @@ impl Drop for NewFile {
     }
 }
 
-pub(super) fn marker_for(name: &str) -> String {
+pub(crate) fn marker_for(name: &str) -> String {
     format!(".{name}{MARKER_SUFFIX}")
 }
 
 /// The name that a file stands for, if it is a marker.
-pub(super) fn marked_by(name: &str) -> Option<&str> {
+pub(crate) fn marked_by(name: &str) -> Option<&str> {
     name.strip_prefix('.')?.strip_suffix(MARKER_SUFFIX)
 }
 

@@ -5,8 +5,9 @@ use std::path::Path;
 
 use hipfile_core::base::error;
 
+use super::delta::Summed;
 use super::save::{self, Contents, Tensor};
-use super::{Dtype, SnapshotPool, Target};
+use super::{Dtype, SnapshotPool, Target, Version};
 use crate::view::OwnedView;
 use crate::{Completion, Device, Result, Source, Stream, operand};
 
@@ -14,8 +15,8 @@ use crate::{Completion, Device, Result, Source, Stream, operand};
 /// files, in whatever order they were added. Each tensor gets [checksums](Target::checksums).
 #[derive(Debug)]
 pub struct Checkpoint<'a> {
-    device: Device,
-    contents: Contents,
+    pub(super) device: Device,
+    pub(super) contents: Contents,
     /// A host buffer must not be changed between being added and being saved.
     buffers: PhantomData<&'a ()>,
 }
@@ -60,13 +61,7 @@ impl<'a> Checkpoint<'a> {
         if name == "__metadata__" || self.contents.tensors.contains_key(&name) {
             return Err(error::invalid("tensor name", format!("{name:?} is taken")));
         }
-        let Tensor { dtype, shape, .. } = &tensor;
-        let size = tensor.bytes.view().size();
-        let bits = shape.iter().try_fold(dtype.bits(), |bits, side| bits.checked_mul(*side));
-        if bits != size.checked_mul(8) {
-            let reason = format!("{name:?} has {size} bytes, which is not {shape:?} of {dtype}");
-            return Err(error::invalid("tensor", reason));
-        }
+        tensor.dtype.check_size(&name, &tensor.shape, tensor.bytes.view().size())?;
         self.contents.tensors.insert(name, tensor);
         Ok(())
     }
@@ -74,6 +69,14 @@ impl<'a> Checkpoint<'a> {
     /// Sets an entry of each file's `__metadata__`.
     pub fn set_metadata(&mut self, key: impl Into<String>, value: impl Into<String>) {
         self.contents.metadata.insert(key.into(), value.into());
+    }
+
+    /// The name of its tensors as they are now, after earlier work on them. It sums them all.
+    ///
+    /// # Errors
+    /// The driver failed.
+    pub fn version(&self) -> Result<Version> {
+        Ok(Summed::of(&self.device, &self.contents)?.version())
     }
 
     /// Writes the file, syncs it, and only then puts it in the place of whatever `path` names.

@@ -1,8 +1,6 @@
-//! The slices of a plan that change their type. They are read to scratch memory in *rounds*, checked
+//! The slices of a plan that change their type. They are read to scratch memory in rounds, checked
 //! there, and converted into their destinations.
 
-use std::array;
-use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -14,7 +12,7 @@ use hipfile_core::order::{Record, ViewMut};
 use super::TensorInfo;
 use super::checked_read::{CheckedRead, Counters, Origin};
 use super::destination::OwnedDestination;
-use super::reads::TENSOR_ALIGN;
+use super::rounds::{self, ROUNDS_AT_ONCE, Round, Started};
 use super::slice::{Grid, cut_grids};
 use crate::{Device, Priority, Result, Stream};
 
@@ -23,9 +21,6 @@ const PART_BYTES: usize = 16 << 20;
 
 /// A round that has no room for another part holds 64 MiB, which is enough for the page cache to be lent.
 const ROUND_BYTES: usize = 80 << 20;
-
-/// One round is read while the other is checked and converted.
-const ROUNDS_AT_ONCE: usize = 2;
 
 /// Each plan in the background asks for this one size, so that it takes over the allocation that the
 /// one before has dropped. A busy device would otherwise keep them all.
@@ -44,34 +39,12 @@ struct Part<'a> {
     slice: &'a ConvertedSlice,
     /// They are all of one size.
     grids: Vec<Grid>,
-    in_round: Range<usize>,
     in_destination: Range<usize>,
 }
 
-/// Requests under way, the oldest first. Once this is dropped, none of their bytes can move.
-#[derive(Default)]
-pub(super) struct Started(VecDeque<Handle>);
-
-impl Started {
-    pub(super) fn push(&mut self, request: Handle) {
-        self.0.push_back(request);
-    }
-
-    /// One handle for them all, which are in the background or on `stream`.
-    pub(super) fn join(mut self, device: &Device, stream: Option<&Stream>) -> Handle {
-        let stream = stream.map(|stream| &*stream.inner);
-        device.engine.unordered.join(self.0.drain(..).collect(), stream)
-    }
-
-    fn finish_oldest(&mut self) -> Result<()> {
-        self.0.pop_front().map_or(Ok(()), |request| request.wait().total().map(drop))
-    }
-}
-
-impl Drop for Started {
-    fn drop(&mut self) {
-        self.0.iter().for_each(Handle::cancel);
-        self.0.drain(..).for_each(Handle::abandon);
+impl Part<'_> {
+    fn stored_bytes(&self) -> usize {
+        self.grids.len() * self.grids[0].bytes()
     }
 }
 
@@ -87,7 +60,7 @@ impl Conversions {
         Self { device: device.clone(), counters, priority: Priority::Normal, slices: Vec::new() }
     }
 
-    pub(super) fn destinations(&self) -> Vec<ViewMut<'_>> {
+    fn destinations(&self) -> Vec<ViewMut<'_>> {
         self.slices.iter().map(|slice| slice.destination.bytes()).collect()
     }
 
@@ -104,21 +77,12 @@ impl Conversions {
     fn run(&self) -> Result<()> {
         let casts = &self.device.engine.casts;
         casts.wait_for_kernel(self.bytes_for_kernel());
-        let rounds = self.rounds();
-        let scratch = self.scratch(SCRATCH_BYTES)?;
-        let buffers: [_; ROUNDS_AT_ONCE] =
-            array::from_fn(|index| scratch.part(index * ROUND_BYTES..(index + 1) * ROUND_BYTES));
-        let mut to_read = rounds.iter().zip(buffers.iter().cycle());
-        let to_convert = to_read.clone();
-        let mut reads = Started::default();
-        for (round, buffer) in to_convert {
-            for (round, buffer) in to_read.by_ref().take(ROUNDS_AT_ONCE - reads.0.len()) {
-                reads.push(self.read(round, buffer).spawn()?);
-            }
-            reads.finish_oldest()?;
-            casts.run(&conversions(round, buffer), self.priority)?;
-        }
-        Ok(())
+        rounds::run(
+            &self.rounds(),
+            &self.scratch(SCRATCH_BYTES)?,
+            |round, buffer| self.read(round, buffer).spawn(),
+            |round, buffer| casts.run(&conversions(round, buffer), self.priority),
+        )
     }
 
     /// Puts them on `stream`, whose order lets the rounds share one buffer.
@@ -127,7 +91,7 @@ impl Conversions {
         casts.expect(self.bytes_for_kernel());
         let rounds = self.rounds();
         // Many plans may be queued at once, so each takes only what it needs.
-        let largest = rounds.iter().map(|round| used_bytes(round)).max().unwrap_or(0);
+        let largest = rounds.iter().map(rounds::used_bytes).max().unwrap_or(0);
         let buffer = &self.scratch(largest)?;
         for round in &rounds {
             started.push(self.read(round, buffer).enqueue(stream)?);
@@ -151,24 +115,17 @@ impl Conversions {
         if self.place() == Place::Device { sizes.sum() } else { 0 }
     }
 
-    fn rounds(&self) -> Vec<Vec<Part<'_>>> {
-        let (mut rounds, mut round) = (Vec::new(), Vec::<Part<'_>>::new());
+    fn rounds(&self) -> Vec<Round<Part<'_>>> {
+        let mut parts = Vec::new();
         for slice in &self.slices {
             let mut filled = 0;
             for grids in cut_grids(&slice.grids, slice.info.offset(), PART_BYTES) {
-                let len = grids.len() * grids[0].bytes();
-                let mut start = used_bytes(&round);
-                if start + len > ROUND_BYTES {
-                    rounds.push(std::mem::take(&mut round));
-                    start = 0;
-                }
-                let in_destination = filled..filled + slice.cast.converted_len(len);
-                filled = in_destination.end;
-                round.push(Part { slice, grids, in_round: start..start + len, in_destination });
+                let len = slice.cast.converted_len(grids.len() * grids[0].bytes());
+                parts.push(Part { slice, grids, in_destination: filled..filled + len });
+                filled += len;
             }
         }
-        rounds.push(round);
-        rounds
+        rounds::cut(parts, ROUND_BYTES, Part::stored_bytes)
     }
 
     fn scratch(&self, len: usize) -> Result<OwnedDestination> {
@@ -176,12 +133,12 @@ impl Conversions {
         Ok(OwnedDestination::whole(engine, engine.casts.scratch(len, self.place())?))
     }
 
-    fn read(&self, round: &[Part<'_>], buffer: &OwnedDestination) -> CheckedRead {
+    fn read(&self, round: &Round<Part<'_>>, buffer: &OwnedDestination) -> CheckedRead {
         let mut read = CheckedRead::new(&self.device, &self.counters);
         read.set_priority(self.priority);
         // The older round goes first, so that it can be converted while the other is read.
         read.batch.request.sequence = Some(std::ptr::from_ref(self).addr() as u64);
-        for Part { slice, grids, in_round, .. } in round {
+        for (Part { slice, grids, .. }, in_round) in round {
             read.add(
                 &slice.info,
                 &slice.origin,
@@ -194,14 +151,10 @@ impl Conversions {
     }
 }
 
-fn used_bytes(round: &[Part<'_>]) -> usize {
-    round.last().map_or(0, |part| part.in_round.end.next_multiple_of(TENSOR_ALIGN))
-}
-
-fn conversions<'a>(round: &[Part<'a>], buffer: &'a OwnedDestination) -> Vec<Conversion<'a>> {
-    let conversion = |part: &Part<'a>| Conversion {
+fn conversions<'a>(round: &Round<Part<'a>>, buffer: &'a OwnedDestination) -> Vec<Conversion<'a>> {
+    let conversion = |(part, in_round): &(Part<'a>, Range<usize>)| Conversion {
         cast: part.slice.cast,
-        source: *buffer.bytes().part(part.in_round.clone()),
+        source: *buffer.bytes().part(in_round.clone()),
         destination: part.slice.destination.bytes().part(part.in_destination.clone()),
     };
     round.iter().map(conversion).collect()

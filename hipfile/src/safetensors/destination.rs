@@ -6,12 +6,13 @@ use std::sync::Arc;
 
 use hipfile_core::device::Memory;
 use hipfile_core::engine::Engine;
-use hipfile_core::order::ViewMut;
+use hipfile_core::order::{self, Buffer, ViewMut};
 
 use crate::view::{OwnedView, View};
 use crate::{Destination, operand};
 
 /// It must not be used once the plan's claim on the memory, or its borrow, has ended.
+#[derive(Debug)]
 pub(super) struct OwnedDestination(OwnedView);
 
 impl OwnedDestination {
@@ -22,6 +23,16 @@ impl OwnedDestination {
     /// All of `memory`, which belongs to `engine`'s device.
     pub(super) fn whole(engine: &Arc<Engine>, memory: Memory) -> Self {
         Self(OwnedView::whole(engine, memory))
+    }
+
+    /// The same for a buffer that the engine has lent to us.
+    pub(super) fn of_buffer(engine: &Arc<Engine>, buffer: &Arc<Buffer>) -> Self {
+        Self(OwnedView::of(View { engine, bytes: order::View::new(buffer) }))
+    }
+
+    /// The same bytes, to be read.
+    pub(super) fn as_source(&self) -> OwnedView {
+        OwnedView::of(self.0.view())
     }
 
     /// The bytes in `range`, which must lie inside it.

@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use hipfile_core::base::cast::Float;
 use hipfile_core::base::error;
+use hipfile_core::tiles::{Elements, Width};
 
 use crate::{Error, Result};
 
@@ -26,6 +27,28 @@ impl Dtype {
     /// The size of an element in bits, which can be under 8.
     pub fn bits(self) -> usize {
         self.0.bitsize()
+    }
+
+    /// Fails unless a tensor of this type and shape has `size` bytes.
+    pub(super) fn check_size(self, name: &str, shape: &[usize], size: usize) -> Result<()> {
+        let bits = shape.iter().try_fold(self.bits(), |bits, side| bits.checked_mul(*side));
+        if bits != size.checked_mul(8) {
+            let reason = format!("{name:?} has {size} bytes, which is not {shape:?} of {self}");
+            return Err(error::invalid("tensor", reason));
+        }
+        Ok(())
+    }
+
+    /// How its tiles are coded.
+    pub(super) fn elements(self) -> Elements {
+        use safetensors::Dtype::{F8_E4M3, F8_E4M3FNUZ, F8_E5M2, F8_E5M2FNUZ, F8_E8M0};
+        let width = match self.bits() {
+            ..16 => Width::One,
+            16 => Width::Two,
+            _ => Width::Four,
+        };
+        let is_f8 = matches!(self.0, F8_E4M3 | F8_E4M3FNUZ | F8_E5M2 | F8_E5M2FNUZ | F8_E8M0);
+        Elements { width, are_floats: is_f8 || self.as_float().is_some() }
     }
 
     /// The same type, if it is one that can be converted.

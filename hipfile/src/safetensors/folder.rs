@@ -55,7 +55,7 @@ pub(super) fn find(path: &Path) -> Result<Found> {
 fn find_on_server(url: &Path) -> Result<Found> {
     let shown = url::redact(url.into());
     let shown = shown.to_string_lossy();
-    if shown.ends_with(".safetensors") || shown.ends_with(".json") {
+    if [".safetensors", ".hipack", ".json"].iter().any(|ending| shown.ends_with(ending)) {
         return Ok(Found::File(url.to_owned()));
     }
     let usual = |name| objects::join(url, name).map_err(|cause| error::file("load", url, cause));
@@ -179,7 +179,7 @@ fn shards_of(index: &Path) -> Result<Vec<PathBuf>> {
         Content::Index(shards) => {
             shards.keys().flat_map(|name| parsed::sibling(index, name)).collect()
         }
-        Content::Tensors { .. } => Vec::new(),
+        Content::Tensors { .. } | Content::Packed { .. } => Vec::new(),
     })
 }
 

@@ -5,6 +5,7 @@ use std::fmt::{self, Display, Write};
 use hipfile_core::base::error;
 
 use super::json::{self, Header, Index};
+use super::pack::format::{self, MAGIC, Packing};
 use crate::{Error, Result};
 
 /// The format's limit on a header. An index is held to it too.
@@ -18,6 +19,7 @@ const LONGEST_REASON: usize = 2000;
 
 pub(super) enum Content {
     Tensors { header: Header, data_start: u64 },
+    Packed { header: Header, packing: Packing },
     Index(Index),
 }
 
@@ -41,11 +43,20 @@ impl Write for Excerpt {
 
 /// The error for a file's content, which `reason` may quote.
 pub(super) fn malformed(reason: impl Display) -> Error {
+    malformed_as("safetensors file", reason)
+}
+
+/// The same for any kind of file.
+pub(super) fn malformed_as(kind: &'static str, reason: impl Display) -> Error {
     let mut excerpt = Excerpt::default();
     if write!(excerpt, "{reason}").is_err() {
         excerpt.0.push_str("...");
     }
-    error::corrupt("safetensors file", excerpt.0)
+    error::corrupt(kind, excerpt.0)
+}
+
+pub(super) fn cut_short(len: u64, needed: u128) -> String {
+    format!("it is cut short: it has {len} bytes and needs {needed}; download it again")
 }
 
 /// The binary formats that people get in a model's place.
@@ -91,12 +102,12 @@ pub(super) fn read(
 ) -> Result<Content> {
     let bytes = |offset: u64, len: u64| read_exact(offset, len as usize);
     let start = bytes(0, len.min(256))?;
+    if start.starts_with(MAGIC) {
+        let (header, packing) = format::read(len, read_exact)?;
+        return Ok(Content::Packed { header, packing });
+    }
     let claimed = start.first_chunk().map(|prefix| u64::from_le_bytes(*prefix));
-    let cut_short = |needed: u128| {
-        malformed(format!(
-            "it is cut short: it has {len} bytes and needs {needed}; download it again"
-        ))
-    };
+    let cut_short = |needed| malformed(cut_short(len, needed));
 
     // No text starts with eight bytes that are a small number.
     let Some(header_len) = claimed.filter(|claimed| *claimed <= MAX_HEADER) else {

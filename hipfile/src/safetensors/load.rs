@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use hipfile_core::base::error;
 
 use super::conversions::SCRATCH_BYTES;
+use super::pack::unpacking::MOST_DEVICE_BYTES;
 use super::reads::{Reads, padded_bytes};
 use super::schedule::{FIRST_GROUP_BYTES, Schedule};
 use super::{Dtype, LoadOptions, Model, TensorSlice};
@@ -85,9 +86,12 @@ impl<'a> Placer<'a> {
 
         let mut placer =
             Self { device, shared: None, used: 0, ready: VecDeque::new(), reading_since: None };
-        // A cast's scratch memory must not take the room of a later tensor.
+        // Scratch memory must not take the room of a later tensor.
         let has_casts = slices.iter().any(|slice| slice.conversion().is_some());
-        let scratch = if has_casts { SCRATCH_BYTES } else { 0 };
+        let scratch = match slices.iter().any(|slice| slice.info().is_packed()) {
+            true => MOST_DEVICE_BYTES,
+            false => usize::from(has_casts) * SCRATCH_BYTES,
+        };
         if shares_one {
             placer.shared = Some(device.alloc_unfilled(needed as usize).map_err(or_refuse)?.into());
         } else if needed + scratch as u128 > free as u128 {

@@ -30,20 +30,26 @@ pub(crate) mod chunks;
 #[cfg(feature = "__internals")]
 pub(crate) mod compare;
 mod conversions;
+#[cfg_attr(not(feature = "__internals"), allow(dead_code, unreachable_pub, unused_imports))]
+pub(crate) mod delta;
 mod destination;
 mod dtype;
 #[cfg(feature = "__internals")]
 pub(crate) mod export;
+mod feed;
 mod folder;
 mod header;
+mod info;
 mod json;
 mod load;
 mod model;
 mod names;
 mod options;
+pub(crate) mod pack;
 mod parsed;
 mod plan;
 mod reads;
+mod rounds;
 #[cfg_attr(not(feature = "__internals"), allow(dead_code, unreachable_pub, unused_imports))]
 pub(crate) mod run;
 pub(crate) mod save;
@@ -57,10 +63,14 @@ mod walk;
 
 pub use self::checkpoint::Checkpoint;
 pub use self::checksums::Checking;
+pub use self::delta::{Delta, Tracker, Weights};
 pub use self::dtype::Dtype;
+pub use self::feed::{Applied, Feed, Update};
+pub use self::info::TensorInfo;
 pub use self::load::Tensor;
-pub use self::model::{Model, OpenOptions, TensorInfo};
+pub use self::model::{Model, OpenOptions};
 pub use self::options::LoadOptions;
+pub use self::pack::version::Version;
 pub use self::plan::{LoadPlan, Progress};
 pub use self::run::{Resumed, Run};
 pub use self::save::{Rank, SnapshotPool, Target};

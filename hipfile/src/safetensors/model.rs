@@ -10,95 +10,19 @@ use std::sync::atomic::Ordering::Relaxed;
 use hipfile_core::base::error;
 use hipfile_core::base::url::Discreet;
 
-use super::checksums::{FIELD, Stored};
 use super::folder::{self, Found};
 use super::header::{Content, malformed};
+use super::info::Data;
 use super::json::Index;
+use super::pack::format::Packing;
+use super::pack::tiled::Tiled;
 use super::parsed::{self, ParsedFile};
 use super::shard::{self, Shard};
-use super::{Checking, Dtype, LoadOptions, names};
+use super::{Checking, LoadOptions, TensorInfo, Version, delta, names};
 use crate::{Direction, Error, Explanation, RegisteredFile, Result, Source, Table};
 
 /// Each further attempt to open a model means that a whole save ended during the one before.
 const MOST_ATTEMPTS: usize = 100;
-
-/// A tensor on disk.
-#[derive(Clone, Debug)]
-pub struct TensorInfo {
-    name: String,
-    dtype: Dtype,
-    shape: Vec<usize>,
-    bytes: usize,
-    path: Discreet,
-    pub(super) shard: usize,
-    pub(super) offset: u64,
-    checksums: Stored,
-}
-
-impl TensorInfo {
-    /// Its name.
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    /// Its element type.
-    pub fn dtype(&self) -> Dtype {
-        self.dtype
-    }
-
-    /// Its size along each axis. A scalar has none.
-    pub fn shape(&self) -> &[usize] {
-        &self.shape
-    }
-
-    /// Its size in bytes.
-    pub fn bytes(&self) -> usize {
-        self.bytes
-    }
-
-    /// The file that holds it, or its URL.
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
-    /// Where its first byte lies in that file. The rest follow in row-major order.
-    pub fn offset(&self) -> u64 {
-        self.offset
-    }
-
-    /// Whether it was saved with checksums, which a load then [checks](Checking).
-    pub fn has_checksums(&self) -> bool {
-        !matches!(self.checksums, Stored::Absent)
-    }
-
-    /// The checksum of each block, if it has them and they are to be checked.
-    pub(super) fn checksums(&self, checking: Checking) -> Result<Option<&Arc<[u32]>>> {
-        match &self.checksums {
-            _ if checking == Checking::Off => Ok(None),
-            Stored::Absent => Ok(None),
-            Stored::Blocks(blocks) => Ok(Some(blocks)),
-            Stored::Damaged => {
-                let cause = malformed(format_args!(
-                    "the checksums of {:?}, in its field {FIELD}, are damaged; \
-                     it can be loaded with checking off",
-                    self.name
-                ));
-                Err(error::file("load", self.path(), cause))
-            }
-        }
-    }
-
-    /// The tensor that `chunk` is a part of, as if it were at the start of a file.
-    #[cfg(feature = "__internals")]
-    pub(super) fn of_whole(chunk: &Self, shape: &[usize], bytes: usize) -> Self {
-        Self { shape: shape.into(), bytes, offset: 0, checksums: Stored::Absent, ..chunk.clone() }
-    }
-
-    /// The error for one of its blocks.
-    pub(super) fn mismatch(&self, block: usize) -> Error {
-        error::checksum(self.path(), &self.name, self.offset, self.bytes, block)
-    }
-}
 
 /// An open model, whose headers have been read and checked. It keeps its files open.
 ///
@@ -124,6 +48,7 @@ pub struct Model {
 #[must_use]
 pub struct OpenOptions {
     skip_missing_shards: bool,
+    deltas: Vec<Discreet>,
 }
 
 impl OpenOptions {
@@ -139,17 +64,26 @@ impl OpenOptions {
         self.skip_missing_shards = skip;
         self
     }
+
+    /// Opens the model as the [`Delta`](super::Delta) in this file leaves it, after those that were
+    /// given before. If it was made for other weights, opening fails with [`Error::WrongBase`]. A base
+    /// that has no checksums cannot show that, and then each load fails with [`Error::Checksum`].
+    pub fn delta(mut self, path: impl AsRef<Path>) -> Self {
+        self.deltas.push(Discreet::new(path));
+        self
+    }
 }
 
 impl Model {
     /// Opens a `.safetensors` file, a sharded model's `.index.json`, or a folder. Symbolic links
     /// are followed. If a save replaces the index meanwhile, the result is the old model or the new.
+    /// Any of the files may be [packed](super::Target::packed), whatever it is called.
     ///
     /// A folder means its `model.safetensors.index.json` or `model.safetensors`. With neither, it
     /// means the only one that it has of these:
     ///
     /// - Another safetensors index.
-    /// - A `.safetensors` file called `diffusion_pytorch_model`, `adapter_model`, `consolidated`,
+    /// - A `.safetensors` or `.hipack` file called `diffusion_pytorch_model`, `adapter_model`, `consolidated`,
     ///   `pytorch_model` or `pytorch_lora_weights`, or a variant such as `model.fp16`.
     /// - A complete set of shards of such a name, as in `model-00001-of-00002.safetensors`.
     ///
@@ -181,7 +115,10 @@ impl Model {
                 Found::Set(shards) => Some(Self::from_set(&shards)?),
             };
             if let Some(model) = model {
-                return Ok(model);
+                return options
+                    .deltas
+                    .iter()
+                    .try_fold(model, |model, delta| model.changed_by(delta));
             }
         }
         let reason = format!("its index was replaced {MOST_ATTEMPTS} times while it was opened");
@@ -212,7 +149,7 @@ impl Model {
         result.map(Some)
     }
 
-    fn from_tensors(path: &Path, parsed: ParsedFile) -> Result<Self> {
+    pub(super) fn from_tensors(path: &Path, parsed: ParsedFile) -> Result<Self> {
         let mut model = Self::default();
         let tensors = model.add_shard(path, parsed)?;
         model.add_tensors(tensors)?;
@@ -244,8 +181,8 @@ impl Model {
         model.missing.sort_unstable();
         // A tensor that the index puts in another shard is superseded, not omitted.
         model.unindexed.retain(|info| {
-            !model.by_name.contains_key(&info.name)
-                && model.missing.binary_search(&info.name).is_err()
+            !model.by_name.contains_key(info.name())
+                && model.missing.binary_search_by(|name| (**name).cmp(info.name())).is_err()
         });
         Ok(model)
     }
@@ -262,25 +199,22 @@ impl Model {
     /// Keeps a shard and its metadata, and returns its tensors in the order in which they lie.
     fn add_shard(&mut self, path: &Path, parsed: ParsedFile) -> Result<Vec<TensorInfo>> {
         let fail = |cause| error::file("load", path, cause);
-        let ParsedFile { file, content: Content::Tensors { mut header, data_start } } = parsed
-        else {
-            return Err(fail(malformed("it is JSON, where a shard should be")));
+        let ParsedFile { file, content } = parsed;
+        let (mut header, data) = match content {
+            Content::Tensors { header, data_start } => (header, Data::Plain { start: data_start }),
+            Content::Packed { header, packing: packing @ Packing { base: None, .. } } => {
+                (header, Data::Packed(packing))
+            }
+            Content::Packed { packing: Packing { base: Some(base), .. }, .. } => {
+                let reason =
+                    format!("it is a delta, which opens only together with version {base}");
+                return Err(fail(error::invalid("model", reason)));
+            }
+            Content::Index(_) => {
+                return Err(fail(malformed("it is JSON, where a shard should be")));
+            }
         };
-        let shared_path = Discreet::new(path);
-        let described = header.tensors.tensors().into_iter().map(|(name, info)| TensorInfo {
-            checksums: header.checksums.remove(&name).unwrap_or(Stored::Absent),
-            name,
-            dtype: Dtype(info.dtype),
-            shape: info.shape.clone(),
-            bytes: info.data_offsets.1 - info.data_offsets.0,
-            path: shared_path.clone(),
-            shard: self.shards.len(),
-            offset: data_start + info.data_offsets.0 as u64,
-        });
-        let mut tensors: Vec<_> = described.collect();
-        tensors.sort_unstable_by(|a, b| {
-            (a.offset, a.bytes, &a.name).cmp(&(b.offset, b.bytes, &b.name))
-        });
+        let tensors = TensorInfo::all_of(path, self.shards.len(), &mut header, &data);
         self.metadata.extend(header.metadata);
         self.has_metadata |= header.has_metadata;
         let shard = match self.shards.is_empty() {
@@ -289,6 +223,21 @@ impl Model {
         };
         self.shards.push(shard);
         Ok(tensors)
+    }
+
+    /// The model that the delta at `path` makes of this one.
+    fn changed_by(mut self, path: &Path) -> Result<Self> {
+        let delta::Head { file, mut header, mut tensors, .. } =
+            delta::Head::open(path, self.shards.len())?;
+        for info in &mut tensors {
+            let base = delta::base_of(info, &self).map_err(|it| error::file("load", path, it))?;
+            base.into_iter().for_each(|base| info.lay_over(base));
+        }
+        tensors.sort_by_key(|info| info.shard);
+        self.shards.push(Shard::first(file));
+        let (metadata, has_metadata) = (std::mem::take(&mut header.metadata), header.has_metadata);
+        let mut changed = Self { shards: self.shards, metadata, has_metadata, ..Self::default() };
+        changed.add_tensors(tensors).map(|()| changed)
     }
 
     /// Adds those of a shard's tensors that the index assigns to it, and sets the others aside.
@@ -313,14 +262,14 @@ impl Model {
         self.by_name.reserve(tensors.len());
         self.tensors.reserve(tensors.len());
         for info in tensors {
-            if let Some(earlier) = self.by_name.insert(info.name.clone(), self.tensors.len()) {
+            if let Some(earlier) = self.by_name.insert(info.name().into(), self.tensors.len()) {
                 let name = info.name();
-                let other = &self.tensors[earlier].path;
+                let other = Discreet::new(self.tensors[earlier].path());
                 let reason =
                     format!("{name:?} is in {other:?} too, and no index says which counts");
                 return Err(error::file("load", info.path(), malformed(reason)));
             }
-            self.bytes = self.bytes.saturating_add(info.bytes as u64);
+            self.bytes = self.bytes.saturating_add(info.bytes() as u64);
             self.tensors.push(info);
         }
         Ok(())
@@ -331,13 +280,22 @@ impl Model {
         self.shards[shard].file().inspect(|file| file.set_model_bytes(self.bytes))
     }
 
-    /// The file that holds the tensor with this name.
-    #[doc(hidden)]
-    pub fn file_of(&self, name: &str) -> Result<RegisteredFile> {
-        self.file(self.get(name).ok_or_else(|| super::options::absence(self, name))?.shard)
+    /// A file that has a tensor's plain bytes at its offset.
+    fn plain_file(&self, info: &TensorInfo) -> Result<RegisteredFile> {
+        match info.is_packed() {
+            true => Tiled::of(self, info, Checking::Auto)?.as_file(),
+            false => self.file(info.shard),
+        }
     }
 
-    /// A tensor as a table, whose rows are its entries along the first axis. They are not checked.
+    /// The same for the tensor with this name.
+    #[doc(hidden)]
+    pub fn file_of(&self, name: &str) -> Result<RegisteredFile> {
+        self.plain_file(self.get(name).ok_or_else(|| super::options::absence(self, name))?)
+    }
+
+    /// A tensor as a table, whose rows are its entries along the first axis. They are not checked,
+    /// unless it is packed. Then the CPUs decode all 256 KiB around each.
     ///
     /// # Errors
     /// The model has no such tensor, it is a scalar, its rows are not whole bytes, or its shard
@@ -345,12 +303,12 @@ impl Model {
     pub fn table(&self, name: &str) -> Result<Table> {
         let info = self.get(name).ok_or_else(|| super::options::absence(self, name))?;
         let refuse = |why| error::invalid("table", format!("{name:?} {why}"));
-        let rows = *info.shape.first().ok_or_else(|| refuse("is a scalar"))?;
-        if !info.bytes.is_multiple_of(rows) {
+        let rows = *info.shape().first().ok_or_else(|| refuse("is a scalar"))?;
+        if !info.bytes().is_multiple_of(rows) {
             return Err(refuse("has rows that are not whole bytes"));
         }
-        let row_bytes = info.bytes.checked_div(rows).unwrap_or(0);
-        Table::new(&self.file(info.shard)?, info.offset, rows as u64, row_bytes)
+        let row_bytes = info.bytes().checked_div(rows).unwrap_or(0);
+        Table::new(&self.plain_file(info)?, info.offset, rows as u64, row_bytes)
     }
 
     /// Says how a load with these options would be carried out now, as
@@ -367,7 +325,7 @@ impl Model {
         let first = self.tensors.first();
         let first = first.ok_or_else(|| error::invalid("model", "it has no tensors"))?;
         let file = self.file(first.shard)?.with_cache_policy(options.policy);
-        file.explain(Direction::Read, buffer, first.offset)
+        file.explain(Direction::Read, buffer, first.stored_offset())
     }
 
     /// Its tensors, in the order in which they lie on disk.
@@ -390,6 +348,11 @@ impl Model {
     /// [skipped](OpenOptions::skip_missing_shards), in order.
     pub fn missing(&self) -> &[String] {
         &self.missing
+    }
+
+    /// The name of its weights, if all of them have checksums.
+    pub fn version(&self) -> Option<Version> {
+        Version::of_stored(&self.tensors)
     }
 
     /// How many bytes its loads have compared with their checksums so far. Only loads that have

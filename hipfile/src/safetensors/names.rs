@@ -1,5 +1,9 @@
 //! What the name of a file in a model's folder says about it.
 
+use std::path::Path;
+
+use hipfile_core::base::url;
+
 /// What libraries call a whole model. A file by another name may be one shard, or an optimizer's
 /// state, so it is only opened by its own path.
 const STEMS: [&str; 6] = [
@@ -28,6 +32,9 @@ pub(super) fn role(name: &str) -> Option<Role> {
         let (_, variant) = rest.split_once(".safetensors.index")?;
         return is_variant_or_empty(variant).then_some(Role::Index);
     }
+    if let Some(base) = name.strip_suffix(".hipack") {
+        return is_model(base).then_some(Role::Whole);
+    }
     let base = name.strip_suffix(".safetensors")?;
     let Some((before, after)) = base.rsplit_once("-of-") else {
         return is_model(base).then_some(Role::Whole);
@@ -46,6 +53,11 @@ pub(super) fn role(name: &str) -> Option<Role> {
 pub(super) fn shard_count(name: &str) -> Option<u32> {
     let (_, after) = name.rsplit_once("-of-")?;
     after.split('.').next()?.parse().ok()
+}
+
+/// Whether a file is named as a packed one is. A URL may have a query after its name.
+pub(super) fn is_packed(path: &Path) -> bool {
+    url::redact(path.into()).extension().is_some_and(|ending| ending == "hipack")
 }
 
 pub(super) fn is_pickle(name: &str) -> bool {

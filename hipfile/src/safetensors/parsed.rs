@@ -31,7 +31,12 @@ impl ParsedFile {
         } else {
             (RegisteredFile::open(path)?, Vec::new())
         };
-        let read = |offset, len| read_exact(&file, &start, offset, len);
+        Self::of(path, file, &start)
+    }
+
+    /// For the file that was opened at `path`, whose first bytes are `start`.
+    pub(super) fn of(path: &Path, file: RegisteredFile, start: &[u8]) -> Result<Self> {
+        let read = |offset, len| read_exact(&file, start, offset, len);
         // Asking the store takes none of the engine's locks, so a forked child can open a model too.
         let content = file.backing.store().current_len().and_then(|len| header::read(len, read));
         Ok(Self { content: content.map_err(|cause| error::file("load", path, cause))?, file })
@@ -52,25 +57,33 @@ pub(super) fn sibling(file: &Path, name: &str) -> Result<PathBuf> {
 }
 
 /// The file's first bytes are known already, as far as `start` has them.
-fn read_exact(file: &RegisteredFile, start: &[u8], offset: u64, len: usize) -> Result<Vec<u8>> {
+pub(super) fn read_exact(
+    file: &RegisteredFile,
+    start: &[u8],
+    offset: u64,
+    len: usize,
+) -> Result<Vec<u8>> {
     let mut bytes = heap::vec_for(len, "read the file's JSON")?;
     bytes.extend(start.iter().skip(offset as usize).take(len));
     let done = bytes.len();
     bytes.resize(len, 0);
-    let (rest, offset) = ((&mut bytes[done..]).into(), offset + done as u64);
+    // The kernel's read-ahead would cache tensors, whatever the load's cache policy.
+    let _ = fadvise(file, 0, None, Advice::Random);
+    let read = read_now(file, offset + done as u64, &mut bytes[done..]);
+    let _ = fadvise(file, 0, None, Advice::Normal);
+    read.map(|()| bytes)
+}
+
+/// Fills `bytes` on this thread, with no device.
+pub(super) fn read_now(file: &RegisteredFile, offset: u64, bytes: &mut [u8]) -> Result<()> {
+    let len = bytes.len();
     match &file.backing {
-        Backing::Local(local) => {
-            // The kernel's read-ahead would cache tensors, whatever the load's cache policy.
-            let _ = fadvise(file, 0, None, Advice::Random);
-            let count = local.read_plain(rest, offset);
-            let _ = fadvise(file, 0, None, Advice::Normal);
-            if done + count? < len {
-                return Err(Error::FileShrank);
-            }
+        Backing::Local(local) if local.read_plain(bytes.into(), offset)? < len => {
+            Err(Error::FileShrank)
         }
+        Backing::Local(_) => Ok(()),
         Backing::Remote { store: object, .. } => {
-            store::transfer_now(object, Run { offset, bytes: HostBytes::Destination(rest) })?;
+            store::transfer_now(object, Run { offset, bytes: HostBytes::Destination(bytes.into()) })
         }
     }
-    Ok(bytes)
 }

@@ -8,14 +8,18 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use hipfile_core::base::cast::Cast;
 use hipfile_core::base::error;
 use hipfile_core::engine::Handle;
 use hipfile_core::plan::MAX_RANGES;
 
 use super::check::Layout;
 use super::checked_read::{CheckedRead, Counters, Origin};
-use super::conversions::{Conversions, ConvertedSlice, Started};
+use super::conversions::{Conversions, ConvertedSlice};
 use super::destination::OwnedDestination;
+use super::pack::tiled::Tiled;
+use super::pack::unpacking::{PackedSlice, Unpacking};
+use super::rounds::Started;
 use super::slice::Grid;
 use super::{Checking, Model, TensorInfo, TensorSlice};
 use crate::{
@@ -28,8 +32,9 @@ use crate::{
 const LARGE_PLAN: usize = 32 << 20;
 
 /// Reads slices of a model's tensors into buffers that you have, and takes no device memory of its
-/// own unless one is [cast](TensorSlice::cast). Only the slices' bytes cross the link. It keeps open
-/// each shard that it reads. Of one model's plans of 32 MiB or more, at one priority, the oldest gets
+/// own unless one is [cast](TensorSlice::cast) or [packed](super::Target::packed). Only the slices'
+/// bytes cross the link, or the tiles that hold them. It keeps open each shard that it reads.
+/// Of one model's plans of 32 MiB or more, at one priority, the oldest gets
 /// the workers first.
 ///
 /// ```
@@ -62,6 +67,7 @@ pub struct LoadPlan<'a> {
     /// The slices that keep their type.
     plain: CheckedRead,
     conversions: Conversions,
+    packed: Vec<PackedSlice>,
     policy: CachePolicy,
     checking: Checking,
     /// By their indexes among the model's shards.
@@ -70,6 +76,7 @@ pub struct LoadPlan<'a> {
     tensors: Vec<(usize, &'a TensorInfo)>,
     ranges: usize,
     progress: Progress,
+    counters: Counters,
 }
 
 #[derive(Debug, Default)]
@@ -88,7 +95,7 @@ impl Progress {
         self.0.done.load(Relaxed)
     }
 
-    /// The bytes of all of the plan's slices, as they are stored.
+    /// The bytes of all of the plan's slices, before any cast and after any unpacking.
     pub fn total(&self) -> usize {
         self.0.total.load(Relaxed)
     }
@@ -104,7 +111,9 @@ impl<'a> LoadPlan<'a> {
             model,
             device: device.clone(),
             plain: CheckedRead::new(device, &counters),
-            conversions: Conversions::new(device, counters),
+            conversions: Conversions::new(device, counters.clone()),
+            counters,
+            packed: Vec::new(),
             policy: CachePolicy::Auto,
             checking: Checking::Auto,
             files: HashMap::new(),
@@ -218,16 +227,9 @@ impl<'a> LoadPlan<'a> {
         if ranges > MAX_RANGES {
             return Err(slice.refusal(format!("and takes the plan past {MAX_RANGES} rows")));
         }
-        let (origin, grids) = (self.origin(info)?, slice.grids().collect());
-        let destination = OwnedDestination::of(destination);
-        self.progress.0.total.fetch_add(slice.stored_bytes(), Relaxed);
+        let (grids, destination) = (slice.grids().collect(), OwnedDestination::of(destination));
+        self.add_grids(info, grids, slice.conversion(), destination, layout)?;
         self.ranges = ranges;
-        if let Some(cast) = slice.conversion() {
-            let info = info.clone();
-            self.conversions.slices.push(ConvertedSlice { info, origin, grids, cast, destination });
-        } else {
-            self.add_plain(info, &origin, grids, destination, layout);
-        }
         Ok(())
     }
 
@@ -238,36 +240,69 @@ impl<'a> LoadPlan<'a> {
         bytes: Range<usize>,
         destination: impl Destination<'a>,
     ) -> Result<()> {
-        let origin = self.origin(info)?;
-        self.progress.0.total.fetch_add(bytes.len(), Relaxed);
         let grids = vec![Grid::of_bytes(info.offset(), bytes)];
-        self.add_plain(info, &origin, grids, OwnedDestination::of(&destination), None);
+        self.add_grids(info, grids, None, OwnedDestination::of(&destination), None)
+    }
+
+    /// There is at least one grid, and they are all of one size.
+    pub(super) fn add_grids(
+        &mut self,
+        info: &'a TensorInfo,
+        grids: Vec<Grid>,
+        cast: Option<Cast>,
+        destination: OwnedDestination,
+        layout: Option<Layout>,
+    ) -> Result<()> {
+        let bytes = grids.len() * grids[0].bytes();
+        if info.is_packed() {
+            let checks = Arc::clone(&self.device.engine.checks);
+            let tensor = Tiled::open(info, self.checking, checks, |shard| self.file(shard))?;
+            self.packed.push(PackedSlice { tensor, grids, cast, layout, destination });
+        } else {
+            let checksums = info.checksums(self.checking)?.cloned();
+            let origin =
+                Origin { file: self.file(info.shard)?, checksums, checking: self.checking };
+            self.add_plain(info, origin, grids, cast, destination, layout);
+        }
+        self.progress.0.total.fetch_add(bytes, Relaxed);
         Ok(())
     }
 
-    /// Opens a tensor's shard, unless the plan has.
-    fn origin(&mut self, info: &TensorInfo) -> Result<Origin> {
-        let checksums = info.checksums(self.checking)?.cloned();
-        let file = match self.files.entry(info.shard) {
+    /// Opens a shard, unless the plan has.
+    fn file(&mut self, shard: usize) -> Result<RegisteredFile> {
+        let file = match self.files.entry(shard) {
             Entry::Occupied(open) => open.into_mut(),
-            Entry::Vacant(closed) => closed.insert(self.model.file(info.shard)?),
+            Entry::Vacant(closed) => closed.insert(self.model.file(shard)?),
         };
-        Ok(Origin { file: file.with_cache_policy(self.policy), checksums, checking: self.checking })
+        Ok(file.with_cache_policy(self.policy))
     }
 
     fn add_plain(
         &mut self,
         info: &'a TensorInfo,
-        origin: &Origin,
+        origin: Origin,
         grids: Vec<Grid>,
+        cast: Option<Cast>,
         destination: OwnedDestination,
         layout: Option<Layout>,
     ) {
-        self.tensors.push((self.plain.batch.len(), info));
-        if self.progress.total() >= LARGE_PLAN {
-            self.plain.batch.request.sequence = Some(std::ptr::from_ref(self.model).addr() as u64);
+        if let Some(cast) = cast {
+            let info = info.clone();
+            self.conversions.slices.push(ConvertedSlice { info, origin, grids, cast, destination });
+        } else {
+            self.tensors.push((self.plain.batch.len(), info));
+            self.plain.add(info, &origin, grids, destination, layout);
         }
-        self.plain.add(info, origin, grids, destination, layout);
+    }
+
+    /// The number that a large plan shares with its model's others.
+    fn sequence(&self) -> Option<u64> {
+        (self.progress.total() >= LARGE_PLAN).then(|| std::ptr::from_ref(self.model).addr() as u64)
+    }
+
+    /// Whether one batch is all of it.
+    fn is_plain(&self) -> bool {
+        self.conversions.slices.is_empty() && self.packed.is_empty()
     }
 
     /// The model's own description of a tensor.
@@ -282,15 +317,16 @@ impl<'a> LoadPlan<'a> {
     }
 
     /// Reads and [checks](Checking) every slice, after earlier work on its destination. Returns the
-    /// count of bytes, as they are stored.
+    /// count of bytes, as [`Progress::total`] has it.
     ///
     /// # Errors
     /// Two destinations overlap, and nothing has been read. Or a read failed, or a block does not
     /// match its checksum.
-    pub fn run(self) -> Result<usize> {
-        if !self.conversions.slices.is_empty() {
+    pub fn run(mut self) -> Result<usize> {
+        if !self.is_plain() {
             return self.run_background()?.wait();
         }
+        self.plain.batch.request.sequence = self.sequence();
         self.plain.run().map_err(|cause| name_overlap(cause, &self.tensors))?;
         Ok(self.progress.total())
     }
@@ -305,6 +341,7 @@ impl<'a> LoadPlan<'a> {
 
     /// Runs it in order on `stream`, where it is checked too. A mismatch counts as a failed read, and
     /// its block is not read again. The reads that [`Checking::All`] adds are made during this call.
+    /// Packed tensors are unpacked by the CPUs, since a stream must wait for no kernel of another.
     ///
     /// # Errors
     /// Two destinations overlap, one of those reads fails, or as for
@@ -314,31 +351,66 @@ impl<'a> LoadPlan<'a> {
     }
 
     /// Starts it on `stream`, or else in the background.
-    fn start(self, stream: Option<&Stream>) -> Result<Completion> {
-        let Self { device, plain, conversions, tensors, progress, .. } = self;
-        let start_plain = |plain: CheckedRead| {
-            let started = match stream {
-                Some(stream) => plain.enqueue(stream),
-                None => plain.spawn(),
-            };
-            started.map_err(|cause| name_overlap(cause, &tensors))
+    fn start(mut self, stream: Option<&Stream>) -> Result<Completion> {
+        if stream.is_some() {
+            self.read_packed_as_plain()?;
+        }
+        let (is_plain, sequence) = (self.is_plain(), self.sequence());
+        if !is_plain {
+            self.refuse_overlap()?;
+        }
+        let Self { device, mut plain, conversions, packed, tensors, progress, counters, .. } = self;
+        plain.batch.request.sequence = sequence;
+        let after = plain.batch.after.clone();
+        let read = match stream {
+            Some(stream) => plain.enqueue(stream),
+            None => plain.spawn(),
         };
-        if conversions.slices.is_empty() {
-            return Ok(completion(start_plain(plain)?, progress.total()));
+        let read = read.map_err(|cause| name_overlap(cause, &tensors))?;
+        if is_plain {
+            return Ok(completion(read, progress.total()));
         }
 
-        plain.batch.request.refuse_overlap_with(&conversions.destinations()).map_err(|cause| {
-            let converted = (plain.batch.len()..).zip(conversions.slices.iter().map(|it| &it.info));
-            name_overlap(cause, &tensors.iter().copied().chain(converted).collect::<Vec<_>>())
-        })?;
-        let after = plain.batch.after.clone();
         let mut started = Started::default();
-        started.push(start_plain(plain)?);
+        started.push(read);
+        let priority = conversions.priority;
+        Unpacking {
+            device: &device,
+            priority,
+            counters: &counters,
+            sequence,
+            after: after.clone(),
+        }
+        .spawn(packed, &mut started)?;
         match stream {
+            _ if conversions.slices.is_empty() => {}
             Some(stream) => conversions.enqueue(stream, &mut started)?,
             None => started.push(conversions.spawn(after)?),
         }
         Ok(completion(started.join(&device, stream), progress.total()))
+    }
+
+    /// Has the workers decode the packed slices, as they would read any other.
+    fn read_packed_as_plain(&mut self) -> Result<()> {
+        for slice in std::mem::take(&mut self.packed) {
+            let (info, origin) = (self.own(slice.info())?, slice.as_origin()?);
+            self.add_plain(info, origin, slice.grids, slice.cast, slice.destination, slice.layout);
+        }
+        Ok(())
+    }
+
+    /// Refuses destinations outside the batch that overlap each other, or the batch's.
+    fn refuse_overlap(&self) -> Result<()> {
+        let converted = self.conversions.slices.iter();
+        let converted = converted.map(|slice| (&slice.info, vec![slice.destination.bytes()]));
+        let packed = self.packed.iter().map(|slice| (slice.info(), slice.destinations()));
+        let (mut tensors, mut destinations) = (self.tensors.clone(), Vec::new());
+        for (info, own) in converted.chain(packed) {
+            tensors.push((self.plain.batch.len() + destinations.len(), info));
+            destinations.extend(own);
+        }
+        let refused = self.plain.batch.request.refuse_overlap_with(&destinations);
+        refused.map_err(|cause| name_overlap(cause, &tensors))
     }
 }
 
@@ -358,7 +430,10 @@ fn name_overlap(cause: Error, tensors: &[(usize, &TensorInfo)]) -> Error {
 impl fmt::Debug for LoadPlan<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("LoadPlan")
-            .field("slices", &(self.tensors.len() + self.conversions.slices.len()))
+            .field(
+                "slices",
+                &(self.tensors.len() + self.conversions.slices.len() + self.packed.len()),
+            )
             .field("bytes", &self.progress.total())
             .finish_non_exhaustive()
     }

@@ -142,6 +142,8 @@ pub(crate) struct FlakyDriver {
     hooks: Hooks,
     spoils_a_copy: AtomicBool,
     releases_begun: AtomicUsize,
+    bytes_allocated: AtomicUsize,
+    bytes_copied: AtomicUsize,
     /// Each call that has been made, and how often.
     calls: Mutex<HashMap<&'static str, usize>>,
 }
@@ -162,6 +164,8 @@ impl FlakyDriver {
             hooks: Hooks::default(),
             spoils_a_copy: false.into(),
             releases_begun: 0.into(),
+            bytes_allocated: 0.into(),
+            bytes_copied: 0.into(),
             calls: Mutex::default(),
         })
     }
@@ -203,6 +207,16 @@ impl FlakyDriver {
     /// How many calls to unpin memory have been made, whether or not they have returned.
     pub(crate) fn releases_begun(&self) -> usize {
         self.releases_begun.load(SeqCst)
+    }
+
+    /// The sum of all allocations so far, whether or not they have been freed.
+    pub(crate) fn bytes_allocated(&self) -> usize {
+        self.bytes_allocated.load(SeqCst)
+    }
+
+    /// How many bytes copies have taken across the link.
+    pub(crate) fn bytes_copied(&self) -> usize {
+        self.bytes_copied.load(SeqCst)
     }
 
     /// How often the driver's method of this name has been called.
@@ -261,6 +275,7 @@ impl Driver for FlakyDriver {
         if self.allocations_left.fetch_sub(1, SeqCst) <= 0 {
             return Err(error::driver(self.identity().runtime, "alloc", OUT_OF_MEMORY, None));
         }
+        self.bytes_allocated.fetch_add(len, SeqCst);
         self.inner.alloc(len)
     }
 
@@ -305,6 +320,7 @@ impl Driver for FlakyDriver {
     unsafe fn copy(&self, stream: RawStream, mut copy: RawCopy) -> Result<()> {
         self.admit("copy")?;
         let crosses_link = !matches!(copy.ends, Ends::OnDevice { .. });
+        self.bytes_copied.fetch_add(usize::from(crosses_link) * copy.len, SeqCst);
         copy.len -= usize::from(crosses_link && self.spoils_a_copy.swap(false, SeqCst));
         // SAFETY: passed on from the caller.
         unsafe { self.inner.copy(stream, copy) }

@@ -8,6 +8,7 @@ pub(crate) mod harness;
 pub(crate) mod object_mount;
 pub(crate) mod served;
 pub(crate) mod vendor;
+pub(crate) mod weights;
 
 use std::fs::{self, OpenOptions};
 use std::os::unix::fs::OpenOptionsExt;

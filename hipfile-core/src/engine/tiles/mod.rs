@@ -106,15 +106,28 @@ impl Tiles {
         self.unpack.expect(COST.saturating_mul(bytes));
     }
 
-    /// Where to keep the stored form of these many plain bytes in `place`. It waits for a kernel that
-    /// is being loaded, for as long as the CPUs would need for them.
-    pub fn place_for_encoding(&self, place: Place, bytes: usize) -> Place {
-        place_for(&self.pack, place, bytes)
+    /// Waits for a kernel that is being loaded, for as long as the CPUs would need to encode `bytes`.
+    pub fn wait_for_encoder(&self, bytes: usize) {
+        self.pack.wait(COST.saturating_mul(bytes));
     }
 
     /// The same for decoding.
+    pub fn wait_for_decoder(&self, bytes: usize) {
+        self.unpack.wait(COST.saturating_mul(bytes));
+    }
+
+    /// Whether a kernel encodes device memory by now.
+    pub fn has_encoder(&self) -> bool {
+        self.pack.get().is_some()
+    }
+
+    /// Where to keep the stored form of `bytes` plain bytes in `place`, once that wait has ended.
     pub fn place_for_decoding(&self, place: Place, bytes: usize) -> Place {
-        place_for(&self.unpack, place, bytes)
+        if place != Place::Device {
+            return Place::Host;
+        }
+        self.wait_for_decoder(bytes);
+        if self.unpack.get().is_some() { Place::Device } else { Place::Host }
     }
 
     /// Memory in `place`, or on the host if the device has no room.
@@ -230,14 +243,6 @@ impl Tiles {
     pub fn upload(&self, to: ViewMut<'_>, from: &[u8], priority: Priority) -> Result<()> {
         OnCpus { unordered: &self.unordered, priority }.upload(to, from)
     }
-}
-
-fn place_for<K: TestedKernel>(kernel: &LazyKernel<K>, place: Place, bytes: usize) -> Place {
-    if place != Place::Device {
-        return Place::Host;
-    }
-    kernel.wait(COST.saturating_mul(bytes));
-    if kernel.get().is_some() { Place::Device } else { Place::Host }
 }
 
 /// Runs `jobs` in steps of these counts, and gives them as the kernel has left them.

@@ -1,11 +1,13 @@
 //! A checked read that uses no device, no thread and no lock, so that a forked child can make it.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
 use hipfile_core::base::crc::{self, BLOCK};
 use hipfile_core::base::error;
 
 use crate::safetensors::options::absence;
+use crate::safetensors::pack::tiled::{Tiled, Window};
 use crate::safetensors::slice::cut_at;
 use crate::safetensors::{Checking, Model};
 use crate::{Error, Result};
@@ -24,6 +26,15 @@ impl Model {
         let end = start.saturating_add(bytes.len());
         if end > info.bytes() {
             return Err(error::out_of_range(start as u128, end as u128, info.bytes()));
+        }
+        if info.is_packed() {
+            let checked = if checking == Checking::Off { 0 } else { bytes.len() as u64 };
+            let take = |place: Range<usize>, plain: &[u8]| bytes[place].copy_from_slice(plain);
+            let read =
+                Tiled::of(self, info, checking)?.read(start..end, &mut Window::default(), take);
+            read.map_err(|cause| error::file("load", info.path(), cause))?;
+            self.checked.fetch_add(checked, Relaxed);
+            return Ok(());
         }
         let file = self.file(info.shard)?;
         let local = file.local().ok_or_else(|| error::invalid("model", "it is not local"))?;

@@ -65,7 +65,7 @@ pub(in crate::safetensors) struct Entry {
 }
 
 impl Entry {
-    fn bytes(&self) -> usize {
+    pub(super) fn bytes(&self) -> usize {
         self.info.data_offsets.1 - self.info.data_offsets.0
     }
 }
@@ -101,7 +101,7 @@ impl Contents {
             filled += size as u64;
         }
         let metadata = Arc::new(self.metadata.clone());
-        let sums = (target.has_checksums && target.style != Style::Stock).then(|| Arc::new(sums));
+        let sums = target.has_checksums().then(|| Arc::new(sums));
         let image = |members| Image::of(members, target.style, &metadata, sums.clone());
         files.into_iter().map(image).collect()
     }

@@ -7,6 +7,7 @@
 mod budget;
 mod free_list;
 mod image;
+mod packing;
 mod queue;
 mod rank;
 mod snapshot;
@@ -21,9 +22,7 @@ use hipfile_core::base::{cancel, error, process};
 
 #[cfg(feature = "__internals")]
 pub use self::budget::Reservation;
-pub(super) use self::image::{Contents, Tensor};
-#[cfg(feature = "__internals")]
-pub(super) use self::image::{Entry, Style, header};
+pub(super) use self::image::{Contents, Entry, Style, Tensor, header};
 pub(super) use self::queue::wait_for_turn;
 pub use self::rank::Rank;
 use self::snapshot::Snapshot;
@@ -39,6 +38,7 @@ pub(super) fn now(device: &Device, contents: &Contents, target: &Target) -> Resu
     let save = || {
         process::check()?;
         let images = contents.images(target);
+        packing::expect(device, target, &images);
         let summing = Summing::new(device, &images);
         let _turn = queue::wait_for_turn(target.absolute()?)?;
         if let Some(mut summing) = summing {
@@ -63,6 +63,7 @@ pub(super) fn from_snapshot(
         // The working directory may change before the thread opens anything.
         let target = target.absolute()?;
         let mut images = contents.images(&target);
+        packing::expect(device, &target, &images);
         let mut summing = Summing::new(device, &images);
         let snapshot = Snapshot::take(device, &mut images, pool, stream, summing.as_mut())?;
         summing.iter_mut().for_each(|summing| summing.add_pieces(&images));

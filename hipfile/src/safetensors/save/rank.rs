@@ -103,7 +103,9 @@ impl Rank {
                     let reason = format!("rank {rank} of {} has not saved step {step}", self.count);
                     return Err(error::invalid("checkpoint", reason));
                 }
-                let Content::Tensors { header, .. } = source?.content else {
+                let (Content::Tensors { header, .. } | Content::Packed { header, .. }) =
+                    source?.content
+                else {
                     return Err(malformed(format!("rank {rank}'s file is JSON, and no shard")));
                 };
                 for (name, info) in header.tensors.tensors() {

@@ -13,7 +13,7 @@ use super::queue::Queue;
 use super::rank;
 use super::writer::Writer;
 use crate::checkpoint::{Layout, NewFile, Record, Shard, Transaction, directory};
-use crate::safetensors::run;
+use crate::safetensors::{names, run};
 use crate::{CachePolicy, Priority, Result};
 
 /// The permissions of a new file, before the umask and those of the checkpoint that it replaces.
@@ -35,7 +35,8 @@ pub struct Target {
     /// It is `None` unless the user has chosen one.
     policy: Option<CachePolicy>,
     pub(super) priority: Priority,
-    pub(super) has_checksums: bool,
+    has_checksums: bool,
+    pub(super) is_packed: bool,
     pub(super) style: Style,
 }
 
@@ -48,9 +49,11 @@ enum Form {
 }
 
 impl Target {
-    /// One file, as [`Checkpoint::save`](crate::safetensors::Checkpoint::save) writes it.
+    /// One file, as [`Checkpoint::save`](crate::safetensors::Checkpoint::save) writes it. It is
+    /// [packed](Self::packed) if its name ends in `.hipack`.
     pub fn file(path: impl AsRef<Path>) -> Self {
         Self {
+            is_packed: names::is_packed(path.as_ref()),
             path: Discreet::new(path),
             form: Form::File,
             in_place: false,
@@ -113,10 +116,24 @@ impl Target {
         Self { has_checksums: checksums, ..self }
     }
 
+    /// Whether the files are packed: 1.5 times smaller for `BF16` and 1.2 for other floats, with no
+    /// bit changed. A GPU packs its tensors before they cross the link, and a load unpacks them there.
+    /// Either takes up to 256 MiB of its memory. Packed files always have checksums.
+    ///
+    /// **Only hipfile reads them**, and `hipfile unpack` makes them plain. The files of a folder keep
+    /// their names, so that another reader refuses them, and does not find the folder empty.
+    pub fn packed(self, packed: bool) -> Self {
+        Self { is_packed: packed, ..self }
+    }
+
     /// Lays the files out as the `safetensors` crate does, with no padding and no checksums.
     #[doc(hidden)]
     pub fn like_stock(self) -> Self {
-        Self { style: Style::Stock, ..self }
+        Self { style: Style::Stock, is_packed: false, ..self }
+    }
+
+    pub(super) fn has_checksums(&self) -> bool {
+        self.is_packed || (self.has_checksums && self.style != Style::Stock)
     }
 
     pub(super) fn path(&self) -> &Path {
@@ -153,6 +170,7 @@ impl Target {
         let default = if is_likely_read { CachePolicy::Auto } else { CachePolicy::NoReuse };
         writer.policy = self.policy.unwrap_or(default);
         writer.priority = self.priority;
+        writer.packs = self.is_packed;
         writer.model_bytes = images.iter().map(Image::data_bytes).sum();
         match self.form {
             Form::Shards { .. } => self.write_shards(images, &mut writer),

@@ -6,11 +6,13 @@ use std::sync::mpsc::Sender;
 use hipfile_core::base::cancel;
 
 use super::image::{Image, Piece};
+use super::packing::Packed;
 use super::private_copy;
 use crate::checkpoint::NewFile;
 use crate::view::OwnedView;
 use crate::{
-    CachePolicy, Device, DeviceSlice, Error, Event, Priority, RegisteredFile, Result, WriteBatch,
+    CachePolicy, Device, DeviceSlice, Draft, Error, Event, Priority, RegisteredFile, Result,
+    WriteBatch,
 };
 
 pub(super) struct Writer<'a> {
@@ -23,6 +25,7 @@ pub(super) struct Writer<'a> {
     live_files: usize,
     pub(super) policy: CachePolicy,
     pub(super) priority: Priority,
+    pub(super) packs: bool,
     /// The size of all the files' tensors.
     pub(super) model_bytes: u64,
 }
@@ -43,6 +46,7 @@ impl<'a> Writer<'a> {
             live_files: 0,
             policy: CachePolicy::NoReuse,
             priority: Priority::Normal,
+            packs: false,
             model_bytes: 0,
         }
     }
@@ -65,6 +69,37 @@ impl<'a> Writer<'a> {
     /// Makes `image` the durable content of `output`.
     pub(super) fn write(&mut self, image: &Image, output: &NewFile) -> Result<()> {
         cancel::check()?;
+        let write = if self.packs { Self::write_packed } else { Self::write_plain };
+        // A file that is written in place may only be complete once it has been closed, as it is by now.
+        let draft = write(self, image, output)?;
+        cancel::check()?;
+        draft.commit().map_err(cause_of)
+    }
+
+    fn open(&self, output: &NewFile, len: usize) -> Result<(Draft, RegisteredFile)> {
+        let draft = output.open(len as u64).map_err(cause_of)?;
+        let file = draft.file().with_cache_policy(self.policy);
+        file.set_model_bytes(self.model_bytes);
+        Ok((draft, file))
+    }
+
+    /// Says that an image needs its live pieces no more.
+    fn let_go_of(&mut self, image: &Image) {
+        if self.caller.is_some() && image.has_live_pieces() {
+            self.live_files -= 1;
+            self.caller.take_if(|_| self.live_files == 0);
+        }
+    }
+
+    fn write_packed(&mut self, image: &Image, output: &NewFile) -> Result<Draft> {
+        let packed = Packed::measure(self.device, image, self.priority)?;
+        let (draft, file) = self.open(output, packed.file_len())?;
+        packed.write(&file).map_err(cause_of)?;
+        self.let_go_of(image);
+        Ok(draft)
+    }
+
+    fn write_plain(&mut self, image: &Image, output: &NewFile) -> Result<Draft> {
         let header = private_copy(self.device, &image.header()?)?;
         let data_start = header.view().size();
         let mut writes = vec![Write { bytes: &header, offset: 0, is_live: false }];
@@ -74,9 +109,7 @@ impl<'a> Writer<'a> {
             is_live: *is_live,
         }));
         let len: usize = writes.iter().map(|write| write.bytes.view().size()).sum();
-        let draft = output.open(len as u64).map_err(cause_of)?;
-        let file = draft.file().with_cache_policy(self.policy);
-        file.set_model_bytes(self.model_bytes);
+        let (draft, file) = self.open(output, len)?;
 
         let mut rest = &mut writes[..];
         if self.caller.is_some() && image.has_live_pieces() {
@@ -87,16 +120,9 @@ impl<'a> Writer<'a> {
             let first;
             (first, rest) = rest.split_at_mut(count);
             self.run(&file, first)?;
-            self.live_files -= 1;
-            if self.live_files == 0 {
-                self.caller = None;
-            }
+            self.let_go_of(image);
         }
-        self.run(&file, rest)?;
-        // A file that is written in place may only be complete once it has been closed.
-        drop(file);
-        cancel::check()?;
-        draft.commit().map_err(cause_of)
+        self.run(&file, rest).map(|()| draft)
     }
 
     /// Host and device bytes of one batch travel side by side. A file that is written in order would
