@@ -10,7 +10,8 @@ use hipfile::{Device, DeviceBuilder, Runtime};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
-use crate::checkpoints::{export, inspect, verify};
+use crate::checkpoints::{deltas, export, inspect, verify};
+use crate::cp::packing::{self, Form};
 use crate::{bench, check, cp, describe};
 
 /// Direct transfers take a multiple of this on any file system.
@@ -39,6 +40,14 @@ enum Command {
     Inspect(inspect::Args),
     /// Make a plain model out of a checkpoint of any number of ranks
     Export(export::Args),
+    /// Make a copy whose models are packed: smaller and faster to load, but only by hipfile
+    Pack(packing::Args),
+    /// Make a copy whose models are plain again, byte for byte
+    Unpack(packing::Args),
+    /// Write the delta that turns one model's tensors into another's
+    Diff(deltas::DiffArgs),
+    /// Write the tensors that deltas make of a model, as one file
+    Patch(deltas::PatchArgs),
     /// Measure the workloads beside this machine's own link and disk limits
     Bench(bench::Args),
 }
@@ -119,6 +128,10 @@ pub fn run(arguments: &[OsString]) -> u8 {
         Command::Verify(args) => verify::run(&args),
         Command::Inspect(args) => inspect::run(&args),
         Command::Export(args) => export::run(&args),
+        Command::Pack(args) => packing::run(&args, Form::Packed),
+        Command::Unpack(args) => packing::run(&args, Form::Plain),
+        Command::Diff(args) => deltas::diff(&args),
+        Command::Patch(args) => deltas::patch(&args),
         Command::Bench(args) => bench::run(cli.device, &args),
     };
     match result {

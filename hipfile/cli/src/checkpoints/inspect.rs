@@ -30,13 +30,14 @@ struct File {
     tensors: usize,
     /// Those of its tensors.
     bytes: u64,
+    is_packed: bool,
 }
 
 #[derive(Serialize)]
 struct Chunk {
     file: String,
-    /// Of its first byte in that file.
-    file_offset: u64,
+    /// Of its first byte in that file, unless it is packed.
+    file_offset: Option<u64>,
     /// Its first index on each axis.
     offsets: Vec<usize>,
     shape: Vec<usize>,
@@ -58,7 +59,7 @@ impl Tensor {
         let infos = || value.chunks.iter().map(|(stored, _)| stored.info);
         let chunk = |(Stored { info, .. }, offsets): &(Stored<'_>, Vec<usize>)| Chunk {
             file: shown(info.path()),
-            file_offset: info.offset(),
+            file_offset: (!info.is_packed()).then(|| info.offset()),
             offsets: offsets.clone(),
             shape: info.shape().into(),
         };
@@ -87,7 +88,11 @@ impl Report {
     fn new(path: &Path, catalog: &Catalog) -> hipfile::Result<Self> {
         let mut files = BTreeMap::<_, File>::new();
         for Stored { info, .. } in catalog.stored() {
-            let new = || File { path: shown(info.path()), ..File::default() };
+            let new = || File {
+                path: shown(info.path()),
+                is_packed: info.is_packed(),
+                ..File::default()
+            };
             let file = files.entry(info.path()).or_insert_with(new);
             file.tensors += 1;
             file.bytes += info.bytes() as u64;
@@ -122,8 +127,9 @@ impl fmt::Display for Report {
             writeln!(f, "  {} = {}{more}", key.escape_debug(), start.escape_debug())?;
         }
         writeln!(f, "\nFiles: {}", files.len())?;
-        for File { path, bytes, .. } in files {
-            writeln!(f, "{:>12}  {}", HumanBytes(*bytes).to_string(), path.escape_debug())?;
+        for File { path, bytes, is_packed, .. } in files {
+            let form = if *is_packed { " (before packing)" } else { "" };
+            writeln!(f, "{:>12}  {}{form}", HumanBytes(*bytes).to_string(), path.escape_debug())?;
         }
         writeln!(f, "\nTensors: {}, of which {checked} have checksums", tensors.len())?;
         for Tensor { name, dtype, shape, bytes, chunks, .. } in tensors {

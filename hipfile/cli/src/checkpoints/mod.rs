@@ -1,5 +1,6 @@
 //! The commands that read checkpoints. They use only the CPUs, so they take no GPU from a job.
 
+pub(crate) mod deltas;
 pub(crate) mod export;
 pub(crate) mod inspect;
 pub(crate) mod verify;

@@ -4,8 +4,8 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use hipfile::internals::{Catalog, Found, Steps, Verdict, is_damage};
-use hipfile::{Device, Error};
+use hipfile::internals::{Catalog, Found, Steps, Verdict, check_file, describe_delta, is_damage};
+use hipfile::{Device, Error, RegisteredFile};
 use indicatif::HumanBytes;
 use serde::Serialize;
 
@@ -13,7 +13,7 @@ use super::shown;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// A file, a model's folder or index, a distributed checkpoint or a run. It may be a URL
+    /// A file, a model's folder or index, a distributed checkpoint, a run or a delta. It may be a URL
     path: PathBuf,
     /// Print JSON
     #[arg(long)]
@@ -145,6 +145,21 @@ fn check_one(path: &Path, device: &Device) -> Result<Checked> {
     };
     match open() {
         Ok(catalog) => check_bytes(path, &catalog, device),
+        Err(fault) if is_damage(&fault) => Ok(Checked::unreadable(path, fault)),
+        Err(error) => match describe_delta(path) {
+            Some((_, tensors)) => check_delta(path, tensors.len(), device),
+            None => Err(error.into()),
+        },
+    }
+}
+
+/// With no base, only its stored bytes can be checked.
+fn check_delta(path: &Path, tensors: usize, device: &Device) -> Result<Checked> {
+    match check_file(path, device) {
+        Ok(()) => {
+            let checked_bytes = RegisteredFile::open(path)?.len()?;
+            Ok(Checked::new(path, tensors, &Verdict { checked_bytes, ..Verdict::default() }))
+        }
         Err(fault) if is_damage(&fault) => Ok(Checked::unreadable(path, fault)),
         Err(error) => Err(error.into()),
     }

@@ -118,6 +118,14 @@ impl<'a> Copier<'a> {
         draft: Draft,
     ) -> Result<()> {
         let len = source.len()?;
+        if let Some(conversion) = self.args.conversion
+            && conversion.applies_to(src, source)?
+        {
+            let written = conversion.write((src, source), draft.file(), &self.progress)?;
+            self.summary.copied.add(len);
+            self.summary.note_conversion(len, written);
+            return Ok(draft.commit()?);
+        }
         self.move_bytes(source, draft.file(), len, dst)?;
 
         // An object cannot grow, since each read is of the version that was opened.

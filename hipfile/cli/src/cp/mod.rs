@@ -5,6 +5,7 @@ mod copier;
 mod download;
 mod existing;
 mod models;
+pub(crate) mod packing;
 mod plan;
 mod summary;
 mod verify;
@@ -14,12 +15,14 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use hipfile::Device;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use self::copier::Copier;
+use self::packing::Conversion;
 use self::plan::{Item, Plan};
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub(crate) struct Args {
     /// The file, folder, object or prefix to copy. Links are followed, and FOLDER/. stands for what
     /// is in FOLDER
@@ -40,17 +43,25 @@ pub(crate) struct Args {
     /// With --verify, leave one that has all of its bytes
     #[arg(long)]
     skip_existing: bool,
+    #[arg(skip)]
+    conversion: Option<Conversion>,
 }
 
 pub(crate) fn run(index: usize, args: &Args) -> Result<()> {
+    copy(|| crate::open(index), args)
+}
+
+fn copy(open_device: impl FnOnce() -> Result<Device>, args: &Args) -> Result<()> {
     crate::url::check_scheme(&args.src)?;
     crate::url::check_scheme(&args.dst)?;
     ensure!(args.chunk != Some(0), "--chunk cannot be 0");
     // All of a checkpoint's files are open at once.
     let limit = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
-    let plan = Plan::new(&args.src, &args.dst)?;
-    let copier = Copier::new(&crate::open(index)?, &plan, args)?;
+    let mut plan = Plan::new(&args.src, &args.dst)?;
+    args.conversion.iter().for_each(|conversion| conversion.rename(&mut plan, &args.dst));
+    plan.check()?;
+    let copier = Copier::new(&open_device()?, &plan, args)?;
     for folder in &plan.folders {
         make_folder(folder).with_context(|| format!("cannot create {:?}", folder.dst))?;
     }

@@ -86,9 +86,13 @@ impl Plan {
             plan.add_file(src, dst)?;
         }
         plan.folders.retain(|folder| !is_url(&folder.dst));
-        plan.folders.iter().try_for_each(|folder| plan.check_folder(folder))?;
-        plan.files().try_for_each(|file| plan.check_file(file))?;
         Ok(plan)
+    }
+
+    /// Refuses a copy that would write over an original, or that cannot be made.
+    pub(super) fn check(&self) -> Result<()> {
+        self.folders.iter().try_for_each(|folder| self.check_folder(folder))?;
+        self.files().try_for_each(|file| self.check_file(file))
     }
 
     pub(super) fn files(&self) -> impl Iterator<Item = &Item> {

@@ -22,11 +22,19 @@ pub(super) struct Summary {
     began: Instant,
     pub(super) copied: Tally,
     pub(super) skipped: Tally,
+    /// The files that have changed their form, as they were and as they are.
+    converted: [Tally; 2],
 }
 
 impl Summary {
     pub(super) fn begin() -> Self {
-        Self { began: Instant::now(), copied: Tally::default(), skipped: Tally::default() }
+        let (copied, skipped, converted) = Default::default();
+        Self { began: Instant::now(), copied, skipped, converted }
+    }
+
+    pub(super) fn note_conversion(&self, old_len: u64, new_len: u64) {
+        self.converted[0].add(old_len);
+        self.converted[1].add(new_len);
     }
 }
 
@@ -39,6 +47,9 @@ impl fmt::Display for Summary {
         let seconds = self.began.elapsed().as_secs_f64();
         let rate = HumanBytes((bytes as f64 / seconds) as u64);
         write!(f, "copied {} in {seconds:.1} s, at {rate}/s", describe(files, bytes))?;
+        if let [(files @ 1.., old), (_, new)] = self.converted.each_ref().map(|it| *it.0.lock()) {
+            write!(f, "; {} became {}", describe(files, old), HumanBytes(new))?;
+        }
         match *self.skipped.0.lock() {
             (0, _) => Ok(()),
             (files, bytes) => write!(f, "; skipped {} already there", describe(files, bytes)),
