@@ -112,7 +112,7 @@ pub(crate) fn test(shell: &Shell, python: &Path, wheel: &Path, folder: &str) -> 
     // The tests run from a copy, so that they cannot import the checkout's sources.
     let scratch = shell.create_temp_dir()?;
     cmd!(shell, "cp -r --parents hipfile/python/{folder} hipfile/python/pyproject.toml dev/compat")
-        .arg("examples/resume.py")
+        .args(["examples/resume.py", "examples/follow.py"])
         .arg(scratch.path())
         .run()?;
     let server = stores::Kind::Seaweedfs.start(shell)?;

@@ -10,6 +10,8 @@ from importlib import import_module
 from typing import Any
 
 from . import remote, transformers
+from ._delta import Delta, Tracker, version_of
+from ._feed import Follower, Publisher, Update
 from ._file import File
 from ._future import Future
 from ._load import load_into
@@ -25,17 +27,22 @@ from ._weights import iter_weights
 
 __all__ = [
     "ChecksumError",
+    "Delta",
     "Explanation",
     "File",
+    "Follower",
     "Future",
     "IncompatibleKeys",
     "LoadOptions",
     "Model",
     "Options",
+    "Publisher",
     "Run",
     "SnapshotPool",
     "Table",
     "TensorInfo",
+    "Tracker",
+    "Update",
     "__version__",
     "bytes_moved",
     "iter_weights",
@@ -46,6 +53,7 @@ __all__ = [
     "stats",
     "transfer_raw",
     "transformers",
+    "version_of",
 ]
 
 

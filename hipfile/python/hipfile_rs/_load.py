@@ -59,7 +59,7 @@ def load_together(
             if isinstance(framework, Torch):
                 tensor = tensor.detach()
                 torch_tensors.append(tensor)
-            target = Target(info, bounds_of(info, index), tensor)
+            target = Target(info, bounds_of(info.shape, index), tensor)
             read = direct_read(target, framework)
         except (TypeError, ValueError) as cause:
             kind = TypeError if isinstance(cause, TypeError) else ValueError

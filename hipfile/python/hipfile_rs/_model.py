@@ -22,7 +22,10 @@ Bounds = Sequence[tuple[int, int]]
 
 
 class TensorInfo(NamedTuple):
-    """A tensor on disk. Its bytes lie at `offset` of `path`, in row-major order."""
+    """A tensor on disk. Its bytes lie at `offset` of `path`, in row-major order.
+
+    A packed one has no such place, and its offset is past the end of any file.
+    """
 
     name: str
     dtype: str
@@ -53,7 +56,8 @@ class Model:
 
     `path` is a `.safetensors` file, a sharded model's `.index.json`, or a folder with either.
     It may be the URL of one, and a load then fails if an object has been replaced since.
-    With `skip_missing_shards`, the tensors of shards that are not there are left out. The keywords
+    With `skip_missing_shards`, the tensors of shards that are not there are left out. Its files
+    may be packed. With `deltas`, it is what those files make of it, in their order. The keywords
     `cache`, `priority` and `check` are those of `LoadOptions`, for every read of it.
 
     Unpickling opens the same path again, and finds what is there by then.
@@ -64,12 +68,18 @@ class Model:
         path: str | os.PathLike[str],
         *,
         skip_missing_shards: bool = False,
+        deltas: Sequence[str | os.PathLike[str]] = (),
         **options: Unpack[LoadOptions],
     ) -> None:
         parse_load(options)
         self._options = options
-        self._native = _native.Model(as_url(path) or path, skip_missing_shards)
-        self._reopen = partial(type(self), absolute(path), skip_missing_shards=skip_missing_shards)
+        if isinstance(deltas, str | os.PathLike):
+            deltas = [deltas]
+        deltas = [absolute(delta) for delta in deltas]
+        self._native = _native.Model(as_url(path) or path, skip_missing_shards, deltas)
+        self._reopen = partial(
+            type(self), absolute(path), skip_missing_shards=skip_missing_shards, deltas=deltas
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(self._reopen, **self._options), ()
@@ -95,6 +105,11 @@ class Model:
     def metadata(self) -> dict[str, str]:
         """The `__metadata__` of its files."""
         return self._native.metadata() or {}
+
+    @property
+    def version(self) -> str | None:
+        """The name of its weights, as `version_of` gives it, if all of them have checksums."""
+        return self._native.version()
 
     @property
     def checked_bytes(self) -> int:

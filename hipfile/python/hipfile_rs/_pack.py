@@ -54,11 +54,11 @@ def is_plain(tensor: Any) -> bool:
     return not is_wrapper and not hasattr(tensor, "local_shards")
 
 
-def pack(tensors: Mapping[str, Any], path: Location) -> dict[str, Any]:
+def pack(tensors: Mapping[str, Any], path: Location | None) -> dict[str, Any]:
     """The tensors, with a copy in place of each one whose bytes are not its row-major elements.
 
-    The copies that do not fit in the scratch memory are in a nameless file beside `path`, or for
-    a URL in the folder for temporary files.
+    The copies that do not fit in the scratch memory are in a nameless file beside `path`, or if
+    that is no local one in the folder for temporary files.
     """
     packed = {}
     too_large = {}
@@ -79,7 +79,7 @@ def pack(tensors: Mapping[str, Any], path: Location) -> dict[str, Any]:
     return packed
 
 
-def _map_new_file(path: Location, size: int) -> mmap.mmap:
+def _map_new_file(path: Location | None, size: int) -> mmap.mmap:
     folder = None
     if isinstance(path, Path):
         folder = next(place for place in (path, *path.absolute().parents) if place.is_dir())

@@ -37,6 +37,7 @@ class Run:
             save. The default is a new group of all ranks.
         weights_only: As for `hipfile_rs.dcp.Reader`.
         device_bytes, pinned_bytes: A snapshot's memory, as for `hipfile_rs.dcp.Writer`.
+        packed: Whether its files are packed, as in `save_async`. A run resumes from either kind.
         options: `cache` and `priority`, as in `Options`.
     """
 
@@ -49,6 +50,7 @@ class Run:
         weights_only: bool = True,
         device_bytes: int | None = None,
         pinned_bytes: int | None = None,
+        packed: bool = False,
         **options: Unpack[Options],
     ) -> None:
         # These import PyTorch, which the rest of the package does without.
@@ -61,7 +63,13 @@ class Run:
         ranks = Ranks(process_group)
         self._reader = StepReader(steps, ranks, weights_only, options)
         self._writer = StepWriter(
-            steps, ranks, keep, device_bytes=device_bytes, pinned_bytes=pinned_bytes, **options
+            steps,
+            ranks,
+            keep,
+            device_bytes=device_bytes,
+            pinned_bytes=pinned_bytes,
+            packed=packed,
+            **options,
         )
         self._latest: BackgroundSave | None = None
 

@@ -23,6 +23,8 @@ class Destination(NamedTuple):
     shard_bytes: int | None
     hints: _native.Hints
     checksums: bool
+    # It is `None` if the path's ending is to decide.
+    packed: bool | None
     # Whether the files are to have the bytes that `safetensors` itself would give them.
     is_like_stock: bool = False
 
@@ -56,6 +58,7 @@ def save_async(
     shard_bytes: int | None = None,
     pool: SnapshotPool | None = None,
     checksums: bool = True,
+    packed: bool | None = None,
     **options: Unpack[Options],
 ) -> Future[None]:
     """Saves PyTorch tensors as safetensors, as they are at this point of the current stream.
@@ -69,6 +72,9 @@ def save_async(
     under each of their names. With `checksums`, each gets a field in the header that our loads
     check and other readers ignore.
 
+    With `packed`, the files are 1.5 times smaller for bfloat16 and 1.2 for other floats, and only
+    hipfile reads them. That is the default for a path that ends in `.hipack`.
+
     With no `pool`, the snapshot takes at most half of the GPU's free memory, and then host memory,
     of which all snapshots together get a quarter. It gives them back when the save ends. What fits
     in neither is written before this returns.
@@ -76,19 +82,15 @@ def save_async(
     The keywords `cache` and `priority` are those of `Options`. By default the checkpoint stays out
     of the page cache.
     """
-    destination = Destination(path, shard_bytes, _native.Hints(**options), checksums)
+    destination = Destination(path, shard_bytes, _native.Hints(**options), checksums, packed)
     check_sizes(shard_bytes=shard_bytes)
     location = as_location(path)
-    for name, tensor in state_dict.items():
-        check_tensor(name, tensor)
-        if _dtype_name(tensor) not in FORMAT_NAMES:
-            raise ValueError(f"{name!r} has the type {tensor.dtype}, which safetensors cannot hold")
-    device = _one_gpu(state_dict)
+    device = check_state(state_dict)
     gpu = None if device is None else gpu_of_torch(device)
 
     tensors = pack(state_dict, location)
     entries = [
-        saved_tensor(name, _dtype_name(tensor), tensor.shape, _memory_for_snapshot(tensor))
+        saved_tensor(name, dtype_name(tensor), tensor.shape, _memory_for_snapshot(tensor))
         for name, tensor in tensors.items()
     ]
     # Packing may have moved all that a GPU had to the host.
@@ -113,12 +115,16 @@ def default_device_bytes(device: Any) -> int:
     return int(free) // 2
 
 
-def _dtype_name(tensor: Any) -> str:
+def dtype_name(tensor: Any) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def _one_gpu(tensors: Mapping[str, Any]) -> Any:
-    """The PyTorch device of the tensors that are on a GPU, or `None`."""
+def check_state(tensors: Mapping[str, Any]) -> Any:
+    """Refuses what cannot be saved. Gives the PyTorch device of those on a GPU, or `None`."""
+    for name, tensor in tensors.items():
+        check_tensor(name, tensor)
+        if dtype_name(tensor) not in FORMAT_NAMES:
+            raise ValueError(f"{name!r} has the type {tensor.dtype}, which safetensors cannot hold")
     devices = {tensor.device for tensor in tensors.values() if tensor.is_cuda}
     if len(devices) > 1:
         raise ValueError(f"the tensors are on several GPUs: {', '.join(sorted(map(str, devices)))}")

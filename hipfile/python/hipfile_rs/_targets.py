@@ -36,20 +36,20 @@ class Target(NamedTuple):
         return self.info.nbytes * math.prod(self.shape) // max(1, math.prod(self.info.shape))
 
 
-def bounds_of(info: TensorInfo, index: Sequence[slice]) -> Bounds:
+def bounds_of(shape: Sequence[int], index: Sequence[slice]) -> Bounds:
     """The start and the end on every axis. A slice that passes its axis's end is refused."""
     if not isinstance(index, tuple | list) or not all(isinstance(part, slice) for part in index):
         raise TypeError(f"the index must be a tuple of slices, and is {index!r}")
-    if len(index) > len(info.shape):
-        raise ValueError(f"the index has {len(index)} slices, and the shape is {list(info.shape)}")
-    bounds = [(0, side) for side in info.shape]
-    for axis, (part, side) in enumerate(zip(index, info.shape, strict=False)):
+    if len(index) > len(shape):
+        raise ValueError(f"the index has {len(index)} slices, and the shape is {list(shape)}")
+    bounds = [(0, side) for side in shape]
+    for axis, (part, side) in enumerate(zip(index, shape, strict=False)):
         start, end, step = part.indices(side)
         if step != 1:
             raise ValueError(f"a slice's step must be 1, and is {step}")
         given = [operator.index(place) for place in (part.start, part.stop) if place is not None]
         if start > end or any(abs(place) > side for place in given):
-            raise ValueError(f"{part} is out of bounds on axis {axis} of {list(info.shape)}")
+            raise ValueError(f"{part} is out of bounds on axis {axis} of {list(shape)}")
         bounds[axis] = (start, end)
     return bounds
 

@@ -1,6 +1,7 @@
 //! The native half of `hipfile_rs`. It turns descriptions of memory into requests of the `hipfile`
 //! crate. What a tensor is, and how to wait for a request, is the Python half's affair.
 
+mod delta;
 mod devices;
 mod distributed;
 mod errors;
@@ -47,6 +48,7 @@ mod _native {
     #[pymodule_export]
     use super::{
         check_process,
+        delta::{Delta, Feed, Held, Tracker, Update, version_of},
         devices::Gpu,
         distributed::{DistributedSave, assemble_chunks, open_distributed},
         errors::ChecksumError,

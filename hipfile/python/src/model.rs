@@ -80,9 +80,15 @@ impl Model {
 #[pymethods]
 impl Model {
     #[new]
-    fn new(py: Python<'_>, path: PathBuf, skip_missing_shards: bool) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        path: PathBuf,
+        skip_missing_shards: bool,
+        deltas: Vec<PathBuf>,
+    ) -> PyResult<Self> {
         let options = OpenOptions::new().skip_missing_shards(skip_missing_shards);
-        let is_url = remote::is_url(&path);
+        let options = deltas.iter().fold(options, OpenOptions::delta);
+        let is_url = deltas.iter().chain([&path]).any(remote::is_url);
         let open = move || safetensors::Model::open_with(path, &options).map(Self);
         if is_url {
             return interruptibly(py, open);
@@ -119,6 +125,14 @@ impl Model {
 
     fn metadata(&self) -> Option<&BTreeMap<String, String>> {
         self.0.has_metadata().then(|| self.0.metadata())
+    }
+
+    fn version(&self) -> Option<String> {
+        self.0.version().map(|version| version.to_string())
+    }
+
+    fn is_packed(&self, name: &str) -> PyResult<bool> {
+        Ok(self.whole(name)?.info().is_packed())
     }
 
     fn file_of(&self, name: &str) -> PyResult<File> {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use hipfile::internals::{Reservation, counted};
 use hipfile::safetensors::{self, Checkpoint, Target};
-use hipfile::{Direction, PinnedBuffer};
+use hipfile::{Device, Direction, PinnedBuffer};
 use pyo3::prelude::*;
 
 use crate::devices::{self, Gpu};
@@ -81,6 +81,27 @@ pub(crate) struct Tensor {
     memory: Py<Memory>,
 }
 
+/// Gives `call` the tensors as a checkpoint.
+///
+/// # Safety
+/// Their bytes stay valid for as long as it has them read.
+pub(crate) unsafe fn with_checkpoint<T>(
+    device: &Device,
+    tensors: &[Tensor],
+    metadata: &BTreeMap<String, String>,
+    call: impl FnOnce(&Checkpoint<'_>) -> hipfile::Result<T>,
+) -> hipfile::Result<T> {
+    // SAFETY: a checkpoint only reads them, and the caller vouches for the rest.
+    let borrow = |tensor: &Tensor| unsafe { tensor.memory.get().borrow(device) };
+    let mut sources = tensors.iter().map(borrow).collect::<hipfile::Result<Vec<_>>>()?;
+    let mut checkpoint = Checkpoint::new(device);
+    for (Tensor { name, dtype, shape, .. }, source) in tensors.iter().zip(&mut sources) {
+        with_bytes!(source, |bytes| checkpoint.add(name, dtype.parse()?, shape, bytes))?;
+    }
+    metadata.iter().for_each(|(key, value)| checkpoint.set_metadata(key, value));
+    call(&checkpoint)
+}
+
 /// Where to save, and how.
 #[derive(FromPyObject)]
 pub(crate) struct Destination {
@@ -89,16 +110,19 @@ pub(crate) struct Destination {
     shard_bytes: Option<u64>,
     hints: Hints,
     checksums: bool,
+    /// It is `None` if the path's ending is to decide.
+    packed: Option<bool>,
     /// Whether the files are to have the bytes that `safetensors` itself would give them.
     is_like_stock: bool,
 }
 
 impl Destination {
     fn target(&self) -> Target {
-        let Self { path, shard_bytes, hints, checksums, is_like_stock } = self;
+        let Self { path, shard_bytes, hints, checksums, packed, is_like_stock } = self;
         let target =
             shard_bytes.map_or_else(|| Target::file(path), |bytes| Target::shards(path, bytes));
         let target = target.priority(hints.priority).checksums(*checksums);
+        let target = packed.iter().fold(target, |target, packed| target.packed(*packed));
         let target = if *is_like_stock { target.like_stock() } else { target };
         match hints.cache {
             Some(policy) => target.cache_policy(policy),
@@ -120,16 +144,13 @@ pub(crate) fn save(
     let gpu = gpu_of(tensors.iter().map(|tensor| tensor.memory.get()))?;
     let start = || {
         let device = devices::open(gpu)?;
-        // SAFETY: they are only read, and only until this call has returned and the stream has passed
-        // this point. The request keeps their owners, and the caller answers for those with none.
-        let borrow = |tensor: &Tensor| unsafe { tensor.memory.get().borrow(&device) };
-        let mut sources = tensors.iter().map(borrow).collect::<hipfile::Result<Vec<_>>>()?;
-        let mut checkpoint = Checkpoint::new(&device);
-        for (Tensor { name, dtype, shape, .. }, source) in tensors.iter().zip(&mut sources) {
-            with_bytes!(source, |bytes| checkpoint.add(name, dtype.parse()?, shape, bytes))?;
-        }
-        metadata.into_iter().for_each(|(key, value)| checkpoint.set_metadata(key, value));
-        checkpoint.save_async(&destination.target(), &pool.0, &devices::stream(&device, stream)?)
+        let stream = devices::stream(&device, stream)?;
+        let save = |checkpoint: &Checkpoint<'_>| {
+            checkpoint.save_async(&destination.target(), &pool.0, &stream)
+        };
+        // SAFETY: they are read only until this call has returned and the stream has passed this point.
+        // The request keeps their owners, and the caller answers for those with none.
+        unsafe { with_checkpoint(&device, &tensors, &metadata, save) }
     };
     let signals = Signals::during(Direction::Write);
     let started = signals.run(py, start);

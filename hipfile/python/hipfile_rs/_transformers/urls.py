@@ -1,7 +1,8 @@
 """Lets `from_pretrained` take a prefix on an object store.
 
 It is given a temporary folder in its place. That has the prefix's small files, and for each
-safetensors file an empty one, which our `safe_open` exchanges for the object.
+safetensors file an empty one, which our `safe_open` exchanges for the object. In the same way it is
+told that a `model.hipack`, there or in a local folder, is a `model.safetensors`.
 """
 
 import os
@@ -56,13 +57,40 @@ def install(undo: ExitStack) -> None:
     for owner in classes:
         if isinstance(vars(owner).get("from_pretrained"), classmethod):
             swap(undo, owner, "from_pretrained", _taking_urls)
+    swap(
+        undo,
+        import_module("transformers.modeling_utils"),
+        "_get_resolved_checkpoint_files",
+        _taking_packed,
+    )
 
 
 def open_weights(filename: Any, framework: str, device: Any = "cpu", **options: Any) -> safe_open:
     """A `safe_open` that knows the empty files."""
+    filename = _packed_in_place_of(filename) or filename
     if (url := _objects.get(os.path.abspath(filename))) is not None:
         return safe_open(url, framework, **options)
     return safe_open(filename, framework, device, **options)
+
+
+def _packed_in_place_of(plain: Any) -> Path | None:
+    packed = Path(plain).with_suffix(".hipack")
+    has_plain = os.path.lexists(plain) or os.path.lexists(f"{plain}.index.json")
+    return packed if not has_plain and packed.is_file() else None
+
+
+def _taking_packed(stock: Any) -> Any:
+    def resolve(*args: Any, **options: Any) -> Any:
+        folder = options.get("pretrained_model_name_or_path")
+        subfolder = (options.get("download_kwargs") or {}).get("subfolder") or ""
+        name = ".".join(filter(None, ["model", options.get("variant"), "safetensors"]))
+        plain = os.path.join(folder or "", subfolder, name)
+        is_other = options.get("gguf_file") or options.get("transformers_explicit_filename")
+        if folder and not is_other and _packed_in_place_of(plain):
+            return [plain], None
+        return stock(*args, **options)
+
+    return resolve
 
 
 def _taking_urls(stock: Any) -> Any:
@@ -102,7 +130,7 @@ def _mirror(prefix: str, subfolder: str, folder: Path, while_loading: ExitStack)
         # The listing has no name that would leave the prefix, and so the folder.
         url, path = _native.join(prefix, name), folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        if name.endswith(".safetensors"):
+        if name.endswith((".safetensors", ".hipack")):
             path.touch()
             _objects[str(path)] = url
             while_loading.callback(_objects.pop, str(path))

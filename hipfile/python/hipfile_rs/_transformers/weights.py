@@ -48,8 +48,10 @@ def install() -> ExitStack:
 
 def _run(stock: Any, model: Any, state_dict: Any, load_config: Any, **options: Any) -> Any:
     is_offloading = "disk" in (load_config.device_map or {}).values()
-    if is_offloading and any(map(_is_remote, state_dict.values())):
-        raise ValueError("weights that stay on disk need a local model; copy it with `hipfile cp`")
+    if is_offloading and any(map(_is_only_ours, state_dict.values())):
+        raise ValueError(
+            "weights that stay on disk need a plain, local model; `hipfile unpack` makes one"
+        )
     with Requests(0, progress=False) as requests:
         token = _current_load.set(_Load(requests, is_offloading=is_offloading))
         try:
@@ -58,8 +60,12 @@ def _run(stock: Any, model: Any, state_dict: Any, load_config: Any, **options: A
             _current_load.reset(token)
 
 
-def _is_remote(tensor: Any) -> bool:
-    return isinstance(tensor, Slice) and isinstance(tensor.reader.path, str)
+def _is_only_ours(tensor: Any) -> bool:
+    """Whether stock safetensors could not read it, since it is on a server or is packed."""
+    if not isinstance(tensor, Slice):
+        return False
+    reader = tensor.reader
+    return isinstance(reader.path, str) or reader.model._native.is_packed(tensor.info.name)
 
 
 def _spawn(
@@ -79,7 +85,7 @@ def _spawn(
         return by_stock(tensor)
     framework = load.framework(device)
     if framework is None or tensor.info.dtype not in DTYPE_NAMES:
-        if _is_remote(tensor):
+        if _is_only_ours(tensor):
             return by_stock(tensor)
         return by_stock(load.mapped(tensor))
     if _native.is_forked() or tensor.reader.is_plain(framework):

@@ -37,7 +37,7 @@ def find_files(url: str, subfolder: str | None, patterns: list[str] | None) -> l
 
 
 def _list_if_prefix(url: str) -> dict[str, int]:
-    if not can_be_listed(url) or url.endswith((".safetensors", ".json")):
+    if not can_be_listed(url) or url.endswith((".safetensors", ".hipack", ".json")):
         return {}
     try:
         return list_sizes(url)

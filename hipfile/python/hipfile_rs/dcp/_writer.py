@@ -77,7 +77,7 @@ class Writer(Stager, StorageWriter):
     Those copies stall nothing but the stream. The default is half of the GPU's free memory. The
     rest goes where a `Stager` puts it. The keywords `cache` and `priority` are those of
     `hipfile_rs.Options`. By default the checkpoint stays out of the page cache, and its tensors get
-    `checksums` as in `hipfile_rs.save_async`.
+    `checksums` and are `packed` as in `hipfile_rs.save_async`.
     """
 
     _may_stay_on_gpu = True
@@ -91,6 +91,7 @@ class Writer(Stager, StorageWriter):
         device_bytes: int | None = None,
         pinned_bytes: int | None = None,
         checksums: bool = True,
+        packed: bool = False,
         **options: Unpack[Options],
     ) -> None:
         _native.Hints(**options)
@@ -98,6 +99,7 @@ class Writer(Stager, StorageWriter):
         super().__init__(device_bytes=device_bytes, pinned_bytes=pinned_bytes)
         self._overwrite = overwrite
         self._checksums = checksums
+        self._packed = packed
         self._meta = _new_meta(path)
         # Each asynchronous save runs on a thread of its own, and may have its own folder.
         self._metas_to_start: dict[int, StorageMeta] = {}
@@ -189,6 +191,7 @@ class Writer(Stager, StorageWriter):
             metadata=metadata,
             pool=pool,
             checksums=self._checksums,
+            packed=self._packed,
             **self._options,
         ).result()
 

@@ -73,7 +73,10 @@ class Reader:
         _check_dtype(info)
         is_plain = self.is_plain(framework)
         tensor, memory = framework.empty(info.dtype, (len(indices), *info.shape[1:]))
-        if is_plain:
+        if is_plain and self.model._native.is_packed(info.name):
+            for position, index in enumerate(indices.tolist()):
+                tensor[position] = self._read_plain(info, [(index, index + 1)], framework)[0]
+        elif is_plain:
             offsets = range(info.offset, info.offset + info.nbytes, info.nbytes // info.shape[0])
             read_rows_plain(self.model._native.file_of(info.name), offsets, memory, indices)
         else:

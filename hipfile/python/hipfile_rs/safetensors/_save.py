@@ -31,7 +31,9 @@ def save(
     """Saves tensors of the CPU and of one GPU. The caller waits, so no snapshot is needed."""
     # Such a file is usually loaded next, where an asynchronous checkpoint is not.
     hints = _native.Hints(**(options | {"cache": options.get("cache") or "auto"}))
-    destination = Destination(filename, None, hints, checksums=False, is_like_stock=is_like_stock)
+    destination = Destination(
+        filename, None, hints, checksums=False, packed=False, is_like_stock=is_like_stock
+    )
     location = as_location(filename)
     gpu = next((tensor.memory.gpu for tensor in tensors if tensor.memory.gpu is not None), None)
     pool = _native.SnapshotPool(gpu, 0, 0)
