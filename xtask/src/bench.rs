@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 use xshell::{Shell, cmd};
 
-const PEER_WHEELS: [&str; 7] = [
+const PEER_WHEELS: [&str; 8] = [
     "kvikio-cu13==26.10.0",
     "libkvikio-cu13==26.10.0",
     "rapids-logger==0.3.0",
@@ -14,6 +14,7 @@ const PEER_WHEELS: [&str; 7] = [
     "instanttensor==0.2.2",
     "runai-model-streamer==0.18.0",
     "safetensors==0.9.0rc1",
+    "zstandard==0.26.0",
 ];
 
 #[derive(clap::Args)]

@@ -1,4 +1,4 @@
-//! Draws the README's chart: rate against CPU count, from the `cpus` group of one or more hosts.
+//! Draws the README's chart: rate against CPU count, from the `cpus` and `packed` groups of one or more hosts.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
@@ -19,14 +19,15 @@ const INSET: f64 = 24.0;
 const SHIFT: f64 = 4.0;
 
 const INK: &str = "#1f2328";
-/// For the link and our two lines, and then for the peers.
-const COLOURS: [&str; 3] = [INK, "#c4331f", "#e08a00"];
+/// For the link and our three lines, and then for the peers.
+const COLOURS: [&str; 4] = [INK, "#a0106e", "#c4331f", "#e08a00"];
 const PEER_COLOURS: [&str; 5] = ["#0969da", "#1a7f37", "#8250df", "#57606a", "#1b7c83"];
 
 /// What a line shows, in the order of the key.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Subject {
     Link,
+    Packed,
     File,
     Model,
     Peer(String),
@@ -71,6 +72,9 @@ impl Figures {
                 let library = peer["library"].as_str().context("a peer has no name")?;
                 self.add(Subject::Peer(library.into()), row, &peer["value"])?;
             }
+        }
+        for row in with_id("packed_cached") {
+            self.add(Subject::Packed, row, &row["hipfile"])?;
         }
         with_id("cpus_model").try_for_each(|row| self.add(Subject::Model, row, &row["hipfile"]))
     }
@@ -146,7 +150,7 @@ impl Line<'_> {
     fn pen(&self) -> String {
         let style = match self.subject {
             Subject::Link => r#"stroke-dasharray="5 4""#,
-            Subject::File | Subject::Model => r#"stroke-width="3""#,
+            Subject::Packed | Subject::File | Subject::Model => r#"stroke-width="3""#,
             Subject::Peer(_) => r#"stroke-width="1.3""#,
         };
         format!(r#"fill="none" stroke="{}" {style}"#, self.colour)
@@ -179,6 +183,7 @@ impl Line<'_> {
         writeln!(svg, r#"<path d="M{} {y}h26" {}/>"#, RIGHT + 18.0, self.pen())?;
         let name = match self.subject {
             Subject::Link => "The link",
+            Subject::Packed => "hipfile, packed",
             Subject::File => "hipfile, a file",
             Subject::Model => "hipfile, a model",
             Subject::Peer(library) => library,

@@ -33,17 +33,20 @@ fn bench_runs_every_workload_and_writes_over_nothing() {
     let rows = json["rows"].as_array().unwrap();
     // How many rows these groups have depends on the CPUs.
     let varies = |row: &&Value| {
-        ["life_", "checks_"].iter().any(|group| row["id"].as_str().unwrap().starts_with(group))
+        ["life_", "checks_", "packed_"]
+            .iter()
+            .any(|group| row["id"].as_str().unwrap().starts_with(group))
     };
     let others = rows.iter().filter(|row| row["cpus"].is_null() && !varies(row)).count();
-    assert_eq!((&json["runtime"], others), (&"host".into(), 36));
+    assert_eq!((&json["runtime"], others), (&"host".into(), 42));
     for id in ["first", "second", "ranks", "save", "saved", "large", "large_cached", "pread"] {
         row(&json, &format!("life_{id}"));
     }
     for id in ["verify", "cached", "plan", "first", "cold"] {
         row(&json, &format!("checks_{id}"));
     }
-    assert_eq!(row(&json, "cpus_file")["cpus"], 1);
+    assert!(row(&json, "packed_size")["hipfile"].as_f64() > Some(1.4));
+    assert_eq!([&row(&json, "cpus_file")["cpus"], &row(&json, "packed_cached")["cpus"]], [1, 1]);
     assert!(rows.iter().all(|row| row["hipfile"].as_f64().is_some_and(f64::is_finite)));
     fails(folder.path(), "hipfile bench model.safetensors", "never written over");
     fails(folder.path(), "hipfile bench . --size 512k", "at least 8 MiB");

@@ -51,6 +51,8 @@ pub(crate) struct Options {
 enum Work {
     /// hipfile: Model::open and load, from s3://
     Load,
+    /// hipfile: as load, of packed weights, in plain bytes
+    Packed,
     /// hipfile: one LoadPlan on a stream
     Plan,
     /// hipfile: as load, from http://

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
-use hipfile_cli::harness::{Row, cpu_count, gigabytes};
+use hipfile_cli::harness::{Row, Target, cpu_count, gigabytes};
 
 use super::client::Outcome;
 use super::measure::{Client, Trial, Trials};
@@ -35,7 +35,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let mut bench = Bench { server, load: None, upload: None };
     let mut failures = 0;
     for &work in Work::value_variants() {
-        let is_needed = work == Work::Load && rows.contains(&Work::Stalls);
+        let is_needed =
+            work == Work::Load && rows.iter().any(|row| matches!(row, Work::Stalls | Work::Packed));
         let is_chosen = rows.is_empty() || rows.contains(&work) || is_needed;
         if is_chosen && let Err(error) = bench.measure(work) {
             println!("{work:?} failed: {error:#}");
@@ -51,7 +52,7 @@ impl Bench<'_> {
         let Options { size, repeats, .. } = *self.server.options;
         let client = |setting| Client::start(&self.server, work, setting)?.ready();
         match work {
-            Work::Load | Work::Plan | Work::Http | Work::Upload => {
+            Work::Load | Work::Packed | Work::Plan | Work::Http | Work::Upload => {
                 let trials = client("")?.trials(repeats)?;
                 self.print(work, &trials, None)?;
                 match work {
@@ -142,6 +143,9 @@ impl Bench<'_> {
             traffic.most_at_once,
         ));
         row.notes.extend(note);
+        if let Some(plain) = self.load.as_ref().filter(|_| work == Work::Packed) {
+            row = row.against("plain", plain.median().outcome.run.rate(), Target::AtLeast(1.35));
+        }
         let ours = match work {
             Work::Plain | Work::PlainGpu | Work::Runai | Work::Kvikio => &self.load,
             Work::PlainUpload => &self.upload,

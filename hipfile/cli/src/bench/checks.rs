@@ -12,7 +12,9 @@ use super::cpus::{FEW, on_cpus};
 use super::subprocess::{Action, Job, Step};
 use super::{Bench, await_release, model};
 use crate::harness::Target::AtLeast;
-use crate::harness::{Child, Input, Row, TIMEOUT, allowed_cpus, gigabytes, medians, time, timed};
+use crate::harness::{
+    Child, Input, Row, TIMEOUT, Values, allowed_cpus, gigabytes, medians, time, timed,
+};
 
 /// The share of an unchecked load's rate that a checked one should reach.
 const SHARE: f64 = 0.97;
@@ -23,8 +25,9 @@ const ON_ONE_CPU: f64 = 5.0;
 /// A child that reads the file with checksums, on these CPUs.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Checker {
-    path: PathBuf,
+    pub(super) path: PathBuf,
     pub(super) cpus: Vec<usize>,
+    pub(super) values: Values,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -40,6 +43,7 @@ pub(super) enum Work {
 impl Checker {
     /// The child's side. It gives the seconds from the path.
     pub(super) fn take(&self, gpu: &Device, input: &Input, work: Work) -> Result<f64> {
+        let input = &input.with(self.values);
         let (is_checked, existing) = match work {
             Work::Load { is_checked } => (is_checked, None),
             Work::Plan { is_checked } => {
@@ -118,18 +122,21 @@ impl Bench<'_> {
         })
     }
 
-    fn checker(&self, path: &Path, cpus: &[usize]) -> Result<Child> {
-        let mut child =
-            self.start(&Job::Checks(Checker { path: path.into(), cpus: cpus.into() }))?;
+    pub(super) fn checker(&self, checker: Checker) -> Result<Child> {
+        let mut child = self.start(&Job::Checks(checker))?;
         child.receive::<()>(TIMEOUT).map(|()| child)
     }
 
-    fn rate_of(&self, child: &mut Child, work: Work) -> Result<f64> {
+    fn plain_checker(&self, path: &Path, cpus: &[usize]) -> Result<Child> {
+        self.checker(Checker { path: path.into(), cpus: cpus.into(), values: Values::Noise })
+    }
+
+    pub(super) fn rate_of(&self, child: &mut Child, work: Work) -> Result<f64> {
         Ok(gigabytes(self.input.len) / child.ask::<f64>(&work)?)
     }
 
     fn verifying(&self, path: &Path, cpus: &[usize]) -> Result<Row> {
-        let mut child = self.checker(path, cpus)?;
+        let mut child = self.plain_checker(path, cpus)?;
         let [rate] = medians(self.rounds, || Ok([self.rate_of(&mut child, Work::Verify)?]))?;
         let workload = on_cpus(cpus.len(), "Verifying a cached model, with no GPU");
         Ok(Row::rate("checks_verify", &workload, rate).against("wanted", ON_ONE_CPU, AtLeast(1.0)))
@@ -141,8 +148,9 @@ impl Bench<'_> {
             medians(rounds, || Ok([rate(true)?, rate(false)?]))
         };
         let load = |child: &mut Child, is_checked| self.rate_of(child, Work::Load { is_checked });
-        let first = both(self.rounds, &mut |it| load(&mut self.checker(&saved.path, cpus)?, it))?;
-        let mut child = self.checker(&saved.path, cpus)?;
+        let first =
+            both(self.rounds, &mut |it| load(&mut self.plain_checker(&saved.path, cpus)?, it))?;
+        let mut child = self.plain_checker(&saved.path, cpus)?;
         load(&mut child, true)?;
         let cached = both(self.cached_rounds(), &mut |is_checked| load(&mut child, is_checked))?;
         let plan = both(self.cached_rounds(), &mut |is_checked| {

@@ -10,6 +10,7 @@ mod kv;
 mod life;
 mod limits;
 mod model;
+mod packed;
 mod peers;
 mod plans;
 mod probe;
@@ -50,7 +51,7 @@ pub(crate) struct Args {
     /// Run only these groups
     #[arg(long, value_delimiter = ',', value_name = "GROUPS")]
     only: Vec<Group>,
-    /// The CPU counts of the `cpus` group [default: 1,2,4,8,16, as far as the machine has them]
+    /// The CPU counts of the `cpus` and `packed` groups [default: 1,2,4,8,16, as far as the machine has them]
     #[arg(long, value_delimiter = ',', value_name = "COUNTS")]
     cpus: Vec<usize>,
     /// Print the results as JSON
@@ -95,6 +96,10 @@ enum Group {
     Save,
     /// Loads with their checksums checked, beside the same unchecked
     Checks,
+    /// Packed loads and saves, beside plain ones
+    Packed,
+    /// Making a delta, and applying it in place. The device needs four times --size
+    Deltas,
     /// A KV cache: many small files by path, and urgent reads beside other work
     Kv,
     /// A model's first load, its second, eight at once and a save, each in a new process
@@ -186,7 +191,7 @@ impl<'a> Bench<'a> {
     ) -> Result<()> {
         let name = group.to_possible_value().context("the group has no name")?;
         crate::tell(format_args!("measuring {}", name.get_name()));
-        if !matches!(group, Group::Life | Group::Checks) {
+        if !matches!(group, Group::Life | Group::Checks | Group::Deltas) {
             self.input.warm()?;
         }
         match group {
@@ -207,6 +212,8 @@ impl<'a> Bench<'a> {
             Group::Write => publish(self.writes()?),
             Group::Save => publish(self.saves()?),
             Group::Checks => self.checks(publish),
+            Group::Packed => self.packed(cpu_counts, publish),
+            Group::Deltas => publish(self.deltas()?),
             Group::Kv => publish(self.kv_cache()?),
             Group::Life => self.life(publish),
         }

@@ -4,6 +4,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result, ensure};
@@ -48,6 +49,37 @@ fn word(index: u64) -> u64 {
 pub fn fill_words(offset: usize, bytes: &mut [u8]) {
     for (index, to) in (offset as u64 / 8..).zip(bytes.as_chunks_mut().0) {
         *to = word(index).to_le_bytes();
+    }
+}
+
+/// What the tensors hold.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Values {
+    /// The words themselves.
+    Noise,
+    /// Each 16 bits of them choose a `BF16` from a normal distribution, whose exponents pack as real ones do.
+    Weights,
+    /// The same, where one in a hundred has become its neighbour.
+    Stepped,
+}
+
+impl Values {
+    /// Replaces the words from `offset` on.
+    fn shape(self, offset: usize, bytes: &mut [u8]) {
+        static WEIGHTS: LazyLock<Vec<u16>> = LazyLock::new(|| {
+            let uniform = |index| (word(index) >> 40) as f32 / (1 << 24) as f32 - 0.5;
+            let normal = |index: u64| (0..12).map(|term| uniform(12 * index + term)).sum::<f32>();
+            (0..1 << 16).map(|index| ((0.02 * normal(index)).to_bits() >> 16) as u16).collect()
+        });
+        if self == Self::Noise {
+            return;
+        }
+        let weights = &WEIGHTS[..];
+        for (index, element) in (offset as u64 / 2..).zip(bytes.as_chunks_mut().0) {
+            let is_changed = self == Self::Stepped && word(!index).is_multiple_of(100);
+            let weight = weights[usize::from(u16::from_le_bytes(*element))];
+            *element = (weight ^ u16::from(is_changed)).to_le_bytes();
+        }
     }
 }
 
@@ -102,6 +134,7 @@ pub struct Input {
     pub len: usize,
     /// Added to each offset in the formula, so that no two shards are alike.
     base: usize,
+    pub values: Values,
 }
 
 impl Input {
@@ -134,7 +167,12 @@ impl Input {
         json.resize(json.len().next_multiple_of(8), b' ');
         let header = [&(json.len() as u64).to_le_bytes()[..], &json].concat();
         tensors.iter_mut().for_each(|tensor| tensor.offset += header.len());
-        Self { path, len: header.len() + end, header, tensors, base }
+        Self { path, len: header.len() + end, header, tensors, base, values: Values::Noise }
+    }
+
+    /// The same tensors with other values.
+    pub fn with(&self, values: Values) -> Self {
+        Self { values, ..self.clone() }
     }
 
     pub fn write(&self, file: &File) -> Result<()> {
@@ -170,6 +208,7 @@ impl Input {
     /// The file's bytes from `offset` on. That and their count are multiples of 8.
     pub fn fill(&self, offset: usize, bytes: &mut [u8]) {
         fill_words(self.base + offset, bytes);
+        self.values.shape(self.base + offset, bytes);
         bytes.iter_mut().zip(self.header.iter().skip(offset)).for_each(|(to, from)| *to = *from);
     }
 

@@ -55,7 +55,6 @@ struct Comparison {
 /// What a row of the `cpus` group has beside its rate.
 #[derive(Serialize)]
 struct Cost {
-    cpus: usize,
     cpu_ms_per_gb: f64,
     lent_share: f64,
 }
@@ -67,6 +66,9 @@ pub struct Row {
     unit: &'static str,
     #[serde(rename = "hipfile")]
     value: f64,
+    /// It is there if the row is one of several by CPU count.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cpus: Option<usize>,
     #[serde(flatten)]
     cost: Option<Cost>,
     limits: Vec<Comparison>,
@@ -89,8 +91,12 @@ impl Row {
     pub fn with_cost(id: &str, workload: &str, cpus: usize, runs: &[Run]) -> Self {
         let cpu_ms_per_gb = median_of(runs, Run::cpu_ms_per_gb);
         let lent_share = median_of(runs, |run| run.lent_bytes as f64 / run.bytes as f64);
-        let cost = Some(Cost { cpus, cpu_ms_per_gb, lent_share });
-        Self { cost, ..Self::rate(id, workload, median_of(runs, Run::rate)) }
+        let cost = Some(Cost { cpu_ms_per_gb, lent_share });
+        Self { cost, ..Self::rate(id, workload, median_of(runs, Run::rate)) }.of_cpus(cpus)
+    }
+
+    pub fn of_cpus(self, count: usize) -> Self {
+        Self { cpus: Some(count), ..self }
     }
 
     fn compare(&self, mut baseline: Baseline, target: Option<Target>) -> Comparison {
