@@ -96,7 +96,8 @@ def gpu_of_torch(device: Any) -> Gpu | None:
 
 
 def current_stream(gpu: Gpu | None) -> int:
-    """The handle of PyTorch's current stream there."""
-    if gpu is None:
+    """The handle of PyTorch's current stream there, unless another framework alone uses GPUs."""
+    torch = sys.modules.get("torch")
+    if gpu is None or torch is None or not torch.cuda.is_initialized():
         return DEFAULT_STREAM
-    return int(sys.modules["torch"].cuda.current_stream(gpu.index).cuda_stream)
+    return int(torch.cuda.current_stream(gpu.index).cuda_stream)

@@ -93,6 +93,9 @@ for package in (safetensors, hipfile_rs.safetensors):
         found["whole"] = file.get_tensor("half")
     assert plain(found) == plain({"row": large[5], "rows": large[1:3], "whole": arrays["half"]})
 assert plain(ours.load(ours.save({"one": arrays["one"]}))) == plain({"one": arrays["one"]})
+# A save of arrays on a GPU asks for a stream, in a program that has no PyTorch.
+assert "torch" not in sys.modules
+assert hipfile_rs._memory.current_stream(hipfile_rs._native.Gpu("cuda", 0)) == 0
 """
 
 

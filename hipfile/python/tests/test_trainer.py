@@ -202,7 +202,9 @@ def train_and_resume(folder):
     assert_equal(*states)
 
 
-def test_two_ranks_save_together_and_resume(tmp_path):
+def test_two_ranks_save_together_and_resume(tmp_path, monkeypatch):
+    # If it sees any GPU, accelerate's barrier asks for one for each rank.
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert run_ranks(train_and_resume, 2, tmp_path) == [0, 0]
     assert sorted(os.listdir(tmp_path / "first")) == ["checkpoint-4", "checkpoint-6"]
 
