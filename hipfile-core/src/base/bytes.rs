@@ -11,7 +11,6 @@ use std::ptr;
 
 use parking_lot::{Condvar, Mutex};
 
-use super::cast::Cast;
 use super::{Direction, HostAddress, crc};
 
 /// Bytes that may be read for as long as `'a` lasts.
@@ -129,16 +128,19 @@ impl Writable<'_> {
         self.copy_from(source.into());
     }
 
-    /// Fills them with the converted `source`, which lies elsewhere, from the result's byte `start` on.
-    pub(crate) fn cast_from(self, source: Readable<'_>, cast: Cast, start: usize) {
+    /// Has `fill` fill them from `source`, which lies elsewhere. It must make no other access of this kind.
+    pub(crate) fn fill_from(self, source: Readable<'_>, fill: impl FnOnce(&[u8], &mut [u8])) {
         let (read, written) = (source.addresses(), self.addresses());
-        assert!(read.end <= written.start || written.end <= read.start, "a cast is in place");
+        assert!(
+            read.end <= written.start || written.end <= read.start,
+            "a source is its own target"
+        );
         let _lock = RangeLock::new(Ranges { read, written });
         // SAFETY: the type vouches for the range, and the lock excludes our other threads' writes.
         let from = unsafe { std::slice::from_raw_parts(source.address.0 as *const u8, source.len) };
         // SAFETY: the same holds here, and the two ranges are apart.
         let to = unsafe { std::slice::from_raw_parts_mut(self.address.0 as *mut u8, self.len) };
-        cast.apply(from, start, to);
+        fill(from, to);
     }
 
     /// Repeats `pattern` over the bytes.

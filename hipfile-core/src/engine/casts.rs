@@ -178,7 +178,7 @@ impl Session for Arc<Converted> {
             return Err(Stopped { done: 0, cause: Error::ReadOnly });
         };
         let source = self.buffer.host_bytes(self.addresses.clone());
-        target.cast_from(*source, self.cast, run.offset as usize);
+        target.fill_from(*source, |from, to| self.cast.apply(from, run.offset as usize, to));
         Ok(target.size())
     }
 }

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
-use hipfile::safetensors::{Checkpoint, Dtype, LoadOptions, LoadPlan, Model, Target, Tensor};
+use hipfile::safetensors::{Checkpoint, LoadOptions, LoadPlan, Model, Tensor};
 use hipfile::{Device, DeviceBuffer, Stream};
-use hipfile_cli::harness::{self, Values, timed};
+use hipfile_cli::harness::{self, timed};
 
 use super::Work;
 use super::client::{Job, Loader, check_and_erase};
@@ -18,20 +18,6 @@ const RANKS: usize = 8;
 /// A rank has its own rows of each matrix, and all of each norm.
 fn is_split(name: &str) -> bool {
     !name.ends_with("norm")
-}
-
-/// Saves as many shards as the plain model has.
-fn save_packed(device: &Device, job: &Job, url: &str) -> Result<()> {
-    let mut checkpoint = Checkpoint::new(device);
-    for shard in job.shards.iter().map(|shard| shard.with(Values::Weights)) {
-        for tensor in &shard.tensors {
-            let buffer = device.alloc::<u8>(tensor.bytes())?;
-            shard.upload(buffer.as_bytes(), tensor.offset)?;
-            checkpoint.add(&tensor.name, Dtype::BF16, &tensor.shape, buffer)?;
-        }
-    }
-    let largest = job.shards.iter().map(|shard| shard.len as u64).max().unwrap_or(0);
-    Ok(checkpoint.save_to(&Target::shards(url, largest).packed(true))?)
 }
 
 pub(super) struct Hipfile<'a> {
@@ -53,9 +39,6 @@ impl<'a> Hipfile<'a> {
         let mut to_save = BTreeMap::new();
         if job.work == Work::Http {
             url = format!("{}/{}/{INDEX}", job.endpoint, job.folder);
-        } else if job.work == Work::Packed {
-            url = format!("s3://{BUCKET}/packed");
-            save_packed(device, job, &url)?;
         } else if job.work == Work::Upload {
             to_save = Model::open(&url)?.load(device)?;
             url = format!("s3://{BUCKET}/saved.safetensors");
@@ -121,9 +104,7 @@ impl Loader for Hipfile<'_> {
             hipfile::remote::remove(&self.url)?;
         }
         let mut bytes = 0;
-        let values = if self.job.work == Work::Packed { Values::Weights } else { Values::Noise };
         for shard in &self.job.shards {
-            let shard = &shard.with(values);
             for tensor @ harness::Tensor { name, offset, .. } in &shard.tensors {
                 let planned = self.buffers.get(name).map(|buffer| buffer.as_bytes());
                 let data = planned.or(self.tensors.get(name).map(Tensor::data));

@@ -52,7 +52,7 @@ impl Bench<'_> {
         let Options { size, repeats, .. } = *self.server.options;
         let client = |setting| Client::start(&self.server, work, setting)?.ready();
         match work {
-            Work::Load | Work::Packed | Work::Plan | Work::Http | Work::Upload => {
+            Work::Load | Work::Plan | Work::Http | Work::Upload => {
                 let trials = client("")?.trials(repeats)?;
                 self.print(work, &trials, None)?;
                 match work {
@@ -62,6 +62,7 @@ impl Bench<'_> {
                 }
                 Ok(())
             }
+            Work::Packed => self.print(work, &self.on_new_server(work, size, repeats)?, None),
             Work::Rank => {
                 let trials = client("")?.trials(repeats)?;
                 let share = trials.first.outcome.run.bytes as f64;

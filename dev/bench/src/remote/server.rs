@@ -9,7 +9,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use hipfile_cli::harness::{Child, Input, TIMEOUT, child, cpu_seconds, on_threads};
+use hipfile::internals::Rewrite;
+use hipfile::{Device, RegisteredFile};
+use hipfile_cli::harness::{Child, Input, TIMEOUT, Values, child, cpu_seconds, on_threads};
 use hipfile_test_server::{Fault, Server};
 use parking_lot::Mutex;
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -33,6 +35,7 @@ pub(crate) struct Setup {
     pub(super) latency: Duration,
     pub(super) bytes_per_second: u64,
     has_stalls: bool,
+    is_packed: bool,
 }
 
 impl Setup {
@@ -60,8 +63,11 @@ pub(super) struct ServerProcess<'a> {
 
 impl<'a> ServerProcess<'a> {
     pub(super) fn start(options: &'a Options, work: Work, size: usize) -> Result<Self> {
+        let is_packed = work == Work::Packed;
+        let values = if is_packed { Values::Weights } else { Values::Noise };
         let setup = Setup {
-            shards: Input::shards(size, SHARDS),
+            is_packed,
+            shards: Input::shards(size, SHARDS).iter().map(|shard| shard.with(values)).collect(),
             latency: Duration::from_millis(options.latency_ms),
             bytes_per_second: options.connection_mb_s * 1_000_000,
             has_stalls: work == Work::Stalls,
@@ -107,8 +113,14 @@ pub(crate) fn main(setup: Setup) -> Result<()> {
     let server = Server::start();
     server.set_pace(setup.latency, setup.bytes_per_second);
     on_threads(&setup.shards, |shard| {
-        let file = File::from(memfd_create(&shard.path, MemfdFlags::CLOEXEC)?);
+        let new_file = || memfd_create(&shard.path, MemfdFlags::CLOEXEC).map(File::from);
+        let mut file = new_file()?;
         shard.write(&file)?;
+        if setup.is_packed {
+            let plain = RegisteredFile::from_fd(std::mem::replace(&mut file, new_file()?))?;
+            let rewrite = Rewrite::of_file(&Device::host()?, &shard.path, &plain)?;
+            rewrite.write_packed(&RegisteredFile::duplicate(&file)?, drop)?;
+        }
         server.put_file(&format!("{FOLDER}/{}", shard.path.display()), file);
         Ok(())
     })?;

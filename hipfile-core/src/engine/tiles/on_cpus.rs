@@ -1,14 +1,13 @@
-//! Codes tiles with the CPUs. Each is copied to the heap and back, so it can lie in any memory.
+//! Codes tiles with the CPUs. One that is not in host memory is copied to the heap and back.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
 
-use hipfile_tiles::{self as tiles, Coding, Form};
+use hipfile_tiles::{self as tiles, Form};
 
 use super::{Decoding, Encoding};
 use crate::base::error::Result;
 use crate::base::{HostAddress, HostBytes, Priority, Readable, Writable, cancel, cpus, parallel};
-use crate::device::Place;
 use crate::engine::Unordered;
 use crate::engine::copies::pageable_request;
 use crate::order::{Operand, View, ViewMut};
@@ -38,9 +37,8 @@ impl OnCpus<'_> {
 
     pub(super) fn decode(&self, tile: &Decoding<'_>) -> Result<()> {
         let Decoding { coding, width, stored, plain } = *tile;
-        if coding == Coding::Plain && stored.place() == Place::Host && plain.place() == Place::Host
-        {
-            plain.copy_on_host(stored);
+        if let Some((plain, stored)) = plain.writable_on_host().zip(stored.on_host()) {
+            plain.fill_from(stored, |stored, plain| tiles::decode(coding, width, stored, plain));
             return Ok(());
         }
         let mut bytes =
