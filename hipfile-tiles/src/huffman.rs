@@ -63,3 +63,65 @@ pub(crate) fn codes(lengths: &Lengths) -> impl Iterator<Item = (u8, u32, u32)> {
         (symbol, length, code)
     })
 }
+
+/// The symbol that a stream's next bits start with.
+#[derive(Clone, Copy, Default)]
+struct Single {
+    length: u8,
+    symbol: u8,
+}
+
+/// The next two symbols, of which the first is the low byte, and the bits in both of their codes.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Pair {
+    pub(crate) length: u16,
+    pub(crate) symbols: u16,
+}
+
+const ENTRIES: usize = 1 << LONGEST;
+
+/// Each table has an entry for each value of a stream's next bits.
+pub(crate) struct Decoder {
+    singles: [Single; ENTRIES],
+    /// A pair that is longer than those bits is empty.
+    pairs: [Pair; ENTRIES],
+    empty_pairs: usize,
+}
+
+impl Decoder {
+    pub(crate) fn new(lengths: &Lengths) -> Self {
+        let (singles, pairs) = ([Single::default(); ENTRIES], [Pair::default(); ENTRIES]);
+        let mut decoder = Self { singles, pairs, empty_pairs: 0 };
+        for (symbol, length, code) in codes(lengths) {
+            let entries = decoder.singles[code as usize..].iter_mut().step_by(1 << length);
+            entries.for_each(|entry| *entry = Single { length: length as u8, symbol });
+        }
+        for bits in 0..ENTRIES {
+            match decoder.pair(bits as u64) {
+                pair if u32::from(pair.length) <= LONGEST => decoder.pairs[bits] = pair,
+                _ => decoder.empty_pairs += 1,
+            }
+        }
+        decoder
+    }
+
+    #[inline]
+    pub(crate) fn pair(&self, bits: u64) -> Pair {
+        let first = self.singles[bits as usize % ENTRIES];
+        let second = self.singles[bits.wrapping_shr(first.length.into()) as usize % ENTRIES];
+        let symbols = u16::from_le_bytes([first.symbol, second.symbol]);
+        Pair { length: (first.length + second.length).into(), symbols }
+    }
+
+    /// The same, usually with one look at a table.
+    #[inline]
+    pub(crate) fn pair_at_once(&self, bits: u64) -> Pair {
+        let pair = self.pairs[bits as usize % ENTRIES];
+        if pair.length > 0 { pair } else { self.pair(bits) }
+    }
+
+    /// Whether that is faster. All values of the bits are about as likely, and a miss costs many hits.
+    pub(crate) fn has_short_codes(&self) -> bool {
+        self.empty_pairs < ENTRIES / 16
+    }
+}

@@ -5,7 +5,7 @@
 //! each decode a lane while they write neighbouring units, and a CPU overlaps several lanes' work.
 
 use crate::bits::{self, Writer};
-use crate::huffman::{self, LONGEST, Lengths};
+use crate::huffman::{self, Decoder, Lengths, Pair};
 use crate::{UNIT_BYTES, Width};
 
 const LANES: usize = 256;
@@ -149,55 +149,54 @@ fn join(symbols: &[u8], raw: &[u8], width: Width, plain: &mut [u8]) {
     }
 }
 
-/// What a stream's next bits start with.
-#[derive(Clone, Copy, Default)]
-struct Entry {
-    length: u8,
-    symbol: u8,
-}
-
 pub(crate) fn decode(stored: &[u8], width: Width, plain: &mut [u8]) {
     let lengths = std::array::from_fn(|symbol| stored[symbol / 2] >> (symbol % 2 * 4) & 15);
-    let mut table = [Entry::default(); 1 << LONGEST];
-    for (symbol, length, code) in huffman::codes(&lengths) {
-        let entries = table[code as usize..].iter_mut().step_by(1 << length);
-        entries.for_each(|entry| *entry = Entry { length: length as u8, symbol });
+    let decoder = Decoder::new(&lengths);
+    match width {
+        Width::One => decode_rows::<16>(&decoder, stored, width, plain),
+        Width::Two => decode_rows::<8>(&decoder, stored, width, plain),
+        Width::Four => decode_rows::<4>(&decoder, stored, width, plain),
     }
+}
+
+fn decode_rows<const SYMBOLS_IN_UNIT: usize>(
+    decoder: &Decoder,
+    stored: &[u8],
+    width: Width,
+    plain: &mut [u8],
+) {
     let (raw, streams) = stored.split_at(streams_start(plain.len(), width));
     let mut positions = [0; LANES];
     for (lane, position) in positions.iter_mut().enumerate().skip(1) {
         *position = 32 * bits::short(&stored[LENGTHS_BYTES..], lane - 1);
     }
-
-    let mut symbols = [0; ROW_BYTES];
+    let mut units = [[0; SYMBOLS_IN_UNIT]; LANES];
     for (number, row) in plain.chunks_mut(ROW_BYTES).enumerate() {
-        let symbols = &mut symbols[..symbol_count(row.len(), width)];
-        match width {
-            Width::One => decode_row::<16>(&table, streams, &mut positions, symbols),
-            Width::Two => decode_row::<8>(&table, streams, &mut positions, symbols),
-            Width::Four => decode_row::<4>(&table, streams, &mut positions, symbols),
+        let units = &mut units[..row.len().div_ceil(UNIT_BYTES)];
+        if decoder.has_short_codes() {
+            decode_row(streams, &mut positions, units, |bits| decoder.pair_at_once(bits));
+        } else {
+            decode_row(streams, &mut positions, units, |bits| decoder.pair(bits));
         }
-        join(symbols, &raw[streams_start(number * ROW_BYTES, width)..], width, row);
+        join(units.as_flattened(), &raw[streams_start(number * ROW_BYTES, width)..], width, row);
     }
 }
 
 fn decode_row<const SYMBOLS_IN_UNIT: usize>(
-    table: &[Entry; 1 << LONGEST],
     streams: &[u8],
     positions: &mut [usize; LANES],
-    symbols: &mut [u8],
+    units: &mut [[u8; SYMBOLS_IN_UNIT]],
+    pair_of: impl Fn(u64) -> Pair,
 ) {
     // One look at a stream has four codes. Each lane takes those in turn, so no step waits for the last.
     for start in (0..SYMBOLS_IN_UNIT).step_by(4) {
-        let units = symbols.as_chunks_mut::<SYMBOLS_IN_UNIT>().0;
         for (unit, position) in units.iter_mut().zip(&mut *positions) {
-            let mut bits = bits::peek(streams, *position);
-            for symbol in &mut unit[start..start + 4] {
-                let entry = table[bits as usize % table.len()];
-                *symbol = entry.symbol;
-                bits = bits.wrapping_shr(entry.length.into());
-                *position += usize::from(entry.length);
-            }
+            let bits = bits::peek(streams, *position);
+            let first = pair_of(bits);
+            let second = pair_of(bits.wrapping_shr(first.length.into()));
+            unit[start..start + 2].copy_from_slice(&first.symbols.to_le_bytes());
+            unit[start + 2..start + 4].copy_from_slice(&second.symbols.to_le_bytes());
+            *position += usize::from(first.length + second.length);
         }
     }
 }
