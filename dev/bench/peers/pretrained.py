@@ -17,7 +17,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import hipfile_rs
@@ -35,7 +34,7 @@ WRITERS = 4
 WRITE_BYTES = 8 * MIB
 
 # With the optimizer's state, each is three times the model's size.
-CHECKPOINTS = 3
+CHECKPOINTS = 2
 
 
 class Pauses(transformers.TrainerCallback):  # type: ignore[misc]
@@ -55,6 +54,7 @@ class Pauses(transformers.TrainerCallback):  # type: ignore[misc]
         if state.global_step > 0:
             synchronize()
             self.seconds.append(time.perf_counter() - self._paused_at)
+            print(f"a pause of {self.seconds[-1]:.3f} s", file=sys.stderr)
             while not Path(args.output_dir, f"checkpoint-{state.global_step}").exists():
                 time.sleep(0.01)
             os.sync()
@@ -144,7 +144,7 @@ class Bench:
 
         ours, stock = pauses(hipfile_rs.transformers.enable_trainer), pauses(nullcontext)
         report("Trainer, the first checkpoint's pause", ours[0], {"stock": stock[0]})
-        report("Trainer, a later one's", median(ours[1:]), {"stock": median(stock[1:])})
+        report("Trainer, the second one's", ours[1], {"stock": stock[1]})
 
     def load_seconds(self, hook: Hook, then: Callable[[Any], Any], **options: Any) -> float:
         load = partial(type(self.model).from_pretrained, self.path.parent, **options)

@@ -25,6 +25,6 @@ pub(crate) fn less_those_kept(cpus: usize) -> usize {
 
 /// Whether a thread that waits should sleep at once.
 #[inline]
-pub(crate) fn are_scarce() -> bool {
+pub fn are_scarce() -> bool {
     available() <= SCARCE
 }

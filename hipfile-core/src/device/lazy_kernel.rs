@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 
 use super::{Gpu, Kernel, LiveStream, Memory, OpenStream, RawFunction, Shape, SideStreams};
 use crate::base::error::{Error, Result};
-use crate::base::{DeviceAddress, HostAddress, Writable, backoff, process, thread};
+use crate::base::{DeviceAddress, HostAddress, Writable, backoff, cpus, process, thread};
 
 /// The threads in a block, as in `kernels/portable.h`.
 pub(super) const THREADS: usize = 256;
@@ -121,6 +121,11 @@ impl<K: TestedKernel> LazyKernel<K> {
     /// Queues launches on a stream of its own, and waits for them. They wait for nothing and soon end,
     /// so the GPU still counts as idle. Otherwise one read's check would stop the next from lending.
     pub(crate) fn run(&self, enqueue: impl FnOnce(LiveStream<'_>) -> Result<()>) -> Result<()> {
+        let enqueue = |stream: LiveStream<'_>| {
+            enqueue(stream)?;
+            // The driver's own wait spins, on a CPU that a read could use.
+            if cpus::are_scarce() { backoff::try_poll(|| stream.is_idle()) } else { Ok(()) }
+        };
         process::unless_exiting(|| self.streams.get()?.run(enqueue))
     }
 }

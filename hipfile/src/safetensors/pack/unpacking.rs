@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use hipfile_core::base::cast::Cast;
+use hipfile_core::base::cpus;
 use hipfile_core::device::Place;
 use hipfile_core::engine::{Conversion, Decoding, Handle};
 use hipfile_core::order::{Record, ViewMut};
@@ -21,9 +22,12 @@ use crate::safetensors::slice::Grid;
 use crate::safetensors::{Checking, TensorInfo};
 use crate::{Device, Priority, Result};
 
-/// One request fills about this much. Its read is long enough for the page cache to be lent, and the
-/// last one's decoding, which no read hides, takes a GPU about a millisecond.
+/// One request fills about this much. The last one's decoding, which no read hides, takes a GPU about a
+/// millisecond.
 const REQUEST_BYTES: usize = 256 << 20;
+
+/// Few CPUs lend the page cache, and each request then costs a mapping of its own.
+const LENT_REQUEST_BYTES: usize = 1 << 30;
 
 const ROUND_BYTES: usize = 64 << 20;
 
@@ -125,7 +129,9 @@ impl Unpacking<'_> {
             parts
                 .extend(scattered.into_iter().map(|span| Part { slice: Arc::clone(&slice), span }));
         }
-        for request in rounds::cut(fills, REQUEST_BYTES, |fill| fill.bytes.len()) {
+        let may_lend = place == Place::Device && cpus::are_scarce();
+        let request_bytes = if may_lend { LENT_REQUEST_BYTES } else { REQUEST_BYTES };
+        for request in rounds::cut(fills, request_bytes, |fill| fill.bytes.len()) {
             let fills = request.into_iter().map(|(fill, _)| fill).collect();
             started.push(filler.spawn(fills, after.clone())?);
         }
