@@ -75,3 +75,7 @@ struct Guide;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/remote.md")]
 struct Remote;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/packing.md")]
+struct Packing;
