@@ -129,6 +129,8 @@ pub fn a_damaged_file_is_gone_around_or_fails_the_fetch(fx: &Fixture) -> Outcome
     damage(&folder, "6")?;
     assert_eq!(trainer.serve(Some(2), 2)?, Applied::Reloaded);
     assert_eq!(trainer.serve(Some(3), 3)?, Applied::InPlace);
+    let update = trainer.feed.fetch(&fx.gpu, Some("0123456789abcdef".parse()?))?.unwrap();
+    State::loaded(&update.model()?, &fx.gpu)?.assert_is(&trainer.versions[7]);
     damage(&folder, "7d")?;
     let held = trainer.versions[6].on(&fx.gpu)?.checkpoint()?.version()?;
     assert_fails!(trainer.feed.fetch(&fx.gpu, Some(held)), Error::Invalid { .. });

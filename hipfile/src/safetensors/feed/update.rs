@@ -30,7 +30,11 @@ pub struct Update {
 #[derive(Debug)]
 enum Way {
     Deltas(Vec<Delta>),
-    Whole(Model),
+    /// The version, by way of the first route that has passed.
+    Whole {
+        model: Model,
+        route: usize,
+    },
 }
 
 /// How an [`Update`] has changed some weights.
@@ -88,7 +92,7 @@ impl Update {
             _ => {}
         }
         // Weights that are being served must not be overwritten from a file that turns out to be damaged.
-        self.open_whole(held.is_some()).map(Way::Whole)
+        self.open_whole(held.is_some()).map(|(model, route)| Way::Whole { model, route })
     }
 
     /// Gives `None` if they are too large, and there is another way.
@@ -109,12 +113,13 @@ impl Update {
         Ok(Some(deltas))
     }
 
-    fn open_whole(&self, checks_first: bool) -> Result<Model> {
+    /// Gives the model, and the index of its route.
+    fn open_whole(&self, checks_first: bool) -> Result<(Model, usize)> {
         let mut first_failure = None;
-        for route in &self.routes {
+        for (index, route) in self.routes.iter().enumerate() {
             match self.open_route(route, checks_first) {
                 Err(cause) if spoils_only_its_way(&cause) => _ = first_failure.get_or_insert(cause),
-                other => return other,
+                other => return other.map(|model| (model, index)),
             }
         }
         let reason = format!("no whole version leads to version {}", self.newest.number);
@@ -149,7 +154,7 @@ impl Update {
     pub fn get(&self, name: &str) -> Option<&TensorInfo> {
         match &self.way {
             Way::Deltas(deltas) => deltas.last()?.get(name),
-            Way::Whole(model) => model.get(name),
+            Way::Whole { model, .. } => model.get(name),
         }
     }
 
@@ -158,7 +163,10 @@ impl Update {
     /// # Errors
     /// Its files are damaged, or have been removed since.
     pub fn model(&self) -> Result<Model> {
-        self.open_whole(false)
+        match self.way {
+            Way::Whole { route, .. } => self.open_route(&self.routes[route], false),
+            Way::Deltas(_) => self.open_whole(false).map(|(model, _)| model),
+        }
     }
 
     /// Makes `weights` this version: in place if its deltas were fetched and they are their base, and
@@ -169,14 +177,14 @@ impl Update {
     /// weights have no version, and must not be used until an update has succeeded.
     pub fn apply(&self, weights: &mut Weights<'_>) -> Result<Applied> {
         let deltas = match &self.way {
-            Way::Whole(model) => return weights.load(model).map(|()| Applied::Reloaded),
+            Way::Whole { model, .. } => return weights.load(model).map(|()| Applied::Reloaded),
             Way::Deltas(deltas) => deltas,
         };
         // They take milliseconds, and the caller need then know of only two versions.
         let apply_all = || deltas.iter().try_for_each(|delta| delta.apply(weights));
         match cancel::during(|| false, apply_all) {
             Err(Error::WrongBase(_)) => {
-                weights.load(&self.open_whole(true)?).map(|()| Applied::Reloaded)
+                weights.load(&self.open_whole(true)?.0).map(|()| Applied::Reloaded)
             }
             applied => applied.map(|()| Applied::InPlace),
         }
