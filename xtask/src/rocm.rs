@@ -53,6 +53,8 @@ pub(crate) fn conformance(shell: &Shell, extent: Extent) -> Result<()> {
             "hip::direct::",
             "hip::checksums::",
             "hip::casts::each_",
+            "hip::packing::a_kernel_packs",
+            "hip::deltas::kernels_",
         ],
     };
     filters.iter().try_for_each(|filter| cargo::conformance(shell, &[], filter))
