@@ -6,7 +6,7 @@ pub use hipfile_core as core;
 pub use hipfile_core::base::parallel::{REMOTE_THREADS, try_map};
 use hipfile_core::device::Gpu;
 use hipfile_core::engine::Engine;
-use hipfile_core::order::View;
+use hipfile_core::order::{View, ViewMut};
 use hipfile_core::store::file::File;
 #[cfg(feature = "remote")]
 pub use hipfile_remote::{Listing, profile};
@@ -15,7 +15,7 @@ pub use hipfile_remote::{Listing, profile};
 pub use crate::checkpoint::{
     Directory, Layout, Names, NewFile, Record, Transaction, directory, distributed,
 };
-use crate::{Completion, Device, PointerInfo, RegisteredFile, Source, operand};
+use crate::{Completion, Destination, Device, PointerInfo, RegisteredFile, Source, operand};
 #[cfg(feature = "safetensors")]
 pub use crate::{
     safetensors::catalog::{Catalog, Stored, Value},
@@ -27,6 +27,7 @@ pub use crate::{
     safetensors::run::{Found, Steps},
     safetensors::save::Reservation,
     safetensors::verify::{Verdict, is_damage},
+    swap::Swap,
 };
 
 /// A device over any engine.
@@ -78,6 +79,11 @@ pub fn counted<T>(completion: Completion<T>) -> Completion {
 /// A buffer's bytes, as the engine sees them.
 pub fn view<'a>(buffer: &impl Source<'a>) -> View<'_> {
     operand::view(buffer).bytes
+}
+
+/// The same, to be filled.
+pub fn writable<'a>(buffer: &impl Destination<'a>) -> ViewMut<'_> {
+    operand::writable(buffer)
 }
 
 /// The objects under a prefix, and its folders.

@@ -95,6 +95,8 @@ pub mod safetensors;
 mod settings;
 mod stream;
 mod stream_transfer;
+#[cfg(all(feature = "__internals", feature = "safetensors"))]
+mod swap;
 mod table;
 mod view;
 

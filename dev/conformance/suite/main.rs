@@ -44,6 +44,7 @@ mod serving;
 mod sharing;
 mod soak;
 mod support;
+mod swapping;
 mod system;
 mod tables;
 mod transactions;
@@ -70,6 +71,7 @@ const SUITE: &[(&[Case], Scope)] = &[
     (NEIGHBOURS, Scope::Queues),
     (DROPPING, Scope::Queues),
     (BATCHES, Scope::Driver),
+    (SWAPPING, Scope::Driver),
     (TABLES, Scope::Driver),
     (NAMED_FILES, Scope::Driver),
     (DRAFTS, Scope::Driver),

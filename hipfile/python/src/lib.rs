@@ -17,6 +17,7 @@ mod request;
 mod run;
 mod save;
 mod schedule;
+mod swap;
 mod table;
 mod waiting;
 
@@ -65,6 +66,7 @@ mod _native {
         run_tool,
         save::{PinnedMemory, SnapshotPool, check_unpinned, pinned_budget, save},
         schedule::{Group, Schedule},
+        swap::Swap,
         table::Table,
     };
 

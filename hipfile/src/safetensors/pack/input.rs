@@ -15,7 +15,7 @@ use crate::safetensors::slice::cut_at;
 use crate::{Device, Error, Priority, Result};
 
 /// The checksums of each view's blocks.
-pub(in crate::safetensors) fn checksums(
+pub(crate) fn checksums(
     device: &Device,
     views: &[View<'_>],
     priority: Priority,

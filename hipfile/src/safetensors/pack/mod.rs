@@ -11,7 +11,7 @@
 
 mod fill;
 pub(super) mod format;
-pub(super) mod input;
+pub(crate) mod input;
 pub(super) mod output;
 #[cfg(feature = "__internals")]
 pub(crate) mod rewrite;
