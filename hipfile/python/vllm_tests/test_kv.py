@@ -1,6 +1,7 @@
 """The KV file backend, as vLLM's offloading connector builds and drives it on each rank."""
 
 import json
+import os
 import threading
 import time
 from contextlib import chdir, contextmanager
@@ -34,7 +35,13 @@ class Cache:
         )
         manager = layout.ManagerConfig(FullAttentionManager, FullAttentionManager.Params())
         group = layout.KVCacheGroup({f"layer{n}": page for n in range(LAYERS)}, manager, 16)
-        offloading = build_offloading_config(config, layout.KVCacheConfig(BLOCKS, [], [group]))
+        stage = layout.KVCacheStage(
+            LAYERS * PAGE_BYTES, frozenset(f"layer{n}" for n in range(LAYERS))
+        )
+        whole = layout.KVCacheConfig(
+            BLOCKS, [], [group], global_kv_cache_groups=(group,), pipeline_stages=(stage,)
+        )
+        offloading = build_offloading_config(config, whole)
         self.spec = OffloadingSpecFactory.create_spec(offloading)
         self.layers = [torch.zeros(BLOCKS, PAGE_BYTES, dtype=torch.int8) for _ in range(LAYERS)]
         self.caches = base.CanonicalKVCaches(
@@ -172,16 +179,23 @@ def test_a_job_that_fails_is_reported_and_the_worker_goes_on(on_ranks, smollm, t
     assert on_ranks(fail_in_each_way, smollm, tmp_path) == [wanted] * rank.COUNT
 
 
-def load_a_zeroed_file(model, folder):
+def load_damaged_files(model, folder):
     with open_cache(model, folder) as cache:
         cache.fill()
-        assert cache.store("a", STORED[:4])
+        names, blocks = "abcde", list(range(20))
+        assert cache.store(names, blocks)
         cache.path("a").write_bytes(bytes(4 * LAYERS * PAGE_BYTES))
-        return cache.load("a", STORED[:4]), cache.path("a").exists()
+        os.truncate(cache.path("c"), PAGE_BYTES)
+        os.removexattr(cache.path("d"), "user.hipfile.crc32c")
+        os.truncate(cache.path("d"), 0)
+        assert not cache.load(names, blocks)
+        assert [name for name in names if cache.path(name).exists()] == ["b", "e"]
+        cache.fill()
+        assert cache.store(names, blocks) and cache.load(names, blocks)
 
 
-def test_a_file_that_a_power_cut_has_zeroed_is_a_miss(on_ranks, smollm, tmp_path):
-    assert on_ranks(load_a_zeroed_file, smollm, tmp_path) == [(False, False)] * rank.COUNT
+def test_each_file_that_is_zeroed_or_short_becomes_a_miss(on_ranks, smollm, tmp_path):
+    on_ranks(load_damaged_files, smollm, tmp_path)
 
 
 def store_on_a_mount_that_hangs(model, folder):

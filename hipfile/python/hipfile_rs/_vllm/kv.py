@@ -1,6 +1,7 @@
 """The file backend for vLLM's KV offload. A job is one request, whatever its number of files."""
 
 import os
+from collections.abc import Callable
 from concurrent.futures import Future as ThreadFuture
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -40,21 +41,28 @@ class _Store:
 
 
 class _Load:
-    """A load. A file that fails its checksum is removed, so that it is a miss from then on."""
+    """A load. A file that is short or fails its checksum is removed, so that it is a miss from then on."""
 
-    def __init__(self, transfer: Future[int]) -> None:
-        self._transfer = transfer
+    def __init__(self, files: Files, read: Callable[[Files], Future[int]]) -> None:
+        self._files = files
+        self._read = read
+        self._transfer = read(files)
 
     def done(self) -> bool:
         return self._transfer.done()
 
     def result(self, timeout: float | None = None) -> int:
-        try:
-            return self._transfer.result(timeout)
-        except ChecksumError as mismatch:
-            with suppress(OSError):
-                os.unlink(mismatch.path)
-            raise
+        if self._transfer.exception(timeout) is not None:
+            self._remove_damaged()
+        return self._transfer.result()
+
+    def _remove_damaged(self) -> None:
+        """A failure names only its first file, and stores would never replace the others."""
+        files, self._files = self._files, []
+        for path, alone in [(path, self._read([(path, ops)])) for path, ops in files]:
+            if isinstance(alone.exception(), ChecksumError | EOFError):
+                with suppress(OSError):
+                    os.unlink(path)
 
 
 class HipfileWorker(FSOffloadingWorker):  # type: ignore[misc]
@@ -79,7 +87,7 @@ class HipfileWorker(FSOffloadingWorker):  # type: ignore[misc]
     def submit_io(self, file_ops: Files, is_store: bool, ready_event: Any) -> list[_Load | _Store]:
         if is_store:
             return [_Store(self._store_starter.submit(self._start_store, file_ops, ready_event))]
-        return [_Load(self._start("read", file_ops, ready_event))]
+        return [_Load(file_ops, lambda files: self._start("read", files, ready_event))]
 
     def shutdown_dispatch(self) -> None:
         self._store_starter.shutdown()
