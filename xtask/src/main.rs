@@ -73,7 +73,7 @@ enum Task {
     /// Build the candle example, and run it on a GPT-2 model (needs micromamba)
     Candle(candle::Args),
     /// Test the plug-ins for vLLM against its own wheel, on the CPU (needs micromamba; 4 GB)
-    Vllm,
+    Vllm(vllm::Args),
     /// Use the committed project from outside: by git URL, packaged, and by cargo install
     Dist,
     /// Build the Python wheel, and test it from outside with PyTorch (needs micromamba)
@@ -112,7 +112,7 @@ fn main() -> Result<()> {
         Task::Models => outside::models(&shell),
         Task::Stores(args) => stores::run(&shell, args),
         Task::Candle(args) => candle::run(&shell, args),
-        Task::Vllm => vllm::run(&shell),
+        Task::Vllm(args) => vllm::run(&shell, &args),
         Task::Dist => dist::run(&shell),
         Task::Python(args) => python::run(&shell, args),
         Task::Glibc => glibc::run(&shell),

@@ -1,13 +1,13 @@
-//! Tests the Python package's plug-ins against vLLM's own wheel, on the CPU.
+//! Tests the Python package's plug-ins against vLLM's own wheel on the CPU, or bundles them for a GPU.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
 use crate::{python, tools};
 
-const VLLM: &str = "vllm==0.35.0";
+const VLLM: &str = "vllm==0.36.0";
 
 /// PyPI's PyTorch would bring several gigabytes of CUDA with it.
 const FROM_CONDA: [&str; 3] = ["python=3.13", "pip", "pytorch-cpu=2.14"];
@@ -28,8 +28,33 @@ const LEFT_OUT: [&str; 12] = [
     "torch",
 ];
 
-pub(crate) fn run(shell: &Shell) -> Result<()> {
-    python::test(shell, &install(shell)?, &python::build_wheel(shell)?, "vllm_tests")
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Instead, put vLLM, the wheel and the GPU's tests in this folder, for a machine with no network
+    #[arg(long, value_name = "FOLDER")]
+    gpu: Option<PathBuf>,
+}
+
+pub(crate) fn run(shell: &Shell, args: &Args) -> Result<()> {
+    let wheel = python::build_wheel(shell)?;
+    match &args.gpu {
+        Some(folder) => bundle(shell, &wheel, &std::path::absolute(folder)?),
+        None => python::test(shell, &install(shell)?, &wheel, "vllm_tests"),
+    }
+}
+
+fn bundle(shell: &Shell, wheel: &Path, folder: &Path) -> Result<()> {
+    shell.create_dir(folder)?;
+    let archive = folder.join(format!("{}.tar.xz", VLLM.replace("==", "-")));
+    if !archive.exists() {
+        cmd!(shell, "python3 dev/vllm-gpu/bundle.py {VLLM} {archive}").run()?;
+    }
+    let sources = shell.read_dir("dev/vllm-gpu")?;
+    for file in sources.iter().map(PathBuf::as_path).chain([wheel]).filter(|it| it.is_file()) {
+        shell.copy_file(file, folder)?;
+    }
+    println!("Copy {} to the GPU's machine, and there run: ./run.sh FOLDER", folder.display());
+    Ok(())
 }
 
 /// Returns a Python under `target/` that has vLLM, without its CUDA kernels.

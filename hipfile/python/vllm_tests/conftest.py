@@ -1,8 +1,9 @@
 """Tests of the plug-in, which need vLLM and the installed wheel. Run `cargo xtask vllm`."""
 
 import os
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
+from multiprocessing import active_children, get_context
+from traceback import format_exception
 from uuid import uuid4
 
 import pytest
@@ -20,9 +21,16 @@ os.environ.update(
     VLLM_TARGET_DEVICE="cpu",
 )
 
+import models
 import rank
+import transformers
 
 TIMEOUT_SECONDS = 600
+GRACE_SECONDS = 10
+
+
+def failure_of(call):
+    return "".join(format_exception(call.exception())) if call.exception() else ""
 
 
 @pytest.fixture(scope="session")
@@ -38,7 +46,14 @@ def on_ranks(tmp_path_factory):
 
     def call(function, *args, **kwargs):
         calls = [pool.submit(function, *args, **kwargs) for pool in pools]
-        return [call.result(TIMEOUT_SECONDS) for call in calls]
+        wait(calls, TIMEOUT_SECONDS, FIRST_EXCEPTION)
+        ended, stuck = wait(calls, GRACE_SECONDS)
+        if stuck:
+            # They wait in a collective for the one that has failed, and would for ever.
+            for child in active_children():
+                child.kill()
+            pytest.exit(f"some ranks are stuck: {''.join(map(failure_of, ended))}")
+        return [call.result() for call in calls]
 
     yield call
     for pool in pools:
@@ -55,6 +70,11 @@ def prefix():
     assert os.environ["AWS_ENDPOINT_URL"].startswith("http://127.0.0.1:")
     assert os.environ["AWS_ACCESS_KEY_ID"] and os.environ["AWS_SECRET_ACCESS_KEY"]
     return f"s3://{bucket}/{uuid4().hex}"
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return models.make(tmp_path_factory.mktemp("llama"), transformers.LlamaConfig(**models.SMALL))
 
 
 @pytest.fixture(scope="session")

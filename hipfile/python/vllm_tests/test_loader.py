@@ -1,6 +1,5 @@
 """`--load-format hipfile` gives each rank the weights that vLLM's own loader gives it."""
 
-import hashlib
 import logging
 import os
 import re
@@ -15,23 +14,16 @@ import pytest
 import rank
 import torch
 import transformers
+from models import SMALL, TENSOR_PARALLEL, digest, make, tensors_of
 from safetensors.torch import load_file, save_file
 
-TENSOR_PARALLEL = ("--tensor-parallel-size", str(rank.COUNT))
 PIPELINE_PARALLEL = ("--pipeline-parallel-size", str(rank.COUNT))
 EXPERT_PARALLEL = (*TENSOR_PARALLEL, "--enable-expert-parallel", "--enable-ep-weight-filter")
+PLAN = ("--model-loader-extra-config", '{"plan": true}')
 NO_PLAN = ("--model-loader-extra-config", '{"plan": false}')
 
+RELOAD = "vllm.model_executor.model_loader.reload"
 FP8_MODULE = "vllm.model_executor.layers.quantization.fp8"
-
-SMALL = {
-    "hidden_size": 192,
-    "intermediate_size": 384,
-    "num_attention_heads": 3,
-    "num_hidden_layers": 2,
-    "num_key_value_heads": 3,
-    "vocab_size": 384,
-}
 
 
 class Load(NamedTuple):
@@ -71,15 +63,11 @@ def load(path, flags, change=None):
     return Load({name: digest(t) for name, t in tensors}, after - before, "\n".join(log.output))
 
 
-def digest(tensor):
-    return hashlib.sha256(tensor.detach().reshape(-1).view(torch.uint8).numpy()).hexdigest()
-
-
 @pytest.fixture
 def compare(on_ranks):
     """Loads with both formats, checks that the weights are equal, and gives our loads."""
 
-    def compare(path, *flags, extra=(), change=None):
+    def compare(path, *flags, extra=PLAN, change=None):
         stock = on_ranks(load, path, flags, change)
         ours = on_ranks(load, path, (*flags, "--load-format", "hipfile", *extra), change)
         for wanted, found in zip(stock, ours, strict=True):
@@ -95,20 +83,6 @@ def compare(on_ranks):
 def size_of(folder):
     files = Path(folder).glob("*.safetensors")
     return sum(tensor.nbytes for file in files for tensor in load_file(file).values())
-
-
-def make(folder, config):
-    """Saves a model with random weights, in several shards."""
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    for parameter in model.parameters():
-        parameter.data.normal_()
-    model.save_pretrained(folder, max_shard_size="500KB")
-    return folder
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return make(tmp_path_factory.mktemp("llama"), transformers.LlamaConfig(**SMALL))
 
 
 @pytest.fixture(scope="module")
@@ -166,6 +140,56 @@ def test_a_tensor_that_the_model_computes_on_is_the_only_one_read_whole(compare,
         assert loaded.counts() == (20, 1)
 
 
+def clear_and_demand_embeddings(model, stack):
+    double_the_norm(model, stack)
+    load_weights, head = model.load_weights, model.lm_head.weight
+    load_head = head.weight_loader
+    head.weight_loader = lambda own, given: (own.data.zero_(), load_head(own, given))
+
+    def load_and_check(weights):
+        loaded = load_weights(weights)
+        assert "model.embed_tokens.weight" in loaded
+        return loaded
+
+    model.load_weights = load_and_check
+
+
+def test_each_call_of_the_models_loader_has_every_name(compare, llama):
+    for loaded in compare(llama, *TENSOR_PARALLEL, change=clear_and_demand_embeddings):
+        assert loaded.counts() == (20, 1)
+
+
+def have_little_room(_model, stack):
+    stack.enter_context(mock.patch("hipfile_rs._vllm.whole.room_on", lambda _: 300_000))
+
+
+def collect(model, stack):
+    have_little_room(model, stack)
+    load_weights = model.load_weights
+    model.load_weights = lambda weights: load_weights([(name, it[...]) for name, it in weights])
+
+
+def test_a_model_that_collects_its_tensors_gets_only_those_that_the_device_has_room_for(
+    compare, llama
+):
+    for loaded in compare(llama, *TENSOR_PARALLEL, extra=NO_PLAN, change=have_little_room):
+        assert loaded.bytes_read == size_of(llama)
+    for loaded in compare(llama, *TENSOR_PARALLEL, extra=NO_PLAN, change=collect):
+        assert "on the host" in loaded.log
+        assert 300_000 < loaded.bytes_read < size_of(llama) * 0.6
+
+
+def make_traces_cheap(_model, stack):
+    stack.enter_context(mock.patch("hipfile_rs._vllm.loader.TRACE_COST_BYTES", 1000))
+
+
+def test_a_plan_is_made_only_if_it_spares_enough_bytes(compare, llama):
+    for loaded in compare(llama, *TENSOR_PARALLEL, extra=()):
+        assert "would cost more than it saves" in loaded.log
+    for loaded in compare(llama, *TENSOR_PARALLEL, extra=(), change=make_traces_cheap):
+        assert loaded.counts() == (21, 0)
+
+
 def derive_a_buffer_once(model, _stack):
     load_weights = model.load_weights
 
@@ -182,8 +206,23 @@ def keep_the_norm(model, _stack):
     model.model.norm.weight.weight_loader = lambda _, given: model.register_buffer("kept", given)
 
 
-def be_another_version(_model, stack):
-    stack.enter_context(mock.patch("vllm.__version__", "0.99.0"))
+def collect_and_compute(model, stack):
+    double_the_norm(model, stack)
+    load_weights = model.load_weights
+    model.load_weights = lambda weights: load_weights(list(weights))
+
+
+def lack_a_private_part(_model, stack):
+    stack.enter_context(mock.patch(f"{RELOAD}.bake._TargetGuard", None))
+
+
+def plan_wrongly(_model, stack):
+    from hipfile_rs._vllm.plan_check import check_release
+    from vllm.model_executor.model_loader.reload import plan
+
+    check_release.cache_clear()
+    stock = plan._dest
+    stack.enter_context(mock.patch.object(plan, "_dest", lambda *given: stock(*given).clone()))
 
 
 @pytest.mark.parametrize(
@@ -191,7 +230,9 @@ def be_another_version(_model, stack):
     [
         (derive_a_buffer_once, "reads the destination"),
         (keep_the_norm, "keeps a tensor of the checkpoint"),
-        (be_another_version, "cannot plan on vLLM 0.99.0"),
+        (collect_and_compute, "collects its tensors"),
+        (lack_a_private_part, "has no plan"),
+        (plan_wrongly, "planned a sample wrongly"),
     ],
 )
 def test_the_iterator_takes_over_where_a_plan_could_be_wrong(compare, llama, change, reason):
@@ -202,7 +243,7 @@ def test_the_iterator_takes_over_where_a_plan_could_be_wrong(compare, llama, cha
 
 def as_one_file(llama, folder):
     shutil.copy(llama / "config.json", folder)
-    return {k: v for file in llama.glob("*.safetensors") for k, v in load_file(file).items()}
+    return tensors_of(llama)
 
 
 def test_a_quantized_models_weights_and_scales_go_by_the_plan(compare, llama, tmp_path):
@@ -217,6 +258,15 @@ def test_a_quantized_models_weights_and_scales_go_by_the_plan(compare, llama, tm
     architecture = ("--hf-overrides", '{"architectures": ["LlamaForCausalLM"]}')
     for loaded in compare(tmp_path, *TENSOR_PARALLEL, *architecture, "--dtype", "bfloat16"):
         assert loaded.counts() == (len(tensors), 0)
+
+
+@pytest.mark.parametrize("extra", [PLAN, NO_PLAN], ids=["plan", "no plan"])
+def test_a_packed_model_loads_as_the_plain_one_does(on_ranks, llama, tmp_path, extra):
+    tensors = as_one_file(llama, tmp_path)
+    hipfile_rs.save_async(tensors, tmp_path, shard_bytes=500_000, packed=True).result()
+    stock = on_ranks(load, llama, TENSOR_PARALLEL)
+    ours = on_ranks(load, tmp_path, (*TENSOR_PARALLEL, "--load-format", "hipfile", *extra))
+    assert [loaded.digests for loaded in ours] == [loaded.digests for loaded in stock]
 
 
 def test_a_pickled_model_is_left_to_vllm(compare, llama, tmp_path):

@@ -1,49 +1,47 @@
 """`--load-format hipfile`. It picks the same files as vLLM's default format does."""
 
 import copy
+import math
 import time
-from collections.abc import Container, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Container
+from functools import partial
+from typing import Any
 
 import torch
-import vllm
 from vllm.model_executor.model_loader import default_loader, weight_utils
 from vllm.platforms import current_platform
 
 from .._load import load_together
-from .._model import Model, TensorInfo, open_models
+from .._model import Model, open_models
 from .._url import as_url, shown
-from .._weights import iter_weights
 from . import logger, remote
+from .whole import Shard, Weights, read_whole
 
-# The releases whose private planning code `plan` has been tested with.
-PLANNED_VERSIONS = ("0.35.",)
-
-# A whole tensor that would take more than this share of the GPU's free memory goes to the host.
-LARGEST_SHARE_OF_GPU = 0.25
-
-Weights = Iterator[tuple[str, torch.Tensor]]
+# vLLM takes as long to trace a tensor as a rank takes to read this much from a node's page cache.
+TRACE_COST_BYTES = 4 << 20
 
 
-class _Shard(NamedTuple):
-    """One file, and the tensors in it that this rank may need."""
-
-    file: Model
-    # The keys are the model's names for them, which may have a prefix.
-    tensors: dict[str, TensorInfo]
+def _is_plan_faster(model: Any, shards: list[Shard]) -> bool:
+    """Whether the bytes that this rank need not read make up for the trace."""
+    tensors = [info for shard in shards for info in shard.tensors.values()]
+    stored = sum(math.prod(info.shape) for info in tensors)
+    kept = sum(parameter.numel() for parameter in model.parameters())
+    spared_bytes = sum(info.nbytes for info in tensors) * (1 - kept / max(stored, 1))
+    is_remote = any(as_url(info.path) for info in tensors[:1])
+    return bool(spared_bytes > (0 if is_remote else TRACE_COST_BYTES * len(tensors)))
 
 
 class HipfileLoader(default_loader.DefaultModelLoader):  # type: ignore[misc]
-    """Reads each rank's slices straight into its parameters, and the rest as whole tensors.
+    """Reads a rank's slices straight into its parameters by a plan, or whole tensors if that is faster.
 
-    `--model-loader-extra-config '{"plan": false}'` has it read all tensors whole.
+    `--model-loader-extra-config '{"plan": true}'` or `false` makes that choice for it.
     """
 
     def __init__(self, load_config: Any) -> None:
         extra_config = dict(load_config.model_loader_extra_config)
-        self._may_plan = extra_config.pop("plan", True)
-        if not isinstance(self._may_plan, bool):
-            raise ValueError(f"plan must be true or false, and is {self._may_plan!r}")  # noqa: TRY004
+        self._wants_plan = extra_config.pop("plan", None)
+        if not isinstance(self._wants_plan, bool | None):
+            raise ValueError(f"plan must be true or false, and is {self._wants_plan!r}")  # noqa: TRY004
         # vLLM's loader refuses a format or an option that it does not know.
         load_config = copy.copy(load_config)
         load_config.load_format = "auto"
@@ -64,7 +62,7 @@ class HipfileLoader(default_loader.DefaultModelLoader):  # type: ignore[misc]
 
     def load_weights(self, model: Any, model_config: Any) -> None:
         self._note_url(model_config)
-        if not (self._may_plan and self._load_by_plan(model, model_config)):
+        if self._wants_plan is False or not self._load_by_plan(model, model_config):
             super().load_weights(model, model_config)
 
     def _note_url(self, model_config: Any) -> None:
@@ -75,13 +73,13 @@ class HipfileLoader(default_loader.DefaultModelLoader):  # type: ignore[misc]
 
     def _load_by_plan(self, model: Any, model_config: Any) -> bool:
         """Returns whether it could. If not, the model is fit to be loaded by iterator."""
-        if not vllm.__version__.startswith(PLANNED_VERSIONS):
-            logger.info("hipfile reads whole tensors: it cannot plan on vLLM %s", vllm.__version__)
-            return False
         self._init_ep_weight_filter(model, model_config)
         self._init_mm_encoder_only_weight_filter(model, model_config)
         shards = self._shards_of_model(model, model_config)
         if shards is None:
+            return False
+        if not (self._wants_plan or _is_plan_faster(model, shards)):
+            logger.info("hipfile reads whole tensors, since a plan would cost more than it saves")
             return False
         began = time.perf_counter()
         try:
@@ -96,10 +94,12 @@ class HipfileLoader(default_loader.DefaultModelLoader):  # type: ignore[misc]
             self.track_weights_loading(model, loaded, quantized=is_quantized)
         return True
 
-    def _plan_and_load(self, model: Any, shards: list[_Shard]) -> set[str] | None:
+    def _plan_and_load(self, model: Any, shards: list[Shard]) -> set[str] | None:
         """Returns the names of the parameters that were loaded, if the model reports them."""
         from .plan import NoPlanError, make
+        from .plan_check import check_release
 
+        check_release()
         tensors = {name: info for shard in shards for name, info in shard.tensors.items()}
         if len(tensors) < sum(len(shard.tensors) for shard in shards):
             raise NoPlanError("a name is in two files")
@@ -112,9 +112,8 @@ class HipfileLoader(default_loader.DefaultModelLoader):  # type: ignore[misc]
             ]
             for shard in shards
         }
-        load_together(targets, progress=self._shows_progress())
-        if plan.whole:
-            plan.note_loaded(model.load_weights(self._read_whole(shards, plan.whole)))
+        fill_pieces = partial(load_together, targets, progress=self._shows_progress())
+        plan.load(model, fill_pieces, self._read_whole(shards, plan.whole))
         direct_count = sum(1 for pieces in plan.pieces.values() if pieces)
         logger.info(
             "hipfile read %d tensors straight into parameters, and %d whole",
@@ -134,26 +133,16 @@ class HipfileLoader(default_loader.DefaultModelLoader):  # type: ignore[misc]
             self.counter_before_loading_weights = time.perf_counter()
         return self._read_whole(shards, {name for shard in shards for name in shard.tensors})
 
-    def _read_whole(self, shards: list[_Shard], names: Container[str]) -> Weights:
+    def _read_whole(self, shards: list[Shard], names: Container[str]) -> Weights:
         device = torch.device("cpu")
-        most_bytes = float("inf")
         if current_platform.is_cuda_alike() and self.load_config.device != "cpu":
             device = torch.device("cuda", torch.cuda.current_device())
-            most_bytes = LARGEST_SHARE_OF_GPU * torch.cuda.mem_get_info(device)[0]
-        for shard in shards:
-            wanted = {info.name: name for name, info in shard.tensors.items() if name in names}
-            large = {name for name in wanted if shard.file.tensors[name].nbytes > most_bytes}
-            for place, picked in ((device, wanted.keys() - large), ("cpu", large)):
-                progress = bool(picked) and self._shows_progress()
-                for name, tensor in iter_weights(
-                    shard.file, place, names=picked, progress=progress
-                ):
-                    yield wanted[name], tensor
+        return read_whole(shards, names, device, progress=self._shows_progress())
 
     def _shows_progress(self) -> bool:
         return bool(weight_utils.enable_tqdm(self.load_config.use_tqdm_on_load))
 
-    def _shards_of_model(self, model: Any, model_config: Any) -> list[_Shard] | None:
+    def _shards_of_model(self, model: Any, model_config: Any) -> list[Shard] | None:
         """The files of all the model's sources, unless one is not for us."""
         primary = self.Source(
             model_config.model,
@@ -169,7 +158,7 @@ class HipfileLoader(default_loader.DefaultModelLoader):  # type: ignore[misc]
             shards += found
         return shards
 
-    def _shards_of(self, source: Any) -> list[_Shard] | None:
+    def _shards_of(self, source: Any) -> list[Shard] | None:
         """Finds or downloads a source's files, unless they are not plain safetensors."""
         if url := self._url_of(source.model_or_path):
             return self._shards_at(url, source)
@@ -196,24 +185,24 @@ class HipfileLoader(default_loader.DefaultModelLoader):  # type: ignore[misc]
             )
             if not paths:
                 raise RuntimeError(f"{source.model_or_path!r} has no weights for the encoder")
-        if is_unused := getattr(source, "is_unused_weight", None):
-            paths = weight_utils.filter_safetensors_files_by_weight_name(paths, is_unused)
-        paths = sorted(paths, key=weight_utils._natural_sort_key)
-        return [self._shard(Model(path), source.prefix) for path in paths]
+        return self._open(paths, source)
 
-    def _shards_at(self, url: str, source: Any) -> list[_Shard]:
+    def _shards_at(self, url: str, source: Any) -> list[Shard]:
         if self.load_config.safetensors_load_strategy == "torchao":
             raise ValueError(f"the strategy torchao needs local files, and {shown(url)} is a URL")
         urls = remote.find_files(url, source.subfolder, source.allow_patterns_overrides)
-        files = open_models(sorted(urls, key=weight_utils._natural_sort_key))
+        return self._open(urls, source)
+
+    def _open(self, paths: list[str], source: Any) -> list[Shard]:
+        files = open_models(sorted(paths, key=weight_utils._natural_sort_key))
         if is_unused := getattr(source, "is_unused_weight", None):
             files = [file for file in files if not all(map(is_unused, file.tensors))] or files
         return [self._shard(file, source.prefix) for file in files]
 
-    def _shard(self, file: Model, prefix: str) -> _Shard:
+    def _shard(self, file: Model, prefix: str) -> Shard:
         tensors = {
             prefix + name: info
             for name, info in file.tensors.items()
             if not weight_utils.should_skip_weight(name, self.local_expert_ids)
         }
-        return _Shard(file, tensors)
+        return Shard(file, tensors)

@@ -1,10 +1,11 @@
 """Asking vLLM which slices of a checkpoint this rank needs, and where they go.
 
 vLLM finds out by running the model's `load_weights` on tensors that have no data. It offers the
-result only for reloads, so this uses its private parts, and is imported only on a known version.
+result only for reloads, so a first load uses its private parts. A release may lack those, so this
+is imported only where a failure means a load with no plan.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -18,6 +19,7 @@ from vllm.model_executor.model_loader.reload.trace import TraceTensor
 
 from .._frameworks import PAIRED, Torch, framework_shape
 from .._model import TensorInfo
+from .whole import Weights
 
 # A slice of a tensor on disk, and the part of a parameter that it fills.
 Piece = tuple[tuple[slice, ...], torch.Tensor]
@@ -35,6 +37,17 @@ class Plan:
     """The tensors that the model's own loaders must be given."""
     loaded: set[str] | None = field(default_factory=set)
     """The parameters that count as loaded, unless the model does not report them."""
+    _written: set[str] = field(default_factory=set)
+    _entries: list[Any] = field(default_factory=list)
+
+    @property
+    def is_verbatim(self) -> bool:
+        """Whether the parameters get nothing but runs of the file's own bytes."""
+        return not self.whole and all(
+            destination.dtype == entry.dtype and destination.is_contiguous()
+            for entry in self._entries
+            for _, destination in self.pieces[entry.name]
+        )
 
     def note_loaded(self, names: Iterable[str] | None) -> None:
         if names is None:
@@ -42,15 +55,52 @@ class Plan:
         elif self.loaded is not None:
             self.loaded.update(names)
 
+    def mark_written(self, model: Any) -> None:
+        """Tells vLLM which parameters the pieces have filled."""
+        for parameter in self._written:
+            direct.mark_loaded(model, parameter)
+
+    def load(self, model: Any, fill_pieces: Callable[[], None], whole: Weights) -> None:
+        """Makes a first load, with the tensors that are named in `self.whole`."""
+        if self.whole:
+            weights = self._with_traces(model, fill_pieces, whole)
+            self.note_loaded(model.load_weights(weights))
+            if next(weights, None) is not None:
+                raise NoPlanError("it stops before the last tensor")
+            _check_no_trace_is_kept(model)
+        else:
+            fill_pieces()
+        self.note_loaded(self._written)
+        self.mark_written(model)
+
+    def _with_traces(self, model: Any, fill_pieces: Callable[[], None], whole: Weights) -> Weights:
+        """A model draws conclusions from the names that a call lacks, so it is given them all again."""
+        sink = bake._PlanSink(_targets(model))
+        for entry in self._entries:
+            shape = torch.Size(entry.shape)
+            yield entry.name, TraceTensor.checkpoint(entry.name, shape, entry.dtype, sink)
+        # A loader may clear a parameter before it copies to it, so the pieces must come after that.
+        if any(pieces and name not in sink.wrote for name, pieces in self.pieces.items()):
+            raise NoPlanError("it collects its tensors, and computes on some")
+        fill_pieces()
+        yield from whole
+
+    def _add(self, info: TensorInfo, entry: Any, destinations: Iterable[torch.Tensor]) -> None:
+        # vLLM counts pairs where the format counts elements.
+        is_sliced = entry.writes is not None and info.dtype != PAIRED
+        pieces = _pieces(entry.writes, destinations) if is_sliced else None
+        if pieces is None:
+            self.whole.add(entry.name)
+            return
+        self.pieces[entry.name] = pieces
+        self._entries.append(entry)
+        self._written.update(f"{it.module}.{it.tensor}".lstrip(".") for it in entry.writes)
+
 
 def make(model: Any, tensors: Mapping[str, TensorInfo]) -> Plan:
-    """Plans the load of `tensors`, by the names that the model knows them by."""
+    """Plans the first load of `tensors`, by the names that the model knows them by."""
     _check_model(model)
-    cpu = Torch("cpu")
-    metas = {
-        name: ParamMeta(name, cpu.dtype(info.dtype), framework_shape(info.dtype, info.shape))
-        for name, info in tensors.items()
-    }
+    metas = _metas(tensors)
     plan = Plan()
     targets = _targets(model)
     reporter = SimpleNamespace(load_weights=lambda fed: plan.note_loaded(model.load_weights(fed)))
@@ -63,17 +113,26 @@ def make(model: Any, tensors: Mapping[str, TensorInfo]) -> Plan:
 
     for name, meta in metas.items():
         entry = vllm_plan._entry(meta, traced, targets)
-        # vLLM counts pairs where the format counts elements.
-        pieces = None if tensors[name].dtype == PAIRED else _pieces(entry, targets)
-        if pieces is None:
-            plan.whole.add(name)
-            continue
-        plan.pieces[name] = pieces
-        for write in entry.writes:
-            parameter = f"{write.module}.{write.tensor}".lstrip(".")
-            plan.note_loaded([parameter])
-            direct.mark_loaded(model, parameter)
+        destinations = [vllm_plan._dest(targets, it, entry.dtype) for it in entry.writes or ()]
+        plan._add(tensors[name], entry, destinations)
     return plan
+
+
+def make_for_reload(model: Any, tensors: Mapping[str, TensorInfo]) -> Plan:
+    """Plans a reload that has been started, and every later one of such tensors."""
+    found = vllm_plan.plan_loads(model, _metas(tensors).values())
+    plan = Plan()
+    for name, info in tensors.items():
+        plan._add(info, found.entries[name], [tensor for _, tensor in found.get_dest(name) or ()])
+    return plan
+
+
+def _metas(tensors: Mapping[str, TensorInfo]) -> dict[str, Any]:
+    cpu = Torch("cpu")
+    return {
+        name: ParamMeta(name, cpu.dtype(info.dtype), framework_shape(info.dtype, info.shape))
+        for name, info in tensors.items()
+    }
 
 
 def _check_model(model: Any) -> None:
@@ -121,17 +180,14 @@ def _check_no_trace_is_kept(model: Any) -> None:
                 raise NoPlanError(f"the module {name!r} keeps a tensor of the checkpoint")
 
 
-def _pieces(entry: Any, targets: Any) -> list[Piece] | None:
+def _pieces(writes: Iterable[Any], destinations: Iterable[torch.Tensor]) -> list[Piece] | None:
     """Where a tensor's slices go, or `None` if copying slices does not load it."""
-    if entry.writes is None:
-        return None
     pieces = []
-    for write in entry.writes:
-        destination = vllm_plan._dest(targets, write, entry.dtype)
+    for write, destination in zip(writes, destinations, strict=True):
         try:
-            destination = destination.view([stop - start for start, stop in write.src])
+            shaped = destination.view([stop - start for start, stop in write.src])
         except RuntimeError:
             # The model interleaves one of the slice's axes.
             return None
-        pieces.append((tuple(slice(start, stop) for start, stop in write.src), destination))
+        pieces.append((tuple(slice(start, stop) for start, stop in write.src), shaped))
     return pieces
