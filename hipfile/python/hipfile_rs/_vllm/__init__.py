@@ -1,4 +1,6 @@
-"""The plug-in for vLLM: the load format and the KV file backend, both named "hipfile".
+"""The plug-in for vLLM: a load format, and backends for KV files, sleep and weight transfer.
+
+Each is named "hipfile".
 
 vLLM calls `register` in each of its processes, whether or not they use us. So that imports nothing
 of vLLM's, and we join each registry when vLLM itself imports it.
@@ -10,7 +12,7 @@ from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
-from . import urls
+from . import stay_awake, urls
 
 NAME = "hipfile"
 
@@ -28,9 +30,23 @@ def _add_kv_backend(registry: ModuleType) -> None:
     registry.FSWorkerFactory.register_backend(NAME, f"{__name__}.kv", "HipfileWorker")
 
 
+def _add_sleep_backend(registry: ModuleType) -> None:
+    registry.SleepModeBackendFactory.register_backend(NAME, f"{__name__}.sleep", "HipfileBackend")
+
+
+def _add_transfer_engines(registry: ModuleType) -> None:
+    registry.WeightTransferEngineFactory.register_engine(
+        NAME, f"{__name__}.follow", "HipfileEngine"
+    )
+    registry.WeightTransferTrainerFactory.register_engine(NAME, "hipfile_rs.vllm", "TrainerEngine")
+
+
 _REGISTRIES: dict[str, Callable[[ModuleType], None]] = {
     "vllm.model_executor.model_loader": _add_loader,
     "vllm.v1.kv_offload.fs.factory": _add_kv_backend,
+    "vllm.device_allocator.sleep_mode_backend": _add_sleep_backend,
+    "vllm.distributed.weight_transfer.factory": _add_transfer_engines,
+    "vllm.v1.worker.gpu_worker": stay_awake.undo_failed_sleeps,
     "vllm.config.vllm": lambda module: urls.allow_format(module, NAME),
     "vllm.transformers_utils.runai_utils": urls.supply_puller,
 }
