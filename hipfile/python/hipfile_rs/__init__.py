@@ -59,6 +59,6 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """These import other packages, so each is imported only once it is used."""
-    if name in ("dcp", "safetensors"):
+    if name in ("dcp", "safetensors", "vllm"):
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
