@@ -24,7 +24,7 @@ def start(path=folder):
     from hipfile_rs._save import Destination
 
     tensor = SavedTensor("w", "U8", [4], _native.Memory.of_buffer(b"1234"))
-    destination = Destination(path, 1, _native.Hints(), True)
+    destination = Destination(path, 1, _native.Hints(), checksums=True, packed=None)
     request = _native.save([tensor], {}, destination, _native.SnapshotPool(None, 0, 1 << 20), 0)
     future = Future(request, int, "the save")
     print("started", flush=True)
