@@ -182,12 +182,13 @@ def test_a_job_that_fails_is_reported_and_the_worker_goes_on(on_ranks, smollm, t
 def load_damaged_files(model, folder):
     with open_cache(model, folder) as cache:
         cache.fill()
-        names, blocks = "abcde", list(range(20))
+        names, blocks = "abcdef", list(range(24))
         assert cache.store(names, blocks)
         cache.path("a").write_bytes(bytes(4 * LAYERS * PAGE_BYTES))
         os.truncate(cache.path("c"), PAGE_BYTES)
         os.removexattr(cache.path("d"), "user.hipfile.crc32c")
         os.truncate(cache.path("d"), 0)
+        os.setxattr(cache.path("f"), "user.hipfile.crc32c", b"?")
         assert not cache.load(names, blocks)
         assert [name for name in names if cache.path(name).exists()] == ["b", "e"]
         cache.fill()

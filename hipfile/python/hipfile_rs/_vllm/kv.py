@@ -13,7 +13,6 @@ import torch
 from vllm.v1.kv_offload.fs.worker import FSOffloadingWorker
 
 from .._future import Future
-from .._native import ChecksumError
 from .._raw import transfer_raw
 from .._url import local_only
 
@@ -60,7 +59,7 @@ class _Load:
         """A failure names only its first file, and stores would never replace the others."""
         files, self._files = self._files, []
         for path, alone in [(path, self._read([(path, ops)])) for path, ops in files]:
-            if isinstance(alone.exception(), ChecksumError | EOFError):
+            if hasattr(alone.exception(), "_is_damage"):
                 with suppress(OSError):
                     os.unlink(path)
 

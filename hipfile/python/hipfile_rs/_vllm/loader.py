@@ -17,7 +17,7 @@ from .._url import as_url, shown
 from . import logger, remote
 from .whole import Shard, Weights, read_whole
 
-# vLLM takes as long to trace a tensor as a rank takes to read this much from a node's page cache.
+# vLLM traces a tensor in 0.6 ms. Meanwhile each of a node's eight ranks could read this much.
 TRACE_COST_BYTES = 4 << 20
 
 
