@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import hipfile_rs
@@ -74,8 +74,9 @@ def evict_sleep_file() -> tuple[int, float]:
     return size, seconds
 
 
-def counters() -> object:
-    return hipfile_rs.stats()["cuda:0"]
+def pinned_bytes() -> Any:
+    counters = hipfile_rs.stats()["cuda:0"]
+    return counters["pinned_bytes"] + counters["lent_bytes"]
 
 
 def measure_sleeps(engines: Engines) -> None:
@@ -89,7 +90,7 @@ def measure_sleeps(engines: Engines) -> None:
         report(f"Waking from memory: {name}", wakes)
 
     engine(inside.call, "sleep", 1)
-    print("\nWhile asleep:", engine(counters), end="")
+    print(f"\nPinned while asleep: {engine(pinned_bytes) >> 20} MiB", end="")
     size, disk_seconds = engine(evict_sleep_file)
     report("Waking from the disk", [engine(inside.call, "wake_up")], size)
     report("  disk", [disk_seconds], size)
@@ -149,35 +150,52 @@ def measure_sparse_disk(engines: Engines, folder: Path) -> None:
         engine(inside.load_again, "auto")
 
 
-def restore() -> tuple[int, float]:
-    """Gives the bytes of a prompt's blocks, and the seconds from their submission to their arrival."""
-    from hipfile_rs._vllm.kv import HipfileWorker
+class Restored(NamedTuple):
+    nbytes: int
+    # Both count from the call that submits the blocks.
+    submitted_seconds: float
+    seconds: float
 
-    submit, seconds = HipfileWorker.submit_io, []
+
+def restore(*, checksums: bool = True) -> Restored:
+    """Has vLLM load a long prompt's blocks."""
+    from hipfile_rs._vllm import kv
+
+    submit, loads = kv.HipfileWorker.submit_io, []
 
     def submit_and_wait(worker: Any, files: Any, is_store: bool, event: Any) -> Any:
         began = time.perf_counter()
         transfers = submit(worker, files, is_store, event)
+        submitted = time.perf_counter()
         if not is_store:
-            transfers[0].result()
-            seconds.append(time.perf_counter() - began)
+            nbytes = transfers[0].result()
+            loads.append(Restored(nbytes, submitted - began, time.perf_counter() - began))
         return transfers
 
+    def transfer(*args: Any, **kwargs: Any) -> Any:
+        return hipfile_rs.transfer_raw(*args, **kwargs | {"checksums": checksums})
+
     inside.forget()
-    before, _ = inside.bytes_moved()
-    with mock.patch.object(HipfileWorker, "submit_io", submit_and_wait):
+    with (
+        mock.patch.object(kv.HipfileWorker, "submit_io", submit_and_wait),
+        mock.patch.object(kv, "transfer_raw", transfer),
+    ):
         inside.generate(LONG_PROMPT, 1)
-    return inside.bytes_moved()[0] - before, sum(seconds)
+    (load,) = loads
+    return load
 
 
 def measure_kv(engines: Engines) -> None:
     engine = engines["dense-kv"]
     engine(inside.generate, LONG_PROMPT, 1)
-    size, cold_seconds = engine(restore)
+    size, _, cold_seconds = engine(restore)
     report("KV blocks from the disk", [cold_seconds], size)
     for path in (WORK / "kv").rglob("*.bin"):
         path.read_bytes()
-    report("KV blocks from the page cache", [engine(restore)[1] for _ in range(2 * ROUNDS)], size)
+    rounds = [(engine(restore), engine(restore, checksums=False)) for _ in range(2 * ROUNDS)]
+    report("KV blocks from the page cache", [checked.seconds for checked, _ in rounds], size)
+    report("  of that, submitting", [checked.submitted_seconds for checked, _ in rounds])
+    report("  with no checksums", [unchecked.seconds for _, unchecked in rounds], size)
     pinned = torch.empty(size, dtype=torch.uint8, pin_memory=True)
     copy = partial(torch.empty_like(pinned, device="cuda").copy_, pinned, non_blocking=True)
     report("  link", [inside.timed(copy) for _ in range(ROUNDS)], size)

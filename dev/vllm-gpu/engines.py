@@ -67,4 +67,6 @@ class Engine:
 
     def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._started.result(0)
-        return self._process.submit(function, *args, **kwargs).result(TIMEOUT_SECONDS)
+        return self._process.submit(inside.watched, function, *args, **kwargs).result(
+            TIMEOUT_SECONDS
+        )

@@ -1,33 +1,40 @@
 """What runs in an engine's process. vLLM's worker is in that process too."""
 
-import logging
+import faulthandler
 import os
 import random
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 import hipfile_rs
 import models
 import torch
 
 llm: Any = None
-_log: list[str] = []
+_log: TextIO
 
-
-class _Collector(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        _log.append(record.getMessage())
+# A call that takes longer than this leaves every thread's stack in the log.
+_STUCK_SECONDS = 15
 
 
 def prepare(name: str) -> None:
-    log = os.open(Path(os.environ["LOG_FOLDER"], name), os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
+    global _log
+    path = Path(os.environ["LOG_FOLDER"], name)
+    output = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    _log = path.open(errors="replace")
     from vllm import LLM  # noqa: F401 - importing takes long, so all engines do it at once.
 
-    logging.getLogger("vllm.hipfile").addHandler(_Collector())
+
+def watched(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    faulthandler.dump_traceback_later(_STUCK_SECONDS)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 def start(folder: Path, options: dict[str, Any]) -> None:
@@ -56,9 +63,8 @@ def call(method: str, *args: Any) -> float:
 
 
 def take_log() -> str:
-    text = "\n".join(_log)
-    _log.clear()
-    return text
+    """The lines of ours since the last call."""
+    return "".join(line for line in _log.read().splitlines(True) if "] hipfile " in line)
 
 
 def bytes_moved() -> tuple[int, int]:

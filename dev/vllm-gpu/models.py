@@ -28,6 +28,7 @@ _EXPERTS = _COMMON | {
 
 def make_all(folder: Path) -> None:
     """The first two have 4 GB each."""
+    transformers.logging.disable_progress_bar()
     _save(transformers.LlamaConfig(**_DENSE, num_hidden_layers=18), folder / "dense")
     _save(transformers.Qwen3MoeConfig(**_EXPERTS, num_hidden_layers=6), folder / "experts")
     small = transformers.LlamaConfig(**_DENSE, num_hidden_layers=2, tie_word_embeddings=True)

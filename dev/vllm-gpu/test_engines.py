@@ -14,8 +14,9 @@ from trainer import Trainer
 
 MODELS = ["dense", "experts", "fp8"]
 
-# A block has 16 tokens, so all of each prompt but its last token is in whole blocks.
-PROMPTS = range(513, 1025, 16)
+# All of each prompt but its last token is in whole blocks.
+BLOCK_TOKENS = 64
+PROMPTS = [blocks * BLOCK_TOKENS + 1 for blocks in range(2, 18)]
 BYTES_PER_TOKEN = 18 * 2 * 8 * 128 * 2
 
 
@@ -24,8 +25,7 @@ def wanted(engines):
     return {model: engines[f"{model}-stock"](inside.behaviour) for model in MODELS}
 
 
-def test_a_model_starts_as_with_the_default_loader(engines, wanted):
-    """The benchmark has loaded the other two again by now."""
+def test_an_fp8_model_starts_by_plan_as_with_the_default_loader(engines, wanted):
     engine = engines["fp8-ours"]
     assert "straight into parameters" in engine(inside.take_log)
     assert engine(inside.behaviour) == wanted["fp8"]
@@ -78,7 +78,7 @@ def test_damaged_kv_files_are_computed_and_stored_again(engines):
     engine(inside.forget)
     files = sorted(set((WORK / "kv").rglob("*.bin")) - older)
     sound = [path.read_bytes() for path in files]
-    assert len(files) == 100
+    assert len(files) == 1600 // BLOCK_TOKENS
     for path in files[::2]:
         path.write_bytes(bytes(path.stat().st_size))
     for path in files[1::4]:
