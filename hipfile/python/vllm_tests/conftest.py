@@ -78,6 +78,19 @@ def llama(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def experts(tmp_path_factory):
+    config = transformers.Qwen3MoeConfig(
+        **models.SMALL, num_experts=6, num_experts_per_tok=2, moe_intermediate_size=192
+    )
+    return models.make(tmp_path_factory.mktemp("experts"), config)
+
+
+@pytest.fixture(scope="session")
+def fp8(llama, tmp_path_factory):
+    return models.quantize(llama, tmp_path_factory.mktemp("fp8"))
+
+
+@pytest.fixture(scope="session")
 def smollm():
     return download("HuggingFaceTB/SmolLM2-135M-Instruct")
 

@@ -1,11 +1,12 @@
 """Small models with random weights, and how to compare them."""
 
 import hashlib
+import json
 
 import rank
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 TENSOR_PARALLEL = ("--tensor-parallel-size", str(rank.COUNT))
 
@@ -25,6 +26,20 @@ def make(folder, config):
     for parameter in model.parameters():
         parameter.data.normal_()
     model.save_pretrained(folder, max_shard_size="500KB")
+    return folder
+
+
+def quantize(model, folder):
+    """Saves a copy whose matrices are FP8, with a scale for each block."""
+    tensors = tensors_of(model)
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        tensors[name] = tensors[name].to(torch.float8_e4m3fn)
+        tensors[f"{name}_scale_inv"] = torch.rand([side // 64 for side in tensors[name].shape])
+    save_file(tensors, folder / "model.safetensors")
+    scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [64, 64]}
+    transformers.AutoConfig.from_pretrained(model).save_pretrained(folder)
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": scheme}))
     return folder
 
 

@@ -23,7 +23,10 @@ def versions_of(model, count):
         changed = {
             name: torch.rand(it.shape, generator=generator) < 0.01 for name, it in state.items()
         }
-        state = {name: torch.where(changed[name], -it, it) for name, it in state.items()}
+        state = {
+            name: torch.where(changed[name], -it.float(), it.float()).to(it.dtype)
+            for name, it in state.items()
+        }
         yield state
 
 
@@ -109,6 +112,26 @@ def follow(model, feed, flags):
 def test_a_server_follows_in_place_whenever_it_has_the_base(on_ranks, tmp_path, flags):
     config = transformers.LlamaConfig(**SMALL | {"num_hidden_layers": rank.COUNT})
     on_ranks(follow, make(tmp_path / "model", config), tmp_path / "feed", flags)
+
+
+def follow_with_no_kernel(model, feed, kernel):
+    with (
+        mock.patch(f"vllm.model_executor.layers.{kernel}"),
+        serve(model, feed, *TENSOR_PARALLEL) as server,
+    ):
+        return [server.update(state) for state in versions_of(model, 3)][-1]
+
+
+def test_experts_are_changed_in_place(on_ranks, experts, tmp_path):
+    kernel = "fused_moe.unquantized_fused_moe_method.UnquantizedFusedMoEMethod._setup_kernel"
+    for log in on_ranks(follow_with_no_kernel, experts, tmp_path, kernel):
+        assert "applied version 2 in place" in log
+
+
+def test_fp8_weights_and_scales_that_no_kernel_repacks_are_too(on_ranks, fp8, tmp_path):
+    kernel = "quantization.fp8.init_fp8_linear_kernel"
+    for log in on_ranks(follow_with_no_kernel, fp8, tmp_path, kernel):
+        assert "applied version 2 in place" in log
 
 
 def test_it_follows_through_a_prefix(on_ranks, llama, prefix):

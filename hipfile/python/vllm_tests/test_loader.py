@@ -13,8 +13,7 @@ import hipfile_rs
 import pytest
 import rank
 import torch
-import transformers
-from models import SMALL, TENSOR_PARALLEL, digest, make, tensors_of
+from models import TENSOR_PARALLEL, digest, tensors_of
 from safetensors.torch import load_file, save_file
 
 PIPELINE_PARALLEL = ("--pipeline-parallel-size", str(rank.COUNT))
@@ -83,14 +82,6 @@ def compare(on_ranks):
 def size_of(folder):
     files = Path(folder).glob("*.safetensors")
     return sum(tensor.nbytes for file in files for tensor in load_file(file).values())
-
-
-@pytest.fixture(scope="module")
-def experts(tmp_path_factory):
-    config = transformers.Qwen3MoeConfig(
-        **SMALL, num_experts=6, num_experts_per_tok=2, moe_intermediate_size=192
-    )
-    return make(tmp_path_factory.mktemp("experts"), config)
 
 
 def test_each_rank_reads_only_its_slices_straight_into_its_parameters(compare, smollm):
@@ -246,18 +237,9 @@ def as_one_file(llama, folder):
     return tensors_of(llama)
 
 
-def test_a_quantized_models_weights_and_scales_go_by_the_plan(compare, llama, tmp_path):
-    tensors = as_one_file(llama, tmp_path)
-    for name in [name for name in tensors if name.endswith("_proj.weight")]:
-        tensors[name] = tensors[name].to(torch.float8_e4m3fn)
-        blocks = [side // 64 for side in tensors[name].shape]
-        tensors[f"{name}_scale_inv"] = torch.rand(blocks)
-    save_file(tensors, tmp_path / "model.safetensors")
-    scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [64, 64]}
-    transformers.LlamaConfig(**SMALL, quantization_config=scheme).save_pretrained(tmp_path)
-    architecture = ("--hf-overrides", '{"architectures": ["LlamaForCausalLM"]}')
-    for loaded in compare(tmp_path, *TENSOR_PARALLEL, *architecture, "--dtype", "bfloat16"):
-        assert loaded.counts() == (len(tensors), 0)
+def test_a_quantized_models_weights_and_scales_go_by_the_plan(compare, fp8):
+    for loaded in compare(fp8, *TENSOR_PARALLEL):
+        assert loaded.counts() == (len(tensors_of(fp8)), 0)
 
 
 @pytest.mark.parametrize("extra", [PLAN, NO_PLAN], ids=["plan", "no plan"])
