@@ -85,7 +85,11 @@ def later_work_is_not_waited_for(path):
 if __name__ == "__main__":
     sys.modules["torch"] = SimpleNamespace(
         Event=Event,
-        cuda=SimpleNamespace(Event=Event, current_stream=lambda _: SimpleNamespace(cuda_stream=0)),
+        cuda=SimpleNamespace(
+            Event=Event,
+            is_initialized=lambda: True,
+            current_stream=lambda _: SimpleNamespace(cuda_stream=0),
+        ),
         device=lambda device: device,
         version=SimpleNamespace(hip="7.0"),
     )
