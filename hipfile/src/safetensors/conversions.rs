@@ -91,7 +91,7 @@ impl Conversions {
         casts.expect(self.bytes_for_kernel());
         let rounds = self.rounds();
         // Many plans may be queued at once, so each takes only what it needs.
-        let largest = rounds.iter().map(rounds::used_bytes).max().unwrap_or(0);
+        let largest = rounds::largest_bytes(&rounds);
         let buffer = &self.scratch(largest)?;
         for round in &rounds {
             started.push(self.read(round, buffer).enqueue(stream)?);

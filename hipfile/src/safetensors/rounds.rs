@@ -20,6 +20,11 @@ pub(super) fn used_bytes<Part>(round: &Round<Part>) -> usize {
     round.last().map_or(0, |(_, place)| place.end.next_multiple_of(TENSOR_ALIGN))
 }
 
+/// The size of a buffer that each of `rounds` fits in.
+pub(super) fn largest_bytes<Part>(rounds: &[Round<Part>]) -> usize {
+    rounds.iter().map(used_bytes).max().unwrap_or(0)
+}
+
 /// Puts `parts` in rounds of up to `capacity` bytes, in order. No part is larger, and no round is empty.
 pub(super) fn cut<Part>(
     parts: impl IntoIterator<Item = Part>,

@@ -191,7 +191,7 @@ impl Scattering {
             });
             filler.spawn(fills.collect(), None)
         };
-        let largest = rounds.iter().map(rounds::used_bytes).max().unwrap_or(0);
+        let largest = rounds::largest_bytes(&rounds);
         let scratch = self.scratch(ROUNDS_AT_ONCE * largest.next_power_of_two())?;
         rounds::run(&rounds, &scratch, fill, |round, buffer| self.scatter(round, buffer))
     }
