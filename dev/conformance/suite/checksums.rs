@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 use hipfile::safetensors::{
     Checking, Checkpoint, Dtype, LoadOptions, LoadPlan, Model, SnapshotPool, Target,
 };
-use hipfile::{Device, DirectMode, Error, Runtime, internals};
+use hipfile::{Device, Error, Runtime, internals};
 
 use crate::plans::{box_of, run_on};
-use crate::support::flaky::{FlakyDriver, flaky_device};
+use crate::support::flaky::{FlakyDriver, flaky_device, flaky_device_with_no_direct_path};
 use crate::support::served::{Protocol, Served};
 use crate::support::*;
 
@@ -60,9 +60,7 @@ fn damaged_at(fx: &Fixture, byte: usize) -> Result<Model> {
 
 /// A device whose every byte is copied by the driver, and that has its kernel if there is one.
 fn watched_device(fx: &Fixture) -> Result<(Device, std::sync::Arc<FlakyDriver>)> {
-    let mut config = fx.target.config.clone();
-    config.direct = DirectMode::Off;
-    let (gpu, driver) = flaky_device(&config, usize::MAX)?;
+    let (gpu, driver) = flaky_device_with_no_direct_path(fx)?;
     assert_eq!(load_kernel(&gpu), gpu.runtime() != Runtime::Host);
     Ok((gpu, driver))
 }

@@ -4,11 +4,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use hipfile::safetensors::{Delta, Dtype, LoadPlan, Model, OpenOptions, Target, Tracker, Weights};
-use hipfile::{Device, DirectMode, Error, Runtime};
+use hipfile::{Device, Error, Runtime};
 
 use crate::checksums::flip;
 use crate::plans::{box_of, run_on};
-use crate::support::flaky::flaky_device;
+use crate::support::flaky::flaky_device_with_no_direct_path;
 use crate::support::served::{Protocol, Served};
 use crate::support::weights::*;
 use crate::support::*;
@@ -54,9 +54,7 @@ pub fn a_delta_is_small_exact_and_the_same_from_the_gpu_and_the_cpus(fx: &Fixtur
 
 pub fn kernels_make_and_apply_it_so_no_weight_crosses_the_link(fx: &Fixture) -> Outcome {
     skip_unless(fx.gpu.runtime() != Runtime::Host, "the host device runs no kernel")?;
-    let mut config = fx.target.config.clone();
-    config.direct = DirectMode::Off;
-    let (gpu, driver) = flaky_device(&config, usize::MAX)?;
+    let (gpu, driver) = flaky_device_with_no_direct_path(fx)?;
     assert!(load_kernels(&gpu));
     let (old, new) = (State::mixed().on(&gpu)?, State::mixed().stepped(1).on(&gpu)?);
     let before = driver.bytes_copied();

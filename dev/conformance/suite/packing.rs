@@ -8,11 +8,11 @@ use std::path::{Path, PathBuf};
 use hipfile::safetensors::{
     Checking, Dtype, LoadOptions, LoadPlan, Model, Rank, Run, SnapshotPool, Target,
 };
-use hipfile::{Device, DirectMode, Error, RegisteredFile, Runtime};
+use hipfile::{Device, Error, RegisteredFile, Runtime};
 
 use crate::checksums::{assert_mismatch, flip};
 use crate::plans::{box_of, run_on};
-use crate::support::flaky::flaky_device;
+use crate::support::flaky::{flaky_device, flaky_device_with_no_direct_path};
 use crate::support::served::{PROTOCOLS, Protocol, Served};
 use crate::support::weights::*;
 use crate::support::*;
@@ -51,9 +51,7 @@ pub fn the_gpu_and_the_cpus_write_the_same_file_from_any_memory(fx: &Fixture) ->
 
 pub fn a_kernel_packs_and_unpacks_so_only_packed_bytes_cross_the_link(fx: &Fixture) -> Outcome {
     skip_unless(fx.gpu.runtime() != Runtime::Host, "the host device runs no kernel")?;
-    let mut config = fx.target.config.clone();
-    config.direct = DirectMode::Off;
-    let (gpu, driver) = flaky_device(&config, usize::MAX)?;
+    let (gpu, driver) = flaky_device_with_no_direct_path(fx)?;
     assert!(load_kernels(&gpu));
     let state = State::of([("w", Values::new(Dtype::BF16, &[2 * MIB]))]);
     let (live, path) = (state.on(&gpu)?, fx.path().with_extension("hipack"));
@@ -259,9 +257,7 @@ pub fn a_flipped_bit_names_its_block_in_any_slice_and_is_read_once_more(fx: &Fix
 }
 
 pub fn a_tile_that_the_link_has_spoilt_is_read_again(fx: &Fixture) -> Outcome {
-    let mut config = fx.target.config.clone();
-    config.direct = DirectMode::Off;
-    let (gpu, driver) = flaky_device(&config, usize::MAX)?;
+    let (gpu, driver) = flaky_device_with_no_direct_path(fx)?;
     load_kernels(&gpu);
     let state = State::of([("w", Values::new(Dtype::U8, &[TILE]))]);
     let (model, buffer) = (Model::open(saved(fx, &state)?)?, gpu.alloc::<u8>(TILE)?);

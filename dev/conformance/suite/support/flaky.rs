@@ -367,6 +367,15 @@ impl Driver for FlakyDriver {
     }
 }
 
+/// A flaky device whose bytes all cross the link by the driver's copies, where they can be counted or spoilt.
+pub(crate) fn flaky_device_with_no_direct_path(
+    fx: &super::Fixture,
+) -> Result<(Device, Arc<FlakyDriver>)> {
+    let mut config = fx.target.config.clone();
+    config.direct = hipfile::DirectMode::Off;
+    flaky_device(&config, usize::MAX)
+}
+
 /// A device over a flaky driver, which cannot pin a block of more than `largest_pin` bytes.
 pub(crate) fn flaky_device(
     config: &Config,
